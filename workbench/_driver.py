@@ -1,0 +1,96 @@
+"""The few CUDA driver calls that CuPy lacks or makes slowly: discovery, loading, occupancy and the launch itself."""
+
+import ctypes
+import functools
+import sys
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+OUT_OF_MEMORY = 2
+INVALID_CONTEXT = 201
+NOT_READY = 600
+
+
+class DeviceError(RuntimeError):
+    """A GPU cannot be used, or has failed."""
+
+
+class DriverError(DeviceError):
+    def __init__(self, status: int, action: str) -> None:
+        name, text = c_char_p(), c_char_p()
+        library().cuGetErrorName(status, byref(name))
+        library().cuGetErrorString(status, byref(text))
+        super().__init__(f"{action}: {(text.value or b'unknown error').decode()} ({(name.value or b'?').decode()})")
+        self.status = status
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return DeviceError, (str(self),)
+
+
+class LaunchAttribute(ctypes.Structure):
+    CLUSTER, COOPERATIVE, EARLY_START = 4, 2, 6
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def library() -> Any:
+    """Raises OSError where there is no NVIDIA driver."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        raise DriverError(status, name)
+
+
+def fetch(kind: Any, name: str, *arguments: Any) -> Any:
+    """Call a function whose first argument receives its result."""
+    result = kind()
+    call(name, byref(result), *arguments)
+    return result.value
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA version that the driver supports."""
+    major, rest = divmod(fetch(c_int, "cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
+def describe_gpus() -> list[dict[str, Any]]:
+    call("cuInit", 0)
+    found = []
+    for index in range(fetch(c_int, "cuDeviceGetCount")):
+        model = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", model, len(model), index)
+        attribute = functools.partial(fetch, c_int, "cuDeviceGetAttribute")
+        found.append(
+            {
+                "model": model.value.decode(),
+                "memory_bytes": fetch(c_size_t, "cuDeviceTotalMem_v2", index),
+                "processors": attribute(16, index),
+                "capability": 10 * attribute(75, index) + attribute(76, index),
+                "max_shared_bytes": attribute(97, index),
+            }
+        )
+    return found
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    return c_void_p(fetch(c_void_p, "cuDevicePrimaryCtxRetain", index))
+
+
+def activate(index: int) -> None:
+    """Give this thread the device's primary context, the one that CuPy and PyTorch use."""
+    call("cuCtxSetCurrent", _primary_context(index))

@@ -1,0 +1,139 @@
+"""Finding devices and choosing one."""
+
+import functools
+import importlib
+import os
+import platform
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench import _driver
+from workbench._driver import DeviceError
+from workbench._extras import install_command
+
+__all__ = ["Device", "DeviceError", "devices"]
+
+OLDEST_CAPABILITY = 80
+OLDEST_CUDA = 12
+
+
+@dataclass(frozen=True)
+class Device:
+    """The CPU or one GPU. `processors` counts usable cores or multiprocessors; `capability` is 90 for sm_90."""
+
+    name: str
+    model: str
+    memory_bytes: int
+    processors: int
+    capability: int = field(default=0, repr=False)
+    max_shared_bytes: int = field(default=0, repr=False)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
+
+    @property
+    def index(self) -> int:
+        """The N of "cuda:N"; -1 for the CPU."""
+        return int(self.name.partition(":")[2] or -1)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.model})"
+
+
+DeviceLike = str | Device
+
+
+def devices() -> list[Device]:
+    """The CPU, then every usable GPU. `workbench doctor` says why a GPU is missing."""
+    return [_cpu(), *(gpu for gpu in _survey()[0] if gpu_problem(gpu.index) is None)]
+
+
+def resolve(device: DeviceLike = "auto") -> Device:
+    """The device that a `device=` argument means."""
+    if isinstance(device, Device):
+        device = device.name
+    if not isinstance(device, str):
+        raise TypeError(f'device must be "auto", "cpu", "cuda", "cuda:N" or a Device, not {device!r}')
+    name, origin = device.strip().lower(), "device"
+    if name == "auto" and (chosen := os.environ.get("WORKBENCH_DEVICE", "").strip()):
+        name, origin, device = chosen.lower(), "WORKBENCH_DEVICE", chosen
+    if name == "cpu":
+        return _cpu()
+    if name in ("auto", "cuda"):
+        if usable := devices()[1:]:
+            return usable[0]
+        if name == "auto":
+            return _cpu()
+    elif not re.fullmatch(r"cuda:[0-9]+", name):
+        raise ValueError(f'{origin} must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+    return gpu(int(name.partition(":")[2] or 0))
+
+
+def gpu(index: int) -> Device:
+    if problem := gpu_problem(index):
+        raise DeviceError(f"cuda:{index} cannot be used: {problem}")
+    return _survey()[0][index]
+
+
+def gpu_count() -> int:
+    """How many GPUs the driver shows, usable or not."""
+    return len(_survey()[0])
+
+
+@functools.cache
+def gpu_problem(index: int = 0) -> str | None:
+    """Why a GPU cannot be used and what to do about it, or None."""
+    gpus, problem = _survey()
+    if problem:
+        return problem
+    if index >= len(gpus):
+        return f"this machine shows only {', '.join(each.name for each in gpus)}"
+    if gpus[index].capability < OLDEST_CAPABILITY:
+        return (
+            f"the {gpus[index].model} is sm_{gpus[index].capability}, and the kernels need "
+            f'sm_{OLDEST_CAPABILITY} (Ampere) or newer. Everything also runs with device="cpu"'
+        )
+    return _software_problem()
+
+
+@functools.cache
+def _survey() -> tuple[list[Device], str | None]:
+    try:
+        version = _driver.version()
+        found = _driver.describe_gpus()
+    except OSError:
+        return [], "no NVIDIA driver was found. If this machine has an NVIDIA card, install its driver"
+    except DeviceError as error:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        advice = "Check that `nvidia-smi` lists the card" if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}"
+        return [], f"the NVIDIA driver offers no GPU ({error}). {advice}"
+    if version[0] < OLDEST_CUDA:
+        return (
+            [],
+            f"the driver supports CUDA {version[0]}.{version[1]}; update it to one for CUDA {OLDEST_CUDA} or later",
+        )
+    gpus = [Device(f"cuda:{index}", **facts) for index, facts in enumerate(found)]
+    return gpus, None if gpus else "the NVIDIA driver offers no GPU. Check that `nvidia-smi` lists the card"
+
+
+@functools.cache
+def _software_problem() -> str | None:
+    from workbench_kernels import compat
+
+    problem = compat.compiler_problem()
+    try:
+        importlib.import_module("cupy").cuda.runtime.getDeviceCount()
+    except Exception as error:  # a broken CuPy raises more than ImportError
+        problem = f"CuPy does not start ({type(error).__name__}: {error})"
+    return problem and f"{problem}. Install the CUDA extra: {install_command(f'cu{min(_driver.version()[0], 13)}')}"
+
+
+@functools.cache
+def _cpu() -> Device:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Device("cpu", named[1] if named else platform.processor() or platform.machine(), memory_bytes, cores)
