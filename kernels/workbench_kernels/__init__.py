@@ -1,0 +1,1 @@
+"""Compiled code: CUDA kernels and their Numba CPU counterparts. Nothing here imports `workbench`."""

@@ -1,0 +1,215 @@
+"""Every numba-cuda workaround and private name, so that another compiler can replace it in one place.
+
+This module also imports where only Numba's own `numba.cuda` exists, which is enough for the simulator.
+"""
+
+import functools
+import importlib.util
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+# numba-cuda 0.30.4 registers np.row_stack, which NumPy 2.5 removed, and then compiles nothing.
+if not hasattr(np, "row_stack"):
+    setattr(np, "row_stack", np.vstack)  # noqa: B010
+
+from numba import cuda, types
+from numba.core.errors import NumbaError
+from numba.cuda.extending import intrinsic
+
+__all__ = ["NumbaError", "intrinsic", "types"]
+
+_target = threading.local()
+
+
+@functools.cache
+def compiler_problem() -> str | None:
+    """Why kernels cannot be compiled for a GPU here, or None."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        return "numba-cuda is not installed"
+    try:
+        compiler_version()
+    except Exception as error:
+        return f"the CUDA compiler's libraries do not load ({type(error).__name__}: {str(error).splitlines()[0]})"
+    return None
+
+
+@functools.cache
+def compiler_version() -> str:
+    import numba
+    import numba_cuda
+    from cuda.bindings import nvjitlink
+    from numba.cuda.cudadrv import nvvm
+
+    versions = numba.__version__, numba_cuda.__version__, nvvm.NVVM().get_version(), nvjitlink.version()
+    return "numba {}, numba-cuda {}, NVVM {}, nvJitLink {}".format(*versions)
+
+
+def target_capability() -> int:
+    """The architecture being compiled for: 90 for sm_90."""
+    return int(getattr(_target, "capability", 90))
+
+
+def element_type(dtype: np.dtype) -> Any:
+    from numba.cuda.np.numpy_support import from_dtype
+
+    return from_dtype(dtype)
+
+
+def array_type(dtype: np.dtype, rank: int, *, strided: bool, readonly: bool) -> Any:
+    return types.Array(element_type(dtype), rank, "A" if strided else "C", readonly=readonly)
+
+
+def float_format(element: Any) -> str | None:
+    return {"float32": "f32", "float16": "f16", "__nv_bfloat16": "bf16"}.get(element.name)
+
+
+def unwrap(value: Any) -> tuple[FunctionType, bool] | None:
+    """The Python function inside a jitted or plain helper, and whether Numba is to inline it before typing."""
+    if isinstance(value, FunctionType):
+        return None if extension_sources(value) else (value, getattr(value, "inline_before_typing", False))
+    if hasattr(type(value), "targetdescr") and isinstance(getattr(value, "py_func", None), FunctionType):
+        return value.py_func, value.targetoptions.get("inline") in ("always", True)
+    return None
+
+
+def extension_sources(value: Any) -> list[FunctionType]:
+    """The functions that generate the code of an `@intrinsic`, or of a function with `@overload`s."""
+    if type(value).__name__ == "_Intrinsic":
+        return [value._defn]
+    from numba.core.typing.templates import builtin_registry
+
+    registered = list(builtin_registry.globals)
+    if importlib.util.find_spec("numba_cuda") is not None:
+        from numba.cuda.typing.templates import builtin_registry as cuda_registry
+
+        registered += cuda_registry.globals
+    templates = [template for key, kind in registered if key is value for template in getattr(kind, "templates", ())]
+    sources = [template._overload_func for template in templates if hasattr(template, "_overload_func")]
+    # register_jitable's overload only hands back the function, which is then an ordinary helper.
+    return [source for source in sources if source.__name__ != "ov_wrap"]
+
+
+def device_function(function: FunctionType, *, inline: bool, fastmath: bool, lineinfo: bool) -> Any:
+    options = {"inline": "always"} if inline else {"forceinline": True}
+    return cuda.jit(function, device=True, fastmath=fastmath, lineinfo=lineinfo, **options)
+
+
+def compile_entry(
+    entry: FunctionType,
+    argument_types: Sequence[Any],
+    capability: int,
+    *,
+    helpers: Iterable[Any],
+    finish_module: Callable[[Any], None],
+    fastmath: bool,
+    lineinfo: bool,
+    launch_bounds: tuple[int, ...] | None,
+) -> tuple[str, list[str]]:
+    """Compile a kernel without a GPU. Returns its symbol, and its PTX followed by any PTX that it needs."""
+    from numba.cuda import compiler, dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.cudadrv import nvrtc, nvvm
+    from numba.cuda.cudadrv.linkable_code import LinkableCode
+
+    cc = divmod(capability, 10)
+    options: dict[str, Any] = {"fastmath": fastmath, "opt": 3}
+    with global_compiler_lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Could not find source for function")
+        # Device functions ask for the current device even when the architecture is given.
+        real_query = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=cc)
+        _target.capability = capability
+        try:
+            result = compiler.compile_cuda(
+                entry, None, tuple(argument_types), lineinfo=lineinfo, fastmath=fastmath, nvvm_options=options, cc=cc
+            )
+        finally:
+            dispatcher.get_current_device = real_query
+        _refuse_atomics_on_readonly([result, *(each for helper in helpers for each in helper.overloads.values())])
+        symbol = result.fndesc.llvm_func_name
+        function = result.library.get_function(symbol)
+        compiler.kernel_fixup(function, False)
+        nvvm.set_launch_bounds(function, launch_bounds)
+        # numba-cuda lists a helper's module once for every path that reaches it.
+        modules = list({id(module): module for module in result.library.modules}.values())
+        for module in modules:
+            finish_module(module)
+        texts = [str(module) for module in modules]
+    options["arch"] = f"compute_{capability}"
+    linked = [LinkableCode.from_path_or_obj(each) for each in result.library._linking_files]
+    codes = [each.data for each in linked if each.kind != "cu"]
+    if sources := [each for each in linked if each.kind == "cu"]:
+        # 16-bit arithmetic is in C++ that numba-cuda ships; only link-time optimisation inlines it.
+        parts = [nvvm.compile_ir(texts, **options, **{"gen-lto": None})]
+        parts += [nvrtc.compile(each.data, each.name, cc, ltoir=True)[0].code for each in sources]
+        codes.insert(0, _link(parts, "LTOIR", [f"-arch=sm_{capability}", "-lto", "-ptx", *["-lineinfo"] * lineinfo])[0])
+    else:
+        codes.insert(0, nvvm.compile_ir(texts, **options))
+    return symbol, [(code.decode() if isinstance(code, bytes) else code).strip("\0") for code in codes]
+
+
+def _refuse_atomics_on_readonly(results: Iterable[Any]) -> None:
+    """Numba refuses stores to a read-only array, but lets atomics through."""
+    from numba.core.errors import TypingError
+
+    for result in results:
+        for call, signature in result.fndesc.calltypes.items():
+            if getattr(call, "op", None) != "call" or signature is None or not signature.args:
+                continue
+            callee = getattr(result.fndesc.typemap.get(call.func.name), "typing_key", None)
+            is_atomic = getattr(callee, "__qualname__", "").startswith("atomic.")
+            if is_atomic and not getattr(signature.args[0], "mutable", True):
+                raise TypingError("an atomic operation writes to a readonly array", loc=call.loc)
+
+
+def assemble(ptx_files: Sequence[str], capability: int, max_registers: int | None) -> tuple[bytes, str]:
+    """The cubin and the assembler's verbose log. The compiler's wheels bring nvJitLink but no ptxas."""
+    # A hit in nvJitLink's own cache would leave the log empty.
+    options = [f"-arch=sm_{capability}", "-verbose", "-no-cache", "-Xptxas=-v"]
+    if max_registers is not None:
+        options.append(f"-maxrregcount={max_registers}")
+    return _link([ptx.encode() + b"\0" for ptx in ptx_files], "PTX", options)
+
+
+def _link(inputs: Sequence[bytes], kind: str, options: list[str]) -> tuple[bytes, str]:
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(len(options), options)
+
+    def read(what: str) -> bytes:
+        buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+        if buffer:
+            getattr(nvjitlink, f"get_{what}")(linker, buffer)
+        return bytes(buffer)
+
+    def log() -> str:
+        return (read("error_log") + read("info_log")).replace(b"\0", b"\n").decode(errors="replace")
+
+    try:
+        for data in inputs:
+            nvjitlink.add_data(linker, getattr(nvjitlink.InputType, kind), data, len(data), "kernel")
+        nvjitlink.complete(linker)
+        return read("linked_ptx" if "-ptx" in options else "linked_cubin"), log()
+    except nvjitlink.nvJitLinkError as error:
+        raise ValueError(log().strip() or str(error)) from None
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def simulated_cuda(grid: tuple[int, ...], block: tuple[int, ...]) -> Any:
+    """What stands for the `cuda` module during one simulated launch."""
+    from numba.cuda.simulator.kernelapi import FakeCUDAModule
+
+    return FakeCUDAModule(grid, block, 0)
+
+
+def simulate_block(body: Callable[[], None], simulated: Any, position: tuple[int, ...]) -> None:
+    from numba.cuda.simulator.kernel import BlockManager
+
+    simulated.shared._allocations.clear()
+    BlockManager(body, tuple(simulated.gridDim), tuple(simulated.blockDim), False).run(position)

@@ -1,0 +1,116 @@
+"""Arrays of any library as NumPy or CuPy arrays, uncopied, and the facts about them that a launch needs."""
+
+import sys
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+_DLPACK_HOST = (1, 3)  # plain and page-locked memory
+
+
+class ArrayInfo(NamedTuple):
+    array: Any
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+    device: int | None  # None on the host
+    writable: bool
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return byte_span(self.pointer, self.shape, self.strides, self.dtype.itemsize)
+
+
+def byte_span(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """The first byte that an array touches and the one after its last."""
+    start, end = pointer, pointer + itemsize
+    for extent, stride in zip(shape, strides, strict=True):
+        if extent == 0:
+            return 0, 0
+        if stride < 0:
+            start += (extent - 1) * stride
+        else:
+            end += (extent - 1) * stride
+    return start, end
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def on_gpu(array: Any) -> bool:
+    """Whether this is a CuPy array. Never imports CuPy."""
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def gpu_index(value: Any) -> int | None:
+    """The GPU that an array of any library is on; None for the host, and for what is not an array."""
+    if isinstance(value, np.ndarray | type):
+        return None
+    if on_gpu(value):
+        return int(value.data.device_id)
+    if hasattr(value, "__dlpack_device__"):
+        kind, index = value.__dlpack_device__()
+        return None if kind in _DLPACK_HOST else int(index)
+    if hasattr(value, "__cuda_array_interface__") and (pointer := value.__cuda_array_interface__["data"][0]):
+        import cupy
+
+        return int(cupy.cuda.runtime.pointerGetAttributes(pointer).device)
+    return None
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy or CuPy array on the same memory, or None for what is not an array.
+
+    CuPy's current stream is made to wait for the stream that produced a foreign device array.
+    """
+    if isinstance(value, np.ndarray) or on_gpu(value):
+        return value
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
+        # PyTorch does not export a tensor that autograd tracks.
+        value = value.detach() if getattr(value, "requires_grad", False) else value
+        if value.__dlpack_device__()[0] not in _DLPACK_HOST:
+            import cupy
+
+            return cupy.from_dlpack(value)
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+            return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
+        return np.from_dlpack(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _from_interface(value)
+    return None
+
+
+def _from_interface(value: Any) -> Any:
+    """Like `cupy.asarray`, which would make the host wait for the producer's stream."""
+    import cupy
+
+    interface = value.__cuda_array_interface__
+    dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
+    shape, pointer = tuple(interface["shape"]), interface["data"][0]
+    if 0 in shape:
+        return cupy.empty(shape, dtype)
+    strides = tuple(interface.get("strides") or c_strides(shape, dtype.itemsize))
+    start, end = byte_span(pointer, shape, strides, dtype.itemsize)
+    memory = cupy.cuda.UnownedMemory(start, end - start, value)
+    if (producer := interface.get("stream")) is not None:
+        with cupy.cuda.Device(memory.device_id):
+            event = cupy.cuda.Event(disable_timing=True)
+            cupy.cuda.runtime.eventRecord(event.ptr, producer)
+            cupy.cuda.get_current_stream().wait_event(event)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, pointer - start), strides)
+
+
+def inspect(value: Any) -> ArrayInfo | None:
+    array = as_array(value)
+    if array is None:
+        return None
+    if isinstance(array, np.ndarray):
+        return ArrayInfo(array, array.ctypes.data, array.shape, array.strides, array.dtype, None, array.flags.writeable)
+    writable = array is value or hasattr(value, "__dlpack__") or not value.__cuda_array_interface__["data"][1]
+    return ArrayInfo(array, array.data.ptr, array.shape, array.strides, array.dtype, array.data.device_id, writable)

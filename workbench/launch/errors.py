@@ -1,0 +1,31 @@
+"""What a launch raises and warns."""
+
+from workbench.device import DeviceError
+
+
+class AliasingError(ValueError):
+    """A written array shares memory with another argument, or with itself."""
+
+
+class CompileError(TypeError):
+    """The kernel does not compile for these arguments."""
+
+
+class LintError(ValueError):
+    """A lint at level "deny" fired."""
+
+
+class SimulatorError(DeviceError):
+    """The launch needs a GPU: the simulator cannot run it."""
+
+
+class DeviceFault(DeviceError):
+    """A kernel faulted. The GPU is unusable until the process restarts."""
+
+
+class LintWarning(UserWarning):
+    """A lint at level "warn" fired."""
+
+
+class RecompileWarning(UserWarning):
+    """Nearly every launch of a kernel needs a new variant."""

@@ -1,0 +1,28 @@
+"""The GPU-only functions that make the built-in kernels fast, for use inside your own."""
+
+from workbench_kernels.ptx import (
+    load_floats,
+    load_words,
+    pack_bf16,
+    store_floats,
+    store_words,
+    take,
+    unpack_bf16,
+    unrolled,
+)
+from workbench_kernels.reductions import block_max, block_sum, warp_max, warp_sum
+
+__all__ = [
+    "block_max",
+    "block_sum",
+    "load_floats",
+    "load_words",
+    "pack_bf16",
+    "store_floats",
+    "store_words",
+    "take",
+    "unpack_bf16",
+    "unrolled",
+    "warp_max",
+    "warp_sum",
+]

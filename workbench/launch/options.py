@@ -1,0 +1,41 @@
+"""The keyword arguments of `@kernel`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack")
+LEVELS = ("allow", "warn", "deny")
+
+
+@dataclass(frozen=True)
+class Options:
+    lints: Mapping[str, str] = field(default_factory=dict)
+    configure: Callable[[Any], None] | None = None
+    max_variants: int = 64
+    fastmath: bool = False
+    max_threads: int | None = None
+    min_blocks: int | None = None
+    max_registers: int | None = None
+    cooperative: bool = False
+    cluster: int | None = None
+    early_start: bool = False
+
+    def __post_init__(self) -> None:
+        for lint, level in self.lints.items():
+            if lint not in LINTS:
+                raise ValueError(f"lints names {lint!r}; the lints are {', '.join(LINTS)}")
+            if level not in LEVELS:
+                raise ValueError(f"lints sets {lint} to {level!r}; the levels are {', '.join(LEVELS)}")
+        for name in ("max_variants", "max_threads", "min_blocks", "max_registers", "cluster"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if self.min_blocks and not self.max_threads:
+            raise ValueError("min_blocks needs max_threads")
+        if self.configure is not None and not callable(self.configure):
+            raise TypeError(f"configure must be a function of the loaded variant, got {self.configure!r}")
+
+    @property
+    def launch_bounds(self) -> tuple[int, ...] | None:
+        return tuple(each for each in (self.max_threads, self.min_blocks) if each) or None

@@ -1,0 +1,132 @@
+"""What the compiler made of a kernel, and the lints that follow from it."""
+
+import html
+import linecache
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workbench.launch.checks import Argument
+from workbench.launch.disk_cache import Binary
+from workbench.launch.errors import LintError, LintWarning
+from workbench.launch.options import LINTS, Options
+from workbench_kernels.params import Kind
+
+_MAX_LINES = 5
+# From sm_90 on, the linker counts the driver's own kilobyte whenever a kernel has any shared memory.
+_RESERVED_SHARED_BYTES = 1024
+_PATTERNS = {"double-precision": r"^\s*(@\S+\s+)?[a-z][\w.]*\.f64\b", "local-memory": r"\b(ld|st)\.local\b"}
+
+
+@dataclass
+class Report:
+    """`lints` maps each lint that fired to its evidence. A figure that the compiler withheld is None, and the lints
+    that rest on it are listed in `unknown`. `occupancy` is the share of a multiprocessor's threads that can be
+    resident, and needs a GPU."""
+
+    name: str
+    arch: str
+    registers: int | None
+    stack_bytes: int | None
+    spill_bytes: int | None
+    shared_bytes: int | None
+    lints: dict[str, str]
+    unknown: tuple[str, ...]
+    ptx: str = field(repr=False)
+    occupancy: float | None = None
+
+    def _rows(self) -> list[tuple[str, str]]:
+        figures = {
+            "registers a thread": self.registers,
+            "stack frame (bytes)": self.stack_bytes,
+            "spills (bytes)": self.spill_bytes,
+            "static shared memory (bytes)": self.shared_bytes,
+        }
+        rows = [(label, "unknown" if value is None else f"{value:,}") for label, value in figures.items()]
+        if self.occupancy is not None:
+            rows.append(("occupancy", f"{self.occupancy:.0%}"))
+        return rows + [(lint, self.lints.get(lint, "unknown" if lint in self.unknown else "clean")) for lint in LINTS]
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.name} for {self.arch}", *(f"  {label}: {value}" for label, value in self._rows())])
+
+    def _repr_html_(self) -> str:
+        cell = "text-align:left;white-space:pre-wrap"
+        rows = "".join(
+            f'<tr><th style="{cell}">{label}</th>'
+            f'<td style="{cell}{";color:#c62828" * (label in self.lints)}">{html.escape(value)}</td></tr>'
+            for label, value in self._rows()
+        )
+        title = html.escape(f"{self.name} for {self.arch}")
+        return f'<table class="mathjax_ignore"><tr><th colspan="2" style="{cell}">{title}</th></tr>{rows}</table>'
+
+
+def analyse(
+    name: str, capability: int, arguments: Sequence[Argument], binary: Binary, with_lines: Callable[[], Binary] | None
+) -> Report:
+    """`with_lines` compiles again with line numbers, which is paid for only when a lint needs them."""
+
+    def figure(pattern: str) -> int | None:
+        found = re.findall(pattern, binary.log)
+        return sum(map(int, found)) if found else None
+
+    linked = rf"properties for '{re.escape(binary.symbol)}':\n.*?"
+    registers, stack, shared = (figure(linked + each) for each in (r"(\d+) reg", r"(\d+) stack", r"(\d+) bytes smem"))
+    spills = figure(r"(\d+) bytes spill")
+    if shared and capability >= 90:
+        shared -= _RESERVED_SHARED_BYTES
+    lints = {}
+    doubles = len(re.findall(_PATTERNS["double-precision"], binary.ptx, re.MULTILINE))
+    if doubles and not any(_declares_double(each) for each in arguments):
+        lints["double-precision"] = f"{doubles} float64 instructions; write 0.1 as np.float32(0.1)"
+    if stack:
+        lints["local-memory"] = f"a stack frame of {stack} bytes, from spills or an array indexed at run time"
+    if spills:
+        lints["register-spills"] = f"{spills} bytes of spill stores and loads"
+    if re.search("stack size .* cannot be statically determined", binary.log, re.IGNORECASE):
+        lints["dynamic-stack"] = "the stack's size is not known, because of recursion or an indirect call"
+    if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS]):
+        located = with_lines().ptx
+        for lint in locatable:
+            lints[lint] += "".join(f"\n{line}" for line in _source_lines(located, _PATTERNS[lint]))
+    known = {"local-memory": stack, "register-spills": spills, "dynamic-stack": stack}
+    unknown = tuple(lint for lint, value in known.items() if value is None and lint not in lints)
+    return Report(name, f"sm_{capability}", registers, stack, spills, shared, lints, unknown, binary.ptx)
+
+
+def enforce(report: Report, options: Options) -> None:
+    levels = {lint: options.lints.get(lint, "warn") for lint in LINTS}
+    for lint in LINTS:
+        evidence = report.lints.get(lint, "unknown, as the compiler gave no figure" if lint in report.unknown else "")
+        if evidence and levels[lint] == "deny":
+            raise LintError(f"{report.name}: {lint} is denied: {evidence}")
+    for lint, evidence in report.lints.items():
+        if levels[lint] == "warn":
+            warnings.warn(f"{report.name}: {lint}: {evidence}", LintWarning, stacklevel=2)
+
+
+def _declares_double(argument: Argument) -> bool:
+    parameter = argument.parameter
+    # Const[float] is how a float64 literal slips in, so it does not count as a declaration.
+    if parameter.dtype is None or (parameter.kind is Kind.CONST and parameter.python_type):
+        return False
+    fields = [parameter.dtype[name] for name in parameter.dtype.names or ()]
+    return any(dtype in (np.float64, np.complex128) for dtype in (parameter.dtype, *fields))
+
+
+def _source_lines(ptx: str, pattern: str) -> list[str]:
+    files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx))
+    places: dict[tuple[str, int], None] = {}
+    place = None
+    for line in ptx.splitlines():
+        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
+            # Code from the maths library and from Numba is charged to the line that called it.
+            path = files.get(found[1], "")
+            if int(found[2]) and not re.search(r"numba(_cuda)?[/\\]", path):
+                place = path, int(found[2])
+        elif place and re.search(pattern, line):
+            places[place] = None
+    return [f"{path}, line {number}: {linecache.getline(path, number).strip()}" for path, number in places][:_MAX_LINES]
