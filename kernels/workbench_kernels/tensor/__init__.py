@@ -1,0 +1,1 @@
+"""Tensor kernels: one file for each operation, with its CPU counterpart."""

@@ -1,0 +1,69 @@
+"""Flags by which kernels report bad data, such as an id outside the vocabulary, without stopping."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from workbench.launch import memory, streams
+
+_MAX_OPERATIONS = 32
+_lock = threading.Lock()
+_flags: dict[int | None, Any] = {}  # for each GPU, and None for the host: one flag an operation
+_messages: dict[str, str] = {}  # an operation's place here is its flag's
+
+
+def cleared(count: int, gpu: int | None) -> Any:
+    if gpu is None:
+        return np.zeros(count, np.int32)
+    flags = memory.empty(count, np.int32, gpu)
+    memory.ordered("clear", lambda stream: flags.data.memset_async(0, flags.nbytes, stream), writes=[flags])
+    return flags
+
+
+def read(flags: Any) -> np.ndarray:
+    if isinstance(flags, np.ndarray):
+        return flags.copy()
+    memory.synchronize(flags, write=False)
+    return np.asarray(flags.get())
+
+
+def lasting_flag(operation: str, message: str, gpu: int | None) -> Any:
+    """The flag that `check` looks at."""
+    with _lock:
+        if gpu not in _flags:
+            _flags[gpu] = cleared(_MAX_OPERATIONS, None) if gpu is None else _made_outside_capture(gpu)
+        _messages[operation] = message
+        place = list(_messages).index(operation)
+        return _flags[gpu][place : place + 1]
+
+
+def _made_outside_capture(gpu: int) -> Any:
+    """A graph that recorded the clearing would forget earlier errors at every replay."""
+    cupy = streams.cupy()
+    with (
+        cupy.cuda.Stream(non_blocking=True) as stream,
+        cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
+    ):
+        flags = memory.empty(_MAX_OPERATIONS, np.int32, gpu)
+        flags.data.memset_async(0, flags.nbytes, stream)
+        stream.synchronize()
+    return flags
+
+
+def check() -> None:
+    """Wait, then raise ValueError if an operation run with `check=False`, or in a graph, has met bad data.
+
+    Each error is raised once.
+    """
+    found = []
+    with _lock:
+        for gpu, flags in _flags.items():
+            raised = [message for message, flag in zip(_messages.values(), read(flags), strict=False) if flag]
+            if raised and gpu is None:
+                flags.fill(0)
+            elif raised:
+                memory.ordered("clear", lambda _, flags=flags: flags.fill(0), writes=[flags]).wait()  # type: ignore[misc]
+            found += raised
+    if found:
+        raise ValueError("; ".join(dict.fromkeys(found)))

@@ -1,0 +1,246 @@
+"""What every operation does around its kernel: check the operands, lay them out, and deliver the results.
+
+    with Operation("silu", x, stream) as op:
+        x = op.input("x", x)
+        y = op.output("out", out, x.shape, x.dtype, may_be=[x])
+        ...                      # kernel.launch_async(...) if op.on_gpu else op.on_cpu(function, ...)
+        return op.result(y)
+
+Kernels see only C-contiguous arrays, on a GPU 16-byte aligned, that overlap nothing unless `may_be` allows it.
+Anything else goes through a copy.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from workbench import device as devices
+from workbench._threads import parallel_lock
+from workbench.device import Device
+from workbench.launch import aliasing, arrays, graph, kernel, memory, streams
+from workbench.launch.arrays import ArrayInfo
+from workbench.launch.signature import describe
+from workbench.tensor import _data_errors
+from workbench_kernels.tensor import strided
+
+F32, F16, BF16, I32 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.int32)
+FLOATS, HALVES = (F32, F16, BF16), (F16, BF16)
+INTEGERS = tuple(map(np.dtype, (np.int32, np.int64, np.uint32, np.uint64)))
+ALIGNMENT = 16
+
+_copy_strided = kernel(strided.copy_strided)
+
+
+class _Operand(NamedTuple):
+    name: str
+    given: Any  # the caller's own object
+    info: ArrayInfo
+    working: Any  # what the kernel sees
+
+
+class Operation:
+    """One call of an operation, on the device that holds `leader`. Declare inputs before outputs."""
+
+    def __init__(self, name: str, leader: Any, stream: Any = None) -> None:
+        self.name, self.gpu = name, arrays.gpu_index(leader)
+        self.on_gpu = self.gpu is not None
+        if stream is not None and not self.on_gpu:
+            raise ValueError(f"{name}: stream= needs arrays on a GPU, got {describe(leader)} on the CPU")
+        self._stream = stream
+        self._scope: AbstractContextManager[Any] | None = None
+        self._read: list[_Operand] = []
+        self._written: list[_Operand] = []
+        self._made: list[Any] = []
+        self._awaited: tuple[Any, str] | None = None
+
+    def __enter__(self) -> "Operation":
+        if self.gpu is not None:
+            devices.gpu(self.gpu)
+            self._scope = streams.using(self.gpu, self._stream)
+            self._scope.__enter__()
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        try:
+            if error is None:
+                self._deliver()
+        finally:
+            if self._scope is not None:
+                self._scope.__exit__(None, None, None)
+
+    @property
+    def device(self) -> Device:
+        return devices.resolve("cpu") if self.gpu is None else devices.gpu(self.gpu)
+
+    def inspect(self, name: str, value: Any, dtypes: Sequence[Any] = FLOATS, shape: Any = None) -> ArrayInfo:
+        """Check an array's device, type and shape, and leave its layout as it is."""
+        info = arrays.inspect(value)
+        if info is None:
+            raise TypeError(f"{self.name}: {name} must be an array (see tensor.array), got {describe(value)}")
+        if info.device != self.gpu:
+            place = "the CPU" if info.device is None else f"cuda:{info.device}"
+            raise ValueError(f"{self.name}: {name} must be on {self.device.name} like the other arrays, not on {place}")
+        if info.dtype not in dtypes:
+            wanted = " or ".join(dict.fromkeys(map(str, dtypes)))
+            raise TypeError(f"{self.name}: {name} must be {wanted}, got {info.dtype}; tensor.array converts")
+        if shape is not None and info.shape != tuple(shape):
+            raise ValueError(f"{self.name}: {name} must have shape {tuple(shape)}, got {info.shape}")
+        return info
+
+    def input(
+        self,
+        name: str,
+        value: Any,
+        dtypes: Sequence[Any] = FLOATS,
+        shape: Any = None,
+        *,
+        min_rank: int = 0,
+        usable: Callable[[ArrayInfo], bool] | None = None,
+    ) -> Any:
+        """An array to read. `usable` tells which other layouts the kernel takes uncopied."""
+        info = self.inspect(name, value, dtypes, shape)
+        if len(info.shape) < min_rank:
+            raise ValueError(f"{self.name}: {name} must have {min_rank} or more axes, got shape {info.shape}")
+        working = info.array if _is_plain(info) or (usable and usable(info)) else self.copy_of(info.array)
+        self._read.append(_Operand(name, value, info, working))
+        return working
+
+    def output(
+        self,
+        name: str,
+        value: Any,
+        shape: Sequence[int],
+        dtype: Any,
+        *,
+        may_be: Sequence[Any] = (),
+        keep: bool = False,
+        usable: Callable[[ArrayInfo], bool] | None = None,
+    ) -> Any:
+        """An array to write: `value`, or a new one for None. With `keep` the kernel also reads its contents.
+
+        `may_be` lists the inputs that the kernel can overwrite as it goes (launch it with `allow_aliasing=True`).
+        """
+        if value is None:
+            return self.empty(shape, dtype)
+        info = self.inspect(name, value, (np.dtype(dtype),), shape)
+        if not info.writable or (not info.array.flags.c_contiguous and aliasing.overlaps_itself(info)):
+            raise ValueError(f"{self.name}: {name} must be writable, got a read-only or broadcast array")
+        for other in self._written:
+            if aliasing.share_memory(info, other.info) is not False:
+                raise ValueError(f"{self.name}: {name} and {other.name} are both written, so they must not overlap")
+        direct = _is_plain(info) or (usable is not None and usable(info))
+        for other in self._read:
+            if direct and other.working is other.info.array and aliasing.share_memory(info, other.info) is not False:
+                direct = info[1:5] == other.info[1:5] and any(other.working is each for each in may_be)
+        working = info.array if direct else self.copy_of(info.array) if keep else self.empty(shape, dtype)
+        self._written.append(_Operand(name, value, info, working))
+        return working
+
+    def in_place(self, name: str, value: Any, dtypes: Sequence[Any] = FLOATS, shape: Any = None) -> Any:
+        """An array to read and write."""
+        info = self.inspect(name, value, dtypes, shape)
+        return self.output(name, value, info.shape, info.dtype, keep=True)
+
+    def outputs(self, out: Any, *names: str) -> Sequence[Any]:
+        """The `out=` of an operation with several results, as one array or None for each."""
+        if out is None:
+            return [None] * len(names)
+        if not isinstance(out, tuple | list) or len(out) != len(names):
+            raise TypeError(f"{self.name}: out must be a tuple ({', '.join(names)}), got {describe(out)}")
+        return out
+
+    def result(self, working: Any) -> Any:
+        """What to return for an output: the caller's own `out`, if there was one."""
+        return next((each.given for each in self._written if each.working is working), working)
+
+    def live_scalar(self, name: str, value: Any, dtypes: Sequence[Any]) -> Any:
+        """A 0-d array on this device as shape [1], for a kernel to read when it runs; None for anything else."""
+        if isinstance(value, np.generic) or not hasattr(value, "shape") or arrays.gpu_index(value) != self.gpu:
+            return None
+        return self.input(name, value, dtypes, (), usable=lambda _: True).reshape(1)
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+        made = np.empty(shape, dtype) if self.gpu is None else memory.empty(tuple(shape), dtype, self.gpu)
+        self._made.append(made)
+        return made
+
+    def copy_of(self, array: Any) -> Any:
+        made = self.empty(array.shape, array.dtype)
+        copy(array, made)
+        return made
+
+    def error_flag(self, message: str, check: bool) -> Any:
+        """An int32 [1] array that the kernel sets to 1 on bad data. The call, or `tensor.check`, then raises."""
+        message = f"{self.name}: {message}"
+        if not check or graph.is_capturing():
+            return _data_errors.lasting_flag(self.name, message, self.gpu)
+        self._awaited = _data_errors.cleared(1, self.gpu), message
+        return self._awaited[0]
+
+    def on_cpu(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Run a CPU kernel. It sees 16-bit float arrays as float32 copies, which for outputs are rounded back."""
+        written = [each.working for each in self._written] + self._made
+        run_on_host(lambda: _call_widened(function, arguments, written))
+
+    def _deliver(self) -> None:
+        for each in self._written:
+            if each.working is not each.info.array:
+                copy(each.working, each.info.array)
+        if self._awaited is not None and _data_errors.read(self._awaited[0])[0]:
+            raise ValueError(self._awaited[1])
+
+
+def as_rows(array: Any) -> Any:
+    """[..., D] as [rows, D]. The array must not be empty."""
+    return array.reshape(-1, array.shape[-1])
+
+
+def run_on_host(action: Callable[[], Any]) -> None:
+    """Do CPU work now or, during a capture, at each replay."""
+
+    def run() -> None:
+        memory.wait_for_host_writes(None)
+        with parallel_lock, np.errstate(all="ignore"):
+            action()
+
+    if (recording := graph.simulated_recording()) is None:
+        run()
+    else:
+        recording.append(run)
+
+
+def copy(source: Any, target: Any) -> None:
+    """Between arrays of one device, shape and type, whatever their strides."""
+    if isinstance(source, np.ndarray):
+        run_on_host(lambda: np.copyto(target, source))
+    elif source.size:
+        if source.flags.c_contiguous and target.flags.c_contiguous:
+            source, target = source.reshape(-1), target.reshape(-1)
+        bits = f"u{source.dtype.itemsize}"
+        _copy_strided.launch_async(source.view(bits), target.view(bits), over=source.size)
+
+
+def _is_plain(info: ArrayInfo) -> bool:
+    alignment = info.dtype.itemsize if info.device is None else min(ALIGNMENT, info.array.nbytes or 1)
+    return bool(info.array.flags.c_contiguous) and info.pointer % (1 << (alignment.bit_length() - 1)) == 0
+
+
+def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> None:
+    widened: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
+
+    def widen(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype not in HALVES:
+            return value
+        # An input that is also the output must stay one array.
+        key = value.ctypes.data, value.shape, value.strides
+        if key not in widened:
+            widened[key] = value, value.astype(F32)
+        return widened[key][1]
+
+    function(*map(widen, arguments))
+    for narrow, wide in widened.values():
+        if any(np.may_share_memory(narrow, each) for each in written):
+            np.copyto(narrow, wide, casting="unsafe")
