@@ -1,0 +1,126 @@
+"""A sweep's points on Dask workers.
+
+A worker records its point in a temporary folder of its own and returns the files. Only the client writes to the runs
+directory, once for each point, so workers need no shared disk and a point that Dask repeats is still stored once.
+"auto" and "cuda" are resolved on the worker: to the first GPU in its CUDA_VISIBLE_DEVICES, as dask-cuda arranges.
+"""
+
+import contextlib
+import pickle
+import secrets
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from workbench._extras import require
+from workbench._files import replacing
+from workbench.lab.definition import underlying
+from workbench.lab.provenance import Request
+from workbench.lab.recording import Recording, describe
+from workbench.lab.storage import RunWriter, new_folder
+
+# On a worker: the sweeps whose client has given up. Dask itself cannot stop a task that has begun.
+_abandoned: set[str] = set()
+
+
+def check_client(executor: object) -> None:
+    distributed = sys.modules.get("distributed")
+    if distributed is None or not isinstance(executor, distributed.Client):
+        raise TypeError(f"executor must be a Dask Client (dask.distributed.Client) or None, not {executor!r}")
+
+
+def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[Path, None, None]:
+    """Store each request's run as it comes back, and yield its path."""
+    if not requests:
+        return
+    distributed = require("distributed", "dask")
+    directory.mkdir(parents=True, exist_ok=True)
+    sweep_id = secrets.token_hex(8)
+    # The function may bring large arrays with it, so it is one piece of the graph that every point refers to.
+    function = client.submit(bytes, _pickled(requests[0].function, requests[0]), key=f"experiment-{sweep_id}")
+    waiting = {}
+    try:
+        for request in requests:
+            arguments = function, _pickled(request.params, request), request.key, sweep_id
+            waiting[client.submit(_run_point, *arguments, key=f"point-{sweep_id}-{request.key}")] = request
+        for future in distributed.as_completed(list(waiting), loop=client.loop):
+            try:
+                name, files = future.result()
+            except Exception as error:  # the point kept killing its workers, or they could not load it
+                if client.status != "running":
+                    raise
+                path = _store_failure(waiting[future], error, directory)
+            else:
+                path = _store_files(name, files, directory)
+            del waiting[future]
+            future.release()
+            yield path
+    finally:
+        if waiting and client.status == "running":
+            with contextlib.suppress(OSError):
+                client.cancel(list(waiting))
+                client.run(_abandon, sweep_id, on_error="ignore")
+
+
+def _pickled(value: Any, request: Request) -> bytes:
+    """Code from a notebook, or from a file that is not installed, travels whole, since workers cannot import it."""
+    cloudpickle = require("cloudpickle", "dask")
+    module = sys.modules.get(getattr(underlying(request.function), "__module__", ""))
+    if module and _is_loose(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with contextlib.suppress(TypeError, pickle.PicklingError):  # the workers may have the file after all
+                return cloudpickle.dumps(value)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"experiment uses something that cannot be sent to a worker ({error}); create it inside the function"
+        ) from None
+
+
+def _is_loose(module: Any) -> bool:
+    installed = [Path(__file__).parent.parent, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+    file = getattr(module, "__file__", None)
+    return file is not None and not any(Path(file).is_relative_to(folder) for folder in installed)
+
+
+def _run_point(function: bytes, params: bytes, key: str, sweep_id: str) -> tuple[str, dict[str, bytes | None]]:
+    """On a worker: the run's folder name, and its contents by relative path, with None for a folder."""
+    with tempfile.TemporaryDirectory(prefix="workbench-") as scratch:
+        recording = Recording(Request(pickle.loads(function), pickle.loads(params), key), Path(scratch))
+
+        def stop_if_abandoned() -> None:
+            recording.stop_requested = sweep_id in _abandoned
+
+        folder = recording.play_point(stop_if_abandoned)
+        return folder.name, {
+            path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
+            for path in sorted(folder.rglob("*"))
+        }
+
+
+def _abandon(sweep_id: str) -> None:
+    _abandoned.add(sweep_id)
+
+
+def _store_files(name: str, files: dict[str, bytes | None], directory: Path) -> Path:
+    with new_folder(directory, name) as folder:
+        for relative, content in files.items():
+            if content is None:
+                (folder / relative).mkdir(parents=True, exist_ok=True)
+            else:
+                with replacing(folder / relative) as temporary:
+                    temporary.write_bytes(content)
+    return directory / name
+
+
+def _store_failure(request: Request, error: Exception, directory: Path) -> Path:
+    writer = RunWriter(directory, request.first_record())
+    writer.close("failed", describe(error), duration_s=0.0)
+    return writer.path

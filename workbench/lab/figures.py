@@ -1,0 +1,71 @@
+"""Drawing a run's figure as a PNG, from any thread and without pyplot."""
+
+import io
+import math
+import threading
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from workbench.lab import plots
+from workbench.lab.definition import Draw
+
+SIZE_INCHES = (9.0, 3.6)
+_DOTS_PER_INCH = 110
+_MOST_PLOTS = 9
+
+# Matplotlib's text layout keeps state that two threads must not share.
+_drawing = threading.RLock()
+
+
+class _StyledFigure(Figure):
+    """Styles axes as they are added, because rcParams are shared with the user's own plots on other threads."""
+
+    def add_subplot(self, *args: Any, **kwargs: Any) -> Any:
+        return plots.styled(super().add_subplot(*args, **kwargs))
+
+
+def render(draw: Draw | None, metrics: Any, latest_row: dict[str, Any]) -> bytes:
+    with _drawing:
+        figure = _StyledFigure(SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained", facecolor="white")
+        canvas = FigureCanvasAgg(figure)
+        (draw or _draw_metrics)(figure, metrics, latest_row)
+        png = io.BytesIO()
+        canvas.print_png(png, pil_kwargs={"compress_level": 2})
+        return png.getvalue()
+
+
+def numeric_columns(metrics: Any) -> list[str]:
+    return list(metrics.select_dtypes(["number", "bool"]))
+
+
+def x_axis(metrics: Any) -> tuple[str, Any]:
+    """The first column, or the row number if that column is text or the only number."""
+    numeric = numeric_columns(metrics)
+    if len(numeric) > 1 and numeric[0] == metrics.columns[0]:
+        return numeric[0], metrics[numeric[0]]
+    return "row", metrics.index
+
+
+def y_columns(metrics: Any) -> list[str]:
+    numeric = numeric_columns(metrics)
+    return numeric[1:] if len(numeric) > 1 and numeric[0] == metrics.columns[0] else numeric
+
+
+def _draw_metrics(figure: Figure, metrics: Any, latest_row: dict[str, Any]) -> None:
+    """One plot a metric, since their scales have nothing to do with each other."""
+    x_name, x = x_axis(metrics)
+    names = y_columns(metrics)[:_MOST_PLOTS]
+    if not names:
+        figure.text(0.5, 0.5, "No numbers to plot", ha="center", color="grey")
+        return
+    columns = 2 if len(names) == 4 else min(len(names), 3)
+    rows = math.ceil(len(names) / columns)
+    figure.set_figheight(max(SIZE_INCHES[1], 2.1 * rows))
+    for index, name in enumerate(names):
+        ax = figure.add_subplot(rows, columns, index + 1)
+        plots.curve(ax, x, metrics[name], color=f"C{index}")
+        plots.label(ax, x_name, name)
+        if columns == 3:
+            ax.locator_params(axis="x", nbins=4)

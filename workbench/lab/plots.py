@@ -1,0 +1,167 @@
+"""Plots of plain data. Each takes a DataFrame or a dict of columns and an optional `ax`, and returns its Axes."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from workbench.lab import wording
+
+__all__ = ["hash_rate", "loss_curve", "raster"]
+
+_CURVE_BINS = 1000
+_MOST_SPIKES = 200_000
+_INK = "#444b54"
+
+
+def raster(
+    spikes: Any,
+    ax: Axes | None = None,
+    *,
+    step_ms: float | None = None,
+    neurons: int | None = None,
+    color: Any = "C0",
+) -> Axes:
+    """A dot for each spike, from columns `step` and `neuron` or an [n, 2] array of them.
+
+    `step_ms` puts the x-axis in milliseconds, and `neurons` fixes the y-axis. Of more than 200,000 spikes, a random
+    200,000 are drawn.
+    """
+    if not isinstance(spikes, pd.DataFrame | Mapping):
+        pairs = np.asarray(spikes)
+        if pairs.size and (pairs.ndim != 2 or pairs.shape[1] != 2):
+            raise ValueError(f"spikes must have columns step and neuron, or the shape [n, 2], not {list(pairs.shape)}")
+        spikes = dict(zip(("step", "neuron"), pairs.reshape(-1, 2).T, strict=True))
+    table = _as_table(spikes, "spikes", "step", "neuron")
+    if len(table) > _MOST_SPIKES:
+        table = table.iloc[np.random.default_rng(0).choice(len(table), _MOST_SPIKES, replace=False)]
+    ax = _axes(ax)
+    size = float(np.clip(200 / np.sqrt(len(table) + 1), 0.8, 5))
+    times = table["step"].to_numpy() * (step_ms or 1)
+    ax.plot(times, table["neuron"].to_numpy(), "o", markersize=size, markeredgewidth=0, color=color)
+    if neurons is not None:
+        ax.set_ylim(-0.5, neurons - 0.5)
+    ax.yaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    ax.grid(False)
+    return label(ax, "time (ms)" if step_ms else "step", "neuron")
+
+
+def loss_curve(metrics: Any, ax: Axes | None = None, *, unit: str = "nats a token") -> Axes:
+    """Every column with "loss" in its name, against the first column. A plain sequence is one loss a step."""
+    table = _as_table(_as_columns(metrics, "step", "loss"), "metrics")
+    names = [name for name in table if "loss" in str(name).lower()]
+    if not names and len(table):
+        raise ValueError(f"metrics must have a column with 'loss' in its name, but has {list(table)}")
+    ax = _axes(ax)
+    x_name, x = _first_column(table, names, "step")
+    for name in names:
+        curve(ax, x, table[name], label="training" if name == "loss" and len(names) > 1 else _spaced(name))
+    if len(names) > 1:
+        legend(ax)
+    return label(ax, x_name, f"loss ({unit})" if unit else "loss")
+
+
+def hash_rate(metrics: Any, ax: Axes | None = None) -> Axes:
+    """The column `hashes_per_s` against the first column, from zero and in a fitting unit, with its median."""
+    table = _as_table(_as_columns(metrics, "batch", "hashes_per_s"), "metrics", "hashes_per_s")
+    rates = table["hashes_per_s"].to_numpy(float)
+    known = rates[np.isfinite(rates) & (rates > 0)]
+    median = float(np.median(known)) if known.size else 1.0
+    scaled, prefix = wording.with_prefix(median)
+    ax = _axes(ax)
+    x_name, x = _first_column(table, ["hashes_per_s"], "batch")
+    line = curve(ax, x, rates * scaled / median)
+    ax.fill_between(*line.get_data(), color=line.get_color(), alpha=0.12, linewidth=0)
+    if known.size:
+        ax.axhline(scaled, color=_INK, linewidth=0.8, linestyle="--", label=f"median {scaled:.4g} {prefix}H/s")
+        ax.set_ylim(0, 1.2 * known.max() * scaled / median)
+        legend(ax, loc="lower right")
+    return label(ax, "time (s)" if x_name == "seconds" else x_name, f"hash rate ({prefix}H/s)")
+
+
+def styled(ax: Any) -> Any:
+    if ax.name == "rectilinear":
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color("#aab1ba")
+        ax.tick_params(color="#aab1ba", labelcolor=_INK, labelsize=9)
+        ax.grid(color="#e9ecf0", linewidth=0.8)
+        ax.set_axisbelow(True)
+    return ax
+
+
+def label(ax: Axes, x: str, y: str) -> Axes:
+    ax.set_xlabel(wording.printable(str(x))[:60], parse_math=False)
+    ax.set_ylabel(wording.printable(str(y))[:60], parse_math=False)
+    return ax
+
+
+def legend(ax: Axes, **options: Any) -> None:
+    # Named lines are passed by hand: Matplotlib would hide a user's name that begins with an underscore.
+    lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
+    box = ax.legend(lines, [" "] * len(lines), **({"frameon": False, "fontsize": 9, "loc": "upper right"} | options))
+    for text, line in zip(box.get_texts(), lines, strict=True):
+        text.set(text=wording.printable(str(line.get_label())), parse_math=False)
+
+
+def curve(ax: Axes, x: Any, y: Any, **style: Any) -> Any:
+    """A line through the values that are there, with dots when they are few."""
+    x, y = thinned(np.asarray(x, float), np.asarray(y, float))
+    return ax.plot(x, y, marker="o" if len(y) <= 25 else "", markersize=3.5, linewidth=1.5, **style)[0]
+
+
+def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The finite points; of many, the ends and each stretch's lowest and highest, which draw the same picture."""
+    finite = np.isfinite(x) & np.isfinite(y)
+    x, y = x[finite], y[finite]
+    if len(y) <= 2 * _CURVE_BINS:
+        return x, y
+    width = -(-len(y) // _CURVE_BINS)
+    stretches = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
+    starts = np.arange(0, len(y), width)
+    kept = np.unique(np.concatenate([[0, len(y) - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))
+    return x[kept], y[kept]
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        return styled(pyplot.subplots(figsize=(7, 3.2), layout="constrained")[1])
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be Matplotlib Axes or None, not {reprlib.repr(ax)}; pass the data as one table")
+    return ax
+
+
+def _as_columns(data: Any, x_name: str, y_name: str) -> Any:
+    if isinstance(data, pd.Series):
+        return {x_name: data.index, y_name: data.to_numpy()}
+    if isinstance(data, list | tuple | np.ndarray) and np.ndim(data) == 1 and np.asarray(data).dtype != object:
+        return {x_name: np.arange(len(data)), y_name: data}
+    return data
+
+
+def _as_table(data: Any, argument: str, *needed: str) -> Any:
+    try:
+        table = pd.DataFrame(data)
+    except (ValueError, TypeError) as error:
+        message = f"{argument} must be a DataFrame or a dict of equal columns, not {reprlib.repr(data)} ({error})"
+        raise ValueError(message) from None
+    if missing := [name for name in needed if name not in table]:
+        if table.empty:
+            return pd.DataFrame({name: [] for name in needed})
+        raise ValueError(f"{argument} must have a column {missing[0]!r}, but has {list(table)}")
+    return table
+
+
+def _first_column(table: Any, plotted: list[str], otherwise: str) -> tuple[str, Any]:
+    if table.columns.empty or table.columns[0] in plotted:
+        return otherwise, table.index
+    return table.columns[0], table.iloc[:, 0]
+
+
+def _spaced(name: object) -> str:
+    return str(name).removesuffix("_loss").replace("_", " ")

@@ -1,0 +1,90 @@
+"""Running an experiment to its end, with a progress bar."""
+
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from workbench._files import PathLike
+from workbench.lab import wording
+from workbench.lab.definition import Experiment, name_of
+from workbench.lab.parameters import Signature
+from workbench.lab.provenance import Request
+from workbench.lab.recording import Recording
+from workbench.lab.storage import as_directory
+from workbench.lab.stored import Run
+
+
+def run(
+    experiment: Experiment,
+    params: Mapping[str, Any] | None = None,
+    *,
+    directory: PathLike = "runs",
+    progress: bool = True,
+) -> Run:
+    """Run an experiment, storing it in `directory` as it goes. A failure, or Ctrl-C, is stored and then raised."""
+    recording = prepare(experiment, params, directory)
+    try:
+        return play(recording, progress)
+    except BaseException as error:
+        if recording.path:
+            error.add_note(f"The run so far is stored in {recording.path}")
+        raise
+
+
+def prepare(experiment: Experiment, params: Mapping[str, Any] | None, directory: PathLike) -> Recording:
+    return Recording(Request.of(experiment, Signature(experiment).complete(params)), as_directory(directory))
+
+
+def play(recording: Recording, progress: bool = True) -> Run:
+    with ProgressBar(name_of(recording.request.function), shown=progress) as bar:
+        recording.play(lambda: bar.follow(recording))
+        bar.show(1.0, latest_numbers(recording))
+    if recording.figure_error:
+        warnings.warn(f"the run is stored, but its figure failed:\n{recording.figure_error}", stacklevel=3)
+    assert recording.path
+    return Run(recording.path)
+
+
+def latest_numbers(recording: Recording) -> str:
+    numbers = [f"{name} {wording.number(value)}" for name, value in recording.last.items() if type(value) is not str]
+    return ", ".join(numbers[:4])
+
+
+class ProgressBar:
+    """A bar from 0 to 1 with a note: a widget in a notebook, and text on standard error elsewhere."""
+
+    def __init__(self, title: str, shown: bool) -> None:
+        from tqdm.auto import tqdm
+
+        in_notebook = "ipykernel" in sys.modules
+        is_watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        self._every_s = 0.2 if is_watched else 5.0  # a log file keeps every update
+        self._due = 0.0
+        self._message = ""
+        self._bar = tqdm(
+            desc=wording.printable(title),
+            total=1.0,
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
+            dynamic_ncols=not in_notebook,
+            disable=not shown,
+        )
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
+
+    def follow(self, recording: Recording, done: int = 0, total: int = 1) -> None:
+        """Show a recording that comes after `done` of `total` others, unless the bar has only just been drawn."""
+        if time.monotonic() >= self._due or recording.message != self._message:
+            self._message = recording.message
+            note = recording.message or latest_numbers(recording)
+            self.show((done + (recording.progress or 0)) / total, f"{done}/{total}, {note}" if total > 1 else note)
+
+    def show(self, fraction: float, note: str) -> None:
+        self._due = time.monotonic() + self._every_s
+        self._bar.n = fraction
+        self._bar.set_postfix_str(wording.printable(" ".join(note.split())))
