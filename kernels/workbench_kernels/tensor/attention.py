@@ -1,0 +1,115 @@
+"""Causal attention on tensor cores: q and out [B, H, Tq, d], k and v [B, G, Tk, d], float16 or bfloat16.
+
+A block owns a run of one head's queries. Keys and values stream past (see `attention_tiles`), and each step's scores
+live only in registers: a running maximum and total for each query turn them into a softmax piece by piece, as in
+FlashAttention-2 (Dao, 2023). log_sum_exp, float32 [B, H, Tq], lets the backward pass make the probabilities again.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.params import Const, Out, Shared
+from workbench_kernels.tensor import attention_tiles as tiles
+from workbench_kernels.tensor.attention_rows import HeadsIn, HeadsOut, T, block_place, quotient
+from workbench_kernels.tensor.attention_tiles import FRAGMENTS, LOG2_E, ROW_VALUES, SUMS, Tiling
+
+
+def shared_bytes(t: Tiling) -> int:
+    return int((tiles.owned_rows(t) + 4 * t.tile_rows) * tiles.pitch_bytes(t))
+
+
+def _softmax_step(t: Any, scores: Any, sums: Any, largest: Any, total: Any, scale: Any) -> None:
+    """Turn scores into weights relative to the new maximum, and bring the earlier sums to that scale."""
+    for m in ptx.unrolled(t.row_tiles):
+        for half in ptx.unrolled(2):
+            e, top = 2 * half, largest[m, half]
+            for n in ptx.unrolled(t.step_rows // 8):
+                top = ptx.maximum(top, ptx.maximum(scores[m, n, e], scores[m, n, e + 1]))
+            top = tiles.quad_max(top)
+            shift = top if top > np.float32(-np.inf) else np.float32(0)
+            fade = ptx.exp2((largest[m, half] - shift) * (scale * LOG2_E))
+            largest[m, half] = top
+            total[m, half] *= fade
+            for n in ptx.unrolled(t.width // 8):
+                sums[m, n, e] *= fade
+                sums[m, n, e + 1] *= fade
+            for n in ptx.unrolled(t.step_rows // 8):
+                for i in ptx.unrolled(2):
+                    scores[m, n, e + i] = ptx.exp2((scores[m, n, e + i] - shift) * (scale * LOG2_E))
+                total[m, half] += scores[m, n, e] + scores[m, n, e + 1]
+
+
+def attend(
+    q: HeadsIn[T],
+    k: HeadsIn[T],
+    v: HeadsIn[T],
+    out: HeadsOut[T],
+    log_sum_exp: Out[np.float32],
+    scale: np.float32,
+    shared: Shared[np.uint8],
+    t: Const[Tiling],
+) -> None:
+    """An empty `log_sum_exp` is not written."""
+    heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
+    b, h, number = block_place(q)
+    # The last queries see the most keys, so they start first.
+    block_first = ((queries - 1) // tiles.owned_rows(t) - number) * tiles.owned_rows(t)
+    first = np.int32(block_first + tiles.warp_row(t))
+    position = np.int32(first + keys - queries)
+    block_keys = np.int32(min(keys, block_first + tiles.owned_rows(t) + keys - queries))
+    warp_keys = np.int32(min(keys, position + 16 * t.row_tiles) if first < queries else 0)
+
+    pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
+    streamed = ptx.shared_address(shared, 0)
+    q_tile = streamed + 4 * tile_bytes
+    owned = q_tile + tiles.warp_row(t) * pitch
+    group = quotient(h, quotient(heads, k.shape[1]))
+    k_source, v_source = tiles.source_of(t, k, b, group), tiles.source_of(t, v, b, group)
+    tiles.start_copy(t, q_tile, tiles.source_of(t, q, b, h), block_first, tiles.owned_rows(t))
+    tiles.start_copy(t, streamed, k_source, 0, t.tile_rows)
+    tiles.start_copy(t, streamed + tile_bytes, v_source, 0, t.tile_rows)
+
+    sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
+    largest, total = cuda.local.array(ROW_VALUES, np.float32), cuda.local.array(ROW_VALUES, np.float32)
+    q_rows = cuda.local.array(FRAGMENTS, np.uint32)
+    tiles.fill(t, sums, t.width, 0)
+    for m in ptx.unrolled(t.row_tiles):
+        for half in ptx.unrolled(2):
+            largest[m, half], total[m, half] = -np.inf, 0
+    tiles.finish_copies()
+    tiles.hold_rows(t, q_rows, owned)
+
+    key, stage = np.int32(0), np.int32(0)
+    while True:
+        next_key, next_stage = np.int32(key + t.tile_rows), np.int32(2 * tile_bytes - stage)
+        if next_key < block_keys:
+            tiles.start_copy(t, streamed + next_stage, k_source, next_key, t.tile_rows)
+            tiles.start_copy(t, streamed + next_stage + tile_bytes, v_source, next_key, t.tile_rows)
+        for step in ptx.rolled(t.tile_rows // t.step_rows):
+            step_key, k_step = np.int32(key + step * t.step_rows), streamed + stage + step * t.step_rows * pitch
+            if step_key < warp_keys:
+                tiles.fill(t, scores, t.step_rows, 0)
+                tiles.add_dot_products(t, scores, q_rows, owned, k_step)
+                tiles.hide_future(t, scores, position - step_key, True)
+                _softmax_step(t, scores, sums, largest, total, scale)
+                tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
+        if next_key >= block_keys:
+            break
+        tiles.finish_copies()
+        key, stage = next_key, next_stage
+
+    for m in ptx.unrolled(t.row_tiles):
+        for half in ptx.unrolled(2):
+            whole, query = tiles.quad_sum(total[m, half]), first + tiles.quad_row(m, half)
+            inverse = ptx.reciprocal(whole)
+            for n in ptx.unrolled(t.width // 8):
+                sums[m, n, 2 * half] *= inverse
+                sums[m, n, 2 * half + 1] *= inverse
+            if log_sum_exp.size and query < queries and tiles.quad_column() == 0:
+                value = largest[m, half] * scale + math.log(whole)
+                ptx.store_floats(log_sum_exp, (b * heads + h) * queries + query, (value,))
+    tiles.store_rows(t, sums, np.float32(1), owned, out, b, h, first)

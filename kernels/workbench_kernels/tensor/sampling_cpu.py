@@ -1,0 +1,115 @@
+"""Sampling on the CPU, a row to a thread, by the steps of `sampling.py`: a histogram, then a search in one bin."""
+
+import math
+
+import numpy as np
+from numba import njit, prange
+
+from workbench_kernels.tensor.cpu_math import cpu_kernel
+from workbench_kernels.tensor.philox import philox
+from workbench_kernels.tensor.sampling import BINS, BINS_A_NAT, UNIT_WEIGHT
+
+# Without fastmath=False a helper would take its caller's, which turns the division by T into a product.
+_helper = njit(nogil=True, error_model="numpy", fastmath=False)
+
+
+@_helper
+def _rank(logit: np.float32, index: int) -> int:
+    """The smaller, the better. An index has 23 bits."""
+    magnitude = np.float32(abs(logit)).view(np.int32)
+    return ((magnitude if logit < 0 else -magnitude) << 23) + index
+
+
+@_helper
+def _keep_best(logits: np.ndarray, bins: np.ndarray, weights: np.ndarray, by_weight: bool, goal: float) -> None:
+    """Clear the weights after the token at which the running count, or share of the weight, reaches `goal`."""
+    tally, total = np.zeros(BINS, np.uint64), np.uint64(0)
+    for i in range(len(logits)):
+        measure = weights[i] if by_weight else np.uint64(weights[i] != 0)
+        tally[bins[i]] += measure
+        total += measure
+    target = max(goal * np.float64(total), 1.0) if by_weight else goal
+    if np.float64(total) < target:
+        return
+    last_bin, before = 0, np.uint64(0)
+    while np.float64(before + tally[last_bin]) < target:
+        before += tally[last_bin]
+        last_bin += 1
+    members, count = np.zeros(len(logits), np.uint64), 0
+    for i in range(len(logits)):
+        if bins[i] == last_bin and weights[i]:
+            members[count] = i
+            count += 1
+        elif bins[i] > last_bin:
+            weights[i] = 0
+    low, high = -(1 << 54), 1 << 54
+    while low < high:
+        middle, running = (low + high) >> 1, before
+        for member in range(count):
+            i = np.int64(members[member])
+            if _rank(logits[i], i) <= middle:
+                running += weights[i] if by_weight else np.uint64(1)
+        low, high = (middle + 1, high) if np.float64(running) < target else (low, middle)
+    for member in range(count):
+        i = np.int64(members[member])
+        if _rank(logits[i], i) > high:
+            weights[i] = 0
+
+
+@_helper
+def _high_product(a_low: np.uint64, a_high: np.uint64, b: np.uint64) -> np.uint64:
+    """floor(a * b / 2^64), where a is given as two 32-bit halves."""
+    half, mask = np.uint64(32), np.uint64(0xFFFFFFFF)
+    first = a_high * (b & mask) + (a_low * (b & mask) >> half)
+    second = a_low * (b >> half) + (first & mask)
+    return a_high * (b >> half) + (first >> half) + (second >> half)
+
+
+@_helper
+def _sample_row(
+    logits: np.ndarray, seed: np.uint64, counter: np.uint64, temperature: np.float32, top_k: int, top_p: float
+) -> int:
+    best, largest = 0, logits[0]
+    for i in range(len(logits)):
+        if not logits[i] < np.inf:
+            return -1
+        if logits[i] > largest:
+            best, largest = i, logits[i]
+    if largest == -np.inf:
+        return -1
+    if temperature == 0:
+        return best
+    weights, bins = np.zeros(len(logits), np.uint64), np.zeros(len(logits), np.uint64)
+    for i in range(len(logits)):
+        nats = (largest - logits[i]) / temperature
+        if nats * np.float32(BINS_A_NAT) < BINS:
+            weights[i], bins[i] = math.exp(-nats) * np.float32(UNIT_WEIGHT), nats * np.float32(BINS_A_NAT)
+    for by_weight in (False, True):
+        if top_p < 1 if by_weight else top_k < len(logits):
+            _keep_best(logits, bins, weights, by_weight, top_p if by_weight else np.float64(top_k))
+    total = np.uint64(0)
+    for weight in weights:
+        total += weight
+    words = philox(seed, counter, 0)
+    drawn, token = _high_product(np.uint64(words[0]), np.uint64(words[1]), total), 0
+    while weights[token] <= drawn:
+        drawn -= weights[token]
+        token += 1
+    return token
+
+
+@cpu_kernel
+def sample(
+    logits: np.ndarray,
+    seeds: np.ndarray,
+    counter: np.ndarray,
+    temperature: np.float32,
+    top_k: int,
+    top_p: float,
+    out: np.ndarray,
+    failed: np.ndarray,
+) -> None:
+    for row in prange(len(logits)):
+        out[row] = _sample_row(logits[row], seeds[row], np.uint64(counter[0]), temperature, top_k, top_p)
+        if out[row] < 0:
+            failed[0] = 1

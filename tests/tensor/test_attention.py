@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+
+from tests.tensor.reference import DTYPES, RELATIVE, assert_close, exact, host, normal
+from workbench import launch, tensor
+from workbench.tensor.attention import attention, attention_backward
+from workbench.tensor.rope import rope_backward, rope_table
+
+torch = pytest.importorskip("torch")
+
+
+def expected(q, k, v, d_out):
+    """(out, dq, dk, dv) from PyTorch in float64."""
+    q, k, v = (exact(each, grad=True) for each in (q, k, v))
+    queries, keys = q.shape[-2], k.shape[-2]
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
+    return out, *torch.autograd.grad(out, (q, k, v), exact(d_out))
+
+
+def both_passes(q, k, v, d_out, device, **options):
+    saved = tensor.zeros(q.shape[:-1], "float32", device)
+    out = attention(q, k, v, log_sum_exp=saved)
+    return out, *attention_backward(d_out, q, k, v, out, saved, **options)
+
+
+def inputs(batch, heads, groups, queries, keys, width, dtype, device, scale=1.0):
+    shapes = [(batch, *each, width) for each in ((heads, queries), (groups, keys), (groups, keys), (heads, queries))]
+    scales = scale, 1, scale, 1
+    return [normal(shapes[i], dtype, device, scale=scales[i], seed=i) for i in range(4)]
+
+
+def assert_all_close(results, references):
+    for got, reference in zip(results, references, strict=True):
+        assert_close(got, reference, a=RELATIVE[got.dtype.name])
+
+
+def assert_same(results, others):
+    for got, other in zip(results, others, strict=True):
+        np.testing.assert_array_equal(host(got), host(other))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("batch", "heads", "groups", "queries", "keys"),
+    [
+        (1, 1, 1, 1, 1),
+        (2, 2, 2, 63, 63),
+        (1, 6, 2, 129, 129),
+        (1, 2, 1, 1, 193),
+        (1, 2, 1, 70, 257),
+        (1, 1, 1, 256, 256),
+    ],
+)
+def test_matches_pytorch_at_lengths_round_a_tile(device, dtype, batch, heads, groups, queries, keys):
+    arrays = inputs(batch, heads, groups, queries, keys, 64, dtype, device)
+    assert_all_close(both_passes(*arrays, device), expected(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [("bfloat16", 128), ("bfloat16", 80), ("bfloat16", 65), ("float32", 1), ("float32", 3), ("float32", 130)],
+)
+def test_other_head_widths(device, dtype, width):
+    arrays = inputs(1, 2, 1, 67, 99, width, dtype, device)
+    assert_all_close(both_passes(*arrays, device), expected(*arrays))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_large_activations(device, dtype):
+    arrays = inputs(1, 2, 1, 150, 150, 64, dtype, device, scale=8)
+    assert_all_close(both_passes(*arrays, device), expected(*arrays))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packed_projection_is_read_and_written_in_place_by_a_graph(device, dtype):
+    batch, length, heads, groups, width = 2, 70, 4, 2, 64
+
+    def split(packed):
+        by_head = packed.transpose(0, 2, 1, 3)
+        return by_head[:, :heads], by_head[:, heads : heads + groups], by_head[:, heads + groups :]
+
+    packed = tensor.zeros((batch, length, heads + 2 * groups, width), dtype, device)
+    d_packed = tensor.zeros(packed.shape, dtype, device)
+    out = tensor.zeros((batch, length, heads, width), dtype, device).transpose(0, 2, 1, 3)
+    d_out = normal((batch, length, heads, width), dtype, device, seed=1).transpose(0, 2, 1, 3)
+    saved, workspace = (tensor.zeros((batch, heads, length), "float32", device) for _ in range(2))
+    with launch.capture(device) as graph:
+        assert attention(*split(packed), out=out, log_sum_exp=saved) is out
+        attention_backward(d_out, *split(packed), out, saved, out=split(d_packed), workspace=workspace)
+    packed[...] = normal(packed.shape, dtype, device)
+    graph.replay()
+    assert_all_close((out, *split(d_packed)), expected(*split(packed), d_out))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_backward_undoes_the_rotation(device, dtype):
+    arrays, table = inputs(1, 2, 1, 40, 75, 64, dtype, device), rope_table(75, 64, device=device)
+    out, dq, dk, dv = (tensor.array(each.detach().numpy(), device=device) for each in expected(*arrays))
+    references = out, rope_backward(dq, table, start=35), rope_backward(dk, table), dv
+    assert_all_close(both_passes(*arrays, device, rope_table=table), map(host, references))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_layout_gives_the_same_bits(device, dtype):
+    q, k, v, d_out = inputs(2, 2, 1, 33, 40, 64, dtype, device)
+    plain = both_passes(q, k, v, d_out, device)
+
+    def off_boundary(x):
+        return tensor.array(np.concatenate([[0], host(x).ravel()]), dtype, device)[1:].reshape(x.shape)
+
+    def transposed(x):
+        return tensor.array(host(x).swapaxes(2, 3), dtype, device).swapaxes(2, 3)
+
+    def in_a_cache_of_nan(x):
+        return tensor.array(np.concatenate([host(x), np.nan * host(x)], 2), dtype, device)[:, :, : x.shape[2]]
+
+    def reversed_rows(x):
+        return tensor.array(host(x)[:, :, ::-1], dtype, device)[:, :, ::-1]
+
+    for layout in (off_boundary, transposed, in_a_cache_of_nan, reversed_rows):
+        out = tuple(layout(each) for each in (q, k, v))
+        assert_same(both_passes(*map(layout, (q, k, v, d_out)), device, out=out), plain)
+    assert_same(both_passes(q[1], k[1], v[1], d_out[1], device), [each[1] for each in plain])
+    assert_same(both_passes(q[None], k[None], v[None], d_out[None], device), [each[None] for each in plain])
+    assert_same([attention(q, k, v, out=q)], plain[:1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("first_keys", [-np.inf, -1e30])
+def test_long_runs_of_very_negative_scores(device, dtype, first_keys):
+    k = np.zeros((1, 200, 64))
+    k[0, :, 0] = -1e30
+    k[0, :198, 0] = first_keys
+    q, v = tensor.array(np.ones((1, 1, 64)), dtype, device), normal(k.shape, dtype, device)
+    out = attention(q, tensor.array(k, dtype, device), v)
+    assert_close(out, host(v)[:, 198 if np.isinf(first_keys) else 0 :].mean(1, keepdims=True), a=RELATIVE[dtype])
+
+
+def test_long_bfloat16_sums_are_kept_in_float32(device):
+    ones = tensor.array(np.ones((1, 4096, 64)), "bfloat16", device)
+    assert (host(attention(ones[:, :1], ones, ones)) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_query_spoils_only_its_row(device, dtype):
+    q, k, v, _ = inputs(1, 1, 1, 40, 40, 64, dtype, device)
+    spoiled = host(q)
+    spoiled[0, 0, 7, 3] = np.nan
+    reference = host(attention(q, k, v))
+    reference[0, 0, 7] = np.nan
+    np.testing.assert_array_equal(host(attention(tensor.array(spoiled, dtype, device), k, v)), reference)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 1, 3, 3, 8), (1, 2, 1, 0, 3, 8), (1, 2, 1, 3, 3, 0)])
+def test_empty_arrays(device, shape):
+    q, k, v, d_out = inputs(*shape, "float32", device)
+    out, dq, dk, dv = both_passes(q, k, v, d_out, device)
+    assert (out.shape, dq.shape, dk.shape, dv.shape) == (q.shape, q.shape, k.shape, k.shape)
+    assert not host(dk).any() and not host(dv).any()
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "message"),
+    [
+        ((4, 8), (4, 8), (4, 8), "q must have 3 or more axes"),
+        ((3, 4, 8), (2, 4, 8), (2, 4, 8), "2 heads must divide q's 3"),
+        ((3, 4, 8), (0, 4, 8), (0, 4, 8), "0 heads must divide q's 3"),
+        ((2, 5, 8), (2, 4, 8), (2, 4, 8), "from q's 5"),
+        ((2, 4, 8), (2, 4, 6), (2, 4, 6), r"k \[..., G, Tk, d\]"),
+        ((2, 4, 8), (2, 4, 8), (2, 5, 8), "v must have shape"),
+    ],
+)
+def test_wrong_shapes_are_refused(q, k, v, message):
+    with pytest.raises(ValueError, match=message):
+        attention(*(np.zeros(shape, np.float32) for shape in (q, k, v)))
+
+
+def test_mixed_types_are_refused():
+    q = np.zeros((1, 2, 8), np.float32)
+    with pytest.raises(TypeError, match="k must be float32"):
+        attention(q, q.astype(np.float16), q)
