@@ -1,5 +1,6 @@
 """Device memory: allocating it, and taking part in the order from outside a launch."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -94,3 +95,11 @@ def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (
     work = _LibraryCall(name, device, _spans(reads, False) + _spans(writes, True), action)
     with streams.using(device) as stream:
         return order.submit(work, stream, (reads, writes))
+
+
+def release_cached(device: int) -> None:
+    """Give the driver back the memory that no array uses, so that other libraries can have it."""
+    synchronize()
+    gc.collect()
+    with streams.using(device):
+        streams.cupy().get_default_memory_pool().free_all_blocks()

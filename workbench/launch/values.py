@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import struct
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -58,7 +59,7 @@ def converter(parameter: Parameter, dtype: np.dtype) -> Callable[[Any], Any]:
                 raise wrong_type(value)
             value = value if isinstance(value, int) else float(value)
         # Slightly larger numbers, such as the usual ways to write the limit, still round to it.
-        if largest < abs(value) < math.inf and (abs(value) / 2 > largest or _overflows(dtype, value)):
+        if largest < abs(value) < math.inf and _overflows(dtype, value):
             raise parameter.refuse(ValueError, f"a number that {dtype} can hold", repr(value))
         return float(value)
 
@@ -67,7 +68,7 @@ def converter(parameter: Parameter, dtype: np.dtype) -> Callable[[Any], Any]:
 
 def _overflows(dtype: np.dtype, value: float) -> bool:
     with np.errstate(over="ignore"):
-        return bool(np.isinf(dtype.type(value)))
+        return abs(value) > sys.float_info.max or bool(np.isinf(dtype.type(float(value))))
 
 
 def packer(dtype: np.dtype) -> Callable[[Any, int, Any], None]:

@@ -1,0 +1,49 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.launch.samples import axpy, run_python
+from workbench.launch import kernel
+
+pytestmark = pytest.mark.compiler
+
+CHILD = """
+import numpy as np
+from tests.launch.samples import axpy
+y = np.zeros(4, np.float32)
+axpy.launch(2, y + 1, y, over=4, block=4)
+print(axpy.cache_info().compiles, y.sum())
+"""
+
+
+def compiles(arch="sm_90"):
+    fresh = kernel(axpy._source.function)
+    assert fresh.report(1, np.zeros(1, np.float32), np.zeros(1, np.float32), arch=arch).registers > 0
+    return fresh.cache_info().compiles
+
+
+def test_processes_share_a_cache_and_a_later_one_compiles_nothing(empty_cache, device):
+    with ThreadPoolExecutor() as pool:
+        together = list(pool.map(lambda _: run_python(CHILD, WORKBENCH_DEVICE=device).split(), range(2)))
+    assert max(together) == ["1", "8.0"]
+    assert min(together)[1] == "8.0"
+    assert run_python(CHILD, WORKBENCH_DEVICE=device).split() == ["0", "8.0"]
+    assert len(list(empty_cache.iterdir())) == 1
+
+
+def test_the_architecture_is_part_of_the_key(empty_cache):
+    assert [compiles("sm_90"), compiles("sm_80"), compiles("sm_90")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + data[100:]])
+def test_a_damaged_entry_costs_one_recompile(empty_cache, damage):
+    compiles()
+    (entry,) = empty_cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_an_unwritable_cache_costs_only_recompiles(empty_cache):
+    empty_cache.write_text("a file where the folder should be")
+    assert min(compiles(), compiles()) >= 1

@@ -1,0 +1,55 @@
+import time
+
+import numpy as np
+import pytest
+from numba import cuda
+
+from tests.launch.samples import axpy, host
+from workbench.launch import Const, In, InOut, kernel, measure
+
+
+@kernel
+def add_some(each: Const[int], x: In[np.float32], y: InOut[np.float32]):
+    first = cuda.grid(1) * each
+    for i in range(first, min(first + each, y.size)):
+        y[i] += x[i]
+
+
+def test_variants_are_checked_and_the_callers_arrays_left_alone(xp, device):
+    x, y = xp.arange(128, dtype=np.float32), xp.ones(128, np.float32)
+    # 64 threads of one element each miss half of the array.
+    table = add_some.tune(2, x, y, grid=1, block=[64, 128, 2048], constants={"each": [2, 1]}, device=device)
+    status = table.set_index(["block", "each"]).status
+    assert status[64, 1] == "wrong output in y"
+    assert status[2048, 1].startswith("refused")
+    assert table.status[:3].tolist() == ["ok"] * 3
+    assert table.time_us[3:].isna().all()
+    assert table.time_us[:3].is_monotonic_increasing if device == "cuda" else table.time_us.isna().all()
+    assert host(y).tolist() == [1] * 128
+
+
+def test_a_reference_function_and_a_shape_that_follows_the_constants(device):
+    def reference(each, x, y):
+        y += 2 * x
+
+    x, y = np.ones(32, np.float32), np.ones(32, np.float32)
+    search = {"over": lambda row: 32 // row["each"], "block": 8, "constants": {"each": [1, 2]}, "device": device}
+    assert set(add_some.tune(1, x, y, **search).status) == {"ok"}
+    assert set(add_some.tune(1, x, y, reference=reference, **search).status) == {"wrong output in y"}
+
+
+def test_mistakes_are_raised():
+    x = np.ones(4, np.float32)
+    with pytest.raises(ValueError, match="can be tuned: each"):
+        add_some.tune(1, x, x.copy(), over=4, constants={"eech": [1]})
+    with pytest.raises(ValueError, match="block"):
+        axpy.tune(1, x, x.copy(), over=4, block=[4096])
+
+
+def test_measure_leaves_out_the_warm_up(device):
+    calls = []
+    timing = measure(lambda: calls.append(time.sleep(0.003)), repeats=4, warmup=2, device=device)
+    assert len(timing.samples_s) == 4
+    assert len(calls) >= 2 + 4
+    assert timing.median_s > 0
+    assert timing.device.name.startswith(device)

@@ -1,0 +1,153 @@
+"""Searching block sizes and constants for the fastest variant that still gives the right output."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from workbench.device import Device, DeviceLike
+from workbench.launch import arrays, memory, streams
+from workbench.launch.checks import check
+from workbench.launch.errors import CompileError, RecompileWarning, SimulatorError
+from workbench.launch.geometry import MAX_THREADS
+from workbench.launch.signature import ARRAYS, WRITTEN
+from workbench.launch.timing import measure_interleaved
+from workbench_kernels.params import Kind
+
+if TYPE_CHECKING:
+    from workbench.launch.kernels import Kernel
+
+_BLOCKS = (64, 128, 256, 512, 1024)
+_COLUMNS = ("block", "time_us", "spread_us", "status")
+_MAX_VARIANTS = 4096
+# Variants may add in another order, which moves a result by some units in the last place of the largest one.
+_TOLERANCE_ULPS = {2: 2, 4: 128, 8: 4096}
+
+
+def tune(
+    kernel: "Kernel",
+    arguments: Sequence[Any],
+    *,
+    over: Any = None,
+    grid: Any = None,
+    block: Any = None,
+    constants: Mapping[str, Iterable[Any]] | None = None,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | None = None,
+    repeats: int = 9,
+    progress: bool = True,
+    device: DeviceLike = "auto",
+) -> pd.DataFrame:
+    """One row for each combination of `block` (a list) and `constants` (lists by name), fastest first.
+
+    `over` and `grid` may be functions of a dict that holds "block" and the constants. The right output is what
+    `reference(*arguments)` writes into NumPy copies; without it, what the first variant to run writes.
+    """
+    flat = kernel._signature.flatten(arguments)
+    check(kernel._signature, flat, allow_aliasing=False, specialize=True)
+    trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
+    rows = _combinations(kernel, block, constants or {})
+    expected = trial.run_reference(reference) if reference else None
+    outcomes, launches = [], {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RecompileWarning)
+        for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
+            try:
+                again, outputs = trial.run(row)
+            except (CompileError, SimulatorError, ValueError) as error:
+                outcomes.append(error)
+                continue
+            expected = outputs if expected is None else expected
+            wrong = [name for name in outputs if not _agrees(outputs[name], expected[name], tolerance)]
+            outcomes.append(f"wrong output in {', '.join(wrong)}" if wrong else "ok")
+            if not wrong:
+                launches[str(number)] = again
+    if all(isinstance(outcome, Exception) for outcome in outcomes):
+        raise outcomes[0]
+    timings = measure_interleaved(launches, repeats=repeats, device=trial.device) if trial.device.is_gpu else {}
+    for number, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
+        timing = timings.get(str(number))
+        row["time_us"] = timing.median_s * 1e6 if timing else math.nan
+        row["spread_us"] = timing.spread_s * 1e6 if timing else math.nan
+        row["status"] = outcome if isinstance(outcome, str) else f"refused: {str(outcome).splitlines()[0]}"
+    rows.sort(key=lambda row: (row["status"] != "ok", np.nan_to_num(row["time_us"])))
+    return pd.DataFrame(rows)
+
+
+def _combinations(kernel: "Kernel", block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    tunable = [each.name for each in kernel._signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
+    for name in constants:
+        if name not in tunable or name in _COLUMNS:
+            choices = ", ".join(each for each in tunable if each not in _COLUMNS) or "none"
+            raise ValueError(f"{kernel.name}: constants names {name!r}; the parameters that can be tuned: {choices}")
+    limit = kernel._options.max_threads or MAX_THREADS
+    if block is None:
+        block = [size for size in _BLOCKS if size <= limit] or [limit]
+    axes = {"block": list(block) if isinstance(block, list | range) else [block]}
+    axes |= {name: list(choices) for name, choices in constants.items()}
+    if not 1 <= (count := math.prod(map(len, axes.values()))) <= _MAX_VARIANTS:
+        raise ValueError(f"{kernel.name}: tune takes 1 to {_MAX_VARIANTS} combinations, got {count}")
+    return [dict(zip(axes, choice, strict=True)) for choice in itertools.product(*axes.values())]
+
+
+class _Trial:
+    """Runs variants on copies of the written arrays, restored before each run."""
+
+    def __init__(self, kernel: "Kernel", flat: Sequence[Any], device: Device, shape: dict[str, Any]) -> None:
+        self.kernel, self.device, self._shape = kernel, device, shape
+        self._parameters = kernel._signature.parameters
+        self._values = dict(zip((each.name for each in self._parameters), flat, strict=True))
+        self._initial: dict[str, np.ndarray] = {}
+        for parameter, value in zip(self._parameters, flat, strict=True):
+            if parameter.kind not in ARRAYS or value is None:
+                continue
+            array = arrays.as_array(value)
+            if parameter.kind in WRITTEN:
+                array = self._initial[parameter.name] = _host_copy(array)
+            self._values[parameter.name] = array if arrays.on_gpu(array) else self._place(array)
+
+    def _place(self, host: np.ndarray) -> Any:
+        if not self.device.is_gpu:
+            return host.copy()
+        with streams.using(self.device.index):
+            return streams.cupy().asarray(np.ascontiguousarray(host).reshape(host.shape))
+
+    def run_reference(self, reference: Callable[..., Any]) -> dict[str, np.ndarray]:
+        copies = {name: _host_copy(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
+        copies |= {name: initial.copy() for name, initial in self._initial.items()}
+        reference(*self.kernel._signature.rebuild(list(copies.values())))
+        return {name: copies[name] for name in self._initial}
+
+    def run(self, row: dict[str, Any]) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
+        for name, initial in self._initial.items():
+            self._values[name][...] = self._place(initial)
+        chosen = [value if name == "block" else row.get(name, value) for name, value in self._values.items()]
+        shape = {name: each(row) if callable(each) else each for name, each in self._shape.items()}
+        again = self.kernel.bind(
+            *self.kernel._signature.rebuild(chosen), **shape, block=row["block"], device=self.device
+        )
+        again().wait()
+        return again, {name: _host_copy(self._values[name]) for name in self._initial}
+
+
+def _host_copy(array: Any) -> np.ndarray:
+    memory.synchronize(array, write=False)
+    return np.array(array.get() if arrays.on_gpu(array) else array)
+
+
+def _agrees(got: np.ndarray, expected: np.ndarray, tolerance: float | None) -> bool:
+    if got.dtype.kind in "biu" or got.dtype.names:
+        return bool(np.array_equal(got, expected))
+    if tolerance is None:
+        limits = ml_dtypes.finfo(got.dtype)
+        tolerance = float(limits.eps) * _TOLERANCE_ULPS[limits.bits // 8]
+    wide = np.complex128 if got.dtype.kind == "c" else np.float64
+    got, expected = got.astype(wide), expected.astype(wide)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.0)
+    return bool(np.allclose(got, expected, rtol=0.0, atol=tolerance * scale, equal_nan=True))
