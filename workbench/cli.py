@@ -151,6 +151,8 @@ def _run(options: argparse.Namespace) -> int:
     from workbench.lab import running
     from workbench.lab.parameters import Signature
 
+    if options.name is None and options.set and "=" not in options.set[-1]:  # `run --set seed=1 spiking`
+        options.name = options.set.pop()
     if options.help:
         print(options.usage() + (_describe(_find_experiment(options.name)) if options.name else ""), end="")
         return 0
@@ -166,7 +168,7 @@ def _run(options: argparse.Namespace) -> int:
         _report(recording)
         return 130
     except Exception as error:
-        if isinstance(error, _USERS_ERRORS):
+        if isinstance(error, _USERS_ERRORS) and (options.name in experiments.__all__ or not recording.path):
             _complain("run", f"{error}" + (f" (stored in {recording.path})" if recording.rows else ""))
         else:
             print(recording.traceback, end="", file=sys.stderr)

@@ -41,23 +41,28 @@ def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[
     sweep_id = secrets.token_hex(8)
     # The function may bring large arrays with it, so it is one piece of the graph that every point refers to.
     function = client.submit(bytes, _pickled(requests[0].function, requests[0]), key=f"experiment-{sweep_id}")
-    waiting = {}
+    waiting: dict[Any, Request] = {}
+    batches = [requests]
     try:
-        for request in requests:
-            arguments = function, _pickled(request.params, request), request.key, sweep_id
-            waiting[client.submit(_run_point, *arguments, key=f"point-{sweep_id}-{request.key}")] = request
-        for future in distributed.as_completed(list(waiting), loop=client.loop):
-            try:
-                name, files = future.result()
-            except Exception as error:  # the point kept killing its workers, or they could not load it
-                if client.status != "running":
-                    raise
-                path = _store_failure(waiting[future], error, directory)
-            else:
-                path = _store_files(name, files, directory)
-            del waiting[future]
-            future.release()
-            yield path
+        for batch in batches:
+            for request in batch:
+                arguments = function, _pickled(request.params, request), request.key, request.inputs, sweep_id
+                waiting[client.submit(_run_point, *arguments, key=f"point-{secrets.token_hex(8)}")] = request
+            for future in distributed.as_completed(list(waiting), loop=client.loop):
+                try:
+                    name, files = future.result()
+                except Exception as error:  # the point kept killing its workers, or they could not load it
+                    if client.status != "running":
+                        raise
+                    if isinstance(error, distributed.KilledWorker) and len(batch) > 1:
+                        # Dask blames every point that a dying worker held, so each is tried once more, alone.
+                        batches.append([waiting[future]])
+                    else:
+                        yield _store_failure(waiting[future], error, directory)
+                else:
+                    yield _store_files(name, files, directory)
+                del waiting[future]
+                future.release()
     finally:
         if waiting and client.status == "running":
             with contextlib.suppress(OSError):
@@ -90,10 +95,13 @@ def _is_loose(module: Any) -> bool:
     return file is not None and not any(Path(file).is_relative_to(folder) for folder in installed)
 
 
-def _run_point(function: bytes, params: bytes, key: str, sweep_id: str) -> tuple[str, dict[str, bytes | None]]:
+def _run_point(
+    function: bytes, params: bytes, key: str, inputs: dict[str, str], sweep_id: str
+) -> tuple[str, dict[str, bytes | None]]:
     """On a worker: the run's folder name, and its contents by relative path, with None for a folder."""
-    with tempfile.TemporaryDirectory(prefix="workbench-") as scratch:
-        recording = Recording(Request(pickle.loads(function), pickle.loads(params), key), Path(scratch))
+    own_folder = require("distributed", "dask").get_worker().local_directory  # Dask clears it after a worker dies
+    with tempfile.TemporaryDirectory(prefix="workbench-", dir=own_folder) as scratch:
+        recording = Recording(Request(pickle.loads(function), pickle.loads(params), key, inputs), Path(scratch))
 
         def stop_if_abandoned() -> None:
             recording.stop_requested = sweep_id in _abandoned

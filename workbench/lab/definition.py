@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -19,10 +19,15 @@ status_listener: ContextVar[Callable[[str], None] | None] = ContextVar("status_l
 
 @dataclass(frozen=True)
 class Artifact:
-    """A file to keep with the run. `write(path)` makes a file or a folder at `path` as soon as the row is yielded."""
+    """A file to keep with the run. `write(path)` makes a file or a folder at `path` as soon as the row is yielded.
+
+    With `at_end`, it is called once instead, when the run finishes or Stop is pressed. After a failure or Ctrl-C it is
+    not called, since a step that was cut short may have left half a state.
+    """
 
     filename: str
     write: Callable[[Path], object]
+    at_end: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         name = self.filename

@@ -1,10 +1,12 @@
 """Drawing a run's figure as a PNG, from any thread and without pyplot."""
 
+import functools
 import io
 import math
 import threading
 from typing import Any
 
+import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
@@ -34,6 +36,12 @@ def render(draw: Draw | None, metrics: Any, latest_row: dict[str, Any]) -> bytes
         png = io.BytesIO()
         canvas.print_png(png, pil_kwargs={"compress_level": 2})
         return png.getvalue()
+
+
+@functools.cache
+def warm_up() -> None:
+    """Load fonts and the PNG writer now, or the first frame would take longer than Stop may."""
+    render(None, pd.DataFrame(), {})
 
 
 def numeric_columns(metrics: Any) -> list[str]:

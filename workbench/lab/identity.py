@@ -2,7 +2,9 @@
 
 A function is its name and bytecode, with the constants and arrays that it reads from outside and, in the same way, the
 functions, kernels and classes of its own module or notebook that it uses. Comments and line numbers do not count.
-Neither do outside lists, dicts and other objects, which are as often logs and caches as they are settings.
+
+Outside lists, dicts and objects, and the files that parameters name, are as often logs and switches as they are
+settings. They are noted apart, as "inputs", so that a sweep can warn when it reuses a run after one has changed.
 """
 
 import contextlib
@@ -10,20 +12,38 @@ import dis
 import enum
 import functools
 import hashlib
+import itertools
 import pickle
 import secrets
 import types
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from workbench.lab.definition import Experiment, name_of, underlying
 
 _CONSTANTS = (types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, PurePath, enum.Enum)
+_CHANGING_METHODS = ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update")
+# Larger arrays and containers are sampled, so that a data set that an experiment reads does not delay its start.
+_MOST_ELEMENTS = 1 << 24
+_MOST_ITEMS = 10_000
 
 
-def function_digest(function: Experiment) -> str:
-    return _digest((name_of(function), _Describer(function).given(function)))
+def function_digests(function: Experiment) -> tuple[str, dict[str, str]]:
+    """A digest of the function, and one for each of its inputs by name."""
+    describer = _Describer(function)
+    code = _digest((name_of(function), describer.given(function)))
+    inputs = {name: _Describer(function).contents(value) for name, value in describer.inputs.items()}
+    return code, {name: _digest(contents) for name, contents in inputs.items() if contents is not None}
+
+
+def file_digests(params: Mapping[str, Any]) -> dict[str, str]:
+    digests = {}
+    for value in params.values():
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(value, Path) and value.is_file():
+                digests[str(value)] = _digest((value.stat().st_size, value.stat().st_mtime_ns))
+    return digests
 
 
 def point_digest(function: Experiment, params: Mapping[str, Any]) -> str:
@@ -40,6 +60,7 @@ class _Describer:
     def __init__(self, function: Experiment) -> None:
         self._home = getattr(underlying(function), "__module__", None)
         self._seen: set[int] = set()
+        self.inputs: dict[str, Any] = {}
 
     def given(self, value: Any) -> object:
         """Describe something handed over on purpose, all of which counts."""
@@ -57,12 +78,27 @@ class _Describer:
             return self._function(value)
         if (description := self._found(value)) is not None:
             return description
-        if type(value).__module__ == self._home and hasattr(value, "__dict__"):
+        if self._is_own_object(value):
             return self._found(type(value)), [(name, self._found(item)) for name, item in vars(value).items()]
         try:
             return hashlib.sha256(pickle.dumps(value, protocol=5)).hexdigest()
         except Exception:  # what cannot be compared is never taken for the same
             return secrets.token_hex()
+
+    def contents(self, value: Any) -> object:
+        """Describe the plain data in an input; None if it is not a container."""
+        if isinstance(value, types.SimpleNamespace) or self._is_own_object(value):
+            value = vars(value)
+        if not isinstance(value, dict | list | set | tuple):
+            return self._found(value)
+        if not isinstance(value, tuple) and not self._is_new(value):
+            return None
+        items = sorted(value, key=repr) if isinstance(value, set) else value
+        first = list(itertools.islice(items.items() if isinstance(items, dict) else items, _MOST_ITEMS))
+        return len(value), [self.contents(item) for item in first]
+
+    def _is_own_object(self, value: Any) -> bool:
+        return type(value).__module__ == self._home and hasattr(value, "__dict__")
 
     def _found(self, value: Any) -> object:
         """Describe something that the code merely refers to; None if it does not count."""
@@ -75,7 +111,8 @@ class _Describer:
         if isinstance(value, types.CodeType):
             return value.co_code.hex(), value.co_names, value.co_varnames, self._found(value.co_consts)
         if type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
-            return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+            sample = value.flat[:: value.size // _MOST_ELEMENTS + 1] if value.size > _MOST_ELEMENTS else value
+            return str(value.dtype), value.shape, hashlib.sha256(sample.tobytes()).hexdigest()
         if getattr(getattr(value, "__dataclass_params__", None), "frozen", False) and not isinstance(value, type):
             return type(value).__name__, [self._found(getattr(value, name)) for name in value.__dataclass_fields__]
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | type) and value.__module__ != self._home:
@@ -101,6 +138,8 @@ class _Describer:
                 outside[name] = cell.cell_contents
         assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
         read = [(name, self._found(value)) for name, value in outside.items() if name not in assigned]
+        changed = _changed_names(instructions)
+        self.inputs |= {name: outside[name] for name, found in read if found is None and name not in changed}
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return self._found(function.__code__), self._found(defaults), read
 
@@ -108,6 +147,22 @@ class _Describer:
         is_new = id(value) not in self._seen
         self._seen.add(id(value))
         return is_new
+
+
+def _changed_names(instructions: list[dis.Instruction]) -> set[str]:
+    """Names at the start of an expression such as `log.append(...)`, `counts[key] += 1` or `state.step = 0`."""
+
+    def start(instruction: dis.Instruction) -> object:
+        return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+
+    changes = {
+        start(each)
+        for each in instructions
+        if each.opname in ("STORE_SUBSCR", "STORE_ATTR")
+        or (each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _CHANGING_METHODS)
+    }
+    loads = (each for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"))
+    return {each.argval for each in loads if start(each) in changes}
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from workbench._files import PathLike
-from workbench.lab import markup, wording
+from workbench.lab import figures, markup, wording
 from workbench.lab.controls import control_for
 from workbench.lab.definition import Experiment, summary_of
 from workbench.lab.job import Job, Origin, stop_replaced
@@ -76,6 +76,7 @@ class Panel(widgets.VBox):
         )
         self.add_class("wb-card")
         latest_panels[signature.name] = self
+        figures.warm_up()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -95,7 +96,7 @@ class Panel(widgets.VBox):
         with self._showing:
             if self._job and not self._job.has_ended.is_set():
                 return
-            request = Request.of(self._experiment, self._signature.complete(self.params))
+            [request] = Request.of(self._experiment, self._signature.complete(self.params))
             self._job = Job(Recording(request, self._directory, _DRAW_EVERY_S), self._origin, self._refresh)
             self._refresh(self._job)
             self._job.start()

@@ -27,11 +27,16 @@ class Request:
     function: Experiment
     params: dict[str, Any]
     key: str
+    inputs: dict[str, str]
 
     @classmethod
-    def of(cls, function: Experiment, params: dict[str, Any], function_digest: str | None = None) -> "Request":
-        code = function_digest or identity.function_digest(function)
-        return cls(function, params, f"{code}-{identity.point_digest(function, params)}")
+    def of(cls, function: Experiment, *points: dict[str, Any]) -> list["Request"]:
+        """A request for each dict of parameters."""
+        code, inputs = identity.function_digests(function)
+        return [
+            cls(function, each, f"{code}-{identity.point_digest(function, each)}", inputs | identity.file_digests(each))
+            for each in points
+        ]
 
     def first_record(self) -> dict[str, Any]:
         """The contents of run.json, but for the device, which only the machine that does the work can tell."""
@@ -42,6 +47,7 @@ class Request:
             "experiment": name_of(self.function),
             "module": getattr(underlying(self.function), "__module__", None),
             "key": self.key,
+            "inputs": self.inputs,
             "status": "running",
             "started": datetime.now(UTC).isoformat(timespec="microseconds"),
             "params": params,

@@ -47,6 +47,7 @@ class Recording:
         self._is_drawn = True
         self._table = Table()
         self._latest: dict[str, Any] = {}
+        self._last_artifacts: dict[str, Artifact] = {}
 
     @property
     def elapsed_s(self) -> float:
@@ -73,7 +74,7 @@ class Recording:
                 if writer:
                     self._close(writer, status)
             finally:
-                self._table, self._latest = Table(), {}
+                self._table, self._latest, self._last_artifacts = Table(), {}, {}
                 self.status = status
 
     def play_point(self, on_change: Callable[[], object]) -> Path:
@@ -95,18 +96,22 @@ class Recording:
             cleanup.callback(definition.status_listener.reset, definition.status_listener.set(listen))
             rows = self._begin()
             cleanup.callback(getattr(rows, "close", lambda: None))
+            status = "stopped"
             while not self.stop_requested:
                 try:
                     row = next(rows)
                 except StopIteration:
-                    return "finished"
+                    status = "finished"
+                    break
                 self._take(row, writer)
                 on_change()
                 if time.monotonic() >= self._next_draw and not self.stop_requested:
                     self._draw()
                     if time.monotonic() >= self._next_store:
                         self._store_figure(writer)
-        return "stopped"
+            for artifact in self._last_artifacts.values():
+                writer.save_artifact(artifact)
+        return status
 
     def _begin(self) -> Iterator[Any]:
         rows = self.request.function(**self.request.params)
@@ -137,7 +142,10 @@ class Recording:
         if progress is not None:
             self.progress = min(1.0, max(0.0, progress))
         for artifact in artifacts:
-            writer.save_artifact(artifact)
+            if artifact.at_end:
+                self._last_artifacts[artifact.filename] = artifact
+            else:
+                writer.save_artifact(artifact)
         self._latest.update(row)
         self.message, self._is_drawn = "", False
 

@@ -34,7 +34,8 @@ def run(
 
 
 def prepare(experiment: Experiment, params: Mapping[str, Any] | None, directory: PathLike) -> Recording:
-    return Recording(Request.of(experiment, Signature(experiment).complete(params)), as_directory(directory))
+    [request] = Request.of(experiment, Signature(experiment).complete(params))
+    return Recording(request, as_directory(directory))
 
 
 def play(recording: Recording, progress: bool = True) -> Run:

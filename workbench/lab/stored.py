@@ -19,7 +19,11 @@ OWN_COLUMNS = ("experiment", "status", "error", "started", "duration_s", "ran_on
 _RECORD_LIMIT_BYTES = 64 << 20
 _BLOCK_BYTES = 1 << 20
 _REQUIRED_FIELDS = {"experiment": str, "status": str, "started": str, "params": dict}
-_OPTIONAL_FIELDS = {"last": dict, "versions": dict, "key": str, "error": str, "module": str, "duration_s": int | float}
+_OPTIONAL_FIELDS = {
+    **dict.fromkeys(("last", "versions", "inputs"), dict),
+    **dict.fromkeys(("key", "error", "module", "device"), str),
+    "duration_s": int | float,
+}
 
 
 class Run:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike
-from workbench.lab import cluster, identity, stored
+from workbench.lab import cluster, stored
 from workbench.lab.definition import Experiment, name_of
 from workbench.lab.parameters import Signature
 from workbench.lab.provenance import Request
@@ -45,6 +45,9 @@ def sweep(
     done = {stored.detail(run, "key"): run for run in earlier if run.status == "finished" and stored.is_whole(run)}
     waiting = [request for request in requests if request.key not in done]
     reused = len(requests) - len(waiting)
+    if changed := sorted({name for each in requests if each.key in done for name in _changed(each, done[each.key])}):
+        message = f"reusing runs that were made before {', '.join(changed)} changed; pass reuse=False to run them again"
+        warnings.warn(message, stacklevel=2)
 
     with ProgressBar(f"{name_of(experiment)} sweep", shown=progress) as bar:
         paths = cluster.run_all(executor, waiting, folder) if executor else _run_here(waiting, folder, bar)
@@ -69,10 +72,14 @@ def _requests(experiment: Experiment, grid: Mapping[str, Any]) -> list[Request]:
     axes = {name: _values(name, values) for name, values in grid.items()}
     if (points := math.prod(map(len, axes.values()))) > MOST_POINTS:
         raise ValueError(f"grid must have at most {MOST_POINTS:,} points, but has at least {points:,}")
-    code = identity.function_digest(experiment)
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    requests = (Request.of(experiment, signature.complete(point), code) for point in combinations)
+    requests = Request.of(experiment, *map(signature.complete, combinations))
     return list({request.key: request for request in requests}.values())
+
+
+def _changed(request: Request, earlier: Run) -> list[str]:
+    before = stored.detail(earlier, "inputs") or {}
+    return [name for name, digest in request.inputs.items() if before.get(name, digest) != digest]
 
 
 def _values(name: str, values: Any) -> list[Any]:

@@ -1,0 +1,35 @@
+# In the checkout: conda env create -f environment.yml && conda activate gpu-workbench && workbench lab
+name: gpu-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - ipywidgets>=8.1,<9
+  - jupyterlab>=4.4,<5
+  - matplotlib-base>=3.9  # matplotlib itself would bring Qt
+  - ml_dtypes>=0.5
+  - numba>=0.64
+  - numpy>=2.2,<2.6
+  - pandas>=2.2
+  - safetensors>=0.5
+  - scipy>=1.14
+  - threadpoolctl>=3.5
+  - tqdm>=4.66
+  # The optional parts
+  - distributed>=2025.1
+  - h5py>=3.11
+  - huggingface_hub>=0.30
+  - scikit-learn>=1.5
+  - tokenizers>=0.22
+  # For `pytest --nbval-lax --nbval-current-env notebooks`
+  - hypothesis>=6.100
+  - nbval>=0.11
+  - pytest>=8.3
+  - pip
+  - pip:
+      - -e .[operators]
+      # The GPU, 2 GB. With a CUDA 12 driver, change each cu13 and cuda13x to 12. With no NVIDIA card, these can go.
+      # They come from pip because a conda solver may settle on versions that are too old.
+      - numba-cuda[cu13]>=0.30.4,<0.31; sys_platform != 'darwin'
+      - cupy-cuda13x[ctk]>=14.2,<15; sys_platform != 'darwin'
