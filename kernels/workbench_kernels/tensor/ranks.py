@@ -86,7 +86,8 @@ def best_rank(logits: Any, row: Any) -> Any:
     while chunk < row[3]:
         first = load_chunk(logits, row, chunk, values)
         largest = largest_of(values)
-        if (key := key_of(largest)) < best_key:
+        key = key_of(largest)
+        if key < best_key:
             best_key = key
             for i in ptx.unrolled(CHUNK):
                 value = values[CHUNK - 1 - i]

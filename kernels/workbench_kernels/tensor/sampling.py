@@ -97,7 +97,8 @@ def _add(histogram: Any, place: Any, amount: Any) -> None:
     """Shared memory has no 64-bit atomic sum but a loop of retries, so the carry is made here."""
     low = np.uint32(amount)
     carry = np.uint32(cuda.atomic.add(histogram, (0, place), low) + low) < low
-    if high := np.uint32((amount >> np.uint64(32)) + np.uint64(carry)):
+    high = np.uint32((amount >> np.uint64(32)) + np.uint64(carry))
+    if high:
         cuda.atomic.add(histogram, (1, place), high)
 
 
@@ -253,10 +254,12 @@ def sample(
                 cuda.atomic.max(failed, 0, 1)
         return
     last = _KEEP_ALL
-    if top_k < logits.shape[1]:
-        last = _last_kept(logits, row, largest, temperature, last, False, np.float64(top_k))
-    if top_p < 1:
-        last = _last_kept(logits, row, largest, temperature, last, True, top_p)
+    # A loop, because each call would get shared arrays of its own.
+    for cut in ptx.rolled(2):
+        by_weight = cut == 1
+        if top_p < 1 if by_weight else top_k < logits.shape[1]:
+            goal = top_p if by_weight else np.float64(top_k)
+            last = _last_kept(logits, row, largest, temperature, last, by_weight, goal)
     if live_counter is not None:
         counter = np.uint64(live_counter[0])
     words = philox(seeds[cuda.blockIdx.x], counter, 0)
