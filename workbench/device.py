@@ -12,7 +12,7 @@ from workbench import _driver
 from workbench._driver import DeviceError
 from workbench._extras import install_command
 
-__all__ = ["Device", "DeviceError", "devices"]
+__all__ = ["Device", "DeviceError", "devices", "resolve"]
 
 OLDEST_CAPABILITY = 80
 OLDEST_CUDA = 12

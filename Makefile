@@ -1,0 +1,51 @@
+# make lab       JupyterLab on the notebooks
+# make test      the tests and the notebooks
+# make test-all  those, then the slow tests (make test-slow)
+# make lint      ruff and mypy
+# ARGS goes to JupyterLab or pytest. CUDA=cu12, CUDA=cu13 or CUDA= overrides the choice made from the driver.
+
+PYTHON ?= python3
+CUDA := $(shell $(PYTHON) tools/cuda_extra.py)
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# With no GPU, the compiler alone still gives kernel reports and lints.
+PARTS := lm,spiking,operators,dask,$(or $(CUDA),compiler)
+# A notebook's cells share one kernel, so each file stays on one worker.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+LAB_READY := .venv/lab-$(CUDA).ready
+TEST_READY := .venv/test-$(CUDA).ready
+
+.PHONY: lab test test-slow test-all lint
+
+lab: $(LAB_READY)
+	$(BIN)/workbench lab notebooks $(ARGS)
+
+test: $(TEST_READY)
+	$(PYTEST) -m "not slow" --nbval-lax --nbval-current-env $(ARGS)
+
+test-slow: $(TEST_READY)
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test
+	$(MAKE) test-slow
+
+lint: $(TEST_READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(LAB_READY): pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[$(PARTS)]"
+	touch $@
+
+# PyTorch is the tests' reference. pip installs it, because uv ignores the pip settings that can select a CPU build.
+$(TEST_READY): pyproject.toml | $(BIN)/uv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
+	$(INSTALL) --editable ".[$(PARTS),torch,test]"
+	touch $@ $(LAB_READY)
