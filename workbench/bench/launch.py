@@ -41,7 +41,7 @@ def run(device: Device) -> Iterator[Result]:
         yield _simulator_rate()
         return
     with streams.using(device.index), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Grid size")  # Numba's advice on so small a launch
+        warnings.filterwarnings("ignore", ".*Grid size")  # Numba's advice on so small a launch
         timings = _time_launchers(device)
 
     def row(name: str, peer: str, bar: float) -> Result:

@@ -50,7 +50,8 @@ def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
     if is_capturing():
         raise RuntimeError("a capture is already under way; captures do not nest")
     if not chosen.is_gpu:
-        _simulated.launches = launches = []
+        launches: list[Callable[[], Any]] = []
+        _simulated.launches = launches
         try:
             yield graph
         finally:

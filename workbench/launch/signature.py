@@ -79,9 +79,10 @@ class Signature:
                 yield value
                 continue
             expected = f"{self.kernel}: parameter '{field.name}' expects a tuple of {len(field.fields)}"
-            if not isinstance(value, tuple | list | np.void) or len(value) != len(field.fields):
+            is_record = isinstance(value, np.void) and value.dtype.names is not None
+            if not (is_record or isinstance(value, tuple | list)) or len(value) != len(field.fields):
                 raise TypeError(f"{expected}, got {describe(value)}")
-            names = value.dtype.names if isinstance(value, np.void) else getattr(value, "_fields", None)
+            names = value.dtype.names if is_record else getattr(value, "_fields", None)
             if names and field.named and tuple(names) != field.named._fields:
                 raise TypeError(f"{expected} with fields {field.named._fields}, got fields {names}")
             yield from self._flatten(field.fields, list(value))

@@ -54,7 +54,8 @@ def tune(
     trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
     rows = _combinations(kernel, block, constants or {})
     expected = trial.run_reference(reference) if reference else None
-    outcomes, launches = [], {}
+    outcomes: list[Any] = []  # for each row, its status or the error that refused it
+    launches = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RecompileWarning)
         for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
