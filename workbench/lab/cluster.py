@@ -2,6 +2,7 @@
 
 A worker records its point in a temporary folder of its own and returns the files. Only the client writes to the runs
 directory, once for each point, so workers need no shared disk and a point that Dask repeats is still stored once.
+A file that a parameter names goes along, for the workers that have nothing at its path.
 "auto" and "cuda" are resolved on the worker: to the first GPU in its CUDA_VISIBLE_DEVICES, as dask-cuda arranges.
 """
 
@@ -22,6 +23,8 @@ from workbench.lab.provenance import Request
 from workbench.lab.recording import Recording, describe
 from workbench.lab.storage import RunWriter, new_folder
 
+_LARGEST_SENT_FILE_BYTES = 256 << 20
+
 # On a worker: the sweeps whose client has given up. Dask itself cannot stop a task that has begun.
 _abandoned: set[str] = set()
 
@@ -41,12 +44,15 @@ def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[
     sweep_id = secrets.token_hex(8)
     # The function may bring large arrays with it, so it is one piece of the graph that every point refers to.
     function = client.submit(bytes, _pickled(requests[0].function, requests[0]), key=f"experiment-{sweep_id}")
+    named = {path for request in requests for path in _files_named(request).values()}
+    sent = {path: client.submit(bytes, path.read_bytes(), key=f"file-{secrets.token_hex(8)}") for path in named}
     waiting: dict[Any, Request] = {}
     batches = [requests]
     try:
         for batch in batches:
             for request in batch:
-                arguments = function, _pickled(request.params, request), request.key, request.inputs, sweep_id
+                copies = {name: sent[path] for name, path in _files_named(request).items() if path in sent}
+                arguments = function, _pickled(request.params, request), copies, request.key, request.inputs, sweep_id
                 waiting[client.submit(_run_point, *arguments, key=f"point-{secrets.token_hex(8)}")] = request
             for future in distributed.as_completed(list(waiting), loop=client.loop):
                 try:
@@ -68,6 +74,15 @@ def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[
             with contextlib.suppress(OSError):
                 client.cancel(list(waiting))
                 client.run(_abandon, sweep_id, on_error="ignore")
+
+
+def _files_named(request: Request) -> dict[str, Path]:
+    """The parameters that are files of a size to send along."""
+    return {
+        name: value
+        for name, value in request.params.items()
+        if isinstance(value, Path) and value.is_file() and value.stat().st_size <= _LARGEST_SENT_FILE_BYTES
+    }
 
 
 def _pickled(value: Any, request: Request) -> bytes:
@@ -96,12 +111,17 @@ def _is_loose(module: Any) -> bool:
 
 
 def _run_point(
-    function: bytes, params: bytes, key: str, inputs: dict[str, str], sweep_id: str
+    function: bytes, params: bytes, copies: dict[str, bytes], key: str, inputs: dict[str, str], sweep_id: str
 ) -> tuple[str, dict[str, bytes | None]]:
     """On a worker: the run's folder name, and its contents by relative path, with None for a folder."""
     own_folder = require("distributed", "dask").get_worker().local_directory  # Dask clears it after a worker dies
     with tempfile.TemporaryDirectory(prefix="workbench-", dir=own_folder) as scratch:
-        recording = Recording(Request(pickle.loads(function), pickle.loads(params), key, inputs), Path(scratch))
+        request = Request(pickle.loads(function), pickle.loads(params), key, inputs)
+        for name, content in copies.items():
+            if not request.params[name].exists():
+                copy = request.stand_ins[name] = Path(tempfile.mkdtemp(dir=scratch), request.params[name].name)
+                copy.write_bytes(content)
+        recording = Recording(request, Path(scratch))
 
         def stop_if_abandoned() -> None:
             recording.stop_requested = sweep_id in _abandoned

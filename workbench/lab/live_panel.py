@@ -20,6 +20,7 @@ from workbench.lab.provenance import Request
 from workbench.lab.recording import Recording
 from workbench.lab.storage import as_directory
 from workbench.lab.stored import Run
+from workbench.lab.urgent_button import UrgentButton
 
 _DRAW_EVERY_S = 0.3
 
@@ -53,9 +54,8 @@ class Panel(widgets.VBox):
         self._showing = threading.RLock()
 
         self._start = widgets.Button(description="Start", icon="play", button_style="primary", layout={"width": "96px"})
-        self._stop = widgets.Button(description="Stop", icon="stop", disabled=True, layout={"width": "96px"})
+        self._stop = UrgentButton(self.stop, description="Stop", icon="stop", disabled=True, layout={"width": "96px"})
         self._start.on_click(self._on_start)
-        self._stop.on_click(lambda _: self.stop())
         self._status = widgets.HTML(markup.status_line("ready", []), layout={"flex": "1"})
         self._progress = widgets.FloatProgress(min=0, max=1)
         self._empty = widgets.HTML(markup.element("div", "empty", "Press Start, and the picture appears here"))

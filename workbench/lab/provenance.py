@@ -8,8 +8,9 @@ import platform
 import reprlib
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from workbench import device
@@ -28,6 +29,7 @@ class Request:
     params: dict[str, Any]
     key: str
     inputs: dict[str, str]
+    stand_ins: dict[str, Path] = field(default_factory=dict)  # a worker's copies of files that `params` name
 
     @classmethod
     def of(cls, function: Experiment, *points: dict[str, Any]) -> list["Request"]:

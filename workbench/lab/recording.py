@@ -114,7 +114,7 @@ class Recording:
         return status
 
     def _begin(self) -> Iterator[Any]:
-        rows = self.request.function(**self.request.params)
+        rows = self.request.function(**self.request.params | self.request.stand_ins)
         if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
             name = definition.name_of(self.request.function)
             raise TypeError(f"an experiment must `yield` dicts, but {name} returned {reprlib.repr(rows)}")

@@ -23,6 +23,7 @@ _OPTIONAL_FIELDS = {
     **dict.fromkeys(("last", "versions", "inputs"), dict),
     **dict.fromkeys(("key", "error", "module", "device"), str),
     "duration_s": int | float,
+    "metrics_bytes": int,
 }
 
 
@@ -65,7 +66,7 @@ class Run:
         if damaged:
             warnings.warn(f"{path}: left out {damaged:,} damaged line(s)", stacklevel=3)
         elif not is_whole(self):
-            warnings.warn(f"{path} has changed since the run ended, and may lack rows", stacklevel=3)
+            warnings.warn(f"{path} is missing, or shorter than when the run ended", stacklevel=3)
         return table.frame()
 
     def __repr__(self) -> str:
@@ -131,9 +132,9 @@ def detail(run: Run, field: str) -> Any:
 
 
 def is_whole(run: Run) -> bool:
-    """Whether the metrics file is there, and as long as it was when the run ended."""
+    """Whether the metrics file is there, and no shorter than it was when the run ended."""
     path = run.path / layout.METRICS
-    return path.is_file() and detail(run, "metrics_bytes") in (None, path.stat().st_size)
+    return path.is_file() and path.stat().st_size >= (detail(run, "metrics_bytes") or 0)
 
 
 def last_values(run: Run) -> dict[str, Any]:

@@ -1,0 +1,16 @@
+import pytest
+
+from workbench.lab import figures, job
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    job._stop_all()
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing is most of the cost of a small run."""
+    monkeypatch.setattr(figures, "render", lambda *arguments: b"")

@@ -1,0 +1,48 @@
+"""Small experiments, and ways to watch them."""
+
+import math
+import subprocess
+import sys
+import textwrap
+import time
+
+PATIENCE_S = 60
+
+
+def decay(rate: float = 0.1, steps: int = 5, seed: int = 0):
+    """Exponential decay."""
+    for step in range(steps):
+        yield {"step": step, "loss": math.exp(-rate * step), "progress": (step + 1) / steps}
+
+
+def endless(rate: float = 0.1):
+    step = 0
+    while True:
+        time.sleep(0.01)
+        yield {"step": step, "wave": math.sin(rate * step)}
+        step += 1
+
+
+def fragile(x: int = 0):
+    yield {"step": 0, "value": x}
+    yield {"step": 1, "value": 1 / x}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def start_python(code, prefix=()):
+    command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def python_output(code, prefix=()):
+    process = start_python(code, prefix)
+    output, errors = process.communicate(timeout=3 * PATIENCE_S)
+    assert process.returncode == 0, errors
+    return output

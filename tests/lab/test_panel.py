@@ -1,0 +1,225 @@
+import threading
+from pathlib import Path
+
+import ipywidgets as widgets
+import numba
+import pytest
+
+from tests.lab.samples import PATIENCE_S, decay, endless, fragile, wait_until
+from tests.lab.test_parameters import Mode, everything
+from workbench import lab
+from workbench.lab.job import Origin
+
+
+def inside(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from inside(child)
+
+
+def named(box, description):
+    [found] = [each for each in inside(box) if getattr(each, "description", None) == description]
+    return found
+
+
+def text_of(box):
+    return " ".join(each.value for each in inside(box) if isinstance(each, widgets.HTML)).partition("</style>")[2]
+
+
+def picture_of(box):
+    return bytes(next(each.value for each in inside(box) if isinstance(each, widgets.Image)))
+
+
+def test_each_parameter_gets_a_fitting_control():
+    panel = lab.panel(everything)
+    assert {name: type(named(panel, name)).__name__ for name in panel.params} == {
+        **{"count": "IntText", "rate": "FloatSlider", "plain": "FloatText", "flag": "Checkbox", "text": "Combobox"},
+        **dict.fromkeys(("kind", "mode", "device"), "Dropdown"),
+        **dict.fromkeys(("size", "note", "layers"), "Text"),
+    }
+    for name, value in {"size": "1e3", "layers": "(4, 5)", "text": "a.txt", "mode": Mode.EXACT}.items():
+        named(panel, name).value = value
+    assert [panel.params[name] for name in ("size", "layers", "text")] == [1000, (4, 5), Path("a.txt")]
+    assert panel.params["mode"] is Mode.EXACT
+
+
+def test_controls_give_back_exactly_what_they_were_given():
+    given = {"count": 2**60 + 1, "rate": 12.3456789, "device": "cuda:7", "layers": [1, (2, "3")]}
+    assert given.items() <= lab.panel(everything, given).params.items()
+    panel = lab.panel(everything)
+    panel.params = given
+    assert given.items() <= panel.params.items()
+
+
+def test_a_file_box_suggests_what_is_in_the_folder():
+    Path("texts").mkdir()
+    Path("texts/a.txt").touch()
+    box = named(lab.panel(everything), "text")
+    assert box.options == ("texts/",)
+    box.value = "texts/"
+    assert box.options == ("texts/a.txt",)
+
+
+def test_start_runs_with_the_controls_values():
+    panel = lab.panel(decay, {"steps": 3})
+    named(panel, "rate").value = 0.5
+    named(panel, "Start").click()
+    run = panel.wait(PATIENCE_S)
+    assert (run.status, run.params, len(run.metrics)) == ("finished", {"rate": 0.5, "steps": 3, "seed": 0}, 3)
+    assert picture_of(panel) == (run.path / "figure.png").read_bytes()
+    assert "Finished" in text_of(panel) and not named(panel, "Start").disabled
+
+
+def test_the_picture_moves_and_stop_closes_the_generator():
+    closed = threading.Event()
+
+    def tidy():
+        try:
+            yield from endless()
+        finally:
+            closed.set()
+
+    panel = lab.panel(tidy)
+    panel.start()
+    panel.start()
+    first = wait_until(lambda: picture_of(panel))
+    wait_until(lambda: picture_of(panel) != first)
+    named(panel, "Stop").click()
+    assert panel.wait(PATIENCE_S).status == "stopped" and closed.is_set()
+    assert len(lab.runs()) == 1
+
+
+def test_a_new_panel_stops_the_job_that_it_replaces(no_pictures):
+    panel = lab.panel(endless)
+    panel.start()
+    lab.panel(decay)
+    with pytest.raises(TimeoutError):
+        panel.wait(0.3)
+    lab.panel(endless)
+    assert panel.wait(PATIENCE_S).status == "stopped"
+
+
+def test_in_jupyter_a_panel_replaces_only_those_of_its_own_cells_earlier_runs():
+    earlier = Origin("decay", cell="a", execution="1")
+    assert Origin("renamed", "a", "2").replaces(earlier)
+    assert not Origin("decay", "b", "2").replaces(earlier)
+    assert not Origin("decay", "a", "1").replaces(earlier)
+
+
+def test_a_failure_shows_in_the_panel_and_is_raised_by_wait(no_pictures):
+    panel = lab.panel(fragile)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        panel.wait(PATIENCE_S)
+    assert "Failed" in text_of(panel) and "1 / x" in text_of(panel)
+    panel.params = {"x": 1}
+    panel.start()
+    assert panel.wait(PATIENCE_S).status == "finished" and "ZeroDivisionError" not in text_of(panel)
+
+
+def test_a_mistyped_value_shows_and_starts_nothing():
+    panel = lab.panel(everything)
+    named(panel, "size").value = "many"
+    named(panel, "Start").click()
+    assert "size must be a whole number" in text_of(panel) and lab.runs().empty
+
+
+def test_compiling_and_messages_show_as_a_status(no_pictures):
+    may_go_on = threading.Event()
+
+    def held():
+        pass
+
+    @numba.extending.overload(held)
+    def while_compiling():
+        may_go_on.wait(PATIENCE_S)
+        return lambda: 1
+
+    def compiling():
+        lab.status("building the network")
+        yield {"one": numba.njit(lambda: held())()}
+
+    panel = lab.panel(compiling)
+    panel.start()
+    wait_until(lambda: "Compiling" in text_of(panel) and "building the network" in text_of(panel))
+    may_go_on.set()
+    assert panel.wait(PATIENCE_S).metrics["one"].tolist() == [1]
+
+
+def test_a_users_text_stays_text():
+    def marked_up():
+        """<b>bold</b>"""
+        yield {"step": 0, r"$\nonsense$ <i>": 1.0, "sample": "<script>alert(1)</script>"}
+
+    panel = lab.panel(marked_up)
+    panel.wait(PATIENCE_S)
+    assert "&lt;script&gt;" in text_of(panel)
+    assert not any(tag in text_of(panel) for tag in ("<b>", "<i>", "<script>"))
+
+
+@pytest.mark.slow
+def test_a_million_rows_are_all_stored_and_few_are_drawn():
+    drawn = []
+
+    def draw(figure, metrics, latest):
+        drawn.append(lab.plots.loss_curve(metrics, figure.subplots()).lines[0].get_ydata())
+
+    @lab.experiment(figure=draw)
+    def many():
+        for step in range(1_000_000):
+            yield {"step": step, "loss": 9 if step == 654_321 else step % 7}
+
+    metrics = lab.panel(many).wait(5 * PATIENCE_S).metrics
+    assert len(metrics) == 1_000_000 and metrics["step"].diff()[1:].eq(1).all()
+    assert len(drawn) > 2 and max(map(len, drawn)) <= 2002 and drawn[-1].max() == 9
+
+
+class TestBrowser:
+    @pytest.fixture(autouse=True)
+    def some_runs(self, no_pictures):
+        lab.sweep(fragile, {"x": [0]})
+        lab.sweep(decay, {"rate": [0.1, 0.2, 0.3], "steps": 9})
+
+    @pytest.mark.parametrize(
+        ("text", "rates"),
+        [("", [0.3, 0.2, 0.1]), ("rate=0.2", [0.2]), ("rate > 0.1, loss>0.1", [0.2]), ("rate>1", [])],
+    )
+    def test_it_filters_by_parameters_and_last_values(self, text, rates):
+        browser = lab.browser()
+        named(browser, "filter").value = text
+        assert [run.params["rate"] for run in browser.selected] == rates
+
+    def test_it_filters_by_experiment_and_status(self):
+        browser = lab.browser()
+        named(browser, "status").value = "failed"
+        assert browser.selected == []
+        named(browser, "experiment").value = "fragile"
+        assert [run.experiment for run in browser.selected] == ["fragile"]
+
+    def test_a_mistyped_filter_gives_the_choices(self):
+        browser = lab.browser()
+        named(browser, "filter").value = "rat<1"
+        assert "choose from step, loss, rate" in text_of(browser)
+
+    def test_it_overlays_curves_named_by_what_differs(self, monkeypatch):
+        from matplotlib.figure import Figure
+
+        figure = Figure()
+        monkeypatch.setattr(lab.figures, "render", lambda draw, *rest: draw(figure) or b"")
+        lab.browser()
+        assert [line.get_label() for line in figure.axes[0].lines] == ["rate=0.3", "rate=0.2", "rate=0.1"]
+
+    def test_it_loads_parameters_into_a_given_panel_or_a_new_one(self):
+        panel = lab.panel(decay)
+        named(lab.browser(panel=panel), "Load into a panel").click()
+        assert panel.params == {"rate": 0.3, "steps": 9, "seed": 0}
+        browser = lab.browser()
+        named(browser, "Load into a panel").click()
+        assert named(browser, "rate").value == 0.3
+
+    def test_refresh_finds_new_runs_and_names_damaged_ones(self):
+        browser = lab.browser("later")
+        assert "No runs" in text_of(browser)
+        damaged, _ = lab.sweep(decay, {"seed": [0, 1]}, directory="later")["path"]
+        Path(damaged, "run.json").write_text("{")
+        named(browser, "Refresh").click()
+        assert len(browser.selected) == 1 and "is damaged" in text_of(browser)

@@ -1,0 +1,85 @@
+"""The product as people get it: from a wheel, from a git URL, and through conda."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.jupyterlab import serving
+
+ROOT = Path(__file__).parent.parent
+SOURCES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", "workbench", "kernels", "notebooks"]
+SMALL_RUNS = {"mining": ["seconds=1"], "spiking": ["neurons=500", "duration_ms=100"], "train": ["steps=3"]}
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def as_wheel(source):
+    """By way of a source archive, so that one is checked too."""
+    call(sys.executable, "-m", "build", "--outdir", source.parent, source)
+    return next(source.parent.glob("*.whl"))
+
+
+def as_git_url(source):
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
+        call("git", *arguments, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("package", "names"), [(as_wheel, [*SMALL_RUNS]), (as_git_url, ["mining"])])
+def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, tmp_path, monkeypatch):
+    source, home, scripts = tmp_path / "source", tmp_path / "home", tmp_path / "environment" / "bin"
+    source.mkdir()
+    home.mkdir()
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "runs"))
+        else:
+            shutil.copy(ROOT / name, source)
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.chdir(home)
+    call(sys.executable, "-m", "venv", scripts.parent)
+    if importlib.util.find_spec("uv"):  # ten times as quick
+        call(sys.executable, "-m", "uv", "pip", "install", "--python", scripts / "python", package(source))
+    else:
+        call(scripts / "python", "-m", "pip", "install", package(source))
+    shutil.rmtree(source)
+
+    for name in names:
+        call(scripts / "workbench", "run", name, "--set", *SMALL_RUNS[name])
+    assert len(list(home.glob("runs/*/figure.png"))) == len(names)
+
+    edited = home / "work" / "00_start_here.ipynb"
+    edited.parent.mkdir()
+    edited.write_text("my edits")
+    with serving(edited.parent, home, scripts / "python") as server:
+        assert server["hostname"] == "127.0.0.1" and len(server["token"]) > 20
+    assert {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} <= {p.name for p in edited.parent.iterdir()}
+    assert edited.read_text() == "my edits"
+
+
+def test_the_conda_environment_asks_for_what_the_package_does():
+    def bounds(lines):
+        aliases = {"matplotlib-base": "matplotlib"}
+        return {
+            canonicalize_name(aliases.get(each.name, each.name)): each.specifier for each in map(Requirement, lines)
+        }
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for name in ("cu13", "lm", "spiking", "dask") for line in project["optional-dependencies"][name]]
+    _python, *from_conda, from_pip = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
+    _checkout, *from_pip = from_pip["pip"]
+    assert bounds(project["dependencies"] + extras).items() <= bounds(from_conda + from_pip).items()
