@@ -125,6 +125,13 @@ def item_bytes(typing_context: Any, array: Any) -> Any:
 
 
 @intrinsic
+def vector_length(typing_context: Any, array: Any) -> Any:
+    """How many elements of a float array make 16 bytes. The result is a literal, so it can be a count."""
+    length = 4 if _format_of(array) == "f32" else 8
+    return types.IntegerLiteral(length)(array), lambda *_: _I64(length)
+
+
+@intrinsic
 def view(typing_context: Any, array: Any, index: Any, length: Any, dtype: Any) -> Any:
     """The memory from `index` on, as a flat array of `length` elements of `dtype`."""
     element = dtype.instance_type if hasattr(dtype, "instance_type") else dtype.dtype

@@ -23,11 +23,12 @@ from workbench.device import Device
 from workbench.launch import aliasing, arrays, graph, kernel, memory, streams
 from workbench.launch.arrays import ArrayInfo
 from workbench.launch.signature import describe
-from workbench.tensor import _data_errors
+from workbench.tensor import _data_errors, _pieces
 from workbench_kernels.tensor import strided
 
 F32, F16, BF16, I32 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.int32)
 FLOATS, HALVES = (F32, F16, BF16), (F16, BF16)
+IDS = I32, np.dtype(np.int64)
 INTEGERS = tuple(map(np.dtype, (np.int32, np.int64, np.uint32, np.uint64)))
 ALIGNMENT = 16
 
@@ -182,15 +183,45 @@ class Operation:
 
     def on_cpu(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Run a CPU kernel. It sees 16-bit float arrays as float32 copies, which for outputs are rounded back."""
-        written = [each.working for each in self._written] + self._made
-        run_on_host(lambda: _call_widened(function, arguments, written))
+        run_on_host(lambda: _call_widened(function, arguments, self._writable()))
+
+    def in_pieces(
+        self,
+        function: Callable[..., Any],
+        split: Sequence[Any],
+        *shared: Any,
+        finish: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        """Like `on_cpu`, on several threads: each call gets a piece of the `split` arrays' first axis, then `shared`.
+
+        `finish` gets the calls' results in order. The pieces depend on the first array's shape and on nothing else.
+        """
+
+        def call(piece: slice) -> Any:
+            parts = [None if each is None else each[piece] for each in split]
+            return _call_widened(function, (*parts, *shared), self._writable())
+
+        def run() -> None:
+            results = _pieces.each(call, split[0].shape)
+            if finish is not None:
+                finish(results)
+
+        run_on_host(run)
+
+    def raise_if_flagged(self) -> None:
+        """With `check=True`, wait and raise now, so that bad data stops the operation before it overwrites anything."""
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None and _data_errors.read(awaited[0])[0]:
+            raise ValueError(awaited[1])
+
+    def _writable(self) -> list[Any]:
+        return [each.working for each in self._written] + self._made
 
     def _deliver(self) -> None:
         for each in self._written:
             if each.working is not each.info.array:
                 copy(each.working, each.info.array)
-        if self._awaited is not None and _data_errors.read(self._awaited[0])[0]:
-            raise ValueError(self._awaited[1])
+        self.raise_if_flagged()
 
 
 def as_rows(array: Any) -> Any:
@@ -228,7 +259,7 @@ def _is_plain(info: ArrayInfo) -> bool:
     return bool(info.array.flags.c_contiguous) and info.pointer % (1 << (alignment.bit_length() - 1)) == 0
 
 
-def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> None:
+def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Any:
     widened: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
     def widen(value: Any) -> Any:
@@ -240,7 +271,8 @@ def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], writte
             widened[key] = value, value.astype(F32)
         return widened[key][1]
 
-    function(*map(widen, arguments))
+    result = function(*map(widen, arguments))
     for narrow, wide in widened.values():
         if any(np.may_share_memory(narrow, each) for each in written):
             np.copyto(narrow, wide, casting="unsafe")
+    return result

@@ -32,3 +32,9 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
             f"{name} must be {f'from {low} to {high}' if high < math.inf else f'at least {low}'}, got {value}"
         )
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {describe(value)}")
+    return bool(value)

@@ -9,7 +9,8 @@ from workbench.device import DeviceLike, resolve
 from workbench.launch import arrays, memory, streams
 from workbench.launch.signature import describe
 from workbench.tensor import _scalars
-from workbench.tensor._operation import BF16, F32, FLOATS, I32, copy
+from workbench.tensor._operation import BF16, F32, FLOATS, I32, copy, run_on_host
+from workbench.tensor.elementwise import cast
 
 _NARROWED = {np.dtype(np.float64): F32, np.dtype(np.int64): I32}
 
@@ -29,8 +30,6 @@ def array(data: Any, dtype: Any = None, device: DeviceLike = "auto") -> Any:
     if arrays.gpu_index(source) == target.index and wanted == source.dtype:
         return _copy_on_gpu(source)
     if arrays.gpu_index(source) == target.index and wanted in FLOATS and source.dtype in FLOATS:
-        from workbench.tensor.elementwise import cast
-
         return cast(source, wanted)
     host = _converted(to_numpy(source) if arrays.on_gpu(source) else source, wanted)
     if not target.is_gpu:
@@ -79,8 +78,10 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def fill_zeros(x: Any) -> None:
-    """For a C-contiguous array on a GPU."""
-    if x.size:
+    """For a C-contiguous array."""
+    if isinstance(x, np.ndarray):
+        run_on_host(lambda: x.fill(0))
+    elif x.size:
         memory.ordered("zeros", lambda stream: x.data.memset_async(0, x.nbytes, stream), writes=[x])
 
 

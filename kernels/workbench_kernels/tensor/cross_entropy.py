@@ -1,0 +1,147 @@
+"""Cross-entropy of logits [rows, V] and integer targets [rows]. A team of threads owns a row (see rows.py).
+
+One kernel gives the losses and, from the same reading of the logits, their gradient or the log-probabilities. Small
+kernels of one block count the targets before it and add the losses up after it.
+"""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.params import In, Out, Shared
+from workbench_kernels.reductions import block_sum
+from workbench_kernels.tensor import cpu_math, rows, softmax
+from workbench_kernels.tensor.cpu_math import cpu_loop
+from workbench_kernels.tensor.softmax import MINUS_INFINITY, ZERO
+
+T = TypeVar("T")
+Id = TypeVar("Id")
+LogProb = TypeVar("LogProb")
+
+_NAN = np.float32(np.nan)
+
+
+def count_targets(targets: In[Id], vocabulary: int, ignored: int, count: Out[np.float32], flag: Out[np.int32]) -> None:
+    """How many targets are not ignored. Sets `flag` if one of those is outside the vocabulary."""
+    counted, strays = 0, 0
+    for i in range(cuda.threadIdx.x, targets.size, cuda.blockDim.x):
+        target = targets[i]
+        counted += target != ignored
+        strays += (target != ignored) & ((target < 0) | (target >= vocabulary))
+    if strays:
+        flag[0] = 1
+    total = block_sum(counted)
+    if cuda.threadIdx.x == 0:
+        count[0] = total
+
+
+def add_losses(losses: In[np.float32], count: In[np.float32] | None, out: Out[np.float32]) -> None:
+    """Their sum or, given a count, their mean."""
+    total, lost = ZERO, ZERO
+    # Kahan's summation: with millions of rows a thread's plain sum would drift.
+    for i in range(cuda.threadIdx.x, losses.size, cuda.blockDim.x):
+        term = losses[i] - lost
+        lost = (total + term - total) - term if math.isfinite(total + term) else ZERO
+        total += term
+    total = block_sum(total)
+    if cuda.threadIdx.x == 0:
+        out[0] = total / _element(count, 0)
+
+
+def _element(array: Any, index: Any) -> Any:
+    """An array of one element stands for every row, and a missing one for ones."""
+    if array is None:
+        return np.float32(1)
+    return array[min(index, array.size - 1)]
+
+
+def cross_entropy(
+    logits: In[T],
+    targets: In[Id],
+    d_loss: In[np.float32] | None,
+    count: In[np.float32] | None,
+    losses: Out[np.float32],
+    gradient: Out[T] | None,
+    log_probs: Out[LogProb] | None,
+    ignored: int,
+    scale: np.float32,
+    team: rows.Team,
+    stash: Shared[T],
+) -> None:
+    """gradient = (p - onehot) * scale * d_loss / count. It may be the logits themselves."""
+    row = rows.locate(logits, team, rows.first_group(team))
+    rows.fetch(logits, stash, row, MINUS_INFINITY)
+    target = np.int64(targets[min(row.number, targets.size - 1)])
+    is_scored = target != ignored and 0 <= target < logits.shape[1]
+    weight = scale * _element(d_loss, row.number) / _element(count, 0)
+    chosen = ZERO
+    if is_scored and rows.is_leader(row):
+        chosen = ptx.load_floats(logits, row.number * logits.shape[1] + target, 1)[0]
+    # That logit must be read before another thread overwrites it. Larger teams meet in the reduction.
+    cuda.syncwarp()
+    rows.await_stash()
+    largest, total = softmax.statistics(logits, stash, team, row)
+    if rows.is_leader(row):
+        unscored = ZERO if target == ignored else _NAN
+        losses[row.number] = math.log(total) - (chosen - largest) if is_scored else unscored
+    if log_probs is not None:
+        softmax.write_probabilities(logits, stash, row, largest, total, True, log_probs)
+    if gradient is not None:
+        _write_gradient(logits, stash, row, largest, total, target if is_scored else -1, weight, gradient)
+
+
+def _write_gradient(
+    logits: Any, stash: Any, row: Any, largest: Any, total: Any, target: Any, weight: Any, gradient: Any
+) -> None:
+    results = cuda.local.array(ptx.vector_length(logits), np.float32)
+    share = np.float32(1) / total
+    for turn in ptx.rolled(row.turns):
+        place = rows.place_of(logits, turn)
+        xs = rows.read(logits, stash, row, place, MINUS_INFINITY)
+        spot = np.uint32(target - row.column - place)
+        if target < 0:
+            for i in ptx.unrolled(len(xs)):
+                results[i] = ZERO
+        elif spot < np.uint32(len(xs)):
+            for i in ptx.unrolled(len(xs)):
+                results[i] = (softmax.exp(xs[i] - largest) * share - np.float32(spot == i)) * weight
+        else:
+            for i in ptx.unrolled(len(xs)):
+                results[i] = softmax.exp(xs[i] - largest) * (share * weight)
+        rows.write(gradient, logits, row, place, results)
+
+
+def count_targets_on_cpu(targets: np.ndarray, vocabulary: int, ignored: int, count: Any, flag: Any) -> None:
+    counted = targets[targets != np.int64(ignored)]
+    count[0] = counted.size
+    if counted.size and not 0 <= counted.min() <= counted.max() < vocabulary:
+        flag[0] = 1
+
+
+def add_losses_on_cpu(losses: np.ndarray, count: np.ndarray | None, out: np.ndarray) -> None:
+    out[0] = losses.sum(dtype=np.float64) / (1 if count is None else count[0])
+
+
+@cpu_loop
+def cross_entropy_on_cpu(
+    logits: np.ndarray, targets: np.ndarray, weights: np.ndarray, losses: np.ndarray, gradient: np.ndarray, ignored: int
+) -> None:
+    """gradient = (p - onehot) * weights, unless it has no columns."""
+    results = np.empty(gradient.shape[1], np.float32)
+    for row in range(len(logits)):
+        xs, target = logits[row], targets[row]
+        if target == ignored or not 0 <= target < len(xs):
+            losses[row] = 0 if target == ignored else np.nan
+            gradient[row] = 0
+            continue
+        largest, total = softmax.statistics_on_cpu(xs)
+        chosen, share = xs[target] - largest, weights[row] / total
+        losses[row] = np.log(total) - chosen
+        for j in range(len(results)):
+            results[j] = cpu_math.exp(xs[j] - largest) * share
+        if len(results):
+            results[target] = (cpu_math.exp(chosen) / total - np.float32(1)) * weights[row]
+        cpu_math.copy(results, gradient[row])

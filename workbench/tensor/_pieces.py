@@ -1,0 +1,66 @@
+"""Running a CPU loop on several threads, each on pieces of an array's first axis.
+
+The loops release the GIL. Unlike Numba's `parallel=True` they compile in a fraction of a second, and leave no thread
+spinning while BLAS wants the cores.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
+
+import numba
+import numpy as np
+
+_LEAST_ELEMENTS = 1 << 17  # for less, waking a thread costs more than it saves
+_MOST_ELEMENTS = 1 << 22  # bounds the float32 copies of 16-bit pieces
+_USUAL_COUNT = 16
+_FLAT_STEP = 16
+
+
+def each(call: Callable[[slice], Any], shape: Sequence[int]) -> list[Any]:
+    """The results of `call(piece)`, in order. Pieces of a flat array start at multiples of 16."""
+    size = math.prod(shape)
+    count = max(1, min(size // _LEAST_ELEMENTS, _USUAL_COUNT), size // _MOST_ELEMENTS)
+    step = _FLAT_STEP if len(shape) == 1 else 1
+    length = max(1, -(-shape[0] // (count * step))) * step
+    return in_threads(call, [slice(start, start + length) for start in range(0, shape[0], length)])
+
+
+def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    if len(items) <= 1:
+        return [call(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    waiting = list(enumerate(items))[::-1]
+
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            while True:
+                try:
+                    index, item = waiting.pop()
+                except IndexError:
+                    return
+                results[index] = call(item)
+
+    helpers = [_pool().submit(work) for _ in range(min(numba.get_num_threads(), len(items)) - 1)]
+    try:
+        work()
+    finally:
+        # Even after Ctrl-C, no thread may go on writing once the call has ended.
+        waiting.clear()
+        started = [helper for helper in helpers if not helper.cancel()]
+        futures.wait(started)
+    for helper in started:
+        helper.result()
+    return results
+
+
+@functools.cache
+def _pool() -> futures.ThreadPoolExecutor:
+    return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "workbench-tensor")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
