@@ -1,0 +1,1 @@
+"""The kernels of a language model's decoding step."""

@@ -1,0 +1,61 @@
+"""A published model's known answers, which transformers gave in float32."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from tests.lm.reference import host
+from workbench import lm
+from workbench.lm import checkpoint
+
+KNOWN = json.loads((Path(__file__).parent / "samples" / "smollm2.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return checkpoint.find(KNOWN["source"]["model"])
+    except (OSError, ModuleNotFoundError) as problem:
+        pytest.skip(f"the model cannot be downloaded: {problem}")
+
+
+def assert_logits(model, case, logit_tolerance, loss_tolerance):
+    ids = case["prompt_ids"]
+    logits = host(model.logits(ids + case["greedy_ids"][:-1]))
+    np.testing.assert_allclose(logits[len(ids) - 1, case["top10_ids"]], case["top10_logits"], 0, logit_tolerance)
+    loss = -log_softmax(logits, 1)[np.arange(len(ids) - 1), ids[1:]].mean()
+    assert loss == pytest.approx(case["mean_cross_entropy"], abs=loss_tolerance)
+    is_clear = np.array(case["greedy_margins"]) > logit_tolerance
+    np.testing.assert_array_equal(logits[len(ids) - 1 :].argmax(1)[is_clear], np.array(case["greedy_ids"])[is_clear])
+
+
+def test_float32(folder, device):
+    model, cases = lm.load(folder, device=device), KNOWN["cases"]
+    for case in cases:
+        assert model.tokenizer.encode(case["prompt"]).tolist() == case["prompt_ids"]
+        assert_logits(model, case, 1e-3, 1e-4)
+    prompts = [case["prompt_ids"] for case in cases]
+    assert model.generate(prompts, 20, stop_at_eos=False) == [case["greedy_ids"] for case in cases]
+    assert "".join(model.stream(cases[0]["prompt"], 3)) == " Paris. Paris"
+
+
+@pytest.mark.slow
+def test_bfloat16(folder, device):
+    model = lm.load(folder, "bfloat16", device)
+    for case in KNOWN["cases"]:
+        assert_logits(model, case, 0.5, 0.15)
+
+
+@pytest.mark.slow
+def test_fine_tuning_lowers_the_loss_and_keeps_the_tokenizer(folder, device, tmp_path):
+    text = "The capital of Blefuscu is Mildendo. " * 30
+    trainer = lm.Trainer(lm.load(folder, device=device), text, 3, 0, batch=1, context=12, lr=1e-4)
+    before = trainer.evaluate()
+    trainer.run()
+    assert trainer.evaluate() < before / 2
+    trainer.model.save(tmp_path)
+    del trainer
+    assert lm.load(tmp_path, device=device).generate("The capital of Blefuscu is", 1) == " Mild"

@@ -1,0 +1,180 @@
+import math
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.lm.reference import TEXT, error, exact_loss, exact_weights, host, make_model
+from workbench import lm, tensor
+from workbench.lm import checkpoint, step
+
+SAMPLES = Path(__file__).parent / "samples"
+SETTINGS = {"total_steps": 20, "warmup_steps": 2, "batch": 3, "context": 21, "lr": 3e-3}
+
+
+def make_trainer(device, dtype="float32", text=TEXT, **changes):
+    return lm.Trainer(make_model(device, dtype=dtype), text, **SETTINGS | changes)
+
+
+def assert_same_weights(model, other):
+    for ours, theirs in zip(model.weights().values(), other.weights().values(), strict=True):
+        np.testing.assert_array_equal(host(ours), host(theirs))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_steps_match_pytorch(device, dropout):
+    torch = pytest.importorskip("torch")
+    trainer = make_trainer(device, dropout=dropout, clip=0.5)
+    weights, (ids, targets) = exact_weights(trainer.model), np.empty((2, 3, 21), np.int32)
+    groups = [
+        {"params": [each for each in weights.values() if each.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((1, 0), (2, 0.1))
+    ]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    for row in trainer.run(5).itertuples():
+
+        def drop(site, x, counter=row.step):
+            ones, seed = np.ones(x.shape, np.float32), trainer._stepper._dropout.seeds[site]
+            return x * torch.tensor(tensor.dropout(ones, dropout, seed, counter))
+
+        trainer._corpus.draw(0, row.step, ids, targets)
+        loss = exact_loss(trainer.model.config, weights, ids, targets, drop=drop)
+        optimiser.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.5)
+        for group in optimiser.param_groups:
+            group["lr"] = row.lr
+        optimiser.step()
+        assert (row.loss, row.gradient_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    assert max(error(each, weights[name]) for name, each in trainer.model.weights().items()) < 1e-4
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = make_trainer("cpu", total_steps=6, lr=1e-2).run(7)["lr"]
+    assert list(rates) == pytest.approx([5e-3, 1e-2, 8.682e-3, 5.5e-3, 2.318e-3, 1e-3, 1e-3], rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_it_learns(device, dtype):
+    trainer = make_trainer(device, dtype, total_steps=40)
+    before = trainer.evaluate()
+    assert list(trainer.run()["step"]) == list(range(1, 41))
+    assert trainer.evaluate() < 2 < math.log(256) < before
+    assert trainer.run().empty
+
+
+def test_validation_predicts_each_held_out_token_once_without_dropout(device):
+    trainer = make_trainer(device, text=TEXT[:1000], dropout=0.5)
+    held_out, weights = np.frombuffer(TEXT[900:1000].encode(), np.uint8), exact_weights(trainer.model)
+    windows = [held_out[start : start + 22] for start in range(0, 99, 21)]
+    total = sum(exact_loss(trainer.model.config, weights, w[:-1], w[1:]).item() * (len(w) - 1) for w in windows)
+    assert trainer.evaluate() == pytest.approx(total / 99, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(device, dtype, tmp_path):
+    unbroken, broken = (make_trainer(device, dtype, dropout=0.1, seed=7) for _ in range(2))
+    parts = [broken.run(1), broken.run(2)]
+    broken.evaluate()
+    broken.model.generate("1", 2)
+    parts.append(broken.run(2))
+    broken.save(tmp_path)
+    assert_same_weights(lm.load(tmp_path, dtype, device), broken.model)
+    resumed = lm.Trainer.resume(tmp_path, TEXT, device)
+    parts.append(resumed.run())
+    pd.testing.assert_frame_equal(pd.concat(parts, ignore_index=True), unbroken.run(), check_exact=True)
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_a_checkpoint_of_format_1_resumes():
+    trainer = lm.Trainer.resume(SAMPLES / "checkpoint-1", "abcabd" * 20, "cpu")
+    assert list(trainer.run()["loss"]) == pytest.approx([1.34055, 1.3434, 1.33725], rel=1e-4)
+    assert lm.load(SAMPLES / "checkpoint-1", device="cpu").generate("ab", 1) in "abcd"
+
+
+def test_resuming_needs_a_checkpoint_and_its_text(tmp_path):
+    trainer = make_trainer("cpu")
+    trainer.model.save(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"Trainer\.save writes one"):
+        lm.Trainer.resume(tmp_path, TEXT)
+    trainer.save(tmp_path)
+    with pytest.raises(ValueError, match="not the text"):
+        lm.Trainer.resume(tmp_path, TEXT + ".", "cpu")
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(device, tmp_path):
+    trainer = make_trainer(device, lr=1e30)
+    trainer.save(tmp_path)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(FloatingPointError, match=r"no longer finite.*at step \d.*lower lr"):
+        trainer.run()
+    with pytest.raises(FloatingPointError, match="nothing was saved"):
+        trainer.save(tmp_path)
+    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_a_save_that_fails_midway_spares_the_checkpoint(tmp_path, monkeypatch):
+    trainer, write = make_trainer("cpu"), checkpoint.write_tensors
+    trainer.save(tmp_path)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    trainer.run(1)
+
+    def fill_the_disk(path, *rest):
+        write(path, *rest)
+        if path.name == "trainer.safetensors":
+            raise OSError("no space left")
+
+    monkeypatch.setattr(checkpoint, "write_tensors", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        trainer.save(tmp_path)
+    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_ctrl_c_leaves_no_half_step(monkeypatch):
+    interrupted, unbroken, update = make_trainer("cpu"), make_trainer("cpu"), step.clipped_adamw_step
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(step, "clipped_adamw_step", lambda *a, **k: (update(*a, **k), signal.raise_signal(signal.SIGINT)))
+        interrupted.run(3)
+    assert list(interrupted.run(2)["loss"]) == list(unbroken.run(3)["loss"][1:])
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_reads_like_its_text(tmp_path, encoding, newline):
+    path, text = tmp_path / "text.txt", "é" + TEXT
+    path.write_text(text, encoding, newline=newline)
+    losses = [make_trainer("cpu", text=each).run(1)["loss"].item() for each in (text, path, str(path))]
+    assert losses == losses[:1] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text": "a few words"}, "too short for context=21"),
+        ({"text": ""}, "too short"),
+        ({"text": "missing/file.txt"}, "no file"),
+        ({"validation": 1e-5}, "too short for validation"),
+        ({"context": 2049}, "max_position_embeddings"),
+        ({"dropout": 1}, "dropout"),
+        ({"lr": math.nan}, "lr"),
+        ({"batch": 0}, "batch"),
+    ],
+)
+def test_wrong_arguments_are_refused(options, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        make_trainer("cpu", **options)
+
+
+def test_a_batch_that_cannot_fit_is_refused_at_once():
+    with pytest.raises(MemoryError, match="smaller batch"):
+        make_trainer("cpu", batch=10**9)
+
+
+@pytest.mark.gpu
+def test_the_small_model_learns_shakespeare(reference_data):
+    model = lm.Model(lm.Config(tie_word_embeddings=True), "bfloat16", "cuda")
+    trainer = lm.Trainer(model, reference_data / "data" / "tinyshakespeare.txt")
+    losses = {trainer.run(100)["step"].iloc[-1].item(): trainer.evaluate() for _ in range(10)}
+    print(losses)
+    assert min(losses.values()) <= 1.53

@@ -1,0 +1,100 @@
+"""Text to token ids and back: UTF-8 bytes, or a checkpoint's own tokenizer."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench._extras import require
+
+BYTE_VALUES = 256
+# Only tokenizer.json is read here; the others travel with a model so that transformers finds them.
+FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+_UNFINISHED = "\ufffd"
+_NOT_UTF8 = 0xFF
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer, kept as the text of its files. The `tokenizers` package is imported on first use."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._files = dict(files)
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids as int32, after any start token that the tokenizer adds."""
+        return np.array(self._backend.encode(text).ids, np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
+
+    @functools.cached_property
+    def _backend(self) -> Any:
+        if "tokenizer.json" not in self._files:
+            raise ValueError("this model came without a tokenizer.json, so it takes token ids and not text")
+        tokenizers = require("tokenizers", "lm")
+        try:
+            # A length limit or padding left in the file would silently change a long text.
+            settings = json.loads(self._files["tokenizer.json"]) | {"truncation": None, "padding": None}
+            loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))
+            return loaded.compile() if hasattr(loaded, "compile") else loaded
+        except Exception as error:  # the package raises plain Exception
+            raise ValueError(f"this model's tokenizer.json cannot be read: {error}") from None
+
+
+class ByteTokenizer(Tokenizer):
+    """A token is one byte of UTF-8."""
+
+    def __init__(self) -> None:
+        super().__init__(_byte_level_files())
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(int(each) if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")
+
+
+def _byte_level_files() -> dict[str, str]:
+    """The same mapping for transformers: byte-level BPE with no merges, which names each byte by a visible letter."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(BYTE_VALUES) if byte not in visible]
+    names = {chr(byte if byte in visible else BYTE_VALUES + hidden.index(byte)): byte for byte in range(BYTE_VALUES)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    settings = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": names, "merges": []},
+    }
+    return {
+        "tokenizer.json": json.dumps(settings),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}),
+    }
+
+
+class TextStream:
+    """Decodes token by token, holding back the first part of a character that spans several.
+
+    Some tokenizers drop the space that opens a text, so new tokens are decoded after those just before them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        self._given = [int(each) for each in prompt[-8:]]
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        piece = self._piece()
+        return "" if not piece or piece.endswith(_UNFINISHED) else self.flush()
+
+    def flush(self) -> str:
+        piece = self._piece()
+        self._given, self._held = self._held, []
+        return piece
+
+    def _piece(self) -> str:
+        return self._decode(self._given + self._held)[len(self._decode(self._given)) :]
