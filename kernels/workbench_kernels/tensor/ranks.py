@@ -22,7 +22,7 @@ _maximum_or_nan = ptx.instruction("max.NaN.f32 $0, $1, $2;", "f32", "f32 f32")
 def key_of(logit: Any) -> Any:
     magnitude = ptx.float_bits(logit) & _MAGNITUDE
     key = _ZERO_KEY + magnitude if logit < np.float32(0) else _ZERO_KEY - magnitude
-    return np.uint32(key if logit == logit else 0)
+    return np.uint32(key if logit == logit else _ZERO_KEY - _MAGNITUDE)
 
 
 def rank_of(key: Any, index: Any) -> Any:
