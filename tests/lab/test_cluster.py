@@ -43,19 +43,35 @@ def unending(sign: str):
     finally:
         os.remove(sign)
 
-def where(device: str = "auto"):
-    from workbench import tensor
-
-    ones = tensor.array([1.0, 1.0], device=device)
-    yield {"total": ones.sum(), "kind": type(ones).__module__, "sees": os.environ["CUDA_VISIBLE_DEVICES"]}
 """
+
+WITH_A_KERNEL = """
+import os
+import numpy as np
+from numba import cuda
+from workbench import tensor
+from workbench.launch import Out, kernel
+
+@kernel
+def fill(x: Out[np.float32]):
+    x[cuda.grid(1)] = 1
+
+def where(device: str = "auto"):
+    ones = tensor.zeros(2, device=device)
+    fill[1, 2](ones)
+    yield {"total": ones.sum(), "kind": type(ones).__module__, "sees": os.getenv("CUDA_VISIBLE_DEVICES")}
+"""
+
+
+def executed(cell):
+    namespace = {"__name__": "__main__"}
+    exec(cell, namespace)
+    return namespace
 
 
 @pytest.fixture
 def notebook():
-    namespace = {"__name__": "__main__"}
-    exec(NOTEBOOK, namespace)
-    return namespace
+    return executed(NOTEBOOK)
 
 
 @contextlib.contextmanager
@@ -103,6 +119,13 @@ def test_a_file_that_only_the_client_has_goes_along(client, notebook):
     assert (row.length, row.name, lab.load(row.path).params) == (7, "mine.txt", {"text": "mine.txt"})
 
 
+def test_a_notebooks_kernel_goes_along_and_an_edit_to_it_counts(client):
+    first, edited = executed(WITH_A_KERNEL), executed(WITH_A_KERNEL.replace("] = 1", "] = 3"))
+    list(first["where"]())  # a kernel that has run holds compiled code
+    tables = [lab.sweep(cell["where"], {}, executor=client) for cell in (first, edited)]
+    assert [(*table["error"], *table["total"]) for table in tables] == [(None, 2), (None, 6)]
+
+
 def test_what_cannot_be_sent_is_explained(client):
     lock = threading.Lock()
 
@@ -139,7 +162,7 @@ class TestSignals:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("visible", "ran_on", "kind"), [("0", "cuda:0", "cupy"), ("", "cpu", "numpy")])
-def test_a_worker_uses_the_gpu_that_it_was_given(notebook, tmp_path, visible, ran_on, kind):
+def test_a_worker_uses_the_gpu_that_it_was_given(tmp_path, visible, ran_on, kind):
     with workers(tmp_path, 1, env={"CUDA_VISIBLE_DEVICES": visible, "WORKBENCH_DEVICE": "auto"}) as client:
-        [row] = lab.sweep(notebook["where"], {}, executor=client).itertuples()
+        [row] = lab.sweep(executed(WITH_A_KERNEL)["where"], {}, executor=client).itertuples()
     assert (row.error, row.total, row.sees, row.ran_on, row.kind) == (None, 2.0, visible, ran_on, kind)

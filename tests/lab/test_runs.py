@@ -219,6 +219,12 @@ def test_a_damaged_row_costs_only_itself():
         assert lab.load("run").metrics["step"].tolist() == [0, 1, 3, 4]
 
 
+def test_rows_that_have_gone_missing_are_reported():
+    (shutil.copytree(VERSION_1, Path("run")) / "metrics.jsonl").unlink()
+    with pytest.warns(UserWarning, match="holds 0 rows, but the run wrote 5"):
+        assert lab.load("run").metrics.empty
+
+
 def test_a_run_that_went_through_a_windows_editor_reads_the_same(recwarn):
     for path in shutil.copytree(VERSION_1, Path("run")).iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")

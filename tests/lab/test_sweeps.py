@@ -2,7 +2,9 @@ import itertools
 import math
 from pathlib import Path
 
+import numba
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.lab.samples import decay, fragile, python_output
@@ -12,15 +14,20 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 
 CELL = """
 SCALE = 2
+TABLE = pd.DataFrame({"offset": [0]})
+ARRAY = np.zeros(3)
+@numba.njit
+def one():
+    return 1
 def helper(x):
-    return x + 1
+    return x + one.py_func() + TABLE["offset"][0] + ARRAY[0]
 def scaled(x: int = 0):
     yield {"y": SCALE * helper(x)}
 """
 
 
 def defined_by(source):
-    namespace = {"__name__": "a_notebook", "np": np}
+    namespace = {"__name__": "a_notebook", "np": np, "pd": pd, "numba": numba}
     exec(source, namespace)
     return namespace["scaled"]
 
@@ -74,7 +81,9 @@ def test_a_sweep_cut_short_goes_on_where_it_was():
     [
         (("def scaled", "# a comment\n\ndef scaled"), 4, 1),
         (("SCALE = 2", "SCALE = 3"), 6, 2),
-        (("x + 1", "x + 2"), 6, 2),
+        (("return 1", "return 2"), 6, 2),
+        (("[0]})", "[1]})"), 6, 2),
+        (("zeros", "ones"), 6, 2),
         (("SCALE * ", "SCALE ** 2 * "), 8, 2),
     ],
 )

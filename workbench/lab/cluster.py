@@ -105,7 +105,7 @@ def _pickled(value: Any, request: Request) -> bytes:
 
 
 def _is_loose(module: Any) -> bool:
-    installed = [Path(__file__).parent.parent, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+    installed = [str(Path(__file__).parent.parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     file = getattr(module, "__file__", None)
     return file is not None and not any(Path(file).is_relative_to(folder) for folder in installed)
 

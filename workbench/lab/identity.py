@@ -15,6 +15,7 @@ import hashlib
 import itertools
 import pickle
 import secrets
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
@@ -110,9 +111,8 @@ class _Describer:
             return self.given(value)
         if isinstance(value, types.CodeType):
             return value.co_code.hex(), value.co_names, value.co_varnames, self._found(value.co_consts)
-        if type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
-            sample = value.flat[:: value.size // _MOST_ELEMENTS + 1] if value.size > _MOST_ELEMENTS else value
-            return str(value.dtype), value.shape, hashlib.sha256(sample.tobytes()).hexdigest()
+        if (data := _data(value)) is not None:
+            return data
         if getattr(getattr(value, "__dataclass_params__", None), "frozen", False) and not isinstance(value, type):
             return type(value).__name__, [self._found(getattr(value, name)) for name in value.__dataclass_fields__]
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | type) and value.__module__ != self._home:
@@ -124,6 +124,8 @@ class _Describer:
             return [(name, self._found(item)) for name, item in members.items()]
         if callable(value) and not isinstance(value, type) and hasattr(value, "__wrapped__"):
             return self._found(value.__wrapped__)
+        if type(value).__module__.startswith("workbench.") and "__reduce__" in vars(type(value)):
+            return self._found(value.__reduce__())  # a kernel: its function, parameters and options
         return None
 
     def _function(self, function: types.FunctionType) -> object:
@@ -147,6 +149,19 @@ class _Describer:
         is_new = id(value) not in self._seen
         self._seen.add(id(value))
         return is_new
+
+
+def _data(value: Any) -> object:
+    """Describe a NumPy or CuPy array, or a pandas table; None for anything else."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(value, "iloc"):
+        with contextlib.suppress(TypeError):  # cells that hold lists
+            rows = sys.modules["pandas"].util.hash_pandas_object(value.iloc[:: value.size // _MOST_ELEMENTS + 1])
+            return value.shape, repr(list(getattr(value, "columns", ()))), _data(rows.to_numpy())
+    if library in ("numpy", "cupy") and hasattr(value, "tobytes") and not value.dtype.hasobject:
+        sample = value.flat[:: value.size // _MOST_ELEMENTS + 1] if value.size > _MOST_ELEMENTS else value
+        return str(value.dtype), value.shape, hashlib.sha256(sample.tobytes()).hexdigest()
+    return None
 
 
 def _changed_names(instructions: list[dis.Instruction]) -> set[str]:

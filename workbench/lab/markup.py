@@ -72,7 +72,8 @@ def status_line(status: str, facts: list[str]) -> str:
 
 def latest_values(last: Mapping[str, Any]) -> str:
     """A tile for each number or word, then a block for each longer text."""
-    tiles, blocks = [], []
+    tiles: list[str] = []
+    blocks = []
     for name, value in last.items():
         caption = element("div", "name", name)
         if isinstance(value, str) and (len(value) > _LONGEST_TILE_TEXT or "\n" in value):

@@ -102,7 +102,8 @@ def label(ax: Axes, x: str, y: str) -> Axes:
 def legend(ax: Axes, **options: Any) -> None:
     # Named lines are passed by hand: Matplotlib would hide a user's name that begins with an underscore.
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    box = ax.legend(lines, [" "] * len(lines), **({"frameon": False, "fontsize": 9, "loc": "upper right"} | options))
+    options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}
+    box = ax.legend(lines, [" "] * len(lines), **options)
     for text, line in zip(box.get_texts(), lines, strict=True):
         text.set(text=wording.printable(str(line.get_label())), parse_math=False)
 

@@ -23,7 +23,7 @@ _OPTIONAL_FIELDS = {
     **dict.fromkeys(("last", "versions", "inputs"), dict),
     **dict.fromkeys(("key", "error", "module", "device"), str),
     "duration_s": int | float,
-    "metrics_bytes": int,
+    **dict.fromkeys(("metrics_bytes", "rows"), int),
 }
 
 
@@ -63,11 +63,12 @@ class Run:
                 damaged += 1
             else:
                 table.append(row)
+        frame = table.frame()
         if damaged:
             warnings.warn(f"{path}: left out {damaged:,} damaged line(s)", stacklevel=3)
-        elif not is_whole(self):
-            warnings.warn(f"{path} is missing, or shorter than when the run ended", stacklevel=3)
-        return table.frame()
+        elif (written := detail(self, "rows")) not in (None, len(frame)):
+            warnings.warn(f"{path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=3)
+        return frame
 
     def __repr__(self) -> str:
         return f"<Run of {self.experiment}: {self.status}, on {self.device or 'no device'}>"
@@ -191,7 +192,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(record, dict) or record.get("format") != layout.FORMAT or type(record.get("version")) is not int:
-        raise ValueError(f"{path} is not the record of a run")
+        raise ValueError(f"{path} is not the record of a run: it lacks the format {layout.FORMAT!r} or its version")
     if record["version"] > layout.VERSION:
         raise ValueError(
             f"{path} is in version {record['version']} of the format, and this gpu-workbench reads up to version "
