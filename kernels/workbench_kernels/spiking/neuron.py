@@ -1,0 +1,43 @@
+"""One AltAILIF neuron's step, in int32. The CPU and both GPU kernels call these same functions."""
+
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+# The bits of a neuron's flags. MUTED marks one that starts with a negative activity time.
+IS_DIFF, IS_RESET, LEAK_REV, SATURATE, DO_NOT_SAVE, MUTED = 1, 2, 4, 8, 16, 32
+
+# float32, in which KNP adds, holds every integer up to here.
+EXACT_LIMIT = 1 << 24
+
+
+@register_jitable
+def begin(potential: Any, reset_value: Any, flags: Any) -> Any:
+    return np.int32(reset_value) if flags & DO_NOT_SAVE else np.int32(potential)
+
+
+@register_jitable
+def integrate(potential: Any, arriving: Any, leak: Any, flags: Any) -> Any:
+    charged = np.int32(potential + arriving)
+    reverses = ((flags & LEAK_REV) != 0) & (charged < 0)
+    return np.int32(charged - leak) if reverses else np.int32(charged + leak)
+
+
+@register_jitable
+def compare(potential: Any, threshold: Any, negative_threshold: Any, reset_value: Any, flags: Any) -> Any:
+    """The new potential, and whether the neuron fires. Choices, not branches, so that the CPU vectorises them."""
+    high, low, reset = np.int32(threshold), np.int32(-np.int32(negative_threshold)), np.int32(reset_value)
+    above = np.int32(potential - high) if flags & IS_DIFF else potential
+    above = reset if flags & IS_RESET else above
+    below = np.int32(potential - low) if flags & IS_DIFF else potential
+    below = np.int32(-reset) if flags & IS_RESET else below
+    below = low if flags & SATURATE else below
+    quiet = below if potential <= low else potential
+    return (above if potential >= high else quiet), potential >= high
+
+
+@register_jitable
+def is_inexact(begun: Any, magnitude: Any, integrated: Any) -> Any:
+    """The guard. `magnitude` is a float32 sum of |weight|: exact below the limit, and unable to wrap above it."""
+    return (magnitude >= np.float32(np.int32(EXACT_LIMIT - abs(begun)))) | (abs(np.int64(integrated)) > EXACT_LIMIT)

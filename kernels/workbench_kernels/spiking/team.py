@@ -1,0 +1,136 @@
+"""What both GPU kernels do with a *team*: the blocks that run one trial together.
+
+The team's barrier is the step's tally. Blocks take places in the step's list of spikes from its low half, and sign
+off in its high half, so the one load that sees the last signature also brings the length of the list.
+
+A thread updates up to 32 neurons, a block's width apart, and notes which fired in the bits of one word.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.spiking import neuron
+
+MAX_THREADS = 1024
+NEURONS_PER_THREAD = 32
+MAX_SLOTS = 64 + 2
+SIGNATURE = 1 << 32
+# About half a minute. A kernel broken by an edit then fails, instead of holding the GPU for ever.
+_MAX_POLLS = 1 << 23
+
+_load_acquire = ptx.instruction("ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
+_add_release = ptx.instruction("red.release.gpu.global.add.u64 [$0], $1;", "", "u64 u64", memory=True)
+_trap = ptx.instruction("trap;", memory=True)
+
+
+def sign(address: Any) -> None:
+    """Publish all that this block has written."""
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        _add_release(address, SIGNATURE)
+
+
+def await_signatures(address: Any, signatures: Any) -> Any:
+    """For one thread, after which its block must synchronise. Returns the low half of the word."""
+    for _ in ptx.rolled(_MAX_POLLS):
+        word = np.int64(_load_acquire(address))
+        if word >> 32 >= signatures:
+            return np.int32(word)
+    _trap()
+    return np.int32(0)
+
+
+def earlier(slot: Any, age: Any, slots: Any) -> Any:
+    return np.uint32(slot - age if slot >= age else slot - age + slots)
+
+
+def load_lengths(tally: Any, lengths: Any) -> None:
+    cuda.syncthreads()
+    for slot in range(cuda.threadIdx.x, tally.size, cuda.blockDim.x):
+        lengths[slot] = np.int32(tally[slot])
+    cuda.syncthreads()
+
+
+def await_step(tally: Any, slot: Any, blocks: Any, lengths: Any) -> None:
+    if cuda.threadIdx.x == 0:
+        lengths[slot] = await_signatures(ptx.address(tally, slot), blocks)
+    cuda.syncthreads()
+
+
+def finish_step(tally: Any, slot: Any, is_leader: Any) -> None:
+    # The next slot held a step that is now older than any delay, even to a block that is a step behind.
+    if is_leader and cuda.threadIdx.x == 0:
+        tally[slot + 1 if slot + 1 < tally.size else 0] = 0
+    sign(ptx.address(tally, slot))
+
+
+@ptx.inline
+def input_spikes(stretch: Any, layout: Any, trials: Any, trial: Any, step: Any) -> Any:
+    row = np.uint64((step + layout.longest_delay) * trials + trial)
+    first = stretch.input_starts[row]
+    return ptx.view(stretch.input_sources, first, stretch.input_starts[row + np.uint64(1)] - first, np.uint32)
+
+
+def update(neurons: Any, state: Any, stretch: Any, trial: Any, step: Any, i: Any, arriving: Any, magnitude: Any) -> Any:
+    """Take neuron `i` through a step, and say whether it sends a spike. With no `magnitude` there is no guard."""
+    flags, reset_value = neurons.flags[i], neurons.reset_value[i]
+    begun = neuron.begin(state.potential[trial, i], reset_value, flags)
+    integrated = neuron.integrate(begun, arriving, neurons.leak[i], flags)
+    potential, fires = neuron.compare(
+        integrated, neurons.threshold[i], neurons.negative_threshold[i], reset_value, flags
+    )
+    state.potential[trial, i] = potential
+    if step == stretch.steps - 1:
+        state.pre_impact[trial, i] = begun
+    if magnitude is not None:  # noqa: SIM102 (Numba prunes only a test that stands alone)
+        if neuron.is_inexact(begun, magnitude, integrated):
+            trials, size = state.potential.shape
+            cuda.atomic.min(state.failure, 0, ((stretch.first_step + step) * trials + trial) * size + i)
+    if fires and flags & neuron.MUTED:
+        return stretch.first_step + step >= neurons.silent_until[i]
+    return fires
+
+
+def _lowest_neuron(fired: Any, first: Any) -> Any:
+    return np.uint32(first + cuda.threadIdx.x + (cuda.ffs(fired) - 1) * cuda.blockDim.x)
+
+
+def list_spikes(fired: Any, first: Any, spikes: Any, tally: Any, slot: Any, scratch: Any) -> Any:
+    """Add the block's spikes to the step's list, with one global atomic. Thread 0 gets their number.
+
+    `scratch` is two shared words, of which the first is zero before and after.
+    """
+    place = cuda.atomic.add(scratch, 0, cuda.popc(fired)) if fired else np.int32(0)
+    cuda.syncthreads()
+    total = scratch[0] if cuda.threadIdx.x == 0 else np.int32(0)
+    if total:
+        scratch[0] = 0
+        scratch[1] = np.int32(cuda.atomic.add(tally, slot, np.uint64(total)))
+    cuda.syncthreads()
+    while fired:
+        spikes[np.uint32(scratch[1] + place)] = _lowest_neuron(fired, first)
+        place = np.int32(place + 1)
+        fired = np.uint32(fired & (fired - 1))
+    return total
+
+
+def record_spikes(record: Any, trial: Any, step: Any, fired: Any, first: Any, total: Any) -> None:
+    if total and record.totals.size:
+        cuda.atomic.add(record.totals, (step, trial), total)
+    while fired:
+        i = _lowest_neuron(fired, first)
+        if record.raster.size:
+            cuda.atomic.or_(record.raster, (step, trial, i >> 5), np.uint32(1 << (i & 31)))
+        if record.counts.size:
+            cuda.atomic.add(record.counts, (trial, i), 1)
+        fired = np.uint32(fired & (fired - 1))
+
+
+def record_potentials(record: Any, state: Any, trial: Any, step: Any, first: Any, end: Any) -> None:
+    """For the probes among this block's neurons."""
+    for probe in range(cuda.threadIdx.x, record.probes.size, cuda.blockDim.x):
+        if first <= record.probes[probe] < end:
+            record.traces[step, trial, probe] = state.potential[trial, record.probes[probe]]

@@ -1,0 +1,130 @@
+"""Many steps of a network in one launch, with each tile's ring in one block's shared memory. Shapes are in `tables`.
+
+The grid is (tiles, teams), and a team takes its trials in turn. Every block reads every spike, and adds only the
+segment that aims at its own tile. So no addition leaves the multiprocessor, and a step needs one barrier: for the
+list of who fired. Delay groups after the first use older lists, and are delivered while that barrier completes.
+
+2 ** `lane_bits` threads share a segment, each loading four synapses at a time. There is no guard here: the caller has
+proved that it cannot trip, and so also that int32 holds every sum.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.params import Const, Shared
+from workbench_kernels.spiking import team
+from workbench_kernels.spiking.tables import Layout, Neurons, Record, State, Stretch, Synapses, ring_cell, segment_of
+from workbench_kernels.spiking.team import MAX_SLOTS
+
+QUAD = 4
+_MOST = 8
+_MOST_WORDS = _MOST * QUAD
+
+
+def _add_quad(ring: Any, layout: Any, row_start: Any, quad: Any, position: Any, start: Any, end: Any) -> None:
+    """Loads are aligned, so a quad may begin before the segment and end after it."""
+    cells = layout.window * layout.tile_size
+    for i in ptx.unrolled(QUAD):
+        if np.uint32(position + i - start) < np.uint32(end - start):
+            word = np.int32(quad[i])
+            cuda.atomic.add(ring, ring_cell(word, layout.cell_bits, row_start, cells), _shift(word, layout.cell_bits))
+
+
+_shift = ptx.instruction("shr.s32 $0, $1, $2;", "s32", "s32 u32")
+
+
+def _deliver(
+    ring: Any, layout: Any, synapses: Any, lane_bits: Any, row_start: Any, group: Any, spikes: Any, at_once: Any
+) -> None:
+    """Three dependent loads lead from a spike to its synapses, so a thread follows several spikes at once."""
+    starts, ends = cuda.local.array(_MOST, np.uint32), cuda.local.array(_MOST, np.uint32)
+    quads = cuda.local.array(_MOST_WORDS, np.uint32)
+    lane_offset = np.uint32(QUAD * (cuda.threadIdx.x & ((1 << lane_bits) - 1)))
+    stride, count = np.uint32(cuda.blockDim.x >> lane_bits), np.uint32(spikes.size)
+    spike = np.uint32(cuda.threadIdx.x >> lane_bits)
+    while spike < count:
+        for k in ptx.unrolled(at_once):
+            starts[k] = spikes[min(np.uint32(spike + k * stride), np.uint32(count - 1))]
+        for k in ptx.unrolled(at_once):
+            segment = segment_of(layout, starts[k], group, cuda.blockIdx.x)
+            starts[k], ends[k] = 0, 0
+            if np.uint32(spike + k * stride) < count:
+                starts[k], ends[k] = synapses.starts[segment], synapses.starts[segment + np.uint64(1)]
+        for k in ptx.unrolled(at_once):
+            position = np.uint32((starts[k] & -QUAD) + lane_offset)
+            quad = ptx.load_words(synapses.words, position if position < ends[k] else np.uint32(0), QUAD)
+            quads[QUAD * k], quads[QUAD * k + 1], quads[QUAD * k + 2], quads[QUAD * k + 3] = quad
+        for k in ptx.unrolled(at_once):
+            position = np.uint32((starts[k] & -QUAD) + lane_offset)
+            _add_quad(ring, layout, row_start, ptx.take(quads, QUAD * k, QUAD), position, starts[k], ends[k])
+            position = np.uint32(position + (QUAD << lane_bits))
+            while position < ends[k]:
+                quad = ptx.load_words(synapses.words, position, QUAD)
+                _add_quad(ring, layout, row_start, quad, position, starts[k], ends[k])
+                position = np.uint32(position + (QUAD << lane_bits))
+        spike = np.uint32(spike + at_once * stride)
+
+
+def advance_tiled(
+    layout: Layout,
+    synapses: Synapses,
+    neurons: Neurons,
+    state: State,
+    stretch: Stretch,
+    record: Record,
+    lane_bits: np.int32,
+    ring: Shared[np.int32],
+    at_once: Const[int],
+) -> None:
+    lengths, scratch = cuda.shared.array(MAX_SLOTS, np.int32), cuda.shared.array(2, np.int32)
+    trials, slots, size = state.history.shape
+    first = np.int32(cuda.blockIdx.x * layout.tile_size)
+    end = np.int32(min(first + layout.tile_size, size))
+    if cuda.threadIdx.x == 0:
+        scratch[0] = 0
+        state.clock[0] = stretch.first_step + stretch.steps
+
+    trial = np.uint32(cuda.blockIdx.y)
+    while trial < trials:
+        tally = state.tally[trial]
+        for cell in range(cuda.threadIdx.x, ring.size, cuda.blockDim.x):
+            ring[cell] = 0
+        team.load_lengths(tally, lengths)
+        slot, row_start = np.int32((stretch.first_step + 1 - layout.window + slots) % slots), np.int32(0)
+        # The ring does not outlive a launch. The steps before 0 only deliver, and so fill it again from the history.
+        for step in range(1 - layout.window, stretch.steps):
+            for group in range(layout.groups - 1, -1, -1):
+                age = np.int32(1 + group * layout.window)
+                if step - age < -layout.longest_delay:
+                    continue
+                if stretch.input_starts.size:
+                    lines = team.input_spikes(stretch, layout, trials, trial, step - age)
+                    _deliver(ring, layout, synapses, lane_bits, row_start, group, lines, 1)
+                past = team.earlier(slot, age, slots)
+                if group == 0 and step > 0:
+                    team.await_step(tally, past, layout.tiles, lengths)
+                spikes = ptx.view(state.history[trial, past], 0, lengths[past], np.uint32)
+                _deliver(ring, layout, synapses, lane_bits, row_start, group, spikes, at_once)
+            cuda.syncthreads()
+
+            fired, bit, i = np.uint32(0), np.uint32(1), np.uint32(first + cuda.threadIdx.x)
+            while i < np.uint32(end):
+                own_cell = np.uint32(row_start + i - first)
+                if step >= 0 and team.update(neurons, state, stretch, trial, step, i, ring[own_cell], None):
+                    fired = np.uint32(fired | bit)
+                ring[own_cell] = 0
+                bit, i = np.uint32(bit << 1), np.uint32(i + cuda.blockDim.x)
+
+            if step >= 0:
+                total = team.list_spikes(fired, first, state.history[trial, slot], tally, slot, scratch)
+                team.record_potentials(record, state, trial, step, first, end)
+                team.finish_step(tally, slot, cuda.blockIdx.x == 0)
+                team.record_spikes(record, trial, step, fired, first, total)
+            else:
+                cuda.syncthreads()
+            slot = np.int32(slot + 1 if slot + 1 < slots else 0)
+            row_start = np.int32(row_start + layout.tile_size if row_start + layout.tile_size < ring.size else 0)
+        trial = np.uint32(trial + cuda.gridDim.y)

@@ -1,0 +1,139 @@
+"""The `spiking` experiment: a balanced network of integer neurons, with a live raster and population rate."""
+
+import contextlib
+import importlib
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from workbench import lab
+from workbench.device import resolve
+
+_STEP_MS = 1.0
+# Each neuron's number of synapses and its threshold, in small networks and from _LARGE neurons on.
+_SMALL_WIRING, _LARGE_WIRING, _LARGE = (100, 150), (1000, 450), 50_000
+_DRIVE_UNIT = {_SMALL_WIRING: 4, _LARGE_WIRING: 55}  # the leak with which about 1% of the neurons fire in a step
+_MOST_NEURONS = 1_000_000
+_SHOWN_NEURONS, _SHOWN_STEPS = 250, 1000
+_ROW_S, _FIRST_ROW_STEPS, _ROW_SPIKES = 0.1, 50, 2_000_000
+_FEWEST_INTERVALS = 4  # five spikes
+
+
+class View(NamedTuple):
+    """The last second, for the figure."""
+
+    spikes: np.ndarray  # rows of [step, shown neuron]
+    rates_hz: np.ndarray
+    shown: int
+    shown_excitatory: int
+    neurons: int
+
+
+def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
+    figure.set_figheight(4.6)
+    axes = figure.subplot_mosaic([["raster", "raster"], ["now", "run"]], height_ratios=[2.2, 1])
+    spikes, rates_hz, shown, excitatory, size = latest_row["view"]
+    end_ms = latest_row["time_ms"]
+    start_ms = end_ms - len(rates_hz) * _STEP_MS
+    is_excitatory = spikes[:, 1] < excitatory
+    for chosen, color in ((is_excitatory, "C0"), (~is_excitatory, "C3")):
+        lab.plots.raster(spikes[chosen], axes["raster"], step_ms=_STEP_MS, neurons=shown, color=color)
+    for line in axes["raster"].get_lines():
+        line.set_markersize(min(2.2, *(each.get_markersize() for each in axes["raster"].get_lines())))
+    axes["raster"].set_xlim(start_ms, end_ms)
+    title = f"{shown} of {size:,} neurons: excitatory in blue, inhibitory in red"
+    axes["raster"].set_title(title, loc="left", fontsize=10)
+
+    axes["now"].plot(start_ms + np.arange(len(rates_hz)) * _STEP_MS, rates_hz, linewidth=0.7, color="0.3")
+    axes["now"].set(xlim=(start_ms, end_ms), xlabel="time (ms)", ylabel="population rate (Hz)")
+    lab.plots.curve(axes["run"], metrics["time_ms"] / 1000, metrics["rate_hz"], color="0.3")
+    axes["run"].set(xlabel="time (s), whole run", ylabel="mean rate (Hz)")
+    for name, highest in (("now", rates_hz.max()), ("run", metrics["rate_hz"].max())):
+        axes[name].set_ylim(0, 1.2 * highest or 1)
+
+
+@lab.experiment(figure=draw)
+def spiking(
+    neurons: Annotated[int | None, "100 to 1,000,000; auto is 10,000 on a CPU and 100,000 on a GPU"] = None,
+    drive: Annotated[float, lab.Range(0, 4, step=0.25), "constant input; 1 gives about 10 Hz"] = 1.0,
+    inhibition: Annotated[float, lab.Range(0, 16, step=0.5), "inhibitory weight / excitatory; 4 balances"] = 8.0,
+    duration_s: Annotated[float, "simulated time, at 1 ms a step"] = 60.0,
+    seed: int = 0,
+    device: str = "auto",
+) -> Iterator[dict[str, Any]]:
+    """A random network, 80% excitatory, in which inhibition turns a constant drive into irregular spiking."""
+    from workbench.spiking import Simulator, _balanced
+
+    chosen = resolve(device)
+    size = (100_000 if chosen.is_gpu else 10_000) if neurons is None else neurons
+    limits = {"neurons": (size, 100, _MOST_NEURONS), "drive": (drive, 0, 100), "inhibition": (inhibition, 0, 1000)}
+    for name, (value, low, high) in (limits | {"duration_s": (duration_s, 0.001, 1e6)}).items():
+        if not low <= value <= high:
+            raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value:,}")
+    fan_out, threshold = wiring = _LARGE_WIRING if size >= _LARGE else _SMALL_WIRING
+    xp = importlib.import_module("cupy") if chosen.is_gpu else np
+    lab.status(f"building {size * fan_out:,} synapses")
+    with xp.cuda.Device(chosen.index) if chosen.is_gpu else contextlib.nullcontext():
+        columns = _balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, xp=xp)
+    sim = Simulator(_balanced.network(size, round(drive * _DRIVE_UNIT[wiring]), threshold, columns), chosen)
+    del columns
+
+    sample = _Sample(size, _balanced.excitatory_count(size))
+    total_steps, steps, spikes_so_far = round(duration_s * 1000 / _STEP_MS), _FIRST_ROW_STEPS, 0
+    sim.run(1)  # compiles, so that the first row's speed is true
+    sim.reset()
+    while (done := sim.step) < total_steps:
+        started = time.perf_counter()
+        recording = sim.run(min(steps, total_steps - done))
+        step_s = (time.perf_counter() - started) / len(recording.steps)
+        spikes = recording.spikes(_balanced.POPULATION)
+        sample.add(recording.steps, spikes["step"].to_numpy(), spikes["neuron"].to_numpy())
+        spikes_so_far += len(spikes)
+        hz_a_spike = 1000 / _STEP_MS / size
+        yield {
+            "time_ms": recording.steps.stop * _STEP_MS,
+            "rate_hz": len(spikes) / len(recording.steps) * hz_a_spike,
+            "mean_rate_hz": spikes_so_far / recording.steps.stop * hz_a_spike,
+            "cv": sample.mean_cv(),
+            "us_per_step": step_s * 1e6,
+            "progress": recording.steps.stop / total_steps,
+            "view": View(sample.window, sample.totals * hz_a_spike, sample.size, sample.excitatory, size),
+        }
+        affordable = min(_ROW_S / step_s, _ROW_SPIKES * len(recording.steps) / (len(spikes) + 1))
+        steps = max(1, int(min(affordable, 2 * steps, _SHOWN_STEPS)))
+
+
+class _Sample:
+    """Evenly spaced neurons: their recent spikes, and running sums of all their inter-spike intervals."""
+
+    def __init__(self, neurons: int, excitatory: int) -> None:
+        self.size = min(neurons, _SHOWN_NEURONS)
+        chosen = np.arange(self.size) * neurons // self.size
+        self.excitatory = int((chosen < excitatory).sum())
+        self._rows = np.full(neurons, -1)
+        self._rows[chosen] = np.arange(self.size)
+        self.window = np.empty((0, 2), np.int64)  # [step, row]
+        self.totals = np.empty(0, np.int64)  # the whole population's spikes in each recent step
+        self._last_step, self._moments = np.full(self.size, -1), np.zeros((3, self.size))
+
+    def add(self, span: range, steps: np.ndarray, neurons: np.ndarray) -> None:
+        totals = np.diff(steps.searchsorted(np.arange(span.start, span.stop + 1)))
+        self.totals = np.concatenate([self.totals, totals])[-_SHOWN_STEPS:]
+        rows = self._rows[neurons]
+        steps, rows = steps[rows >= 0], rows[rows >= 0]
+        window = np.concatenate([self.window, np.column_stack([steps, rows])])
+        self.window = window[window[:, 0] >= span.stop - _SHOWN_STEPS]
+
+        order = rows.argsort(kind="stable")
+        steps, rows = steps[order], rows[order]
+        before = np.where(np.diff(rows, prepend=-1) == 0, np.roll(steps, 1), self._last_step[rows])
+        gaps = (steps - before)[before >= 0].astype(float)
+        self._moments += [np.bincount(rows[before >= 0], gaps**power, self.size) for power in range(3)]
+        np.maximum.at(self._last_step, rows, steps)
+
+    def mean_cv(self) -> float:
+        """The mean of std / mean of each neuron's intervals: 0 for a clock, 1 for a Poisson process."""
+        count, total, squares = self._moments[:, self._moments[0] >= _FEWEST_INTERVALS]
+        return float(np.sqrt(np.maximum(count * squares / total**2 - 1, 0)).mean()) if count.size else np.nan
