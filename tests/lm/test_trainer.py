@@ -8,7 +8,8 @@ import pytest
 
 from tests.lm.reference import TEXT, error, exact_loss, exact_weights, host, make_model
 from workbench import lm, tensor
-from workbench.lm import checkpoint, step
+from workbench.lm import checkpoint
+from workbench_kernels.tensor import adamw
 
 SAMPLES = Path(__file__).parent / "samples"
 SETTINGS = {"total_steps": 20, "warmup_steps": 2, "batch": 3, "context": 21, "lr": 3e-3}
@@ -133,9 +134,11 @@ def test_a_save_that_fails_midway_spares_the_checkpoint(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_leaves_no_half_step(monkeypatch):
-    interrupted, unbroken, update = make_trainer("cpu"), make_trainer("cpu"), step.clipped_adamw_step
+    interrupted, unbroken, update = make_trainer("cpu"), make_trainer("cpu"), adamw.adamw_on_cpu
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(step, "clipped_adamw_step", lambda *a, **k: (update(*a, **k), signal.raise_signal(signal.SIGINT)))
+        patch.setattr(
+            adamw, "adamw_on_cpu", lambda *arguments: (update(*arguments), signal.raise_signal(signal.SIGINT))
+        )
         interrupted.run(3)
     assert list(interrupted.run(2)["loss"]) == list(unbroken.run(3)["loss"][1:])
 

@@ -50,4 +50,4 @@ def test_argmax(compiles_cleanly):
 def test_sample(compiles_cleanly):
     seeds, words = np.zeros(1, np.uint64), np.zeros(1, np.int32)
     logits = np.zeros((1, 8), F32)
-    compiles_cleanly(_sample, logits, seeds, None, 0, 1.0, 5, 0.9, words, words, allow=["double-precision"])
+    compiles_cleanly(_sample, logits, seeds, words, None, 0, 1.0, 5, 0.9, words, allow=["double-precision"])

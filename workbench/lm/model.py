@@ -50,7 +50,7 @@ class Model:
         return self._weights.named()
 
     def logits(self, ids: Any) -> Any:
-        """Float32 [T, vocabulary] on the model's device, for [T] token ids or a text. [B, T] gives [B, T, vocabulary]."""
+        """Float32 [..., T, vocabulary] on the model's device, for a text, or for token ids [T] or [B, T]."""
         checked = self._ids("ids", ids, batched=True)
         shape, length = (*checked.shape, self.config.vocab_size), checked.shape[-1]
         self._require_positions("the length of ids", length)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from workbench import launch, tensor
 from workbench.device import Device
 from workbench.launch import memory
+from workbench.launch.graph import Graph
 from workbench.lm._checks import MAX_SEED, integer, number
 from workbench.lm.corpus import Corpus
 from workbench.lm.transformer import Backpropagation, Dropout, require_room
@@ -97,7 +98,7 @@ class Stepper:
         seeds = np.random.SeedSequence(settings.seed).generate_state(sites, np.uint64).tolist()
         self._dropout = Dropout(settings.dropout, seeds, self._feed.step)
 
-        self._graph: Any = None
+        self._graphs: list[Graph] = []
         if device.is_gpu:
             self._staged = [_Feed(row, tokens) for row in memory.pinned_empty((_STEPS_AHEAD, _Feed.size(tokens)), "i4")]
             self._reports = memory.pinned_empty((_STEPS_AHEAD, self._report.size), np.float32)
@@ -113,31 +114,35 @@ class Stepper:
         return float(tensor.to_numpy(self._loss))
 
     def _advance_cpu(self) -> np.ndarray:
+        # A replay skips the checks of arguments, which would be half of a tiny model's step.
+        self._graphs = self._graphs or [self._recorded(self._differentiate), self._recorded(self._update)]
         self._prepare(self._feed)
-        self._differentiate()
+        self._graphs[0].replay()
         with _uninterrupted():
-            self._update()
+            self._graphs[1].replay()
             self.done += 1
         return np.asarray(self._report[None])
 
     def _advance_gpu(self, count: int) -> np.ndarray:
         words, report = self._feed.words, self._report
-        if self._graph is None:
-            with launch.capture(self._device) as graph:
-                self._differentiate()
-                self._update()
-            self._graph = graph
+        self._graphs = self._graphs or [self._recorded(self._differentiate, self._update)]
         # After Ctrl-C, uploads from the staging arrays may still be queued.
         launch.synchronize(words)
         for staged, result in zip(self._staged[:count], self._reports, strict=False):
             self._prepare(staged)
             with _uninterrupted():
                 _upload(staged.words, words)
-                self._graph.replay()
+                self._graphs[0].replay()
                 _download(report, result)
                 self.done += 1
         launch.synchronize(report)
         return self._reports[:count]
+
+    def _recorded(self, *parts: Callable[[], None]) -> Graph:
+        with launch.capture(self._device) as graph:
+            for part in parts:
+                part()
+        return graph
 
     def _prepare(self, feed: _Feed) -> None:
         settings, step = self._settings, self.done + 1

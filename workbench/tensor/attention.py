@@ -6,7 +6,7 @@ from typing import Any
 from workbench.launch.arrays import ArrayInfo
 from workbench.tensor import _attention_gpu
 from workbench.tensor._operation import F32, Operation, copy, run_on_host
-from workbench.tensor.rope import as_heads, checked_table, has_plain_rows, queue_rotation
+from workbench.tensor.rope import as_heads, checked_table, has_plain_rows, queue_rotation, threaded
 from workbench.tensor.storage import fill_zeros
 from workbench_kernels.tensor import attention_cpu
 
@@ -31,7 +31,9 @@ def attention(q: Any, k: Any, v: Any, *, out: Any = None, log_sum_exp: Any = Non
             if op.on_gpu:
                 _attention_gpu.forward(op, *views, saved)  # type: ignore[call-arg]
             else:
-                op.on_cpu(attention_cpu.forward, *views, op.empty(rows, F32) if saved is None else saved)
+                op.on_cpu(
+                    _by_head(attention_cpu.forward, q, q, k), *views, op.empty(rows, F32) if saved is None else saved
+                )
         return op.result(result)
 
 
@@ -71,7 +73,7 @@ def attention_backward(
             if op.on_gpu:
                 _attention_gpu.backward(op, inputs, saved.reshape(rows), workspace.reshape(rows), gradients, table)
             else:
-                op.on_cpu(attention_cpu.backward, *inputs, saved.reshape(rows), *gradients)
+                op.on_cpu(_by_head(attention_cpu.backward, k, q, k), *inputs, saved.reshape(rows), *gradients)
                 if table is not None:
                     queue_rotation(op, gradients[0], gradients[0], table, k.shape[-2] - q.shape[-2], -1)
                     queue_rotation(op, gradients[1], gradients[1], table, 0, -1)
@@ -81,6 +83,13 @@ def attention_backward(
             copy(zeros, dk)
             copy(zeros, dv)
         return op.result(dq), op.result(dk), op.result(dv)
+
+
+def _by_head(loop: Any, owner: Any, q: Any, k: Any) -> Any:
+    heads = math.prod(owner.shape[:-2])
+    return threaded(
+        loop, heads, max(q.shape[-2], attention_cpu.QUERIES) * math.prod(q.shape[:-2]) * k.shape[-2] // heads
+    )
 
 
 def _is_usable(info: ArrayInfo) -> bool:

@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from workbench.device import DeviceLike
 from workbench.launch import kernel
 from workbench.launch.arrays import ArrayInfo
-from workbench.tensor import _scalars, storage
+from workbench.tensor import _pieces, _scalars, storage
 from workbench.tensor._operation import ALIGNMENT, F32, Operation
 from workbench_kernels.tensor import rope as kernels
 
@@ -66,16 +67,21 @@ def checked_table(op: Operation, name: str, table: Any, positions: int, width: i
 
 def queue_rotation(op: Operation, x: Any, y: Any, table: Any, start: int, sign: int) -> None:
     """For [B, heads, T, d] arrays that satisfy `has_plain_rows`."""
-    if not op.on_gpu:
-        op.on_cpu(kernels.rotate_on_cpu, x, y, table, start, np.float32(sign))
-        return
     batch, heads, length, width = x.shape
+    if not op.on_gpu:
+        op.on_cpu(threaded(kernels.rotate_on_cpu, batch * length, heads * width), x, y, table, start, np.float32(sign))
+        return
     vector = ALIGNMENT // x.itemsize if width * x.itemsize % (2 * ALIGNMENT) == 0 else 1
     along = min(width // 2 // vector, 32)
     across = min(heads, _THREADS // along)
     tokens = min(_THREADS // (along * across), _MAX_BLOCK_DEPTH)
     shape: dict[str, Any] = {"grid": -(-batch * length // tokens), "block": (along, across, tokens)}
     _rotate.launch_async(x, y, table, start, sign, vector, **shape, allow_aliasing=True)
+
+
+def threaded(loop: Callable[..., None], tasks: int, elements: int) -> Callable[..., Any]:
+    """`loop(first task, stop, *arguments)` on several threads. A task costs about as much as a pass over `elements`."""
+    return lambda *arguments: _pieces.each(lambda piece: loop(*piece.indices(tasks)[:2], *arguments), (tasks, elements))
 
 
 def has_plain_rows(info: ArrayInfo) -> bool:

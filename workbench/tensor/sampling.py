@@ -49,12 +49,13 @@ def sample(
         fixed = 0 if live is not None else _scalars.integer("counter", _from_host(counter), 0, UINT64_MAX)
         tokens = op.output("out", out, logits.shape[:-1], I32)
         if tokens.size:
-            rest = np.float32(temperature), top_k, top_p, tokens.reshape(-1), op.error_flag(_BAD_ROW, check)
+            rows = as_rows(logits), seeds, tokens.reshape(-1)
+            rest = np.float32(temperature), top_k, top_p, op.error_flag(_BAD_ROW, check)
             if op.on_gpu:
-                _sample.launch_async(as_rows(logits), seeds, live, fixed, *rest, grid=tokens.size, block=kernels.BINS)
+                _sample.launch_async(*rows, live, fixed, *rest, grid=tokens.size, block=kernels.BINS)
             else:
                 live = np.array([fixed], np.uint64) if live is None else live
-                op.on_cpu(sampling_cpu.sample, as_rows(logits), seeds, live, *rest)
+                op.in_pieces(sampling_cpu.sample, rows, live, *rest)
         return op.result(tokens)
 
 

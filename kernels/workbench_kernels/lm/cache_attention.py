@@ -1,8 +1,8 @@
 """Attention of one new position against the key/value cache.
 
-queries and out are float32 [B, H, d]; keys and values are [B, G, capacity, d] in the model's type; d is a multiple of 8,
-up to 256. The grid is (B, H), so a block owns one head of one sequence. A team of neighbouring lanes, 8 columns each,
-takes every so-manyth key and keeps a running softmax of its own. The teams' results are merged once, at the end.
+queries and out are float32 [B, H, d]; keys and values are [B, G, capacity, d] in the model's type; d is a multiple of
+8, up to 256. The grid is (B, H), so a block owns one head of one sequence. A team of neighbouring lanes, 8 columns
+each, takes every so-manyth key and keeps a running softmax of its own. The teams merge them once, at the end.
 """
 
 import math

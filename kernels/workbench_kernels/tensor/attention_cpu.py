@@ -1,15 +1,15 @@
 """Causal attention on the CPU, in float32: q and out [B, H, Tq, d], k and v [B, G, Tk, d], with any strides.
 
-A thread takes a head, and goes through its queries QUERIES at a time. Scores are held as [key, query], so that the
+A task is a head, which a thread goes through QUERIES queries at a time. Scores are held as [key, query], so that the
 softmax works down columns, a query to a SIMD lane, and k and v are read where they lie.
 """
 
 import math
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
-from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, cpu_kernel_for_views, multiply
+from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, cpu_loop_for_views, multiply
 from workbench_kernels.tensor.cpu_math import exp
 
 QUERIES = 32
@@ -63,11 +63,13 @@ def _forward_head(q: np.ndarray, k: np.ndarray, v: np.ndarray, out: np.ndarray, 
                 out[first + i, j] = columns[j, i] * inverse
 
 
-@cpu_kernel_for_views
-def forward(q: np.ndarray, k: np.ndarray, v: np.ndarray, out: np.ndarray, log_sum_exp: np.ndarray) -> None:
+@cpu_loop_for_views("out", "log_sum_exp")
+def forward(
+    first_task: int, stop: int, q: np.ndarray, k: np.ndarray, v: np.ndarray, out: np.ndarray, log_sum_exp: np.ndarray
+) -> None:
     heads, group_size = q.shape[1], q.shape[1] // k.shape[1]
-    for task in prange(len(q) * heads):
-        b, h = np.int64(task) // heads, np.int64(task) % heads
+    for task in range(first_task, stop):
+        b, h = divmod(task, heads)
         _forward_head(q[b, h], k[b, h // group_size], v[b, h // group_size], out[b, h], log_sum_exp[b, h])
 
 
@@ -120,8 +122,10 @@ def _backward_group(
     _copy(dv, dv_sum, keys, width, one)
 
 
-@cpu_kernel_for_views
+@cpu_loop_for_views("dq", "dk", "dv")
 def backward(
+    first_task: int,
+    stop: int,
     d_out: np.ndarray,
     q: np.ndarray,
     k: np.ndarray,
@@ -133,8 +137,8 @@ def backward(
     dv: np.ndarray,
 ) -> None:
     groups, group_size = k.shape[1], q.shape[1] // k.shape[1]
-    for task in prange(len(q) * groups):
-        b, g = np.int64(task) // groups, np.int64(task) % groups
+    for task in range(first_task, stop):
+        b, g = divmod(task, groups)
         h = slice(g * group_size, (g + 1) * group_size)
         _backward_group(
             d_out[b, h], q[b, h], k[b, g], v[b, g], out[b, h], log_sum_exp[b, h], dq[b, h], dk[b, g], dv[b, g]

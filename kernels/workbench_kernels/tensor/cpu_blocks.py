@@ -3,6 +3,7 @@
 A call to BLAS would cost more than a product of attention's size, and BLAS cannot read a view with two strides.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,22 +13,31 @@ from numba import njit, typeof, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from workbench_kernels.tensor.cpu_math import cpu_kernel
+from workbench_kernels.tensor.cpu_math import cpu_loop
 
 # The sums of one block fill half of AVX2's registers.
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
 
 
-def cpu_kernel_for_views(function: Callable[..., None]) -> Callable[..., None]:
-    """Like `cpu_kernel`, which would compile again for each mix of contiguous and strided arguments."""
-    dispatcher = cpu_kernel(function)
+def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Like `cpu_loop`, which would compile again for each mix of contiguous, strided and read-only arguments."""
 
-    def call(*arguments: Any) -> None:
-        kinds = [typeof(each) for each in arguments]
-        signature = tuple(kind.copy(layout="A") if isinstance(kind, types.Array) else kind for kind in kinds)
-        dispatcher.compile(signature)(*arguments)
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        dispatcher, compiled = cpu_loop(function), []
 
-    return call
+        def call(*arguments: Any) -> None:
+            if not compiled:
+                named = zip(inspect.signature(function).parameters, map(typeof, arguments), strict=True)
+                compiled.append(dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
+            compiled[0](*arguments)
+
+        return call
+
+    return decorate
+
+
+def _general(kind: Any, is_output: bool) -> Any:
+    return kind.copy(layout="A", readonly=not is_output) if isinstance(kind, types.Array) else kind
 
 
 @intrinsic

@@ -8,12 +8,12 @@ which thus share their angles in the L1 cache. Each thread reads its pairs befor
 from typing import Annotated, TypeVar
 
 import numpy as np
-from numba import cuda, prange
+from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Const, In, Out, Strided
 from workbench_kernels.tensor.attention_rows import row_start
-from workbench_kernels.tensor.cpu_blocks import cpu_kernel_for_views
+from workbench_kernels.tensor.cpu_blocks import cpu_loop_for_views
 
 T = TypeVar("T")
 
@@ -51,12 +51,14 @@ def rotate(
         j += cuda.blockDim.x * vector
 
 
-@cpu_kernel_for_views
-def rotate_on_cpu(x: np.ndarray, out: np.ndarray, table: np.ndarray, start: int, sign: np.float32) -> None:
-    batch, heads, length, width = x.shape
+@cpu_loop_for_views("out")
+def rotate_on_cpu(
+    first_token: int, stop: int, x: np.ndarray, out: np.ndarray, table: np.ndarray, start: int, sign: np.float32
+) -> None:
+    _, heads, length, width = x.shape
     half = width // 2
-    for token in prange(batch * length):
-        b, t = np.int64(token) // length, np.int64(token) % length
+    for token in range(first_token, stop):
+        b, t = divmod(token, length)
         for h in range(heads):
             for j in range(half):
                 cos, sin = table[start + t, 0, j], sign * table[start + t, 1, j]

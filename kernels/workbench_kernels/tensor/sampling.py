@@ -234,12 +234,12 @@ def _draw(logits: Any, row: Any, largest: Any, temperature: Any, last: Any, rand
 def sample(
     logits: In[T],
     seeds: In[Seed],
+    out: Out[np.int32],
     live_counter: In[Counter] | None,
     counter: np.uint64,
     temperature: np.float32,
     top_k: int,
     top_p: np.float64,
-    out: Out[np.int32],
     failed: Atomic[np.int32],
 ) -> None:
     """`live_counter`, if given, replaces `counter`. A `top_k` of V, and a `top_p` of 1, cut nothing."""

@@ -1,11 +1,11 @@
-"""Sampling on the CPU, a row to a thread, by the steps of `sampling.py`: a histogram, then a search in one bin."""
+"""Sampling on the CPU, by the steps of `sampling.py`: a histogram, then a search in one bin."""
 
 import math
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
-from workbench_kernels.tensor.cpu_math import cpu_kernel
+from workbench_kernels.tensor.cpu_math import cpu_loop
 from workbench_kernels.tensor.philox import philox
 from workbench_kernels.tensor.sampling import BINS, BINS_A_NAT, UNIT_WEIGHT
 
@@ -98,18 +98,18 @@ def _sample_row(
     return token
 
 
-@cpu_kernel
+@cpu_loop
 def sample(
     logits: np.ndarray,
     seeds: np.ndarray,
+    out: np.ndarray,
     counter: np.ndarray,
     temperature: np.float32,
     top_k: int,
     top_p: float,
-    out: np.ndarray,
     failed: np.ndarray,
 ) -> None:
-    for row in prange(len(logits)):
+    for row in range(len(logits)):
         out[row] = _sample_row(logits[row], seeds[row], np.uint64(counter[0]), temperature, top_k, top_p)
         if out[row] < 0:
             failed[0] = 1
