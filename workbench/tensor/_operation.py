@@ -33,6 +33,7 @@ INTEGERS = tuple(map(np.dtype, (np.int32, np.int64, np.uint32, np.uint64)))
 ALIGNMENT = 16
 
 _copy_strided = kernel(strided.copy_strided)
+_used_by_foreign_graphs: list[Any] = []  # nothing tells us when another library's graph has had its last replay
 
 
 class _Operand(NamedTuple):
@@ -176,8 +177,10 @@ class Operation:
     def error_flag(self, message: str, check: bool) -> Any:
         """An int32 [1] array that the kernel sets to 1 on bad data. The call, or `tensor.check`, then raises."""
         message = f"{self.name}: {message}"
-        if not check or graph.is_capturing():
-            return _data_errors.lasting_flag(self.name, message, self.gpu)
+        # Made in any case, as that cannot be done once another library has begun to record a graph.
+        lasting = _data_errors.lasting_flag(self.name, message, self.gpu)
+        if not check or graph.is_capturing() or self._is_in_foreign_graph():
+            return lasting
         self._awaited = _data_errors.cleared(1, self.gpu), message
         return self._awaited[0]
 
@@ -214,10 +217,16 @@ class Operation:
         if awaited is not None and _data_errors.read(awaited[0])[0]:
             raise ValueError(awaited[1])
 
+    def _is_in_foreign_graph(self) -> bool:
+        is_recorded = self.on_gpu and streams.is_capturing(streams.cupy().cuda.get_current_stream())
+        return is_recorded and not graph.is_capturing()
+
     def _writable(self) -> list[Any]:
         return [each.working for each in self._written] + self._made
 
     def _deliver(self) -> None:
+        if self._made and self._is_in_foreign_graph():
+            _used_by_foreign_graphs.extend(self._made)
         for each in self._written:
             if each.working is not each.info.array:
                 copy(each.working, each.info.array)

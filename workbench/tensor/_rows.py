@@ -15,16 +15,16 @@ MAX_WIDTH = 2**31 - 1
 _MAX_THREADS = 1024
 _LEAST_TEAM = 8  # its packs then make a whole cache line
 _FIRST_CLUSTER_CAPABILITY = 90
-_RESERVED_SHARED_BYTES = 1024  # for the reductions
+BLOCK_OVERHEAD_BYTES = 1536  # of shared memory, for the driver and the reductions
 
 
 class Shape(NamedTuple):
-    """What a kernel likes best."""
+    """What a kernel runs best with."""
 
-    packs_a_thread: int = 4
+    packs_a_thread: int = 6  # at most, while the team can still grow
     least_threads: int = 128
     most_threads: int = 512
-    block_bytes: int = 50 * 1024  # a row that needs more shared memory is shared out over a cluster
+    least_blocks: int = 2  # on a multiprocessor, so that one loads while another computes
 
 
 class Layout(NamedTuple):
@@ -42,13 +42,14 @@ def layout(device: Device, width: int, itemsize: int, stash_bytes: int, shape: S
     """For a kernel that keeps `stash_bytes` of shared memory for each column."""
     vector = ALIGNMENT // itemsize
     most_blocks = MAX_CLUSTER if device.capability >= _FIRST_CLUSTER_CAPABILITY else 1
-    cluster = min(most_blocks, _power_of_two(-(-width * stash_bytes // shape.block_bytes)))
+    block_bytes = device.max_shared_bytes // shape.least_blocks - BLOCK_OVERHEAD_BYTES
+    cluster = min(most_blocks, _power_of_two(-(-width * stash_bytes // block_bytes)))
     packs = -(-width // (cluster * vector))
     # A row that starts within a pack can reach into one more.
     pitch = (packs + (width % vector != 0)) * vector
-    held = pitch * stash_bytes <= device.max_shared_bytes - _RESERVED_SHARED_BYTES
+    held = pitch * stash_bytes <= device.max_shared_bytes - BLOCK_OVERHEAD_BYTES
     threads = max(min(_LEAST_TEAM, _power_of_two(packs)), _power_of_two(-(-packs // shape.packs_a_thread)))
-    threads = min(threads, shape.most_threads) if pitch * stash_bytes < 2 * shape.block_bytes else _MAX_THREADS
+    threads = min(threads, shape.most_threads if pitch * stash_bytes <= block_bytes else _MAX_THREADS)
     teams = shape.least_threads // threads if threads <= WARP and cluster == 1 else 1
     team = Team(threads.bit_length() - 1, cluster.bit_length() - 1, packs * vector, pitch, held)  # type: ignore[arg-type]
     return Layout(team, (threads, teams), cluster, teams * pitch if held else 0)

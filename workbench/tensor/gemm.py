@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.tensor import _cublas, _scalars
-from workbench.tensor._operation import F32, Operation
+from workbench.tensor import _blas, _cublas, _scalars
+from workbench.tensor._operation import F32, Operation, run_on_host
 from workbench.tensor.storage import as_dtype, fill_zeros
 
 
@@ -68,4 +68,4 @@ def _multiply(op: Operation, a: Any, b: Any, c: Any, flip_a: bool, flip_b: bool,
     elif op.on_gpu:
         _cublas.multiply(a, b, c, flip_a=flip_a, flip_b=flip_b, tf32=tf32)
     else:
-        op.on_cpu(lambda a, b, c: np.matmul(a.T if flip_a else a, b.T if flip_b else b, c), a, b, c)
+        run_on_host(lambda: _blas.multiply(a.T if flip_a else a, b.T if flip_b else b, c))

@@ -8,15 +8,14 @@ import numpy as np
 from workbench.launch import kernel
 from workbench.tensor import _flat, _scalars
 from workbench.tensor._operation import F32, Operation, as_rows
-from workbench.tensor._rows import Layout, RowKernel, Shape
+from workbench.tensor._rows import BLOCK_OVERHEAD_BYTES, Layout, RowKernel, Shape
 from workbench.tensor.storage import fill_zeros
 from workbench_kernels.reductions import WARP
 from workbench_kernels.tensor import rmsnorm as kernels
 
 _RESIDENT_THREADS = 1024  # a multiprocessor's, at the 64 registers that the backward kernel may use
-_BLOCK_OVERHEAD_BYTES = 1536
 _forward = RowKernel(kernels.rmsnorm, Shape())
-_backward = RowKernel(kernels.rmsnorm_backward, Shape(least_threads=256, block_bytes=100 * 1024))
+_backward = RowKernel(kernels.rmsnorm_backward, Shape(packs_a_thread=3, least_threads=256))
 _add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP)
 
 
@@ -103,7 +102,7 @@ def _queue_backward(
 def _clusters(op: Operation, chosen: Layout, x: Any, stash_bytes: int) -> int:
     """About as many as run at once, each with the same number of groups to work through."""
     device, groups = op.device, chosen.groups(len(x))
-    by_memory = device.max_shared_bytes // (chosen.stash * stash_bytes + _BLOCK_OVERHEAD_BYTES)
+    by_memory = device.max_shared_bytes // (chosen.stash * stash_bytes + BLOCK_OVERHEAD_BYTES)
     blocks = device.processors * max(1, min(by_memory, _RESIDENT_THREADS // math.prod(chosen.block)))
     rounds = -(-groups * chosen.cluster // blocks)
     # A team's rows are then a whole number of packs apart.

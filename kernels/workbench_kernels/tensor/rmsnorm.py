@@ -22,6 +22,7 @@ T = TypeVar("T")
 W = TypeVar("W")
 
 _ZERO = np.float32(0)
+_PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
 _reciprocal_root = ptx.instruction("rsqrt.approx.f32 $0, $1;", "f32", "f32")
 
 
@@ -92,7 +93,7 @@ def rmsnorm_backward(
     keeps its sums in a row of `dw_overflow`.
     """
     vector = ptx.vector_length(x)
-    dw = _own_sums(dw_stash, dw_overflow)
+    dw = dw_stash if dw_overflow is None else dw_overflow[cuda.blockIdx.x]
     dxs, dws = cuda.local.array(vector, np.float32), cuda.local.array(vector, np.float32)
     threads = cuda.blockDim.x * cuda.blockDim.y
     for slot in range(4 * (cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x), dw.size, 4 * threads):
@@ -137,12 +138,6 @@ def rmsnorm_backward(
     _add_teams(dw, vector, team, dw_parts)
 
 
-def _own_sums(stash: Any, overflow: Any) -> Any:
-    if overflow is None:
-        return stash
-    return overflow[cuda.blockIdx.x]
-
-
 def _add_teams(dw: Any, vector: Any, team: Any, dw_parts: Any) -> None:
     part, width = rows.first_group(team), dw_parts.shape[1]
     start = np.int64(rows.rank_in_cluster(team) * team.segment)
@@ -158,7 +153,7 @@ def _add_teams(dw: Any, vector: Any, team: Any, dw_parts: Any) -> None:
 
 def add_parts(parts: In[np.float32], out: Out[np.float32]) -> None:
     """The sum over rows of [rows, D]. A block of 32 x 32 threads takes 32 columns."""
-    tile = cuda.shared.array((WARP, WARP + 1), np.float32)
+    tile = cuda.shared.array((WARP, _PADDED_WARP), np.float32)
     lane, warp, start = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WARP
     total = _ZERO
     if start + lane < out.size:

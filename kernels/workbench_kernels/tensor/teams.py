@@ -43,8 +43,8 @@ def lane_max(value: Any, lanes: Any) -> Any:
 
 def combine(team: Any, over_lanes: Any, pair: Any) -> Any:
     """Reduce a pair of float32 with `over_lanes(pair, lanes)`. The whole block calls this, and gets the same bits."""
-    of_warps = cuda.shared.array(2 * WARP, np.float32, alignment=8)
-    of_blocks = cuda.shared.array(2 * MAX_CLUSTER, np.float32, alignment=8)
+    of_warps = cuda.shared.array((WARP, 2), np.float32, alignment=8)
+    of_blocks = cuda.shared.array((MAX_CLUSTER, 2), np.float32, alignment=8)
     thread, warps, blocks = cuda.threadIdx.x, np.uint32(cuda.blockDim.x >> 5), np.uint32(1 << team.block_bits)
     pair = over_lanes(pair, np.uint32(cuda.blockDim.x))
     if warps > 1:
