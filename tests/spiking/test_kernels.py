@@ -5,7 +5,9 @@ import pytest
 
 from tests.spiking import reference
 from workbench import spiking
+from workbench.spiking import _balanced
 from workbench.spiking import _gpu_engine as gpu
+from workbench_kernels.spiking import balanced
 from workbench_kernels.spiking.tables import Record, Synapses
 
 NARROW, WIDE = (np.uint32, np.int32), (np.uint64, np.int64)
@@ -47,3 +49,8 @@ def test_packing_kernels(offset, word, sim, compiles_cleanly):
 
 def test_raster_kernel(compiles_cleanly):
     compiles_cleanly(gpu.list_raster, zeros(np.uint32, 2), zeros(np.int64), zeros(np.int32))
+
+
+def test_wiring_kernel(compiles_cleanly):
+    columns = balanced.Columns._make(map(zeros, _balanced._COLUMN_TYPES))
+    compiles_cleanly(_balanced.wire, balanced.Wiring(1, 1, 1, 1, zeros(np.int32, 2)), columns)

@@ -22,7 +22,7 @@ WINDOW_STEPS = 1000
 _WINDOWS = 7
 _BILLION = 10**9
 # The arrays that are handed over, and the simulator beside them.
-_NEEDED_BYTES_A_SYNAPSE = 18
+_NEEDED_BYTES_A_SYNAPSE = 20
 
 
 class Workload(NamedTuple):
@@ -92,8 +92,7 @@ def _on_gpu(busy: Workload, quiet: Workload, device: Device) -> Iterator[Result]
     cupy, synapses = streams.cupy(), busy.neurons * busy.fan_out
     memory.release_cached(device.index)
     bytes_before = cupy.get_default_memory_pool().total_bytes()
-    columns = balanced.synapses(busy.neurons, busy.fan_out, xp=cupy)
-    cupy.cuda.get_current_stream().synchronize()
+    columns = balanced.synapses(busy.neurons, busy.fan_out, device=device)
     started = time.perf_counter()
     network = balanced.network(busy.neurons, busy.drive, busy.threshold, columns)
     sim = spiking.Simulator(network, device)

@@ -1,7 +1,5 @@
 """The `spiking` experiment: a balanced network of integer neurons, with a live raster and population rate."""
 
-import contextlib
-import importlib
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
@@ -73,10 +71,8 @@ def spiking(
         if not low <= value <= high:
             raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value:,}")
     fan_out, threshold = wiring = _LARGE_WIRING if size >= _LARGE else _SMALL_WIRING
-    xp = importlib.import_module("cupy") if chosen.is_gpu else np
     lab.status(f"building {size * fan_out:,} synapses")
-    with xp.cuda.Device(chosen.index) if chosen.is_gpu else contextlib.nullcontext():
-        columns = _balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, xp=xp)
+    columns = _balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, device=chosen)
     sim = Simulator(_balanced.network(size, round(drive * _DRIVE_UNIT[wiring]), threshold, columns), chosen)
     del columns
 

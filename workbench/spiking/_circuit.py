@@ -10,7 +10,7 @@ from workbench.spiking.network import Network
 from workbench_kernels.spiking import neuron
 from workbench_kernels.spiking.packing import Piece
 
-_PIECE_SYNAPSES = 1 << 22
+_PIECE_SYNAPSES = 1 << 24
 _FLAG_BITS = {
     "is_diff": neuron.IS_DIFF,
     "is_reset": neuron.IS_RESET,
@@ -32,10 +32,9 @@ class Circuit:
         for each in filter(len, network.projections):
             if each.pre in used:
                 used[each.pre] = max(used[each.pre], int(limits.compact(each.sources).max()) + 1)
-            weights = limits.compact(each.weights)
             self.synapses += len(each)
-            self.longest_delay = max(self.longest_delay, int(limits.compact(each.delays).max()))
-            self.largest_weight = max(self.largest_weight, int(weights.max()), -int(weights.min()))
+            self.longest_delay = max(self.longest_delay, each._longest_delay)
+            self.largest_weight = max(self.largest_weight, each._largest_weight)
         self.lines, self.sources = _numbered(used, self.neurons)
         limits.whole_number("the number of neurons and input lines", self.sources, 0, limits.MAX_INDEX)
 

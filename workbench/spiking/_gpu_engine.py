@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from workbench.launch import Kernel, kernel, memory, streams
+from workbench.spiking import _transfer
 from workbench.spiking._engine import Engine, Outcome, Wanted
 from workbench_kernels.reductions import WARP
 from workbench_kernels.spiking import packing, raster, scattered, tiled
@@ -25,6 +26,7 @@ place_synapses = kernel(packing.place)
 _RASTER_BYTES = 64 << 20
 _LISTED_SPIKES = 1 << 23  # turned from bits into numbers at a time
 _SUMMING_WARPS = 8192
+_LARGE_SYNAPSES = 1 << 26  # from here on, the buffers used in building are worth giving back to the driver
 _SPIKES_AT_ONCE = 4
 
 
@@ -39,16 +41,10 @@ class GpuEngine(Engine):
         return array
 
     def write(self, array: Any, values: np.ndarray) -> None:
-        if array.size:
-            memory.synchronize(array)
-            with streams.using(self.device.index):
-                array.set(np.ascontiguousarray(values, array.dtype))
+        _transfer.to_device(array, values)
 
     def download(self, array: Any) -> np.ndarray:
-        if not array.size:
-            return np.empty(array.shape, array.dtype)
-        memory.synchronize(array, write=False)
-        return array.get()
+        return _transfer.to_host(array)
 
     def advance(self, stretch: Stretch, wanted: Wanted, *, guarded: bool) -> Outcome:
         words = -(-self.circuit.neurons // (32 * raster.LANE_WORDS)) * raster.LANE_WORDS
@@ -121,20 +117,23 @@ class GpuEngine(Engine):
                 bits[row:stop], self.upload(ends[row:stop] - done), listed, over=WARP * (stop - row), block=2 * WARP
             )
             part = neurons[done : ends[stop - 1]]
-            if part.size:
-                listed[: part.size].get(out=part)
+            _transfer.to_host(listed[: part.size], part)
             row, done = stop, done + part.size
         return neurons
 
     def _pack(self) -> None:
         self._teams = {}
         super()._pack()
+        if self.circuit.synapses >= _LARGE_SYNAPSES:
+            memory.release_cached(self.device.index)
 
     def _on_device(self, piece: Piece) -> Piece:
         return Piece._make([*(self.upload(np.asarray(column)) for column in piece[:4]), *piece[4:]])
 
     def _count(self, piece: Piece, starts: Any, total_weight: Any) -> None:
-        count_synapses.launch(self.plan.layout, self._on_device(piece), starts, total_weight, over=piece.sources.size)
+        count_synapses.launch_async(
+            self.plan.layout, self._on_device(piece), starts, total_weight, over=piece.sources.size
+        )
 
     def _accumulate(self, starts: Any) -> None:
         run = -(-starts.size // (_SUMMING_WARPS * WARP)) * WARP
@@ -145,4 +144,4 @@ class GpuEngine(Engine):
         running_sum.launch(starts, run, carries, True, over=WARP * carries.size, block=2 * WARP)
 
     def _place(self, piece: Piece, starts: Any, words: Any) -> None:
-        place_synapses.launch(self.plan.layout, self._on_device(piece), starts, words, over=piece.sources.size)
+        place_synapses.launch_async(self.plan.layout, self._on_device(piece), starts, words, over=piece.sources.size)

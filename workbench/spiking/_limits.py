@@ -66,6 +66,12 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, got {reprlib.repr(value)}")
+    return float(value)
+
+
 def is_on_gpu(array: Any) -> bool:
     return hasattr(array, "__cuda_array_interface__")
 
@@ -90,7 +96,11 @@ def as_array(name: str, value: Any) -> Any:
 
 def on_host(name: str, value: Any) -> np.ndarray:
     array = as_array(name, value)
-    return array.get() if is_on_gpu(array) else array
+    if not is_on_gpu(array):
+        return array
+    from workbench.spiking._transfer import to_host
+
+    return to_host(array)
 
 
 def compact(array: Any) -> Any:
@@ -109,7 +119,7 @@ def integers(name: str, value: Any, allowed: Range) -> np.ndarray:
             raise ValueError(f"{name} must be {allowed}, got {_first_misfit(on_host(name, array), allowed)}")
         if is_float and allowed is WEIGHT and (np.signbit(array) & (array == 0)).any():
             raise ValueError(f"{name} holds the floating-point -0, which KNP refuses; pass integers, or add 0.0")
-    copy = array.astype(allowed.dtype, copy=False).get() if is_on_gpu(array) else array.astype(allowed.dtype, order="C")
+    copy = on_host(name, array.astype(allowed.dtype, order="C", copy=not is_on_gpu(array)))
     return np.broadcast_to(copy, whole.shape)
 
 

@@ -1,5 +1,6 @@
 """The description of a network: checked as it is built, kept on the host, and independent of any device."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -32,6 +33,15 @@ class Projection:
 
     def __len__(self) -> int:
         return self.sources.size
+
+    @functools.cached_property
+    def _longest_delay(self) -> int:
+        return int(limits.compact(self.delays).max())
+
+    @functools.cached_property
+    def _largest_weight(self) -> int:
+        weights = limits.compact(self.weights)
+        return max(int(weights.max()), -int(weights.min()))
 
 
 SYNAPSE_COLUMNS = ("sources", "targets", "weights", "delays", "inhibitory")

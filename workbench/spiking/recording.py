@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -94,7 +93,7 @@ class Recording:
     def rates(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
         """A row for each neuron: its `spikes` and its `rate`, in spikes a step, or in Hz if `step_ms` is given."""
         counts = self.counts(population).ravel()
-        duration = len(self.steps) * (1 if step_ms is None else _positive(step_ms) / 1000)
+        duration = len(self.steps) * (1 if step_ms is None else limits.positive("step_ms", step_ms) / 1000)
         return self._by_neuron(population, {"spikes": counts, "rate": counts / (duration or np.nan)})
 
     def intervals(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
@@ -107,7 +106,7 @@ class Recording:
         owner = trial * size + neuron
         order = owner.argsort(kind="stable")
         follows = np.diff(owner[order]) == 0
-        gaps = np.diff(step[order])[follows] * (1.0 if step_ms is None else _positive(step_ms))
+        gaps = np.diff(step[order])[follows] * (1.0 if step_ms is None else limits.positive("step_ms", step_ms))
         owner = owner[order][1:][follows]
         count = np.bincount(owner, minlength=trials * size)
         mean = np.bincount(owner, gaps, count.size) / np.where(count > 0, count, np.nan)
@@ -165,9 +164,3 @@ def _frame(columns: dict[str, np.ndarray]) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame(columns, copy=False)
-
-
-def _positive(step_ms: Any) -> float:
-    if not isinstance(step_ms, numbers.Real) or not 0 < float(step_ms) < math.inf:
-        raise ValueError(f"step_ms must be a positive number, got {step_ms!r}")
-    return float(step_ms)

@@ -1,0 +1,60 @@
+"""The synapses of the balanced network, from a hash of their numbers: a GPU thread, or a turn of a loop, for each.
+
+Neuron i has a synapse into each of `fan_out` equal blocks of neurons. All arithmetic is in uint32, and wraps.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda, njit
+from numba.extending import register_jitable
+
+from workbench_kernels.params import In, Out
+
+MAGNITUDES = 15
+LONGEST_DELAY = 16
+
+
+class Wiring(NamedTuple):
+    fan_out: np.uint32
+    block_size: np.uint32
+    excitatory: np.uint32  # the neurons before the first inhibitory one
+    salt: np.uint32
+    weights: In[np.int32]  # [2, MAGNITUDES]: the choices of an excitatory and of an inhibitory source
+
+
+class Columns(NamedTuple):
+    sources: Out[np.int32]
+    targets: Out[np.int32]
+    weights: Out[np.int32]
+    delays: Out[np.uint8]
+
+
+@register_jitable
+def mix(x: Any) -> Any:
+    """MurmurHash3's finaliser."""
+    x = np.uint32(np.uint32(x ^ (x >> 16)) * np.uint32(0x85EBCA6B))
+    x = np.uint32(np.uint32(x ^ (x >> 13)) * np.uint32(0xC2B2AE35))
+    return np.uint32(x ^ (x >> 16))
+
+
+@register_jitable
+def _make_synapse(wiring: Any, columns: Any, i: Any) -> None:
+    source, place = np.uint32(i) // wiring.fan_out, mix(np.uint32(i + wiring.salt))
+    traits = mix(place)
+    columns.sources[i] = source
+    columns.targets[i] = np.uint32(i) % wiring.fan_out * wiring.block_size + place % wiring.block_size
+    columns.weights[i] = wiring.weights[1 if source >= wiring.excitatory else 0, (traits >> 4) % MAGNITUDES]
+    columns.delays[i] = 1 + traits % LONGEST_DELAY
+
+
+def wire(wiring: Wiring, columns: Columns) -> None:
+    i = cuda.grid(1)
+    if i < columns.sources.size:
+        _make_synapse(wiring, columns, i)
+
+
+@njit(cache=True, nogil=True)
+def wire_on_cpu(wiring: Any, columns: Any) -> None:
+    for i in range(columns.sources.size):
+        _make_synapse(wiring, columns, i)
