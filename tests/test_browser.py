@@ -44,13 +44,13 @@ def press_stop(notebook):
 def test_start_shows_a_moving_raster_and_stop_stores_the_run(open_notebook, tmp_path):
     notebook = open_notebook("01_spiking_network.ipynb")
     notebook.run_through("lab.panel(")
-    notebook.page.get_by_label("duration_ms").fill("1000000")
+    notebook.page.get_by_label("duration_s").fill("9000")
     notebook.button("Start").click()
     watch_the_picture_change(notebook)
     press_stop(notebook)
     [row] = lab.runs(tmp_path / "runs").itertuples()
     run = lab.load(row.path)
-    assert (run.status, run.params["duration_ms"]) == ("stopped", 1_000_000)
+    assert (run.status, run.params["duration_s"]) == ("stopped", 9000)
     assert len(run.metrics) > 1 and (run.path / "figure.png").exists()
 
 

@@ -16,7 +16,7 @@ from tests.jupyterlab import serving
 
 ROOT = Path(__file__).parent.parent
 SOURCES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", "workbench", "kernels", "notebooks"]
-SMALL_RUNS = {"mining": ["seconds=1"], "spiking": ["neurons=500", "duration_ms=100"], "train": ["steps=3"]}
+SMALL_RUNS = {"mining": ["duration=1"], "spiking": ["neurons=500", "duration_s=0.1"], "train": ["steps=3"]}
 
 
 def call(*command, **options):
