@@ -29,13 +29,13 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "tiny": Size(2, 64, 192, 2, batch=16, context=64, steps=600, lr=1e-2, dropout=0.0, cpu_steps_a_row=10),
-    "mini": Size(3, 128, 352, 2, batch=16, context=128, steps=1000, lr=4e-3, dropout=0.0, cpu_steps_a_row=2),
+    "tiny": Size(2, 64, 192, 2, batch=8, context=64, steps=1200, lr=5e-3, dropout=0.0, cpu_steps_a_row=20),
+    "mini": Size(3, 128, 352, 2, batch=8, context=128, steps=2000, lr=3e-3, dropout=0.0, cpu_steps_a_row=4),
     "small": Size(6, 384, 1024, 6, batch=64, context=256, steps=1000, lr=1e-3, dropout=0.2, cpu_steps_a_row=1),
 }
 _GPU_STEPS_A_ROW = 16
 _VALIDATIONS, _VALIDATION_BATCHES, _SAMPLES = 20, 8, 6
-_SAMPLE_BYTES, _SAMPLE_TEMPERATURE = 240, 0.7
+_SAMPLE_BYTES, _SAMPLE_TEMPERATURE = 320, 0.7
 _SAMPLE_COLUMNS, _SAMPLE_LINES = 52, 9
 
 
@@ -91,7 +91,7 @@ def train(
     chosen = SIZES[("small" if target.is_gpu else "tiny") if size == "auto" else size]
     given = {"steps": steps, "lr": lr, "dropout": dropout}
     chosen = chosen._replace(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    trainer = _make_trainer(chosen, python_reference() if text is None else Path(text), seed, target)
+    trainer = _make_trainer(chosen, read_text(None) if text is None else Path(text), seed, target)
     steps_a_row = _GPU_STEPS_A_ROW if target.is_gpu else chosen.cpu_steps_a_row
 
     # The first step compiles or loads the kernels, so it gives no rate.
@@ -112,11 +112,18 @@ def train(
         row = {"step": trainer.step, "loss": losses.mean(), "tokens_per_s": tokens_per_s}
 
 
-def python_reference() -> str:
-    """The English of `help()`. Its topics overlap, and a repeated paragraph would leak into the validation text."""
+def read_text(path: Path | str | None) -> str:
+    """A file's text or, for None, the English of Python's `help()`."""
     from pydoc_data.topics import topics
 
-    return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    from workbench.lm import corpus
+
+    if path is not None:
+        return str(corpus.read(Path(path)))
+    # The topics overlap, and a repeated paragraph would leak into the validation text.
+    paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
+    # Headings, tables, grammar and code seldom end as a sentence does.
+    return "\n".join(each for each in paragraphs if each.endswith((".", ":")) and not each.startswith(">>>"))
 
 
 def _make_trainer(size: Size, text: str | Path, seed: int, device: Any) -> "lm.Trainer":
