@@ -14,6 +14,9 @@ ROOT = Path(__file__).parent
 # Notebook kernels and child processes do not see pytest's own path setting.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.getenv("PYTHONPATH")]))
 
+# ONNX Runtime otherwise reports its use over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
