@@ -138,4 +138,9 @@ def reversed_rows(x, device):
     return tensor.array(tensor.to_numpy(x)[::-1], device=device)[::-1]
 
 
-LAYOUTS = [shifted, sliced, transposed, reversed_rows]
+def second_half(x, device):
+    """A copy that is half of each row of a wider array."""
+    return tensor.array(np.concatenate([tensor.to_numpy(x)] * 2, -1), device=device)[..., x.shape[-1] :]
+
+
+LAYOUTS = [shifted, sliced, transposed, reversed_rows, second_half]

@@ -14,7 +14,8 @@ def normal(shape, dtype, device, *, scale=1.0, seed=0):
 
 def host(x):
     """A float64 NumPy copy."""
-    return tensor.to_numpy(x).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return tensor.to_numpy(x).astype(np.float64)
 
 
 def exact(x, *, grad=False):

@@ -69,7 +69,8 @@ def test_an_id_outside_the_table_is_an_error_and_never_wraps(stray, device):
 
     assert host(tensor.embedding(table, ids, check=False))[:, 0].tolist() == [1, 0, 1, 1]
     assert host(tensor.embedding_backward(table, ids, 4, check=False))[:, 0].tolist() == [0, 2, 1, 0]
-    with pytest.raises(ValueError, match="ids must be from 0 to 3"):
+    tensor.embedding(table[:3], ids[:1], check=False)
+    with pytest.raises(ValueError, match="embedding: ids must be from 0 to 3"):
         tensor.check()
 
 

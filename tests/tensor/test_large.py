@@ -18,8 +18,9 @@ ROWS = 2**32 // WIDTH + 3
 @pytest.fixture
 def room():
     cupy, gpu = pytest.importorskip("cupy"), resolve("cuda").index
-    if cupy.cuda.Device(gpu).mem_info[0] < 48 << 30:
-        pytest.skip("needs 48 GiB of free GPU memory")
+    memory.release_cached(gpu)
+    if cupy.cuda.Device(gpu).mem_info[0] < 36 << 30:
+        pytest.skip("needs 36 GiB of free GPU memory")
     yield
     memory.release_cached(gpu)
 
@@ -76,10 +77,9 @@ def test_every_operation_reaches_the_last_row():
     """This is one test so that parallel workers never hold several such arrays at once."""
     for name in CASES:
         check_rows(name)
-    check_embedding()
-    check_gemm()
-    check_dropout_and_norm()
-    check_adamw()
+    for check in check_embedding, check_gemm, check_dropout_and_norm, check_adamw:
+        memory.release_cached(resolve("cuda").index)
+        check()
 
 
 def test_a_small_view_that_spans_over_2_to_the_32_elements(device, request):

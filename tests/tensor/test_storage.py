@@ -4,6 +4,7 @@ import pytest
 from tests.tensor import cases
 from tests.tensor.reference import DTYPES, host
 from workbench import tensor
+from workbench.tensor import _widening
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,12 @@ def test_casts_are_pytorchs_exactly(source, target, device):
         wanted = cases.torch.from_numpy(values.astype(np.float32)).to(getattr(cases.torch, target)).double()
         got = host(tensor.array(tensor.array(values, device=device), target, device))
     np.testing.assert_array_equal(got, wanted)
+    if "float32" in (source, target) and source != target:
+        # The same conversions as the CPU's kernels make them.
+        converted = _widening.widened(values) if target == "float32" else tensor.zeros(values.shape, target, "cpu")
+        if source == "float32":
+            _widening.round_into(converted, values)
+        np.testing.assert_array_equal(host(converted), wanted)
 
 
 def test_bad_data_is_refused():

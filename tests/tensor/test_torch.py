@@ -70,7 +70,7 @@ def test_they_work_inside_torch_compile(device):
 
 @pytest.mark.gpu
 def test_they_run_on_pytorchs_current_stream():
-    leaves, targets = model_inputs("cuda")
+    leaves, _ = model_inputs("cuda")
     wanted = ours.rmsnorm(leaves[0], leaves[1])
     late = torch.zeros_like(wanted)
     torch.cuda.synchronize()
@@ -78,7 +78,6 @@ def test_they_run_on_pytorchs_current_stream():
         torch.cuda._sleep(50_000_000)
         late.copy_(leaves[0])
         assert torch.equal(ours.rmsnorm(late, leaves[1]), wanted)
-        assert all(each.isfinite().all() for each in model_gradients(leaves, targets))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.tensor import _pieces
+from workbench.tensor._widening import round_into, widened
 
 # A piece is worth a thread if it has this many multiplications, or reads this many elements.
 _LEAST_PRODUCTS, _LEAST_ELEMENTS = 1 << 23, 1 << 18
@@ -21,17 +22,17 @@ def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
     """c = a @ b in float32, for matrices of any float type. The pieces depend only on the shapes."""
     if c.shape[1] > c.shape[0]:
         a, b, c = b.T, a.T, c.T
-    b = b.astype(np.float32, copy=False)
+    b = widened(b)
     worthwhile = max(a.size * b.shape[1] // _LEAST_PRODUCTS, a.size // _LEAST_ELEMENTS)
     count = max(1, min(worthwhile, len(a) // _LEAST_ROWS, _MOST_PIECES))
     length = -(-len(a) // (1 << (count.bit_length() - 1)))
 
     def part(start: int) -> None:
-        rows, results = a[start : start + length].astype(np.float32, copy=False), c[start : start + length]
+        rows, results = widened(a[start : start + length]), c[start : start + length]
         if c.dtype == np.float32:
             np.matmul(rows, b, results)
         else:
-            results[...] = rows @ b
+            round_into(results, rows @ b)
 
     with _libraries().limit(limits=1):
         _pieces.in_threads(part, range(0, len(a), length))

@@ -7,10 +7,10 @@ import numpy as np
 
 from workbench.launch import memory, streams
 
-_MAX_OPERATIONS = 32
+_MAX_MESSAGES = 1024
 _lock = threading.Lock()
-_flags: dict[int | None, Any] = {}  # for each GPU, and None for the host: one flag an operation
-_messages: dict[str, str] = {}  # an operation's place here is its flag's
+_flags: dict[int | None, Any] = {}  # for each GPU, and None for the host: one flag a message
+_places = {"an operation met bad data": 0}  # of each message's flag; the first stands for any that do not fit
 
 
 def cleared(count: int, gpu: int | None) -> Any:
@@ -28,14 +28,20 @@ def read(flags: Any) -> np.ndarray:
     return np.asarray(flags.get())
 
 
-def lasting_flag(operation: str, message: str, gpu: int | None) -> Any:
-    """The flag that `check` looks at."""
+def lasting_flags(gpu: int | None) -> Any:
+    """The flags that `check` looks at."""
     with _lock:
         if gpu not in _flags:
-            _flags[gpu] = cleared(_MAX_OPERATIONS, None) if gpu is None else _made_outside_capture(gpu)
-        _messages[operation] = message
-        place = list(_messages).index(operation)
-        return _flags[gpu][place : place + 1]
+            _flags[gpu] = cleared(_MAX_MESSAGES, None) if gpu is None else _made_outside_capture(gpu)
+        return _flags[gpu]
+
+
+def lasting_flag(message: str, gpu: int | None) -> Any:
+    with _lock:
+        if len(_places) < _MAX_MESSAGES:
+            _places.setdefault(message, len(_places))
+        place = _places.get(message, 0)
+    return lasting_flags(gpu)[place : place + 1]
 
 
 def _made_outside_capture(gpu: int) -> Any:
@@ -45,7 +51,7 @@ def _made_outside_capture(gpu: int) -> Any:
         cupy.cuda.Stream(non_blocking=True) as stream,
         cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
     ):
-        flags = memory.empty(_MAX_OPERATIONS, np.int32, gpu)
+        flags = memory.empty(_MAX_MESSAGES, np.int32, gpu)
         flags.data.memset_async(0, flags.nbytes, stream)
         stream.synchronize()
     return flags
@@ -59,7 +65,7 @@ def check() -> None:
     found = []
     with _lock:
         for gpu, flags in _flags.items():
-            raised = [message for message, flag in zip(_messages.values(), read(flags), strict=False) if flag]
+            raised = [message for message, flag in zip(_places, read(flags), strict=False) if flag]
             if raised and gpu is None:
                 flags.fill(0)
             elif raised:

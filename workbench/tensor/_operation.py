@@ -24,6 +24,7 @@ from workbench.launch import aliasing, arrays, graph, kernel, memory, streams
 from workbench.launch.arrays import ArrayInfo
 from workbench.launch.signature import describe
 from workbench.tensor import _data_errors, _pieces
+from workbench.tensor._widening import call_widened
 from workbench_kernels.tensor import strided
 
 F32, F16, BF16, I32 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.int32)
@@ -31,6 +32,7 @@ FLOATS, HALVES = (F32, F16, BF16), (F16, BF16)
 IDS = I32, np.dtype(np.int64)
 INTEGERS = tuple(map(np.dtype, (np.int32, np.int64, np.uint32, np.uint64)))
 ALIGNMENT = 16
+_WORD_BYTES = 8
 
 _copy_strided = kernel(strided.copy_strided)
 _used_by_foreign_graphs: list[Any] = []  # nothing tells us when another library's graph has had its last replay
@@ -41,6 +43,11 @@ class _Operand(NamedTuple):
     given: Any  # the caller's own object
     info: ArrayInfo
     working: Any  # what the kernel sees
+    span: tuple[int, int]
+
+    def overlaps(self, info: ArrayInfo, span: tuple[int, int]) -> bool:
+        """The spans settle nearly every case, and quickly enough for all pairs of a model's gradients."""
+        return span[0] < self.span[1] and self.span[0] < span[1] and aliasing.share_memory(info, self.info) is not False
 
 
 class Operation:
@@ -61,8 +68,9 @@ class Operation:
     def __enter__(self) -> "Operation":
         if self.gpu is not None:
             devices.gpu(self.gpu)
-            self._scope = streams.using(self.gpu, self._stream)
-            self._scope.__enter__()
+            if self._stream is not None or streams.cupy().cuda.runtime.getDevice() != self.gpu:
+                self._scope = streams.using(self.gpu, self._stream)
+                self._scope.__enter__()
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
@@ -107,7 +115,7 @@ class Operation:
         if len(info.shape) < min_rank:
             raise ValueError(f"{self.name}: {name} must have {min_rank} or more axes, got shape {info.shape}")
         working = info.array if _is_plain(info) or (usable and usable(info)) else self.copy_of(info.array)
-        self._read.append(_Operand(name, value, info, working))
+        self._read.append(_Operand(name, value, info, working, _span(info)))
         return working
 
     def output(
@@ -130,15 +138,16 @@ class Operation:
         info = self.inspect(name, value, (np.dtype(dtype),), shape)
         if not info.writable or (not info.array.flags.c_contiguous and aliasing.overlaps_itself(info)):
             raise ValueError(f"{self.name}: {name} must be writable, got a read-only or broadcast array")
+        span = _span(info)
         for other in self._written:
-            if aliasing.share_memory(info, other.info) is not False:
+            if other.overlaps(info, span):
                 raise ValueError(f"{self.name}: {name} and {other.name} are both written, so they must not overlap")
         direct = _is_plain(info) or (usable is not None and usable(info))
         for other in self._read:
-            if direct and other.working is other.info.array and aliasing.share_memory(info, other.info) is not False:
+            if direct and other.working is other.info.array and other.overlaps(info, span):
                 direct = info[1:5] == other.info[1:5] and any(other.working is each for each in may_be)
         working = info.array if direct else self.copy_of(info.array) if keep else self.empty(shape, dtype)
-        self._written.append(_Operand(name, value, info, working))
+        self._written.append(_Operand(name, value, info, working, span))
         return working
 
     def in_place(self, name: str, value: Any, dtypes: Sequence[Any] = FLOATS, shape: Any = None) -> Any:
@@ -177,16 +186,16 @@ class Operation:
     def error_flag(self, message: str, check: bool) -> Any:
         """An int32 [1] array that the kernel sets to 1 on bad data. The call, or `tensor.check`, then raises."""
         message = f"{self.name}: {message}"
-        # Made in any case, as that cannot be done once another library has begun to record a graph.
-        lasting = _data_errors.lasting_flag(self.name, message, self.gpu)
         if not check or graph.is_capturing() or self._is_in_foreign_graph():
-            return lasting
+            return _data_errors.lasting_flag(message, self.gpu)
+        # They cannot be allocated once another library has begun to record a graph, so its warm-up must do it.
+        _data_errors.lasting_flags(self.gpu)
         self._awaited = _data_errors.cleared(1, self.gpu), message
         return self._awaited[0]
 
     def on_cpu(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Run a CPU kernel. It sees 16-bit float arrays as float32 copies, which for outputs are rounded back."""
-        run_on_host(lambda: _call_widened(function, arguments, self._writable()))
+        run_on_host(lambda: call_widened(function, arguments, self._writable()))
 
     def in_pieces(
         self,
@@ -202,7 +211,7 @@ class Operation:
 
         def call(piece: slice) -> Any:
             parts = [None if each is None else each[piece] for each in split]
-            return _call_widened(function, (*parts, *shared), self._writable())
+            return call_widened(function, (*parts, *shared), self._writable())
 
         def run() -> None:
             results = _pieces.each(call, split[0].shape)
@@ -226,7 +235,9 @@ class Operation:
 
     def _deliver(self) -> None:
         if self._made and self._is_in_foreign_graph():
-            _used_by_foreign_graphs.extend(self._made)
+            # Memory from that library's own allocator is its own to look after.
+            borrowed = streams.cupy().cuda.UnownedMemory
+            _used_by_foreign_graphs.extend(each for each in self._made if not isinstance(each.data.mem, borrowed))
         for each in self._written:
             if each.working is not each.info.array:
                 copy(each.working, each.info.array)
@@ -235,7 +246,7 @@ class Operation:
 
 def as_rows(array: Any) -> Any:
     """[..., D] as [rows, D]. The array must not be empty."""
-    return array.reshape(-1, array.shape[-1])
+    return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
 
 
 def run_on_host(action: Callable[[], Any]) -> None:
@@ -259,29 +270,26 @@ def copy(source: Any, target: Any) -> None:
     elif source.size:
         if source.flags.c_contiguous and target.flags.c_contiguous:
             source, target = source.reshape(-1), target.reshape(-1)
-        bits = f"u{source.dtype.itemsize}"
-        _copy_strided.launch_async(source.view(bits), target.view(bits), over=source.size)
+        bits = f"u{_widest_unit(source, target)}"
+        source, target = source.view(bits), target.view(bits)
+        _copy_strided.launch_async(source, target, over=source.size)
+
+
+def _widest_unit(*views: Any) -> int:
+    """The most bytes that a thread can copy at once."""
+    itemsize = int(views[0].itemsize)
+    if any(each.strides[-1] != itemsize for each in views):
+        return itemsize
+    offsets = [offset for each in views for offset in (each.data.ptr, *each.strides[:-1], each.shape[-1] * itemsize)]
+    return _WORD_BYTES if all(offset % _WORD_BYTES == 0 for offset in offsets) else itemsize
+
+
+def _span(info: ArrayInfo) -> tuple[int, int]:
+    return (info.pointer, info.pointer + info.array.nbytes) if info.array.flags.c_contiguous else info.span
 
 
 def _is_plain(info: ArrayInfo) -> bool:
+    if info.pointer % ALIGNMENT == 0:
+        return bool(info.array.flags.c_contiguous)
     alignment = info.dtype.itemsize if info.device is None else min(ALIGNMENT, info.array.nbytes or 1)
     return bool(info.array.flags.c_contiguous) and info.pointer % (1 << (alignment.bit_length() - 1)) == 0
-
-
-def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Any:
-    widened: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
-
-    def widen(value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.dtype not in HALVES:
-            return value
-        # An input that is also the output must stay one array.
-        key = value.ctypes.data, value.shape, value.strides
-        if key not in widened:
-            widened[key] = value, value.astype(F32)
-        return widened[key][1]
-
-    result = function(*map(widen, arguments))
-    for narrow, wide in widened.values():
-        if any(np.may_share_memory(narrow, each) for each in written):
-            np.copyto(narrow, wide, casting="unsafe")
-    return result

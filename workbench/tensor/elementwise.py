@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from workbench.launch import Kernel, kernel
+from workbench.launch.arrays import ArrayInfo
 from workbench.tensor import _flat, _scalars
-from workbench.tensor._operation import Operation
+from workbench.tensor._operation import ALIGNMENT, Operation, as_rows
 from workbench_kernels.tensor import elementwise as kernels
 
 _PACKS_OF_ONE_INPUT = 2
@@ -59,8 +60,20 @@ def _of_pair(name: str, on_gpu: Kernel, on_cpu: Any, a: Any, b: Any, out: Any, s
         return op.result(y)
 
 
+def rows_of_packs(info: ArrayInfo) -> bool:
+    """Whether this is a slice of the last axis, such as half of a packed projection, that a GPU can read uncopied."""
+    shape, strides, itemsize = info.shape, info.strides, info.dtype.itemsize
+    if info.device is None or len(shape) < 2 or strides[-1] != itemsize:
+        return False
+    evenly_spaced = all(strides[i] == strides[i + 1] * shape[i + 1] for i in range(len(shape) - 2))
+    return evenly_spaced and all(each % ALIGNMENT == 0 for each in (info.pointer, strides[-2], shape[-1] * itemsize))
+
+
 def queue_elementwise(formula: Kernel, inputs: Sequence[Any], outputs: Sequence[Any], scalar: float = 1.0) -> None:
-    """For contiguous arrays of one size."""
+    """For arrays of one shape that are contiguous or have `rows_of_packs`."""
+    if not all(each.flags.c_contiguous for each in inputs):
+        queue_packs(formula, [*map(as_rows, inputs)], [*map(as_rows, outputs)], _flat.vector_length(*inputs), scalar)
+        return
     for arrays, vector, _ in _flat.whole_and_rest(*inputs, *outputs):
         queue_packs(formula, arrays[: len(inputs)], arrays[len(inputs) :], vector, scalar)
 

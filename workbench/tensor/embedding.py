@@ -16,7 +16,7 @@ _MAX_VOCABULARY = 2**31 - 1
 # Merging costs the square of the number of tiles, so more positions than this are taken in several rounds.
 _SORTED_AT_ONCE = 128 * TILE
 _gather = kernel(kernels.gather, max_threads=_flat.THREADS)
-_sort_tiles = kernel(kernels.sort_tiles, max_threads=TILE)
+_sort_tiles = kernel(kernels.sort_tiles, max_threads=_flat.THREADS)
 _merge_tiles = kernel(kernels.merge_tiles, max_threads=WARP * WARP)
 _add_continuations = kernel(kernels.add_continuations, max_threads=_flat.THREADS)
 _add_runs = kernel(kernels.add_runs, max_threads=_flat.THREADS)
@@ -80,7 +80,8 @@ def _stray_flag(op: Operation, vocabulary: int, check: bool) -> Any:
 
 def _sorted_keys(op: Operation, ids: Any, vocabulary: int, flag: Any) -> Any:
     tiles, keys = op.empty(ids.shape, np.int64), op.empty(ids.shape, np.int64)
-    _sort_tiles.launch_async(ids, vocabulary, tiles, flag, grid=-(-ids.size // TILE), block=TILE)
+    warp_an_id: dict[str, Any] = {"grid": -(-ids.size * WARP // _flat.THREADS), "block": (WARP, _flat.THREADS // WARP)}
+    _sort_tiles.launch_async(ids, vocabulary, tiles, flag, **warp_an_id)
     _merge_tiles.launch_async(tiles, keys, grid=-(-ids.size // WARP), block=(WARP, WARP))
     return keys
 

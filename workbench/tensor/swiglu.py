@@ -5,7 +5,7 @@ from typing import Any
 from workbench.launch import kernel
 from workbench.tensor import _flat
 from workbench.tensor._operation import Operation, as_rows
-from workbench.tensor.elementwise import queue_elementwise, queue_packs
+from workbench.tensor.elementwise import queue_elementwise, queue_packs, rows_of_packs
 from workbench_kernels.tensor import swiglu as kernels
 
 _forward = kernel(kernels.swiglu, max_threads=_flat.THREADS)
@@ -40,8 +40,8 @@ def silu_backward(dy: Any, x: Any, *, out: Any = None, stream: Any = None) -> An
 def swiglu(x: Any, u: Any, *, out: Any = None, stream: Any = None) -> Any:
     """silu(x) * u, rounded once. `out` may be x or u."""
     with Operation("swiglu", x, stream) as op:
-        x = op.input("x", x)
-        u = op.input("u", u, (x.dtype,), x.shape)
+        x = op.input("x", x, usable=rows_of_packs)
+        u = op.input("u", u, (x.dtype,), x.shape, usable=rows_of_packs)
         y = op.output("out", out, x.shape, x.dtype, may_be=[x, u])
         if op.on_gpu:
             queue_elementwise(_forward, [x, u], [y])
@@ -53,8 +53,9 @@ def swiglu(x: Any, u: Any, *, out: Any = None, stream: Any = None) -> Any:
 def swiglu_backward(dy: Any, x: Any, u: Any, *, out: Any = None, stream: Any = None) -> tuple[Any, Any]:
     """The gradients (dx, du). `out` is such a pair, and each may be one of the inputs."""
     with Operation("swiglu_backward", x, stream) as op:
-        x = op.input("x", x)
-        dy, u = op.input("dy", dy, (x.dtype,), x.shape), op.input("u", u, (x.dtype,), x.shape)
+        x = op.input("x", x, usable=rows_of_packs)
+        u = op.input("u", u, (x.dtype,), x.shape, usable=rows_of_packs)
+        dy = op.input("dy", dy, (x.dtype,), x.shape)
         dx, du = op.outputs(out, "dx", "du")
         dx = op.output("dx", dx, x.shape, x.dtype, may_be=[dy, x, u])
         du = op.output("du", du, x.shape, x.dtype, may_be=[dy, x, u])

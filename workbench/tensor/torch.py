@@ -114,13 +114,18 @@ def _checked(**tensors: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _as_arrays(*tensors: Any) -> Iterator[list[Any]]:
-    """Views of the tensors, with PyTorch's current stream made ours."""
+    """Views of the tensors, with PyTorch's current stream and its allocator made ours."""
     if not tensors[0].is_cuda:
         yield [each.detach() for each in tensors]
         return
     index = device.gpu(tensors[0].device.index).index
     cuda = streams.cupy().cuda
-    with cuda.Device(index), streams.as_stream(_torch.cuda.current_stream(index)):
+
+    def allocate(size: int) -> Any:
+        owner = _torch.empty(size, dtype=_torch.uint8, device=tensors[0].device)
+        return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, owner, index), 0)
+
+    with cuda.Device(index), streams.as_stream(_torch.cuda.current_stream(index)), cuda.using_allocator(allocate):
         yield [_borrowed(each) if each.is_cuda else each.detach() for each in tensors]
 
 

@@ -8,7 +8,6 @@ from numba.extending import register_jitable
 
 # Sums may be reordered, which SIMD needs, but NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract"}
-cpu_kernel = njit(cache=True, nogil=True, parallel=True, fastmath=REORDER, error_model="numpy")
 # Loops over one piece of an array, which the caller runs on many threads. Only a `cpu_sum` may reorder its arithmetic.
 cpu_loop = njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
 cpu_sum = njit(cache=True, nogil=True, fastmath=REORDER, error_model="numpy")

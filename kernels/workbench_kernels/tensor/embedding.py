@@ -13,7 +13,7 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Const, In, InOut, Out
-from workbench_kernels.reductions import WARP
+from workbench_kernels.reductions import WARP, warp_sum
 from workbench_kernels.tensor.cpu_math import cpu_loop
 
 T = TypeVar("T")
@@ -44,24 +44,27 @@ def gather(table: In[T], ids: In[Id], y: Out[T], flag: Out[np.int32], vector: Co
             ptx.store_floats(y, row * width + column + i, (np.float32(0),))
 
 
+def _clamped(token: Any, vocabulary: Any) -> Any:
+    """An id outside the table becomes `vocabulary`, which sorts last."""
+    return np.uint32(min(np.uint64(np.int64(token)), np.uint64(vocabulary)))
+
+
 def sort_tiles(ids: In[Id], vocabulary: int, tiles: Out[np.int64], flag: Out[np.int32]) -> None:
-    """A block takes TILE ids. One outside the table sets `flag`, and becomes `vocabulary`, which sorts last."""
-    shared_ids = cuda.shared.array(TILE, np.uint32, alignment=16)
-    thread, start = cuda.threadIdx.x, cuda.blockIdx.x * TILE
-    mine = np.uint32(vocabulary)
-    if start + thread < ids.size:
-        if 0 <= ids[start + thread] < vocabulary:
-            mine = np.uint32(ids[start + thread])
-        else:
+    """A warp places one id, by counting those of its tile that go before it. One outside the table sets `flag`."""
+    lane, position = cuda.threadIdx.x, cuda.blockIdx.x * cuda.blockDim.y + cuda.threadIdx.y
+    if position >= ids.size:
+        return
+    start, mine, before = position & -TILE, _clamped(ids[position], vocabulary), np.float32(0)
+    for step in ptx.unrolled(TILE // WARP):
+        other = np.uint32(start + step * WARP + lane)
+        theirs = _clamped(ids[min(other, np.uint32(ids.size - 1))], vocabulary)
+        goes_before = (theirs < mine) | ((theirs == mine) & (other < np.uint32(position)))
+        before += np.float32(1) if goes_before & (other < np.uint32(ids.size)) else np.float32(0)
+    rank = np.int32(warp_sum(before))
+    if lane == 0:
+        tiles[start + rank] = np.int64(mine) << 32 | position
+        if mine == vocabulary:
             flag[0] = 1
-    shared_ids[thread] = mine
-    cuda.syncthreads()
-    rank = np.uint32(0)
-    for other in range(TILE):
-        # Equal ids keep their order.
-        rank = np.uint32(rank + (shared_ids[other] < np.uint32(mine + (other < thread))))
-    if start + thread < ids.size:
-        tiles[start + rank] = np.int64(mine) << 32 | start + thread
 
 
 def _first_at_least(keys: Any, low: Any, high: Any, key: Any) -> Any:

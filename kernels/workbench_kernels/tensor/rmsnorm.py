@@ -107,7 +107,11 @@ def rmsnorm_backward(
         rows.fetch(x, x_stash, row, _ZERO)
         if residual is not None:
             rows.fetch(residual, residual_stash, row, _ZERO)
+        if PREFETCH == 1:
+            _prefetch(dy, x, residual, row, dw_parts.shape[0] * cuda.blockDim.y)
         rows.await_stash()
+        if PREFETCH == 2:
+            _prefetch(dy, x, residual, row, dw_parts.shape[0] * cuda.blockDim.y)
         squares, products = _ZERO, _ZERO
         for turn in ptx.rolled(row.turns):
             place = rows.place_of(x, turn)
@@ -136,6 +140,16 @@ def rmsnorm_backward(
         group += dw_parts.shape[0]
     cuda.syncthreads()
     _add_teams(dw, vector, team, dw_parts)
+
+
+PREFETCH = 0
+
+
+def _prefetch(dy: Any, x: Any, residual: Any, row: Any, ahead: Any) -> None:
+    rows.prefetch(dy, row, ahead)
+    rows.prefetch(x, row, ahead)
+    if residual is not None:
+        rows.prefetch(residual, row, ahead)
 
 
 def _add_teams(dw: Any, vector: Any, team: Any, dw_parts: Any) -> None:

@@ -17,6 +17,7 @@ from workbench_kernels import ptx
 from workbench_kernels.params import Const
 
 _start_copy = ptx.instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "u32 u64", memory=True)
+_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
 await_stash = ptx.instruction("cp.async.wait_all;", memory=True)
 
 
@@ -94,13 +95,25 @@ def _load_singly(array: Any, start: Any, like: Any, row: Any, place: Any, fill: 
 
 def fetch(array: Any, stash: Any, row: Any, fill: Any) -> None:
     """Start to copy this thread's packs, with `fill` for what lies outside the row. Follow with `await_stash`."""
-    if row.held:
+    if not row.held:
+        return
+    for turn in ptx.rolled(row.turns):
+        place = place_of(array, turn)
+        if _is_whole(array, row, place):
+            _start_copy(ptx.shared_address(stash, slot_of(row, place)), ptx.address(array, row.start + place))
+    # A ragged end makes its thread wait for memory, so it comes after the copies have started.
+    if (row.lead | row.end) & (ptx.vector_length(array) - 1):
         for turn in ptx.rolled(row.turns):
             place = place_of(array, turn)
-            if _is_whole(array, row, place):
-                _start_copy(ptx.shared_address(stash, slot_of(row, place)), ptx.address(array, row.start + place))
-            else:
+            if not _is_whole(array, row, place):
                 ptx.store_floats(stash, slot_of(row, place), _load_singly(array, row.start, array, row, place, fill))
+
+
+def prefetch(array: Any, row: Any, ahead: Any) -> None:
+    """Have the L2 cache load this thread's packs of a row further on, if the array has it."""
+    if row.number + ahead < array.shape[0]:
+        for turn in ptx.rolled(row.turns):
+            _prefetch(ptx.address(array, row.start + ahead * array.shape[1] + place_of(array, turn)))
 
 
 def read(array: Any, stash: Any, row: Any, place: Any, fill: Any) -> Any:

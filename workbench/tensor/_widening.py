@@ -1,0 +1,50 @@
+"""On the CPU, kernels work on float32 copies of 16-bit arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench_kernels.tensor import conversion
+
+_LOOPS = {
+    np.dtype(np.float16): (conversion.widen_float16, conversion.round_to_float16),
+    np.dtype(ml_dtypes.bfloat16): (conversion.widen_bfloat16, conversion.round_to_bfloat16),
+}
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """A float32 array as it is, or a float32 copy of a 16-bit one."""
+    if array.dtype not in _LOOPS or not array.flags.forc:
+        return array.astype(np.float32, copy=False)
+    wide = np.empty_like(array, np.float32)
+    _LOOPS[array.dtype][0](array.ravel("K").view(np.uint16), wide.ravel("K"))
+    return wide
+
+
+def round_into(narrow: np.ndarray, wide: np.ndarray) -> None:
+    if narrow.flags.c_contiguous and wide.flags.c_contiguous:
+        _LOOPS[narrow.dtype][1](wide.ravel(), narrow.ravel().view(np.uint16))
+    else:
+        np.copyto(narrow, wide, casting="unsafe")
+
+
+def call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Any:
+    """Copies of arguments that lie in the `written` arrays are rounded back afterwards."""
+    copies: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
+
+    def widen(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype not in _LOOPS:
+            return value
+        # An input that is also the output must stay one array.
+        key = value.ctypes.data, value.shape, value.strides
+        if key not in copies:
+            copies[key] = value, widened(value)
+        return copies[key][1]
+
+    result = function(*map(widen, arguments))
+    for narrow, wide in copies.values():
+        if any(np.may_share_memory(narrow, each) for each in written):
+            round_into(narrow, wide)
+    return result
