@@ -179,5 +179,39 @@ def test_a_run_inside_an_operator():
 @in_child
 def test_a_node_in_a_subgraph():
     graph = """(float[N] x, bool c) => (float[N] y) { y = If<
-        then_branch = a () => (float[N] p) { p = test.Op(x) }, else_branch = b () => (float[N] q) { q = Neg(x) }>(c) }"""
+        then_branch = a () => (float[N] p) { p = test.Op(x) },
+        else_branch = b () => (float[N] q) { q = Neg(x) }>(c) }"""
     np.testing.assert_array_equal(run(session(computing(double), graph), c=np.array(True)), 2 * X)
+
+
+@pytest.mark.parametrize("node", ["c = test.Op(k)", "c = test.Op()"])
+@in_child
+def test_a_node_that_the_runtime_may_fold_into_a_constant(node):
+    def compute(context):
+        context.logger.verbose("folding")
+        spare, y = context.scratch(6, F32), context.output(0, 6)
+        spare[...] = X
+        context.par_for(6, lambda index: y.put(index, spare[index]))
+
+    graph = f"(float[6] x) => (float[6] y) <float[1] k = {{1.0}}> {{ {node} y = Add(x, c) }}"
+    assert_doubles(session(computing(compute, [optional(F32)]), graph))
+
+
+@in_child
+def test_variadic_outputs_take_the_type_of_the_input():
+    def split(context):
+        for index in range(context.output_count):
+            context.output(index, ())[...] = context.input(0)[index]
+
+    graph = "(double[N] x) => (double y) { a, b, c = test.Op(x) y = Add(b, c) }"
+    assert run(session(computing(split, ["any"], [variadic("any")]), graph), X.astype(float)) == 3
+
+
+@in_child
+def test_a_bound_output_of_another_shape_is_an_error():
+    loaded, y = session(computing(double)), np.empty(3, F32)
+    binding = loaded.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y", "cpu", 0, F32, y.shape, y.ctypes.data)
+    with pytest.raises(RuntimeError, match=r"(?i)shape"):
+        loaded.run_with_iobinding(binding)

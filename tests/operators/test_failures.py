@@ -10,6 +10,7 @@ import pytest
 from tests.operators.support import (
     BETWEEN_BUILT_INS,
     F32,
+    RELEASE,
     X,
     assert_doubles,
     computing,
@@ -240,6 +241,7 @@ def test_100_000_runs_do_not_grow_memory():
     assert growth_a_call(lambda: run(loaded), 100_000) < 4
 
 
+@pytest.mark.skipif(RELEASE < (1, 30), reason="1.20 keeps about 300 bytes of each failure that it is handed")
 @in_child
 def test_failed_runs_do_not_grow_memory():
     """With the runtime's telemetry on they do, for built-in nodes too: it queues an event for each failure."""

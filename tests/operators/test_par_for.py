@@ -101,6 +101,8 @@ def test_bad_arguments_are_named():
             ((1.5, print), TypeError, "total"),
             ((1, print, -1), ValueError, "batches"),
             ((1, None), TypeError, "body"),
+            ((1, numba.njit(parallel=True)(lambda index: None)), TypeError, "parallel=True"),
+            ((1, numba.jit(forceobj=True)(lambda index: None)), TypeError, "forceobj=True"),
         ]:
             with pytest.raises(error, match=message):
                 context.par_for(*arguments)

@@ -36,6 +36,11 @@ def run(context: int, total: int, batches: int, body: Any, arguments: tuple[Any,
             raise TypeError("arguments of a cfunc body must be at most one NumPy array, which it gets a pointer to")
         address = np.uintp(arguments[0].ctypes.data if arguments else 0)
         return int(_run(_parallel_for(), context, total, batches, _with_index_first(body), (address,)))
+    # One of Numba's thread pools aborts the process when two threads enter it, and object mode needs the GIL.
+    if option := next(filter(body.targetoptions.get, ("parallel", "forceobj")), None):
+        raise TypeError(
+            f"body cannot be compiled with {option}=True: use a plain @njit, and par_for brings the threads"
+        )
     return int(_run(_parallel_for(), context, total, batches, body, arguments))
 
 

@@ -42,10 +42,10 @@ class GpuRuns:
 
     def run(self, compute: Callable[[Context], None], context: Context) -> None:
         address = fetch(c_void_p, api.KernelContext_GetGPUComputeStream, context._handle)
-        with streams.using(self._device, _wrap(address or 0, self._device)) as stream:
-            context._stream = stream
-            # While the runtime records a CUDA graph, nothing may wait for the GPU or ask after it.
-            is_recorded = streams.is_capturing(stream)
+        context._stream = stream = _wrap(address or 0, self._device)
+        # While the runtime records a CUDA graph, nothing may wait for the GPU or ask after it.
+        is_recorded = streams.is_capturing(stream)
+        with streams.using(self._device, None if is_recorded else stream), stream:
             if not is_recorded:
                 self._judge_earlier_runs()
             try:

@@ -1,9 +1,7 @@
 """The life of one node in one session: its creation, and each of its runs. The native fronts call into here."""
 
-import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from workbench.operators import _failures, _loans
 from workbench.operators.context import Context

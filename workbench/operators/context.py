@@ -129,9 +129,13 @@ class Context:
         if self._stream is None:
             raise RuntimeError(f"resource {resource!r} needs the CUDA provider, and this node is on the CPU provider")
         try:
-            return fetch(c_void_p, api.KernelContext_GetResource, handle, version, number) or 0
+            found = fetch(c_void_p, api.KernelContext_GetResource, handle, version, number)
         except ApiError as error:
             raise ValueError(f"the provider has no resource {resource!r} of version {version}: {error}") from None
+        # Null is how the runtime answers an unknown id, but it is also the default stream.
+        if found is None and number != _CUDA_RESOURCES["stream"]:
+            raise ValueError(f"the provider has no resource {resource!r}")
+        return found or 0
 
     def _open(self) -> c_void_p:
         if self._handle is None:
