@@ -21,6 +21,10 @@ def test_small_workloads_match_their_checksums(workload, device):
         bench.check(workload, spikes.step + 1, spikes.neuron)
 
 
+def test_every_neuron_is_a_target_whatever_the_size():
+    assert np.array_equal(np.unique(balanced.synapses(150, 100)["targets"]), np.arange(150))
+
+
 def test_experiment_reports_what_one_long_recording_gives(device):
     rows = list(balanced_network.spiking(neurons=200, duration_s=1.5, device=device))
     recording = spiking.Simulator(balanced.network(200, 4, 150, balanced.synapses(200, 100)), "cpu").run(1500)

@@ -137,7 +137,7 @@ def test_what_knp_passes_over_in_silence_is_warned_of(saved):
 
 
 def test_a_wrong_folder_or_a_cut_file(saved):
-    with pytest.raises(FileNotFoundError, match="config.json"):
+    with pytest.raises(FileNotFoundError, match="holds config"):
         spiking.load(saved / "network")
     path = saved / "network" / "projections.h5"
     path.write_bytes(path.read_bytes()[:3000])
@@ -185,6 +185,7 @@ def test_the_other_forms_that_knp_reads(tmp_path):
     "data",
     [
         b"0,3\n2,1\n2,1\n1500,0",
+        b"sep=;\nSpikes of 3 May;\n\n0;3\n2;1\n2;1\n1500;0",
         b'\xef\xbb\xbf"Step";"Line"\r\n0;3\r\n;\r\n2;1\r\n2,0;1,0\r\n1 500;0\r\n\r\n',
         "Input by step and neuron\n\nNeuron ID\tTime step\n3\t0\n1\t2\n1\t2\n0\t1.5E+03\n".encode("utf-16"),
         b'sep=,\n,step,neuron,note\n0,0,3,\n1,2.0,1,"a, b"\n2, 2 ,1,\n3,1500,0,\n',
@@ -202,6 +203,7 @@ def test_tables_as_people_save_them(data, tmp_path):
         ("step;line\n1,500;0\n", "line 2: .*thousands or decimals"),
         ("step,line\n0,1\n2.5,0\n", "line 3: .*'2.5'"),
         ("step,line\n-1,0\n", "line 2"),
+        ("step,line\n#N/A,0\n", "line 2: .*#N/A"),
         ("step,line\n1,\n", "line 2"),
         ("step,line\n1,500,0\n", "line 2 .*2 columns"),
         ("step,line,neuron\n1,2,3\n", "'line' and 'neuron'"),

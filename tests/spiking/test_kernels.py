@@ -29,7 +29,7 @@ def tables(sim, offset, word):
 
 
 def test_tiled_kernel(sim, compiles_cleanly):
-    compiles_cleanly(gpu.advance_tiled, *tables(sim, *NARROW), 0, 1024, gpu._SPIKES_AT_ONCE)
+    compiles_cleanly(gpu.advance_tiled, *tables(sim, *NARROW), 0, 1024)
 
 
 @pytest.mark.parametrize("guarded", [False, True])

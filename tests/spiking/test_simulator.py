@@ -142,7 +142,7 @@ def test_cupy_arrays_are_checked_and_copied(dtype):
     indices = cupy.asarray(np.array([0, 1, 2, 3], dtype))
     net.connect("p", "p", sources=indices[:3], targets=indices[2::-1], weights=indices[1:], delays=indices[2])
     assert (net.projections[0].targets.tolist(), net.projections[0].delays.tolist()) == ([2, 1, 0], [2, 2, 2])
-    with pytest.raises(ValueError, match="got 3.* at index 3"):
+    with pytest.raises(ValueError, match=r"got 3.* at index 3"):
         net.connect("p", "p", sources=indices, targets=0)
 
 

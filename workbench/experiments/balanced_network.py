@@ -71,6 +71,9 @@ def spiking(
         if not low <= value <= high:
             raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value:,}")
     fan_out, threshold = wiring = _LARGE_WIRING if size >= _LARGE else _SMALL_WIRING
+    for place, bytes_a_synapse in {resolve("cpu"): 16, chosen: 20 if chosen.is_gpu else 32}.items():
+        if (needed := size * fan_out * bytes_a_synapse) > place.memory_bytes > 0:
+            raise ValueError(f"neurons={size:,} needs {needed / 2**30:.0f} GiB while building, more than {place} has")
     lab.status(f"building {size * fan_out:,} synapses")
     columns = _balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, device=chosen)
     sim = Simulator(_balanced.network(size, round(drive * _DRIVE_UNIT[wiring]), threshold, columns), chosen)

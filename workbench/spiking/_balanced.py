@@ -29,7 +29,7 @@ def synapses(
     """The arguments of `connect`, as arrays on the device."""
     chosen, count, magnitudes = resolve(device), neurons * fan_out, np.arange(1, balanced.MAGNITUDES + 1)
     weights = np.array([magnitudes, -np.rint(inhibition * magnitudes)], np.int32)
-    numbers = fan_out, neurons // fan_out, excitatory_count(neurons), (1 + seed * 0x9E3779B9) % 2**32
+    numbers = neurons, fan_out, excitatory_count(neurons), (1 + seed * 0x9E3779B9) % 2**32
     wiring = balanced.Wiring._make([*map(np.uint32, numbers), weights])
     if chosen.is_gpu:
         columns = balanced.Columns._make(memory.empty(count, dtype, chosen.index) for dtype in _COLUMN_TYPES)

@@ -36,6 +36,10 @@ class Circuit:
             self.longest_delay = max(self.longest_delay, each._longest_delay)
             self.largest_weight = max(self.largest_weight, each._largest_weight)
         self.lines, self.sources = _numbered(used, self.neurons)
+        senders = [
+            (self.populations | self.lines)[pre] for pre in {each.pre for each in network.projections if len(each)}
+        ]
+        self.mean_fan_out = self.synapses / max(1, sum(span.stop - span.start for span in senders))
         limits.whole_number("the number of neurons and input lines", self.sources, 0, limits.MAX_INDEX)
 
     def span(self, population: str) -> slice:
@@ -47,7 +51,7 @@ class Circuit:
 
     def parameter(self, name: str) -> np.ndarray:
         """A new array with every neuron's value."""
-        values = np.full(self.neurons, name == "threshold", limits.NEURON_RANGES[name].dtype)
+        values: np.ndarray = np.full(self.neurons, name == "threshold", limits.NEURON_RANGES[name].dtype)
         for population, span in self.populations.items():
             values[span] = self.network.populations[population].parameters[name]
         return values

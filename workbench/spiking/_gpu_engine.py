@@ -1,5 +1,6 @@
 """Running a network on a GPU, with one launch for each stretch of steps."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,6 @@ _RASTER_BYTES = 64 << 20
 _LISTED_SPIKES = 1 << 23  # turned from bits into numbers at a time
 _SUMMING_WARPS = 8192
 _LARGE_SYNAPSES = 1 << 26  # from here on, the buffers used in building are worth giving back to the driver
-_SPIKES_AT_ONCE = 4
 
 
 class GpuEngine(Engine):
@@ -75,7 +75,7 @@ class GpuEngine(Engine):
 
     def _launch_tiled(self, tables: tuple[Any, ...]) -> None:
         layout = self.plan.layout
-        arguments = *tables, self._lane_bits(tiled.QUAD), self.plan.ring_cells, _SPIKES_AT_ONCE
+        arguments = *tables, self._lane_bits(tiled.QUAD), self.plan.ring_cells
         self._launch(advance_tiled, arguments, False, int(layout.tiles), self._threads(int(layout.tile_size)))
 
     def _launch_scattered(self, tables: tuple[Any, ...], guarded: bool) -> None:
@@ -101,9 +101,10 @@ class GpuEngine(Engine):
         return min(MAX_THREADS, -(-neurons // (2 * WARP)) * 2 * WARP)
 
     def _lane_bits(self, synapses_a_lane: int) -> int:
-        """Enough lanes to take an average segment in one go."""
-        lanes = -(-self.circuit.synapses // (self.plan.segments(self.circuit) * synapses_a_lane))
-        return max(0, min(lanes, WARP) - 1).bit_length()
+        """Enough lanes to take an average segment in one go, wherever it begins in the first lane's load."""
+        layout = self.plan.layout
+        reach = self.circuit.mean_fan_out / (int(layout.groups) * int(layout.tiles)) + synapses_a_lane - 1
+        return max(0, min(math.ceil(reach / synapses_a_lane), WARP) - 1).bit_length()
 
     def _list_spikes(self, bits: Any, lengths: np.ndarray) -> np.ndarray:
         ends = lengths.cumsum(dtype=np.int64)

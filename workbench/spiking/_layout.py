@@ -14,7 +14,7 @@ _PARALLEL_WORK = 100_000
 _CPU_RING_CELLS = 1 << 18  # 1 MiB, a core's L2 cache
 _GPU_RING_CELLS = 1 << 21  # 8 MiB, well inside a GPU's L2 cache
 _STATIC_SHARED_BYTES = 1024
-_SMALLEST_TILE = 256
+_SMALLEST_TILE = 512
 # The index of segments may be this long whatever the network; past that it must stay under 2 bytes a synapse.
 _FREE_SEGMENTS = 1 << 24
 _SEGMENTS_PER_SYNAPSE = 0.45

@@ -18,6 +18,7 @@ _COLUMNS = {
     "step": re.compile(r"(time)?steps?(id|index|no|number)?|timestamps?"),
     "neuron": re.compile(r"(input|(input)?line|neuron|node|channel)s?(ids?|index|no|number)?"),
 }
+_COMMENT = re.compile(r"#+\s|#$")  # not a spreadsheet's #N/A or ####
 _NUMBER = re.compile(r"\+?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s'’_]\d{3})+([.,]0*)?|[1-9]\d{0,2}(,\d{3}){2,}|[1-9]\d{0,2}(\.\d{3}){2,}")
 _GROUPED_WITH_DECIMALS = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.0+|(\.\d{3})+,0+)")
@@ -29,14 +30,14 @@ def from_table(text: str, *, needs_header: bool) -> np.ndarray:
     lines = text.split("\n")
     if header := _find_header(lines):
         skipped, separator, columns = header
-        names = list(_cells(lines[skipped - 1 : skipped], separator))[0][1]
+        names = next(_cells([lines[skipped - 1].lstrip("#")], separator))[1]
     elif needs_header:
         raise ValueError(
             'it has no header with "step" and "neuron", so it may be a table (format="csv") or '
             'KNP\'s one line of indices a step (format="text"); say which'
         )
     else:
-        skipped, separator, columns, names = 0, *_find_bare_columns(lines), []
+        skipped, separator, columns, names = *_find_bare_columns(lines), []
     values = array.array("q")
     for number, cells in _cells(lines[skipped:], separator, skipped):
         if cells == names:
@@ -66,7 +67,7 @@ def _cells(lines: list[str], separator: str, skipped: int = 0) -> Iterator[tuple
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#") and cells != ["\x1a"]:
+            if any(cells) and not _COMMENT.match(cells[0]) and cells != ["\x1a"]:
                 yield skipped + reader.line_num, cells
     except csv.Error as error:
         raise ValueError(f"line {skipped + reader.line_num}: {error}") from None
@@ -86,17 +87,19 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[int]] | None:
                 if twice := [name for name, places in found.items() if len(places) > 1]:
                     both = " and ".join(repr(cells[i]) for i in found[twice[0]])
                     raise ValueError(f"line {number}: {both} could each be the {twice[0]}; rename or remove one")
-                lines[number - 1] = line.lstrip("#")
                 return number, separator, [places[0] for places in found.values() if places]
     return None
 
 
-def _find_bare_columns(lines: list[str]) -> tuple[str, list[int]]:
+def _find_bare_columns(lines: list[str]) -> tuple[int, str, list[int]]:
+    """As `_find_header`. A title is one cell; more may be a header that was not understood, and are not skipped."""
     for separator in _SEPARATORS:
-        for _, cells in itertools.islice(_cells(lines[:_HEADER_LINES], separator), 1):
+        for number, cells in _cells(lines[:_HEADER_LINES], separator):
             columns = [i for i, cell in enumerate(cells) if cell]
-            if len(columns) in (2, 3) and all(_NUMBER.fullmatch(cells[i]) for i in columns):
-                return separator, columns
+            if len(columns) in (2, 3) and any(_NUMBER.fullmatch(cells[i]) for i in columns):
+                return number - 1, separator, columns
+            if len(columns) > 1 or not cells[columns[0]][0].isalpha():
+                break
     first = next((line for line in lines if line.strip()), "")
     raise ValueError(
         'a table of spikes has a header with "step" and "neuron" (or "line"), or only two or three columns of numbers; '

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from workbench.spiking import _limits as limits
-from workbench.spiking.rules import random_generator
 
 _BLOCK = 1 << 22  # line-steps decided at a time
 
@@ -17,14 +16,11 @@ def poisson_spikes(rates: Any, steps: int, *, seed: int = 0, first_step: int = 0
     Rates of [line] give rows of [step, line], and rates of [trial, line] give rows of [trial, step, line]. With one
     seed, the spikes of a step are the same however a run is cut up by `first_step`.
     """
-    random = random_generator(seed)
-    origin = random.bit_generator.state
+    seed = limits.whole_number("seed", seed, 0, 2**64 - 1)
 
     def decide(rates: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        generator = np.random.PCG64()
-        generator.state = origin
-        generator.advance(int(steps[0]) * rates.size)
-        return np.random.Generator(generator).random((steps.size, *rates.shape)) < rates
+        bits = np.random.PCG64(seed).advance(int(steps[0]) * rates.size)
+        return np.random.Generator(bits).random((steps.size, *rates.shape)) < rates
 
     return _encode(rates, steps, first_step, decide)
 

@@ -103,6 +103,7 @@ def _text_files(network: Network, nodes: dict[str, str], edges: dict[Projection,
     def one_or_each(values: np.ndarray) -> Any:
         return values.tolist() if (values != values[:1]).any() else int(values[:1].sum())
 
+    node_header = "node_type_id model_type model_template model_name"
     node_files = {"nodes_file": "$NETWORK_DIR/populations.h5", "node_types_file": "$NETWORK_DIR/neurons.csv"}
     edge_files = {"edges_file": "$NETWORK_DIR/projections.h5", "edge_types_file": "$NETWORK_DIR/synapses.csv"}
     return {
@@ -114,7 +115,7 @@ def _text_files(network: Network, nodes: dict[str, str], edges: dict[Projection,
                 "edges": [edge_files | {"populations": {uid: {} for uid in edges.values()}}],
             },
         },
-        "network/neurons.csv": f"node_type_id model_type model_template model_name\n{_ALTAI_LIF} point_neuron  knp:AltAILIF\n",
+        "network/neurons.csv": f"{node_header}\n{_ALTAI_LIF} point_neuron  knp:AltAILIF\n",
         "network/synapses.csv": f"edge_type_id dynamics_params model_template\n{_DELTA}  knp:DeltaSynapse\n",
         "workbench.json": {
             "version": _VERSION,
@@ -208,7 +209,7 @@ def _present(group: Any, paths: dict[str, str], size: int) -> dict[str, np.ndarr
     return {name: hdf5.column(group, path, size) for name, path in paths.items() if path in group}
 
 
-def _read_population(group: Any) -> tuple[int, dict[str, np.ndarray]]:
+def _read_population(group: Any) -> tuple[int, dict[str, Any]]:
     size = hdf5.length(group, "node_id", limits.MAX_POPULATION)
     _require_types(group, hdf5.member(group, "node_type_id")[:size], "neuron model", _NEURON_TYPES, [_ALTAI_LIF])
     parameters = _present(group, _NEURON_FIELDS, size)
@@ -222,7 +223,7 @@ def _read_population(group: Any) -> tuple[int, dict[str, np.ndarray]]:
     return size, parameters
 
 
-def _read_projection(group: Any) -> tuple[str, str, dict[str, np.ndarray]]:
+def _read_projection(group: Any) -> tuple[str, str, dict[str, Any]]:
     size = hdf5.length(group, "edge_group_id", limits.MAX_SYNAPSES)
     _require_types(group, hdf5.member(group, "edge_type_id")[:size], "synapse model", _SYNAPSE_TYPES, [_DELTA])
     ends = []

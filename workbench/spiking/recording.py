@@ -97,7 +97,7 @@ class Recording:
         return self._by_neuron(population, {"spikes": counts, "rate": counts / (duration or np.nan)})
 
     def intervals(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
-        """A row for each neuron: how many inter-spike `intervals` it has, their `mean` and `std`, and `cv` = std / mean.
+        """A row for each neuron: its number of inter-spike `intervals`, their `mean` and `std`, and `cv` = std / mean.
 
         They are in steps, or in ms if `step_ms` is given. The mean is NaN without an interval, the rest without two.
         """

@@ -56,11 +56,11 @@ class _FixedDegree(Rule):
 
     def __post_init__(self) -> None:
         limits.whole_number("degree", self.degree, 0, limits.MAX_POPULATION)
-        random_generator(self.seed)
+        _generator(self.seed)
 
     def _partners(self, owners: int, others: int, recurrent: bool) -> Pairs:
         skips = recurrent and not self.self_connections
-        choices, random = max(others - skips, 0), random_generator(self.seed)
+        choices, random = max(others - skips, 0), _generator(self.seed)
         if self.degree > choices:
             raise ValueError(f"{self} needs {self.degree:,} different partners for a neuron, but there are {choices:,}")
         _check_count(self, owners * self.degree)
@@ -98,11 +98,11 @@ class FixedProbability(Rule):
     def __post_init__(self) -> None:
         if not isinstance(self.probability, numbers.Real) or not 0 <= float(self.probability) <= 1:
             raise ValueError(f"probability must be a number from 0 to 1, got {self.probability!r}")
-        random_generator(self.seed)
+        _generator(self.seed)
 
     def pairs(self, pre: int, post: int, *, recurrent: bool) -> Pairs:
         skips = recurrent and not self.self_connections
-        choices, random = max(post - skips, 0), random_generator(self.seed)
+        choices, random = max(post - skips, 0), _generator(self.seed)
         candidates = pre * choices
         _check_count(self, int(candidates * self.probability))
         # The gaps between chosen pairs are geometric, so the work goes with the synapses and not with the pairs.
@@ -138,7 +138,7 @@ class SparseMatrix(Rule):
         return self._entries.row, self._entries.col
 
 
-def random_generator(seed: int) -> np.random.Generator:
+def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(limits.whole_number("seed", seed, 0, 2**64 - 1))
 
 

@@ -40,6 +40,8 @@ class Simulator:
         self._engine = _make_engine(self._circuit, self._batch or 1, resolve(device))
         self._bounds = Bounds(self._circuit, self._engine.total_weights)
         self._stretch_steps = _FIRST_STRETCH_STEPS
+        # The largest |potential| that the guard's bounds start from, or None if it must be looked up.
+        self._peak: int | None = None
         self.reset()
 
     @property
@@ -99,9 +101,12 @@ class Simulator:
 
     def reset(self) -> None:
         """Go back to step 0 and the network's initial state, with no spike in flight."""
-        circuit = self._circuit
-        state = map(circuit.parameter, ("potential", "pre_impact_potential", "activity_time"))
-        self._restore(_checkpoint.Snapshot(0, *state, np.empty((0, 3), np.int64), InputQueue.empty()))  # type: ignore[call-arg]
+        potential, pre_impact, activity = map(
+            self._circuit.parameter, ("potential", "pre_impact_potential", "activity_time")
+        )
+        self._restore(
+            _checkpoint.Snapshot(0, potential, pre_impact, activity, np.empty((0, 3), np.int64), InputQueue.empty())
+        )
 
     def potential(self, population: str) -> np.ndarray:
         """Each neuron's potential after the last step: [neuron], or [trial, neuron] in a batch."""
@@ -155,8 +160,7 @@ class Simulator:
 
     def _restore(self, snapshot: _checkpoint.Snapshot) -> None:
         engine, state = self._engine, self._engine.state
-        # The largest |potential| that the guard's bounds start from, or None if it must be looked up.
-        self._peak: int | None = int(np.abs(snapshot.potential).max())
+        self._peak = int(np.abs(snapshot.potential).max())
         engine.write(state.potential, np.broadcast_to(snapshot.potential, state.potential.shape))
         engine.write(state.pre_impact, np.broadcast_to(snapshot.pre_impact, state.potential.shape))
         self._set_activity(ActivityTimes(snapshot.activity_time, snapshot.step))

@@ -1,6 +1,6 @@
 """The synapses of the balanced network, from a hash of their numbers: a GPU thread, or a turn of a loop, for each.
 
-Neuron i has a synapse into each of `fan_out` equal blocks of neurons. All arithmetic is in uint32, and wraps.
+Neuron i has a synapse into each of `fan_out` blocks of neurons, which are as equal as can be. The hash is in uint32.
 """
 
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ LONGEST_DELAY = 16
 
 
 class Wiring(NamedTuple):
+    neurons: np.uint32
     fan_out: np.uint32
-    block_size: np.uint32
     excitatory: np.uint32  # the neurons before the first inhibitory one
     salt: np.uint32
     weights: In[np.int32]  # [2, MAGNITUDES]: the choices of an excitatory and of an inhibitory source
@@ -43,7 +43,9 @@ def _make_synapse(wiring: Any, columns: Any, i: Any) -> None:
     source, place = np.uint32(i) // wiring.fan_out, mix(np.uint32(i + wiring.salt))
     traits = mix(place)
     columns.sources[i] = source
-    columns.targets[i] = np.uint32(i) % wiring.fan_out * wiring.block_size + place % wiring.block_size
+    block = np.int64(np.uint32(i) % wiring.fan_out)
+    first, end = block * wiring.neurons // wiring.fan_out, (block + 1) * wiring.neurons // wiring.fan_out
+    columns.targets[i] = first + place % np.uint32(end - first)
     columns.weights[i] = wiring.weights[1 if source >= wiring.excitatory else 0, (traits >> 4) % MAGNITUDES]
     columns.delays[i] = 1 + traits % LONGEST_DELAY
 

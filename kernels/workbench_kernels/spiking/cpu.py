@@ -15,7 +15,6 @@ from numba import njit, prange
 from workbench_kernels.spiking import neuron, tables
 from workbench_kernels.spiking.tables import NO_FAILURE, ring_cell, segment_of
 
-
 # With reference counting, each call would count some thirty arrays up and down, atomically.
 _helper = njit(nogil=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 

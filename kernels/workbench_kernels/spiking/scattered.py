@@ -33,7 +33,7 @@ def _deliver(
     spikes: Any,
     item: Any,
 ) -> Any:
-    """`item` is this thread's first segment. Returns its first of the next list, so that short lists run side by side."""
+    """`item` is this thread's first segment. Returns its first in the next list: short lists run side by side."""
     lanes, cells = 1 << lane_bits, layout.window * layout.tile_size
     while item < spikes.size * layout.tiles:
         spike = np.int64(np.uint64(item) // np.uint64(layout.tiles))
@@ -125,7 +125,7 @@ def advance_scattered(
                 if step >= 0:
                     total = team.list_spikes(fired, base, state.history[trial, slot], tally, slot, scratch)
                     team.record_spikes(record, trial, step, fired, base, total)
-                base = stop
+                base = np.int64(stop)
 
             if step >= 0:
                 team.record_potentials(record, state, trial, step, first, end)

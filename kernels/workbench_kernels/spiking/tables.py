@@ -9,7 +9,7 @@ tile lie together as a *segment*, which is added to the ring when its spike is a
 So the ring need not span every delay and can stay in fast memory: until then, a spike waits in the history.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numba.extending import register_jitable
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     cell_bits: np.int32
 
 
-class Synapses(NamedTuple):
+class Synapses(NamedTuple, Generic[Offset, Word]):
     starts: In[Offset]  # [sources * groups * tiles + 1]: where each segment begins in `words`
     words: In[Word]  # the signed weight, above `cell_bits` that give the cell, counted from the ring's current row
 

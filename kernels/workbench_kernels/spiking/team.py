@@ -49,8 +49,9 @@ def earlier(slot: Any, age: Any, slots: Any) -> Any:
 
 def load_lengths(tally: Any, lengths: Any) -> None:
     cuda.syncthreads()
-    for slot in range(cuda.threadIdx.x, tally.size, cuda.blockDim.x):
-        lengths[slot] = np.int32(tally[slot])
+    slot = np.uint32(cuda.threadIdx.x)
+    while slot < np.uint32(tally.size):
+        lengths[slot], slot = np.int32(tally[slot]), np.uint32(slot + cuda.blockDim.x)
     cuda.syncthreads()
 
 
@@ -131,6 +132,8 @@ def record_spikes(record: Any, trial: Any, step: Any, fired: Any, first: Any, to
 
 def record_potentials(record: Any, state: Any, trial: Any, step: Any, first: Any, end: Any) -> None:
     """For the probes among this block's neurons."""
-    for probe in range(cuda.threadIdx.x, record.probes.size, cuda.blockDim.x):
+    probe = np.uint32(cuda.threadIdx.x)
+    while probe < np.uint32(record.probes.size):
         if first <= record.probes[probe] < end:
-            record.traces[step, trial, probe] = state.potential[trial, record.probes[probe]]
+            record.traces[step, trial, probe] = state.potential[trial, np.uint32(record.probes[probe])]
+        probe = np.uint32(probe + cuda.blockDim.x)

@@ -14,58 +14,36 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Const, Shared
+from workbench_kernels.params import Shared
 from workbench_kernels.spiking import team
 from workbench_kernels.spiking.tables import Layout, Neurons, Record, State, Stretch, Synapses, ring_cell, segment_of
 from workbench_kernels.spiking.team import MAX_SLOTS
 
 QUAD = 4
-_MOST = 8
-_MOST_WORDS = _MOST * QUAD
 
-
-def _add_quad(ring: Any, layout: Any, row_start: Any, quad: Any, position: Any, start: Any, end: Any) -> None:
-    """Loads are aligned, so a quad may begin before the segment and end after it."""
-    cells = layout.window * layout.tile_size
-    for i in ptx.unrolled(QUAD):
-        if np.uint32(position + i - start) < np.uint32(end - start):
-            word = np.int32(quad[i])
-            cuda.atomic.add(ring, ring_cell(word, layout.cell_bits, row_start, cells), _shift(word, layout.cell_bits))
-
-
+# Predicated, because a branch round each addition costs more instructions than the addition.
+_add_if_below = ptx.instruction(
+    "{ .reg .pred p; setp.lt.u32 p, $2, $3; @p red.shared.add.s32 [$0], $1; }", "", "u32 s32 u32 u32", memory=True
+)
 _shift = ptx.instruction("shr.s32 $0, $1, $2;", "s32", "s32 u32")
 
 
-def _deliver(
-    ring: Any, layout: Any, synapses: Any, lane_bits: Any, row_start: Any, group: Any, spikes: Any, at_once: Any
-) -> None:
-    """Three dependent loads lead from a spike to its synapses, so a thread follows several spikes at once."""
-    starts, ends = cuda.local.array(_MOST, np.uint32), cuda.local.array(_MOST, np.uint32)
-    quads = cuda.local.array(_MOST_WORDS, np.uint32)
-    lane_offset = np.uint32(QUAD * (cuda.threadIdx.x & ((1 << lane_bits) - 1)))
-    stride, count = np.uint32(cuda.blockDim.x >> lane_bits), np.uint32(spikes.size)
-    spike = np.uint32(cuda.threadIdx.x >> lane_bits)
+def _deliver(ring: Any, layout: Any, synapses: Any, lane_bits: Any, row_start: Any, group: Any, spikes: Any) -> None:
+    cells, count = layout.window * layout.tile_size, np.uint32(spikes.size)
+    lane, spike = cuda.threadIdx.x & ((1 << lane_bits) - 1), np.uint32(cuda.threadIdx.x >> lane_bits)
     while spike < count:
-        for k in ptx.unrolled(at_once):
-            starts[k] = spikes[min(np.uint32(spike + k * stride), np.uint32(count - 1))]
-        for k in ptx.unrolled(at_once):
-            segment = segment_of(layout, starts[k], group, cuda.blockIdx.x)
-            starts[k], ends[k] = 0, 0
-            if np.uint32(spike + k * stride) < count:
-                starts[k], ends[k] = synapses.starts[segment], synapses.starts[segment + np.uint64(1)]
-        for k in ptx.unrolled(at_once):
-            position = np.uint32((starts[k] & -QUAD) + lane_offset)
-            quad = ptx.load_words(synapses.words, position if position < ends[k] else np.uint32(0), QUAD)
-            quads[QUAD * k], quads[QUAD * k + 1], quads[QUAD * k + 2], quads[QUAD * k + 3] = quad
-        for k in ptx.unrolled(at_once):
-            position = np.uint32((starts[k] & -QUAD) + lane_offset)
-            _add_quad(ring, layout, row_start, ptx.take(quads, QUAD * k, QUAD), position, starts[k], ends[k])
+        segment = segment_of(layout, spikes[spike], group, cuda.blockIdx.x)
+        start, end = synapses.starts[segment], synapses.starts[segment + np.uint64(1)]
+        # Loads are aligned, so a quad may begin before the segment and end after it.
+        position = np.uint32((start & -QUAD) + QUAD * lane)
+        while position < end:
+            quad = ptx.load_words(synapses.words, position, QUAD)
+            for i in ptx.unrolled(QUAD):
+                word = np.int32(quad[i])
+                address = ptx.shared_address(ring, 0) + 4 * ring_cell(word, layout.cell_bits, row_start, cells)
+                _add_if_below(address, _shift(word, layout.cell_bits), position + i - start, end - start)
             position = np.uint32(position + (QUAD << lane_bits))
-            while position < ends[k]:
-                quad = ptx.load_words(synapses.words, position, QUAD)
-                _add_quad(ring, layout, row_start, quad, position, starts[k], ends[k])
-                position = np.uint32(position + (QUAD << lane_bits))
-        spike = np.uint32(spike + at_once * stride)
+        spike = np.uint32(spike + (cuda.blockDim.x >> lane_bits))
 
 
 def advance_tiled(
@@ -77,7 +55,6 @@ def advance_tiled(
     record: Record,
     lane_bits: np.int32,
     ring: Shared[np.int32],
-    at_once: Const[int],
 ) -> None:
     lengths, scratch = cuda.shared.array(MAX_SLOTS, np.int32), cuda.shared.array(2, np.int32)
     trials, slots, size = state.history.shape
@@ -90,8 +67,9 @@ def advance_tiled(
     trial = np.uint32(cuda.blockIdx.y)
     while trial < trials:
         tally = state.tally[trial]
-        for cell in range(cuda.threadIdx.x, ring.size, cuda.blockDim.x):
-            ring[cell] = 0
+        cell = np.uint32(cuda.threadIdx.x)
+        while cell < np.uint32(ring.size):
+            ring[cell], cell = 0, np.uint32(cell + cuda.blockDim.x)
         team.load_lengths(tally, lengths)
         slot, row_start = np.int32((stretch.first_step + 1 - layout.window + slots) % slots), np.int32(0)
         # The ring does not outlive a launch. The steps before 0 only deliver, and so fill it again from the history.
@@ -102,12 +80,12 @@ def advance_tiled(
                     continue
                 if stretch.input_starts.size:
                     lines = team.input_spikes(stretch, layout, trials, trial, step - age)
-                    _deliver(ring, layout, synapses, lane_bits, row_start, group, lines, 1)
+                    _deliver(ring, layout, synapses, lane_bits, row_start, group, lines)
                 past = team.earlier(slot, age, slots)
                 if group == 0 and step > 0:
                     team.await_step(tally, past, layout.tiles, lengths)
                 spikes = ptx.view(state.history[trial, past], 0, lengths[past], np.uint32)
-                _deliver(ring, layout, synapses, lane_bits, row_start, group, spikes, at_once)
+                _deliver(ring, layout, synapses, lane_bits, row_start, group, spikes)
             cuda.syncthreads()
 
             fired, bit, i = np.uint32(0), np.uint32(1), np.uint32(first + cuda.threadIdx.x)
@@ -120,8 +98,8 @@ def advance_tiled(
 
             if step >= 0:
                 total = team.list_spikes(fired, first, state.history[trial, slot], tally, slot, scratch)
-                team.record_potentials(record, state, trial, step, first, end)
                 team.finish_step(tally, slot, cuda.blockIdx.x == 0)
+                team.record_potentials(record, state, trial, step, first, end)
                 team.record_spikes(record, trial, step, fired, first, total)
             else:
                 cuda.syncthreads()
