@@ -1,5 +1,6 @@
 """Searching block sizes and constants for the fastest variant that still gives the right output."""
 
+import contextlib
 import itertools
 import math
 import warnings
@@ -53,19 +54,20 @@ def tune(
     check(kernel._signature, flat, allow_aliasing=False, specialize=True)
     trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
     rows = _combinations(kernel, block, constants or {})
-    expected = trial.run_reference(reference) if reference else None
+    if reference:
+        trial.run_reference(reference)
     outcomes: list[Any] = []  # for each row, its status or the error that refused it
     launches = {}
-    with warnings.catch_warnings():
+    on_device = streams.using(trial.device.index) if trial.device.is_gpu else contextlib.nullcontext()
+    with on_device, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecompileWarning)
         for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
             try:
-                again, outputs = trial.run(row)
+                again = trial.run(row)
             except (CompileError, SimulatorError, ValueError) as error:
                 outcomes.append(error)
                 continue
-            expected = outputs if expected is None else expected
-            wrong = [name for name in outputs if not _agrees(outputs[name], expected[name], tolerance)]
+            wrong = trial.wrong_outputs(tolerance)
             outcomes.append(f"wrong output in {', '.join(wrong)}" if wrong else "ok")
             if not wrong:
                 launches[str(number)] = again
@@ -104,13 +106,16 @@ class _Trial:
         self.kernel, self.device, self._shape = kernel, device, shape
         self._parameters = kernel._signature.parameters
         self._values = dict(zip((each.name for each in self._parameters), flat, strict=True))
-        self._initial: dict[str, np.ndarray] = {}
+        self._initial: dict[str, Any] = {}  # the written arrays as they came, on the device
+        self._expected: dict[str, np.ndarray] = {}
+        self._accepted: dict[str, Any] = {}  # the bytes of an output that agreed, on the device
         for parameter, value in zip(self._parameters, flat, strict=True):
             if parameter.kind not in ARRAYS or value is None:
                 continue
             array = arrays.as_array(value)
             if parameter.kind in WRITTEN:
-                array = self._initial[parameter.name] = _host_copy(array)
+                array = _host_copy(array)
+                self._initial[parameter.name] = self._place(array)
             self._values[parameter.name] = array if arrays.on_gpu(array) else self._place(array)
 
     def _place(self, host: np.ndarray) -> Any:
@@ -119,27 +124,45 @@ class _Trial:
         with streams.using(self.device.index):
             return streams.cupy().asarray(np.ascontiguousarray(host).reshape(host.shape))
 
-    def run_reference(self, reference: Callable[..., Any]) -> dict[str, np.ndarray]:
+    def run_reference(self, reference: Callable[..., Any]) -> None:
         copies = {name: _host_copy(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
-        copies |= {name: initial.copy() for name, initial in self._initial.items()}
-        reference(*self.kernel._signature.rebuild(list(copies.values())))
-        return {name: copies[name] for name in self._initial}
+        self._expected = {name: _host_copy(initial) for name, initial in self._initial.items()}
+        reference(*self.kernel._signature.rebuild(list((copies | self._expected).values())))
 
-    def run(self, row: dict[str, Any]) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
+    def run(self, row: dict[str, Any]) -> Callable[[], Any]:
         for name, initial in self._initial.items():
-            self._values[name][...] = self._place(initial)
+            _bytes(self._values[name])[...] = _bytes(initial)
         chosen = [value if name == "block" else row.get(name, value) for name, value in self._values.items()]
         shape = {name: each(row) if callable(each) else each for name, each in self._shape.items()}
         again = self.kernel.bind(
             *self.kernel._signature.rebuild(chosen), **shape, block=row["block"], device=self.device
         )
         again().wait()
-        return again, {name: _host_copy(self._values[name]) for name in self._initial}
+        return again
+
+    def wrong_outputs(self, tolerance: float | None) -> list[str]:
+        return [name for name in self._initial if not self._is_right(name, tolerance)]
+
+    def _is_right(self, name: str, tolerance: float | None) -> bool:
+        output = self._values[name]
+        # Most variants give the very same bytes, and that is found without a slow trip to the host.
+        if name in self._accepted and not (_bytes(output) != self._accepted[name]).any():
+            return True
+        if name not in self._expected:
+            self._expected[name] = _host_copy(output)
+        elif not _agrees(_host_copy(output), self._expected[name], tolerance):
+            return False
+        self._accepted[name] = _bytes(output).copy()
+        return True
+
+
+def _bytes(array: Any) -> Any:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _host_copy(array: Any) -> np.ndarray:
     memory.synchronize(array, write=False)
-    return np.array(array.get() if arrays.on_gpu(array) else array)
+    return np.asarray(array.get()) if arrays.on_gpu(array) else np.array(array)
 
 
 def _agrees(got: np.ndarray, expected: np.ndarray, tolerance: float | None) -> bool:
