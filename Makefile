@@ -7,7 +7,7 @@
 PYTHON ?= python3
 CUDA := $(shell $(PYTHON) tools/cuda_extra.py)
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # With no GPU, the compiler alone still gives kernel reports and lints.
 PARTS := lm,spiking,operators,dask,$(or $(CUDA),compiler)
 # A notebook's cells share one kernel, so each file stays on one worker.
@@ -46,6 +46,6 @@ $(LAB_READY): pyproject.toml | $(BIN)/uv
 
 # PyTorch is the tests' reference. pip installs it, because uv ignores the pip settings that can select a CPU build.
 $(TEST_READY): pyproject.toml | $(BIN)/uv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
 	$(INSTALL) --editable ".[$(PARTS),torch,test]"
 	touch $@ $(LAB_READY)
