@@ -46,7 +46,8 @@ STYLE = """<style>
 .wb-tile { padding: 5px 10px; border-radius: 4px; background: var(--wb-wash); }
 .wb-value { font-size: 16px; font-variant-numeric: tabular-nums; overflow-wrap: anywhere; }
 .wb-card pre { margin: 0; padding: 8px 10px; max-height: 16em; overflow: auto; white-space: pre-wrap;
-  overflow-wrap: anywhere; font-size: 12px; line-height: 1.4; border-radius: 4px; background: var(--wb-wash); }
+  word-break: normal; overflow-wrap: anywhere; font-size: 12px; line-height: 1.4; border-radius: 4px;
+  background: var(--wb-wash); }
 .wb-block { margin-top: 8px; }
 .wb-problem { padding: 8px 10px; border-left: 3px solid #c2362f; background: rgb(194 54 47 / 9%);
   white-space: pre-wrap; overflow-wrap: anywhere; }

@@ -40,7 +40,8 @@ def raster(
     if len(table) > _MOST_SPIKES:
         table = table.iloc[np.random.default_rng(0).choice(len(table), _MOST_SPIKES, replace=False)]
     ax = _axes(ax)
-    size = float(np.clip(200 / np.sqrt(len(table) + 1), 0.8, 5))
+    row_points = ax.bbox.height * 72 / ax.figure.dpi / (neurons or table["neuron"].nunique() or 1)
+    size = float(np.clip(200 / np.sqrt(len(table) + 1), 0.8, np.clip(row_points, 2.2, 5)))
     times = table["step"].to_numpy() * (step_ms or 1)
     ax.plot(times, table["neuron"].to_numpy(), "o", markersize=size, markeredgewidth=0, color=color)
     if neurons is not None:

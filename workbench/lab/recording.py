@@ -16,8 +16,6 @@ from workbench.lab.storage import RunWriter
 from workbench.lab.table import Table
 
 _STORE_FIGURE_EVERY_S = 20.0
-# Drawing holds the experiment up, so it gets at most this share of the time.
-_DRAWING_SHARE = 0.2
 _METRIC_TYPES = frozenset((int, float, str, bool))
 
 
@@ -164,7 +162,7 @@ class Recording:
             except Exception as error:
                 self.figure_error = self.figure_error or _traceback(error)
         self._is_drawn = True
-        self._next_draw = began + max(self._draw_every_s, (time.monotonic() - began) / _DRAWING_SHARE)
+        self._next_draw = began + max(self._draw_every_s, (time.monotonic() - began) / _drawing_share(self.elapsed_s))
 
     def _store_figure(self, writer: RunWriter) -> None:
         self._next_store = time.monotonic() + _STORE_FIGURE_EVERY_S
@@ -185,6 +183,11 @@ class Recording:
             except OSError:
                 if self.error is None:  # otherwise the first failure is the one to report
                     raise
+
+
+def _drawing_share(elapsed_s: float) -> float:
+    """Drawing holds the experiment up. It may take half the time at first, when someone is watching; later, a tenth."""
+    return max(0.1, 5 / max(elapsed_s, 10))
 
 
 def _as_metric(value: Any) -> float | str | None:
