@@ -15,12 +15,12 @@ adamw, clipping, cross_entropy, dropout, elementwise, embedding, rmsnorm, softma
 )
 
 
-def launches(dtype, held=True):
+def launches(dtype, ragged=False, held=True):
     """Each kernel with arguments of the types that its wrapper gives it."""
     x, flat = tensor.zeros((8, 8), dtype, "cpu"), tensor.zeros(8, dtype, "cpu")
     f32, table = np.zeros(8, np.float32), np.zeros((8, 8), np.float32)
     ints, keys = np.zeros(8, np.int32), np.zeros(8, np.int64)
-    vector, team, overflow = 16 // x.itemsize, Team(3, 0, 8, 8, held), None if held else table
+    vector, team, overflow = 16 // x.itemsize, Team(0, 8, 8, ragged, held), None if held else table
     settings = adamw._settings((0.9, 0.99), 1e-8, 0.1, 1.0, 1.0)
     forward, backward = rmsnorm._forward.by_cluster[1], rmsnorm._backward.by_cluster[1]
     losses = cross_entropy._cross_entropy.by_cluster[1]
@@ -67,5 +67,6 @@ def test_compiles_cleanly(name, dtype, compiles_cleanly):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ROW_KERNELS)
-def test_the_form_for_the_widest_rows_compiles_cleanly(name, compiles_cleanly):
-    compiles_cleanly(*launches("bfloat16", held=False)[name])
+@pytest.mark.parametrize("held", [True, False])
+def test_the_forms_for_odd_and_very_wide_rows_compile_cleanly(name, held, compiles_cleanly):
+    compiles_cleanly(*launches("bfloat16", ragged=True, held=held)[name])

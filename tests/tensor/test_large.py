@@ -63,7 +63,7 @@ def check_dropout_and_norm():
 
 
 def check_adamw():
-    small = [normal((2, WIDTH), "float32", "cuda", seed=0) for _ in range(2)]
+    small = [normal((2, WIDTH), dtype, "cuda") for dtype in ("float32", "bfloat16")]
     small += [tensor.zeros((2, WIDTH), device="cuda") for _ in range(2)]
     large = [ending_in(each, ROWS // 2 + 2) for each in small]
     for arrays in small, large:

@@ -14,7 +14,7 @@ from workbench_kernels.reductions import WARP
 from workbench_kernels.tensor import rmsnorm as kernels
 
 _RESIDENT_THREADS = 1024  # a multiprocessor's, at the 64 registers that the backward kernel may use
-CLUSTER_SHARE = 0.85
+# Two packs a thread at width 4,096 are 2% faster than four going forward, and 6% going backward (H100, bfloat16).
 _forward = RowKernel(kernels.rmsnorm, Shape(packs_a_thread=3))
 _backward = RowKernel(kernels.rmsnorm_backward, Shape(packs_a_thread=3, least_threads=256))
 _add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP)
@@ -105,8 +105,9 @@ def _clusters(op: Operation, chosen: Layout, x: Any, stash_bytes: int) -> int:
     device, groups = op.device, chosen.groups(len(x))
     by_memory = device.max_shared_bytes // (chosen.stash * stash_bytes + BLOCK_OVERHEAD_BYTES)
     blocks = device.processors * max(1, min(by_memory, _RESIDENT_THREADS // math.prod(chosen.block)))
-    if chosen.cluster > 1:
-        blocks = int(blocks * CLUSTER_SHARE)
+    if chosen.cluster > 2:
+        # Large clusters cannot fill every multiprocessor, and one left waiting takes half as long again (H100).
+        blocks = max(1, blocks * 6 // 7)
     rounds = -(-groups * chosen.cluster // blocks)
     # A team's rows are then a whole number of packs apart.
     vector = _flat.vector_length(x)

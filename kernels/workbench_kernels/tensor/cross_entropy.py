@@ -98,8 +98,8 @@ def _write_gradient(
 ) -> None:
     results = cuda.local.array(ptx.vector_length(logits), np.float32)
     share = np.float32(1) / total
-    for turn in ptx.rolled(row.turns):
-        place = rows.place_of(logits, turn)
+    place = row.first
+    while place < row.end:
         xs = rows.read(logits, stash, row, place, MINUS_INFINITY)
         spot = np.uint32(target - row.column - place)
         if target < 0:
@@ -112,6 +112,7 @@ def _write_gradient(
             for i in ptx.unrolled(len(xs)):
                 results[i] = softmax.exp(xs[i] - largest) * (share * weight)
         rows.write(gradient, logits, row, place, results)
+        place = rows.after(row, place)
 
 
 def count_targets_on_cpu(targets: np.ndarray, vocabulary: int, ignored: int, count: Any, flag: Any) -> None:

@@ -56,13 +56,15 @@ def rmsnorm(
     rows.await_stash()
     results = cuda.local.array(ptx.vector_length(x), np.float32)
     squares = _ZERO
-    for turn in ptx.rolled(row.turns):
-        xs = _read_sum(x, x_stash, branch, branch_stash, row, rows.place_of(x, turn), results)
+    place = row.first
+    while place < row.end:
+        xs = _read_sum(x, x_stash, branch, branch_stash, row, place, results)
         for i in ptx.unrolled(len(xs)):
             squares += xs[i] * xs[i]
+        place = rows.after(row, place)
     c = _reciprocal_root(teams.total(team, squares) * ptx.reciprocal(np.uint32(x.shape[1])) + eps)
-    for turn in ptx.rolled(row.turns):
-        place = rows.place_of(x, turn)
+    place = row.first
+    while place < row.end:
         ws = rows.read_columns(weight, x, row, place)
         xs = _read_sum(x, x_stash, branch, branch_stash, row, place, results)
         if total is not None:
@@ -70,6 +72,7 @@ def rmsnorm(
         for i in ptx.unrolled(len(xs)):
             results[i] = xs[i] * c * ws[i]
         rows.write(y, x, row, place, results)
+        place = rows.after(row, place)
 
 
 def rmsnorm_backward(
@@ -107,24 +110,21 @@ def rmsnorm_backward(
         rows.fetch(x, x_stash, row, _ZERO)
         if residual is not None:
             rows.fetch(residual, residual_stash, row, _ZERO)
-        if PREFETCH == 1:
-            _prefetch(dy, x, residual, row, dw_parts.shape[0] * cuda.blockDim.y)
         rows.await_stash()
-        if PREFETCH == 2:
-            _prefetch(dy, x, residual, row, dw_parts.shape[0] * cuda.blockDim.y)
         squares, products = _ZERO, _ZERO
-        for turn in ptx.rolled(row.turns):
-            place = rows.place_of(x, turn)
+        place = row.first
+        while place < row.end:
             ws = rows.read_columns(weight, x, row, place)
             dys, xs = rows.read(dy, dy_stash, row, place, _ZERO), rows.read(x, x_stash, row, place, _ZERO)
             for i in ptx.unrolled(vector):
                 squares += xs[i] * xs[i]
                 products += dys[i] * ws[i] * xs[i]
+            place = rows.after(row, place)
         squares, products = teams.totals(team, squares, products)
         c = _reciprocal_root(squares * per_column + eps)
         mean_gh = products * per_column * c
-        for turn in ptx.rolled(row.turns):
-            place = rows.place_of(x, turn)
+        place = row.first
+        while place < row.end:
             ws, so_far = rows.read_columns(weight, x, row, place), ptx.load_floats(dw, rows.slot_of(row, place), vector)
             dys, xs = rows.read(dy, dy_stash, row, place, _ZERO), rows.read(x, x_stash, row, place, _ZERO)
             for i in ptx.unrolled(vector):
@@ -137,19 +137,10 @@ def rmsnorm_backward(
                     dxs[i] += residuals[i]
             ptx.store_floats(dw, rows.slot_of(row, place), ptx.take(dws, 0, vector))
             rows.write(dx, x, row, place, dxs)
+            place = rows.after(row, place)
         group += dw_parts.shape[0]
     cuda.syncthreads()
     _add_teams(dw, vector, team, dw_parts)
-
-
-PREFETCH = 0
-
-
-def _prefetch(dy: Any, x: Any, residual: Any, row: Any, ahead: Any) -> None:
-    rows.prefetch(dy, row, ahead)
-    rows.prefetch(x, row, ahead)
-    if residual is not None:
-        rows.prefetch(residual, row, ahead)
 
 
 def _add_teams(dw: Any, vector: Any, team: Any, dw_parts: Any) -> None:

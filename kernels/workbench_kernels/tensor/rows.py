@@ -3,7 +3,7 @@
 A team of threads owns a row: part of a warp (`blockDim.y` teams to a block), a block, or a cluster of blocks that take
 a segment each. The row is cut into packs of 16 bytes, aligned in memory wherever the row starts, and the team's threads
 take turns at them. Each thread copies its packs to a stash in shared memory, all in flight at once, and then makes as
-many passes over them as it likes. So memory is read once, and one compiled form serves every width.
+many passes over them as it likes. So memory is read once, and the width is not compiled in.
 
 A row too wide for the stash is not `held`: each pass then reads it from memory.
 """
@@ -17,15 +17,14 @@ from workbench_kernels import ptx
 from workbench_kernels.params import Const
 
 _start_copy = ptx.instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "u32 u64", memory=True)
-_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
 await_stash = ptx.instruction("cp.async.wait_all;", memory=True)
 
 
 class Team(NamedTuple):
-    thread_bits: np.uint32  # blockDim.x is 2 to this power
-    block_bits: np.uint32  # and the cluster's size is 2 to this
+    block_bits: np.uint32  # the cluster's size is 2 to this power
     segment: np.uint32  # columns a block, in whole packs
     pitch: np.uint32  # elements of a stash that one team has
+    ragged: Const[bool]  # whether rows may start or end within a pack
     held: Const[bool]
 
 
@@ -37,8 +36,10 @@ class Row(NamedTuple):
     column: Any  # and its column, which may be negative
     lead: Any  # the segment is at places `lead` to `end`
     end: Any
-    turns: Any  # how many packs this thread has
+    first: Any  # the place of this thread's first pack
+    stride: Any
     slot: Any  # where place 0 is in a stash
+    ragged: Any
     held: Any
 
 
@@ -52,27 +53,26 @@ def rank_in_cluster(team: Any) -> Any:
 
 
 def locate(array: Any, team: Any, group: Any) -> Any:
-    """Past the last row a thread has no turns, but must still take part in its team's reduction."""
-    vector = ptx.vector_length(array)
-    count, width = array.shape
+    """Past the last row a thread has no packs, but must still take part in its team's reduction."""
+    vector, width = ptx.vector_length(array), np.uint32(array.shape[1])
     number = group * np.uint32(cuda.blockDim.y) + np.uint32(cuda.threadIdx.y)
-    column = np.int64(rank_in_cluster(team) * team.segment)
-    first = number * width + column
-    lead = np.uint32(first & (vector - 1))
-    end = np.uint32(lead + min(np.int64(team.segment), width - column) if number < count and column < width else 0)
-    packs = np.uint32(end + vector - 1) // np.uint32(vector)
-    turns = np.uint32(np.uint32(packs + cuda.blockDim.x - 1 - cuda.threadIdx.x) >> team.thread_bits)
+    column = np.uint32(rank_in_cluster(team) * team.segment)
+    start = number * width + column
+    lead = np.uint32(start & (vector - 1) if team.ragged else 0)
+    end = np.uint32(lead + min(team.segment, np.uint32(width - column)) if number < array.shape[0] else 0)
+    first, stride = np.uint32(cuda.threadIdx.x * vector), np.uint32(cuda.blockDim.x * vector)
     slot = np.uint32(cuda.threadIdx.y * team.pitch)
-    return Row(number, first - lead, column - lead, lead, end, turns, slot, team.held)
+    return Row(number, start - lead, np.int64(column) - lead, lead, end, first, stride, slot, team.ragged, team.held)
 
 
 def is_leader(row: Any) -> Any:
     """True in one thread of each row's team."""
-    return cuda.threadIdx.x == 0 and row.column <= 0 and row.turns > 0
+    return row.first == 0 and row.column <= 0 and row.end > 0
 
 
-def place_of(array: Any, turn: Any) -> Any:
-    return np.uint32((turn * cuda.blockDim.x + cuda.threadIdx.x) * ptx.vector_length(array))
+def after(row: Any, place: Any) -> Any:
+    """The place of this thread's next pack. A pass goes from `row.first` for as long as that is under `row.end`."""
+    return np.uint32(place + row.stride)
 
 
 def slot_of(row: Any, place: Any) -> Any:
@@ -80,7 +80,7 @@ def slot_of(row: Any, place: Any) -> Any:
 
 
 def _is_whole(array: Any, row: Any, place: Any) -> Any:
-    return (place >= row.lead) & (np.uint32(place + ptx.vector_length(array)) <= row.end)
+    return not row.ragged or (place >= row.lead) & (np.uint32(place + ptx.vector_length(array)) <= row.end)
 
 
 def _load_singly(array: Any, start: Any, like: Any, row: Any, place: Any, fill: Any) -> Any:
@@ -97,23 +97,18 @@ def fetch(array: Any, stash: Any, row: Any, fill: Any) -> None:
     """Start to copy this thread's packs, with `fill` for what lies outside the row. Follow with `await_stash`."""
     if not row.held:
         return
-    for turn in ptx.rolled(row.turns):
-        place = place_of(array, turn)
+    place = row.first
+    while place < row.end:
         if _is_whole(array, row, place):
             _start_copy(ptx.shared_address(stash, slot_of(row, place)), ptx.address(array, row.start + place))
+        place = after(row, place)
     # A ragged end makes its thread wait for memory, so it comes after the copies have started.
-    if (row.lead | row.end) & (ptx.vector_length(array) - 1):
-        for turn in ptx.rolled(row.turns):
-            place = place_of(array, turn)
+    if row.ragged:
+        place = row.first
+        while place < row.end:
             if not _is_whole(array, row, place):
                 ptx.store_floats(stash, slot_of(row, place), _load_singly(array, row.start, array, row, place, fill))
-
-
-def prefetch(array: Any, row: Any, ahead: Any) -> None:
-    """Have the L2 cache load this thread's packs of a row further on, if the array has it."""
-    if row.number + ahead < array.shape[0]:
-        for turn in ptx.rolled(row.turns):
-            _prefetch(ptx.address(array, row.start + ahead * array.shape[1] + place_of(array, turn)))
+            place = after(row, place)
 
 
 def read(array: Any, stash: Any, row: Any, place: Any, fill: Any) -> Any:

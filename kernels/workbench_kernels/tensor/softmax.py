@@ -36,26 +36,29 @@ def _merge(pair: Any, lanes: Any) -> Any:
 def statistics(x: Any, stash: Any, team: Any, row: Any) -> Any:
     """m and Z of a row that has been fetched."""
     largest, total = _LOWEST, ZERO
-    for turn in ptx.rolled(row.turns):
-        xs = rows.read(x, stash, row, rows.place_of(x, turn), MINUS_INFINITY)
+    place = row.first
+    while place < row.end:
+        xs = rows.read(x, stash, row, place, MINUS_INFINITY)
         before, of_pack = largest, ZERO
         for i in ptx.unrolled(len(xs)):
             largest = ptx.maximum(largest, xs[i])
         for i in ptx.unrolled(len(xs)):
             of_pack += exp(xs[i] - largest)
         total = total * exp(before - largest) + of_pack
+        place = rows.after(row, place)
     return teams.combine(team, _merge, (largest, total))
 
 
 def write_probabilities(x: Any, stash: Any, row: Any, largest: Any, total: Any, log: Any, y: Any) -> None:
     ys = cuda.local.array(ptx.vector_length(x), np.float32)
     log_total, share = math.log(total), np.float32(1) / total
-    for turn in ptx.rolled(row.turns):
-        place = rows.place_of(x, turn)
+    place = row.first
+    while place < row.end:
         xs = rows.read(x, stash, row, place, MINUS_INFINITY)
         for i in ptx.unrolled(len(xs)):
             ys[i] = xs[i] - largest - log_total if log else exp(xs[i] - largest) * share
         rows.write(y, x, row, place, ys)
+        place = rows.after(row, place)
 
 
 def softmax(x: In[T], y: Out[T], log: Const[bool], team: rows.Team, stash: Shared[T]) -> None:
@@ -74,19 +77,21 @@ def softmax_backward(
     rows.fetch(y, y_stash, row, ZERO)
     rows.await_stash()
     total = ZERO
-    for turn in ptx.rolled(row.turns):
-        place = rows.place_of(y, turn)
+    place = row.first
+    while place < row.end:
         dys, ys = rows.read(dy, dy_stash, row, place, ZERO), rows.read(y, y_stash, row, place, ZERO)
         for i in ptx.unrolled(len(ys)):
             total += dys[i] if log else dys[i] * ys[i]
+        place = rows.after(row, place)
     total = teams.total(team, total)
     dxs = cuda.local.array(ptx.vector_length(y), np.float32)
-    for turn in ptx.rolled(row.turns):
-        place = rows.place_of(y, turn)
+    place = row.first
+    while place < row.end:
         dys, ys = rows.read(dy, dy_stash, row, place, ZERO), rows.read(y, y_stash, row, place, ZERO)
         for i in ptx.unrolled(len(ys)):
             dxs[i] = dys[i] - exp(ys[i]) * total if log else ys[i] * (dys[i] - total)
         rows.write(dx, y, row, place, dxs)
+        place = rows.after(row, place)
 
 
 @cpu_sum

@@ -26,19 +26,33 @@ _store_in_block = ptx.instruction(
 )
 
 
+def _butterfly(merge: Any, value: Any, lanes: Any) -> Any:
+    if lanes >= WARP:
+        for step in ptx.unrolled(5):
+            value = merge(value, ptx.shuffle_xor(value, 1 << step))
+        return value
+    distance = np.uint32(1)
+    while distance < lanes:
+        value = merge(value, ptx.shuffle_xor(value, distance))
+        distance = np.uint32(2 * distance)
+    return value
+
+
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return ptx.maximum(a, b)
+
+
 def lane_sum(value: Any, lanes: Any) -> Any:
     """Over each run of `lanes` threads in a warp; `lanes` is a power of two."""
-    for step in ptx.unrolled(5):
-        if lanes > 1 << step:
-            value += ptx.shuffle_xor(value, 1 << step)
-    return value
+    return _butterfly(_add, value, lanes)
 
 
 def lane_max(value: Any, lanes: Any) -> Any:
-    for step in ptx.unrolled(5):
-        if lanes > 1 << step:
-            value = ptx.maximum(value, ptx.shuffle_xor(value, 1 << step))
-    return value
+    return _butterfly(_larger, value, lanes)
 
 
 def combine(team: Any, over_lanes: Any, pair: Any) -> Any:
