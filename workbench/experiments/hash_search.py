@@ -61,7 +61,7 @@ def mining(
         count = math.ceil(count * min(_STEP_S / seconds, 8))
         found, seconds = _search(miner, job, nonces, count)
         nonces, wins, elapsed = nonces + count, wins + len(found), time.perf_counter() - started
-        lines += [f"{each.nonce},0x{each.hash:0128x}\n" for each in found[: _MOST_SAVED + 1 - len(lines)]]
+        lines.extend(f"{each.nonce},0x{each.hash:0128x}\n" for each in found[: _MOST_SAVED + 1 - len(lines)])
         if is_due := elapsed >= saved_at + _SAVE_S:
             saved_at = elapsed
         yield {

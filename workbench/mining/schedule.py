@@ -5,8 +5,12 @@ one place that knows how far the unbroken run of checked nonces reaches.
 """
 
 import collections
+import contextlib
+import functools
+import queue
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +38,23 @@ class SearchError(DeviceError):
 
 
 @dataclass
-class _Batch:
+class _Task:
+    """A batch, or a device's preparation. Not a Future: Ctrl-C inside `futures.wait` can leave one locked for ever."""
+
     worker: Worker
-    end: int
-    outcome: Future[list[tuple[int, bool]]]
+    call: Callable[[], Any]
+    end: int = -1
+    result: Any = None
+    error: BaseException | None = None
+    is_done: bool = False
+
+    def run(self, finished: queue.SimpleQueue[None]) -> None:
+        try:
+            self.result = self.call()
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        finished.put(None)
 
 
 class Pass:
@@ -46,8 +63,9 @@ class Pass:
     def __init__(self, workers: Sequence[Worker], job: Job, start: int, end: int, *, all_winners: bool) -> None:
         self._workers, self._job, self._start, self._end = workers, job, start, end
         self._next = start
-        self._batches: collections.deque[_Batch] = collections.deque()
-        self._running: list[_Batch] = []
+        self._batches: collections.deque[_Task] = collections.deque()
+        self._running: list[_Task] = []
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_failing = False
         self.checked = 0
         self._concurrency = sum(worker.scanner.concurrency for worker in workers)
@@ -64,13 +82,12 @@ class Pass:
                 return
             idle_polls = 0
             while self._start + self.checked <= self._end and not is_cancelled():
-                if self._batches and self._batches[0].outcome.done():
+                if self._batches and self._batches[0].is_done:
                     yield from self._settle(self._batches.popleft())
                     idle_polls = 0
                     continue
                 self._hand_out(pool)
-                if not wait([batch.outcome for batch in self._running], _POLL_S, FIRST_COMPLETED).done:
-                    idle_polls += 1
+                idle_polls += not self._poll()
                 if idle_polls > PATIENCE_POLLS:
                     raise self._error(self._batches[0].worker, f"no answer in {PATIENCE_POLLS * _POLL_S:.0f} s")
         except KeyboardInterrupt as interrupt:
@@ -78,24 +95,34 @@ class Pass:
             raise
         finally:
             pool.shutdown(wait=False)
-            wait([batch.outcome for batch in self._running], _DRAIN_S)
+            deadline = time.monotonic() + _DRAIN_S
+            while not all(batch.is_done for batch in self._running) and time.monotonic() < deadline:
+                self._poll()
+
+    def _poll(self) -> bool:
+        """Wait a moment for a task to end."""
+        with contextlib.suppress(queue.Empty):
+            self._finished.get(timeout=_POLL_S)
+            return True
+        return False
 
     def _prepare(self, pool: ThreadPoolExecutor, is_cancelled: Callable[[], bool]) -> bool:
         for worker in self._workers:
             if self._job.variant not in worker.sizes:
-                preparing = pool.submit(worker.prepare, self._job)
-                while not wait([preparing], _POLL_S).done:
+                preparing = _Task(worker, functools.partial(worker.prepare, self._job))
+                pool.submit(preparing.run, self._finished)
+                while not self._poll():
                     if is_cancelled():
                         return False
-                self._result(worker, preparing)
+                self._result(preparing)
         return True
 
     def _hand_out(self, pool: ThreadPoolExecutor) -> None:
         running = []
         for batch in self._running:
-            if not batch.outcome.done():
+            if not batch.is_done:
                 running.append(batch)
-            elif batch.outcome.exception():
+            elif batch.error is not None:
                 self._is_failing = True
         self._running = running
         for worker in self._workers:
@@ -105,14 +132,16 @@ class Pass:
                 size = min(worker.sizes[self._job.variant], max(self._longest, worker.scanner.smallest))
                 # The kernels vary only the lowest 32 bits, so a batch ends before they carry.
                 end = min(self._next + size - 1, self._next | 0xFFFFFFFF, self._end)
-                batch = _Batch(worker, end, pool.submit(worker.candidates, self._job, self._next, end - self._next + 1))
+                call = functools.partial(worker.candidates, self._job, self._next, end - self._next + 1)
+                batch = _Task(worker, call, end)
+                pool.submit(batch.run, self._finished)
                 self._batches.append(batch)
                 running.append(batch)
                 self._next = end + 1
 
-    def _settle(self, batch: _Batch) -> Iterator[tuple[int, int]]:
+    def _settle(self, batch: _Task) -> Iterator[tuple[int, int]]:
         job = self._job
-        for nonce, is_sure in self._result(batch.worker, batch.outcome):
+        for nonce, is_sure in self._result(batch):
             value = job.hash(nonce)
             # A device that invents winners may also miss them.
             if is_sure and value >> TOP_SHIFT > job.target >> TOP_SHIFT:
@@ -122,10 +151,10 @@ class Pass:
                 yield nonce, value
         self.checked = batch.end - self._start + 1
 
-    def _result(self, worker: Worker, future: Future[Any]) -> Any:
-        if error := future.exception():
-            raise self._error(worker, f"{type(error).__name__}: {error}") from error
-        return future.result()
+    def _result(self, task: _Task) -> Any:
+        if task.error is not None:
+            raise self._error(task.worker, f"{type(task.error).__name__}: {task.error}") from task.error
+        return task.result
 
     def _error(self, worker: Worker, cause: str) -> SearchError:
         return SearchError(worker.scanner.device.name, cause, self._start + self.checked, self.checked)

@@ -1,11 +1,15 @@
 """Python functions and kernels as operators in an ordinary `onnxruntime.InferenceSession`, with no C compiler."""
 
+from typing import TYPE_CHECKING, Any
+
 from workbench.operators._failures import last_traceback
-from workbench.operators._ready_made import READY_MADE
 from workbench.operators.context import Context
 from workbench.operators.declaration import Operator, on_host, operator, optional, variadic
 from workbench.operators.node import Node
 from workbench.operators.registration import register
+
+if TYPE_CHECKING:
+    from workbench.operators._ready_made import READY_MADE
 
 __all__ = [
     "READY_MADE",
@@ -19,3 +23,12 @@ __all__ = [
     "register",
     "variadic",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These bring in Numba, which an operator made of NumPy calls need not wait for.
+    if name == "READY_MADE":
+        from workbench.operators._ready_made import READY_MADE
+
+        return READY_MADE
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

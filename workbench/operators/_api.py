@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 # ONNX Runtime 1.N has version N of the API. This is the oldest that has all we cannot do without.
 VERSION = 18
 
-_ARGUMENTS = {"p": c_void_p, "n": c_size_t, "i": c_int}
+_ARGUMENTS: dict[str, Any] = {"p": c_void_p, "n": c_size_t, "i": c_int}
 
 
 class _Function(NamedTuple):
@@ -92,7 +92,7 @@ class _Api:
     """Once connected, it has an attribute for each function of the table: None where this runtime is too old."""
 
     def connect(self, base: int) -> None:
-        get_api, get_version = (c_void_p * 2).from_address(base)
+        get_api, get_version = (c_size_t * 2).from_address(base)
         release = PYFUNCTYPE(c_char_p)(get_version)().decode()
         version = int(release.split(".")[1]) if release.startswith("1.") else float("inf")
         if version < VERSION or not (table := PYFUNCTYPE(c_void_p, c_uint32)(get_api)(VERSION)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.operators._api import ApiError, Owned, api, check, fetch, fetch_list, fetch_text
 
-KINDS = {
+KINDS: dict[Any, str] = {
     float: "float",
     int: "int",
     str: "str",

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-import workbench  # its `tensor` loads on first use, and takes a second
+from workbench import tensor
 from workbench.operators.context import Context
 from workbench.operators.declaration import Operator, on_host, operator, optional
 from workbench.operators.node import Node
@@ -34,7 +34,7 @@ def rmsnorm(node: Node) -> Compute:
 
     def compute(context: Context) -> None:
         x = context.input(0)
-        workbench.tensor.rmsnorm(x, context.input(1), epsilon, out=context.output(0, x.shape))
+        tensor.rmsnorm(x, context.input(1), epsilon, out=context.output(0, x.shape))
 
     return compute
 
@@ -45,7 +45,7 @@ def silu(node: Node) -> Compute:
 
     def compute(context: Context) -> None:
         x = context.input(0)
-        workbench.tensor.silu(x, out=context.output(0, x.shape))
+        tensor.silu(x, out=context.output(0, x.shape))
 
     return compute
 
@@ -57,7 +57,7 @@ def softmax(node: Node) -> Compute:
 
     def compute(context: Context) -> None:
         x = _on_last_axis(context.input(0), axis)
-        workbench.tensor.softmax(x, out=context.output(0, x.shape))
+        tensor.softmax(x, out=context.output(0, x.shape))
 
     return compute
 
@@ -69,7 +69,7 @@ def gemm(node: Node) -> Compute:
 
     def compute(context: Context) -> None:
         a, b = context.input(0), context.input(1)
-        workbench.tensor.gemm(a, b, out=context.output(0, a.shape[:-1] + b.shape[:1]))
+        tensor.gemm(a, b, out=context.output(0, a.shape[:-1] + b.shape[:1]))
 
     return compute
 
@@ -82,7 +82,7 @@ def argmax(node: Node) -> Compute:
 
     def compute(context: Context) -> None:
         logits = _on_last_axis(context.input(0), axis)
-        workbench.tensor.argmax(logits, out=context.output(0, logits.shape[:-1]))
+        tensor.argmax(logits, out=context.output(0, logits.shape[:-1]))
 
     return compute
 
@@ -98,9 +98,7 @@ def sample(node: Node) -> Compute:
         if counter is not None and counter.size != 1:
             raise ValueError(f"the counter must be one integer, got shape {counter.shape}")
         tokens = context.output(0, logits.shape[:-1])
-        workbench.tensor.sample(
-            logits, seeds, temperature, top_k, top_p, 0 if counter is None else counter.item(), out=tokens
-        )
+        tensor.sample(logits, seeds, temperature, top_k, top_p, 0 if counter is None else counter.item(), out=tokens)
 
     return compute
 

@@ -6,8 +6,8 @@ With B = 2^32, B^2 = B - 1 and B^3 = -1 (mod p), so reducing takes no division. 
 - a *product* is four 32-bit words w0..w3, least significant first;
 - *limbs* are two uint64, low + high * B, far below 2^52, so that many can be summed with no thought of carries.
 
-Everything here is exact except `reduce` and `reduce_by_adding`, which leave out the correction of a borrow that comes
-once in 2^32 products. They return a *witness* word that equals ALARM whenever that happened; callers keep the largest.
+Everything here is exact except `reduce`, which leaves out the correction of a borrow that comes once in 2^32 products.
+It returns a *witness* word that equals ALARM whenever that happened; callers keep the largest.
 
 Each chain is spelled so that ptxas fuses it: a product and the sum after it into one IMAD.WIDE, and two carries into
 one IADD3.X. The counts in the comments are those instructions, "wide" and "adds".
@@ -88,15 +88,6 @@ reduce = _chain(
     "u32 u32 u32 u32",
 )
 
-# The same with no multiplying, to even out the load on the two integer pipes. Here w3 goes first. 5 adds.
-reduce_by_adding = _chain(
-    "sub.cc.u32 w0, $2, $5;  subc.u32 a1, $3, 0;  mov.b32 m0, $4;  add.cc.u32 w1, a1, m0;"
-    + _SETTLE
-    + "mov.b32 $1, a1;",
-    "u64 u32",
-    "u32 u32 u32 u32",
-)
-
 # Limbs -> element. 4 adds.
 reduce_limbs = _chain(
     "mov.b64 {w0, w1}, $1;  mov.b64 {m1, m0}, $2;  add.u32 w1, w1, m0;  add.cc.u32 w1, w1, m1;" + _SETTLE,
@@ -146,7 +137,7 @@ def is_narrow(factor: int) -> bool:
 
 
 # Below 2^52 a uint64 has the bits of a subnormal double, and those add exactly as the integers do. That puts sums of
-# limbs on the double-precision pipe, which is otherwise idle, at one instruction each instead of two.
+# limbs on the otherwise idle double-precision pipe, at one instruction each instead of two (4% on an H100).
 _add_as_doubles = ptx.instruction(
     "{ .reg .f64 a, b; mov.b64 a, $1; mov.b64 b, $2; add.rn.f64 a, a, b; mov.b64 $0, a; }", "u64", "u64 u64"
 )
