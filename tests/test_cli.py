@@ -105,6 +105,15 @@ def test_a_mistake_gets_one_line_with_the_choices(workbench, line, choices):
     assert choices in errors and not Path("runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [("spiking --set neurons=5", "neurons must be from"), ("train --set text=absent.txt", "absent.txt")],
+)
+def test_a_value_that_the_experiment_refuses_gets_one_line_too(workbench, line, reason):
+    code, output, errors = workbench(f"run {line}")
+    assert (code, output, len(errors.splitlines())) == (1, "", 1) and reason in errors
+
+
 def test_a_failure_in_the_users_code_shows_its_traceback(workbench):
     code, output, errors = workbench("run mine.py:broken")
     assert code == 1 and "1 / 0" in errors and "recording.py" not in errors and output.startswith("Failed")

@@ -44,14 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.act(options)
     except _USERS_ERRORS as error:
-        _complain(options.command, str(error))
+        _complain(options.command, error)
         return 2
     except KeyboardInterrupt:
         return 130
 
 
-def _complain(command: str, message: str) -> None:
-    print(f"workbench {command}: {' '.join(message.split())}", file=sys.stderr)
+def _complain(command: str, error: Exception, note: str = "") -> None:
+    message = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        message = f"{error.filename}: {error.strerror}"
+    print(f"workbench {command}: {' '.join(message.split())}{note}", file=sys.stderr)
 
 
 def _parser() -> _Parser:
@@ -169,7 +172,7 @@ def _run(options: argparse.Namespace) -> int:
         return 130
     except Exception as error:
         if isinstance(error, _USERS_ERRORS) and (options.name in experiments.__all__ or not recording.path):
-            _complain("run", f"{error}" + (f" (stored in {recording.path})" if recording.rows else ""))
+            _complain("run", error, f" (stored in {recording.path})" if recording.rows else "")
         else:
             print(recording.traceback, end="", file=sys.stderr)
             _report(recording)

@@ -1,5 +1,6 @@
 """Running an experiment to its end, with a progress bar."""
 
+import functools
 import sys
 import time
 import warnings
@@ -54,32 +55,43 @@ def latest_numbers(recording: Recording) -> str:
 
 
 class ProgressBar:
-    """A bar from 0 to 1 with a note: a widget in a notebook, and text on standard error elsewhere."""
+    """A bar from 0 to 1 with a note: a widget in a notebook, and text on standard error elsewhere.
+
+    An experiment that refuses its parameters leaves no bar behind, so that its message stands alone.
+    """
 
     def __init__(self, title: str, shown: bool) -> None:
         from tqdm.auto import tqdm
 
-        in_notebook = "ipykernel" in sys.modules
-        is_watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
-        self._every_s = 0.2 if is_watched else 5.0  # a log file keeps every update
+        in_notebook = "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+        self._is_watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        self._every_s = 0.2 if self._is_watched else 5.0  # a log file keeps every update
         self._due = 0.0
         self._message = ""
-        self._bar = tqdm(
+        self._bar: Any = None
+        self._open = functools.partial(
+            tqdm,
             desc=wording.printable(title),
             total=1.0,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
             dynamic_ncols=not in_notebook,
             disable=not shown,
+            leave=False,
         )
 
     def __enter__(self) -> "ProgressBar":
+        if self._is_watched:
+            self._bar = self._open()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
     def follow(self, recording: Recording, done: int = 0, total: int = 1) -> None:
         """Show a recording that comes after `done` of `total` others, unless the bar has only just been drawn."""
+        if not (self._is_watched or recording.rows or recording.progress):
+            return
         if time.monotonic() >= self._due or recording.message != self._message:
             self._message = recording.message
             note = recording.message or latest_numbers(recording)
@@ -87,5 +99,7 @@ class ProgressBar:
 
     def show(self, fraction: float, note: str) -> None:
         self._due = time.monotonic() + self._every_s
-        self._bar.n = fraction
+        if self._bar is None:
+            self._bar = self._open()
+        self._bar.n, self._bar.leave = fraction, fraction > 0
         self._bar.set_postfix_str(wording.printable(" ".join(note.split())))
