@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,17 +218,17 @@ assert_doubles(first)
 
 def resident_bytes():
     gc.collect()
-    with open("/proc/self/statm") as file:  # noqa: PTH123
-        return int(file.read().split()[1]) * 4096
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
 def growth_a_call(call, count):
-    for _ in range(count // 10):
-        call()
-    before = resident_bytes()
-    for _ in range(count):
-        call()
-    return (resident_bytes() - before) / count
+    """The least in four stretches: a leak shows in every one, and a cache that fills or a table that grows does not."""
+    sizes = [resident_bytes()]
+    for _ in range(4):
+        for _ in range(count // 4):
+            call()
+        sizes.append(resident_bytes())
+    return min(np.diff(sizes)) / (count // 4)
 
 
 @in_child
@@ -251,11 +252,16 @@ def test_failed_runs_do_not_grow_memory():
         with pytest.raises(errors.Fail):
             run(loaded)
 
-    # A leak shows in every stretch, and one of Python's tables being resized in just one.
-    assert sorted(growth_a_call(fail, 1500) for _ in range(3))[1] < 20
+    assert growth_a_call(fail, 6000) < 20
 
 
 @in_child
 def test_sessions_do_not_grow_memory():
     declared = computing(double)
-    assert growth_a_call(lambda: run(session(declared)), 500) < 2000
+    assert growth_a_call(lambda: run(session(declared)), 2000) < 2000
+
+
+@in_child
+def test_the_measure_of_growth_sees_a_small_leak():
+    leaked = []
+    assert growth_a_call(lambda: leaked.append(object()), 100_000) >= 4
