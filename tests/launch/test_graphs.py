@@ -51,3 +51,19 @@ def test_host_arrays_cannot_be_captured(cupy):
     y = cupy.zeros(4, np.float32)
     with pytest.raises(ValueError, match="'x' expects a device array"), launch.capture():
         axpy.launch(1, np.ones(4, np.float32), y, over=4)
+
+
+@pytest.mark.gpu
+def test_another_librarys_capture_records_a_launch_on_its_stream():
+    import cupy
+
+    x, y = cupy.ones(4, np.float32), cupy.zeros(4, np.float32)
+    axpy.launch(0.0, x, y, over=4)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    axpy.launch_async(2.0, x, y, over=4, stream=stream)
+    graph = stream.end_capture()
+    assert y.get().tolist() == [0] * 4
+    graph.launch(stream)
+    stream.synchronize()
+    assert y.get().tolist() == [2] * 4

@@ -129,4 +129,9 @@ def _source_lines(ptx: str, pattern: str) -> list[str]:
                 place = path, int(found[2])
         elif place and re.search(pattern, line):
             places[place] = None
-    return [f"{path}, line {number}: {linecache.getline(path, number).strip()}" for path, number in places][:_MAX_LINES]
+    return [_quote(path, number) for path, number in places][:_MAX_LINES]
+
+
+def _quote(path: str, number: int) -> str:
+    is_cell = re.search(r"ipykernel_\d+|<ipython-input", path)
+    return f"{'a cell' if is_cell else path}, line {number}: {linecache.getline(path, number).strip()}"

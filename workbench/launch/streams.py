@@ -72,10 +72,15 @@ def using(device: int, stream: Any = None) -> Iterator[Any]:
         stream = as_stream(stream)
         if stream.device_id not in (-1, device):
             raise ValueError(f"stream belongs to cuda:{stream.device_id}, but the work is on cuda:{device}")
-        # The default stream and the blocking streams already wait for each other.
-        implicit = not (current.ptr and stream.ptr) and not (stream if stream.ptr else current).is_non_blocking
-        independent = stream.ptr == current.ptr or implicit or is_capturing(current) or is_capturing(stream)
-        if not independent and not current.done:
+        if not _already_ordered(current, stream) and not current.done:
             stream.wait_event(record_event(current, device))
         with stream:
             yield stream
+
+
+def _already_ordered(current: Any, stream: Any) -> bool:
+    # Captures come first, because asking for a capturing stream's flags can ruin its capture.
+    if stream.ptr == current.ptr or is_capturing(current) or is_capturing(stream):
+        return True
+    # The default stream and the blocking streams wait for each other.
+    return not (current.ptr and stream.ptr) and not (stream if stream.ptr else current).is_non_blocking
