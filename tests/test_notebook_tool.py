@@ -2,6 +2,7 @@ import base64
 import io
 
 import nbformat
+import pytest
 from PIL import Image
 
 from tools import notebooks
@@ -18,3 +19,11 @@ def test_cleaning_keeps_a_panels_picture_and_drops_what_needs_a_kernel():
     assert [sorted(output.data) for output in cell.outputs] == [["image/png", "text/plain"]]
     assert Image.open(io.BytesIO(*notebooks.pictures(notebook))).convert("RGB").getpixel((3, 2)) == (255, 0, 0)
     assert "widgets" not in notebook.metadata
+
+
+@pytest.mark.parametrize("path", sorted(notebooks.NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_committed_notebook_reads_well_unopened_and_opens_with_no_question(path):
+    notebook, advice = nbformat.read(path, as_version=4), f"run: python tools/notebooks.py {path}"
+    assert notebook.metadata.get("kernelspec", {}).get("name") == "python3", advice
+    assert notebooks.pictures(notebook), advice
+    assert notebooks.WIDGET_VIEW not in path.read_text(encoding="utf-8"), advice
