@@ -57,7 +57,7 @@ def spiking(
     neurons: Annotated[int | None, "100 to 1,000,000; auto is 10,000 on a CPU and 100,000 on a GPU"] = None,
     drive: Annotated[float, lab.Range(0, 4, step=0.25), "constant input; 1 gives about 10 Hz"] = 1.0,
     inhibition: Annotated[float, lab.Range(0, 16, step=0.5), "inhibitory weight / excitatory; 4 balances"] = 8.0,
-    duration_s: Annotated[float, "simulated time, at 1 ms a step"] = 60.0,
+    duration_s: Annotated[float, "simulated time, at 1 ms a step"] = 120.0,
     seed: int = 0,
     device: str = "auto",
 ) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Running a network on a GPU, with one launch for each stretch of steps."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,8 @@ place_synapses = kernel(packing.place)
 
 _RASTER_BYTES = 64 << 20
 _LISTED_SPIKES = 1 << 23  # turned from bits into numbers at a time
+_FEWEST_THREADS = 256
+_USUAL_RATE = 0.02  # spikes a step from each source; a wrong guess costs only time
 _SUMMING_WARPS = 8192
 _LARGE_SYNAPSES = 1 << 26  # from here on, the buffers used in building are worth giving back to the driver
 
@@ -74,9 +75,9 @@ class GpuEngine(Engine):
         return Outcome(steps, lengths, neurons, self.download(traces))
 
     def _launch_tiled(self, tables: tuple[Any, ...]) -> None:
-        layout = self.plan.layout
-        arguments = *tables, self._lane_bits(tiled.QUAD), self.plan.ring_cells
-        self._launch(advance_tiled, arguments, False, int(layout.tiles), self._threads(int(layout.tile_size)))
+        layout, lane_bits = self.plan.layout, self._lane_bits(tiled.QUAD)
+        threads = self._threads(int(layout.tile_size), lane_bits)
+        self._launch(advance_tiled, (*tables, lane_bits, self.plan.ring_cells), False, int(layout.tiles), threads)
 
     def _launch_scattered(self, tables: tuple[Any, ...], guarded: bool) -> None:
         shape = self.trials, int(self.plan.layout.tiles) * self.plan.ring_cells
@@ -85,7 +86,7 @@ class GpuEngine(Engine):
         work = self.circuit.neurons + self.circuit.synapses // 100
         blocks = max(1, min(self.device.processors // self.trials, work // _SCATTERED_THREADS))
         self._launch(
-            advance_scattered, arguments, guarded, blocks, min(_SCATTERED_THREADS, self._threads(work // blocks))
+            advance_scattered, arguments, guarded, blocks, min(_SCATTERED_THREADS, self._threads(work // blocks, 0))
         )
 
     def _launch(self, advance: Kernel, arguments: tuple[Any, ...], guarded: bool, blocks: int, threads: int) -> None:
@@ -94,17 +95,17 @@ class GpuEngine(Engine):
             self._teams[advance, guarded] = max(1, min(self.trials, room // blocks))
         advance.launch(*arguments, grid=(blocks, self._teams[advance, guarded]), block=threads)
 
-    def _threads(self, neurons: int) -> int:
-        """A block's threads: all it can have, unless other trials are waiting for the room."""
-        if self.trials <= self.device.processors and neurons > 2 * WARP:
-            return MAX_THREADS
+    def _threads(self, neurons: int, lane_bits: int) -> int:
+        """A block's threads: one a neuron and, unless trials are waiting for room, enough for a step's spikes."""
+        if self.trials <= self.device.processors:
+            neurons = max(neurons, _FEWEST_THREADS, int(self.circuit.sources * _USUAL_RATE) << lane_bits)
         return min(MAX_THREADS, -(-neurons // (2 * WARP)) * 2 * WARP)
 
     def _lane_bits(self, synapses_a_lane: int) -> int:
-        """Enough lanes to take an average segment in one go, wherever it begins in the first lane's load."""
+        """About as many lanes as take an average segment in one go; at least two, as it may straddle their loads."""
         layout = self.plan.layout
-        reach = self.circuit.mean_fan_out / (int(layout.groups) * int(layout.tiles)) + synapses_a_lane - 1
-        return max(0, min(math.ceil(reach / synapses_a_lane), WARP) - 1).bit_length()
+        lanes = self.circuit.mean_fan_out / (int(layout.groups) * int(layout.tiles) * synapses_a_lane)
+        return min(int(lanes) + 2, WARP).bit_length() - 1
 
     def _list_spikes(self, bits: Any, lengths: np.ndarray) -> np.ndarray:
         ends = lengths.cumsum(dtype=np.int64)

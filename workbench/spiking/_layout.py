@@ -14,7 +14,7 @@ _PARALLEL_WORK = 100_000
 _CPU_RING_CELLS = 1 << 18  # 1 MiB, a core's L2 cache
 _GPU_RING_CELLS = 1 << 21  # 8 MiB, well inside a GPU's L2 cache
 _STATIC_SHARED_BYTES = 1024
-_SMALLEST_TILE = 512
+_SMALLEST_TILE = 128  # on an H100, 10,000 neurons step 0.5 µs sooner in 78 tiles than in 19
 # The index of segments may be this long whatever the network; past that it must stay under 2 bytes a synapse.
 _FREE_SEGMENTS = 1 << 24
 _SEGMENTS_PER_SYNAPSE = 0.45
@@ -43,11 +43,11 @@ def choose(circuit: Circuit, trials: int, device: Device) -> Plan:
         return cut(circuit, tiles, _CPU_RING_CELLS, is_tiled=is_shared)
     cells = min((device.max_shared_bytes - _STATIC_SHARED_BYTES) // 4, _cells_in_a_word(circuit))
     fewest = -(-circuit.neurons // min(cells, MAX_THREADS * NEURONS_PER_THREAD))
-    tiles = max(fewest, min(device.processors // trials, circuit.neurons // _SMALLEST_TILE))
-    if tiles <= device.processors:
-        plan = cut(circuit, tiles, cells, is_tiled=True)
-        has_room = plan.segments(circuit) <= max(_FREE_SEGMENTS, _SEGMENTS_PER_SYNAPSE * circuit.synapses)
-        if has_room and plan.offset is np.uint32:
+    most_segments = max(_FREE_SEGMENTS, int(_SEGMENTS_PER_SYNAPSE * circuit.synapses))
+    most = min(device.processors // trials, circuit.neurons // _SMALLEST_TILE, most_segments // circuit.sources)
+    if fewest <= device.processors:
+        plan = cut(circuit, max(fewest, most), cells, is_tiled=True)
+        if plan.segments(circuit) <= most_segments and plan.offset is np.uint32:
             return plan
     return cut(circuit, 1, _GPU_RING_CELLS // trials, is_tiled=False)
 

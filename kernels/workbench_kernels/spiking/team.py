@@ -19,7 +19,7 @@ NEURONS_PER_THREAD = 32
 MAX_SLOTS = 64 + 2
 SIGNATURE = 1 << 32
 # About half a minute. A kernel broken by an edit then fails, instead of holding the GPU for ever.
-_MAX_POLLS = 1 << 23
+_MAX_POLLS = 1 << 26
 
 _load_acquire = ptx.instruction("ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
 _add_release = ptx.instruction("red.release.gpu.global.add.u64 [$0], $1;", "", "u64 u64", memory=True)
@@ -106,10 +106,11 @@ def list_spikes(fired: Any, first: Any, spikes: Any, tally: Any, slot: Any, scra
     """
     place = cuda.atomic.add(scratch, 0, cuda.popc(fired)) if fired else np.int32(0)
     cuda.syncthreads()
-    total = scratch[0] if cuda.threadIdx.x == 0 else np.int32(0)
-    if total:
-        scratch[0] = 0
-        scratch[1] = np.int32(cuda.atomic.add(tally, slot, np.uint64(total)))
+    total = np.int32(0)
+    if cuda.threadIdx.x == 0:
+        total, scratch[0] = scratch[0], 0
+        if total:
+            scratch[1] = np.int32(cuda.atomic.add(tally, slot, np.uint64(total)))
     cuda.syncthreads()
     while fired:
         spikes[np.uint32(scratch[1] + place)] = _lowest_neuron(fired, first)

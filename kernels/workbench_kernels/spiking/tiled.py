@@ -21,29 +21,38 @@ from workbench_kernels.spiking.team import MAX_SLOTS
 
 QUAD = 4
 
-# Predicated, because a branch round each addition costs more instructions than the addition.
+# Under an `if`, the compiler would work out the ring's address and size again for each addition.
 _add_if_below = ptx.instruction(
     "{ .reg .pred p; setp.lt.u32 p, $2, $3; @p red.shared.add.s32 [$0], $1; }", "", "u32 s32 u32 u32", memory=True
 )
 _shift = ptx.instruction("shr.s32 $0, $1, $2;", "s32", "s32 u32")
 
 
+def _add_quad(ring: Any, layout: Any, row_start: Any, quad: Any, position: Any, start: Any, end: Any) -> None:
+    """Loads are aligned, so a quad may begin before the segment and end after it."""
+    cells = layout.window * layout.tile_size
+    for i in ptx.unrolled(QUAD):
+        word = np.int32(quad[i])
+        address = ptx.shared_address(ring, 0) + 4 * ring_cell(word, layout.cell_bits, row_start, cells)
+        _add_if_below(address, _shift(word, layout.cell_bits), position + i - start, end - start)
+
+
 def _deliver(ring: Any, layout: Any, synapses: Any, lane_bits: Any, row_start: Any, group: Any, spikes: Any) -> None:
-    cells, count = layout.window * layout.tile_size, np.uint32(spikes.size)
-    lane, spike = cuda.threadIdx.x & ((1 << lane_bits) - 1), np.uint32(cuda.threadIdx.x >> lane_bits)
-    while spike < count:
+    spike, stride = np.uint32(cuda.threadIdx.x >> lane_bits), np.uint32(cuda.blockDim.x >> lane_bits)
+    lane, reach = cuda.threadIdx.x & ((1 << lane_bits) - 1), np.uint32(QUAD << lane_bits)
+    while spike < np.uint32(spikes.size):
         segment = segment_of(layout, spikes[spike], group, cuda.blockIdx.x)
         start, end = synapses.starts[segment], synapses.starts[segment + np.uint64(1)]
-        # Loads are aligned, so a quad may begin before the segment and end after it.
         position = np.uint32((start & -QUAD) + QUAD * lane)
+        # The whole warp takes the first quad together, even lanes that have none. Leaving it to the loop below took
+        # 251 µs a step against 117, at a billion synapses on an H100.
+        quad = ptx.load_words(synapses.words, position if position < end else np.uint32(0), QUAD)
+        _add_quad(ring, layout, row_start, quad, position, start, end)
+        position = np.uint32(position + reach)
         while position < end:
-            quad = ptx.load_words(synapses.words, position, QUAD)
-            for i in ptx.unrolled(QUAD):
-                word = np.int32(quad[i])
-                address = ptx.shared_address(ring, 0) + 4 * ring_cell(word, layout.cell_bits, row_start, cells)
-                _add_if_below(address, _shift(word, layout.cell_bits), position + i - start, end - start)
-            position = np.uint32(position + (QUAD << lane_bits))
-        spike = np.uint32(spike + (cuda.blockDim.x >> lane_bits))
+            _add_quad(ring, layout, row_start, ptx.load_words(synapses.words, position, QUAD), position, start, end)
+            position = np.uint32(position + reach)
+        spike = np.uint32(spike + stride)
 
 
 def advance_tiled(
