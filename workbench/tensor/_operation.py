@@ -28,7 +28,7 @@ from workbench.tensor._widening import call_widened
 from workbench_kernels.tensor import strided
 
 F32, F16, BF16, I32 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.int32)
-FLOATS, HALVES = (F32, F16, BF16), (F16, BF16)
+FLOATS = F32, F16, BF16
 IDS = I32, np.dtype(np.int64)
 INTEGERS = tuple(map(np.dtype, (np.int32, np.int64, np.uint32, np.uint64)))
 ALIGNMENT = 16

@@ -66,7 +66,7 @@ def _settings(betas: Any, eps: float, weight_decay: float, grad_scale: float, li
     first, second = (_decay(_scalars.real(f"betas[{i}]", each, 0, 1, below=True)) for i, each in enumerate(betas))
     named = {"eps": eps, "weight_decay": weight_decay, "grad_scale": grad_scale}
     eps32, decay32, scale32 = (np.float32(_scalars.real(name, value, 0)) for name, value in named.items())
-    return kernels.Settings(first, second, eps32, decay32, scale32, checked_limit(limit))
+    return kernels.Settings(first, second, eps32, -decay32, scale32, checked_limit(limit))
 
 
 def _decay(beta: float) -> kernels.Decay:

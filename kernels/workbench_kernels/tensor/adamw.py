@@ -35,20 +35,24 @@ class Settings(NamedTuple):
     first: Decay
     second: Decay
     eps: np.float32
-    weight_decay: np.float32
+    weight_growth: np.float32  # minus the weight decay
     grad_scale: np.float32
     limit: np.float32
 
 
 @register_jitable(error_model="numpy")
 def _factors(settings: Any, step: Any, lr: Any, norm: Any) -> Any:
-    """What multiplies the gradient, the weight, m and v."""
+    """What multiplies the gradient, the weight, m and v.
+
+    They carry their signs, so that no product is subtracted. The assembler fuses such a pair in some forms of the
+    kernel and not in others, and a recorded step would then differ from a plain one in its last bit.
+    """
     of_gradient = settings.grad_scale
     if norm is not None:
         of_gradient *= clip_factor(norm[0] * settings.grad_scale, settings.limit)
-    of_m = lr / -math.expm1(step * settings.first.logarithm)
+    of_m = lr / math.expm1(step * settings.first.logarithm)
     of_v = _ONE / -math.expm1(step * settings.second.logarithm)
-    return of_gradient, _ONE - lr * settings.weight_decay, of_m, of_v
+    return of_gradient, _ONE + lr * settings.weight_growth, of_m, of_v
 
 
 @register_jitable(forceinline=True, error_model="numpy")
@@ -57,7 +61,7 @@ def _updated(w: Any, g: Any, m: Any, v: Any, settings: Any, factors: Any) -> Any
     g *= of_gradient
     m = settings.first.kept * m + settings.first.added * g
     v = settings.second.kept * v + settings.second.added * g * g
-    return w * of_weight - of_m * m / (math.sqrt(v * of_v) + settings.eps), m, v
+    return w * of_weight + of_m * m / (math.sqrt(v * of_v) + settings.eps), m, v
 
 
 @register_jitable
