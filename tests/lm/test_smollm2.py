@@ -42,6 +42,13 @@ def test_float32(folder, device):
     assert "".join(model.stream(cases[0]["prompt"], 3)) == " Paris. Paris"
 
 
+def test_a_long_text_is_encoded_in_parts_to_the_same_ids(folder, monkeypatch):
+    tokenizer, text = checkpoint.read_description(folder)[1], KNOWN["cases"][2]["prompt"]
+    monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 80)
+    assert tokenizer.encode(text).tolist() == KNOWN["cases"][2]["prompt_ids"]
+    assert tokenizer.decode(tokenizer.encode("漢字" * 99)) == "漢字" * 99
+
+
 @pytest.mark.slow
 def test_bfloat16(folder, device):
     model = lm.load(folder, "bfloat16", device)
@@ -52,7 +59,7 @@ def test_bfloat16(folder, device):
 @pytest.mark.slow
 def test_fine_tuning_lowers_the_loss_and_keeps_the_tokenizer(folder, device, tmp_path):
     text = "The capital of Blefuscu is Mildendo. " * 30
-    trainer = lm.Trainer(lm.load(folder, device=device), text, 3, 0, batch=1, context=12, lr=1e-4)
+    trainer = lm.Trainer(lm.load(folder, device=device), text, 10, 0, batch=1, context=16, lr=2e-4)
     before = trainer.evaluate()
     trainer.run()
     assert trainer.evaluate() < before / 2

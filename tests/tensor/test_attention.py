@@ -137,6 +137,16 @@ def test_long_runs_of_very_negative_scores(device, dtype, first_keys):
     assert_close(out, host(v)[:, 198 if np.isinf(first_keys) else 0 :].mean(1, keepdims=True), a=RELATIVE[dtype])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("nats_a_key", [0.06, 0.5])
+def test_scores_that_keep_rising(device, dtype, nats_a_key):
+    q, k, v, d_out = inputs(1, 1, 1, 200, 200, 64, dtype, device)
+    q, k = host(q), host(k)
+    q[..., 0], k[..., 0] = 64, nats_a_key / 8 * np.arange(-100, 100)
+    arrays = tensor.array(q, dtype, device), tensor.array(k, dtype, device), v, d_out
+    assert_close(attention(*arrays[:3]), expected(*arrays)[0], a=RELATIVE[dtype])
+
+
 def test_long_bfloat16_sums_are_kept_in_float32(device):
     ones = tensor.array(np.ones((1, 4096, 64)), "bfloat16", device)
     assert (host(attention(ones[:, :1], ones, ones)) == 1).all()

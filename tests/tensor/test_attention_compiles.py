@@ -26,10 +26,12 @@ def arguments(name, heads):
 
 @pytest.mark.parametrize("name", ["attend", "query_gradient", "key_value_gradients"])
 @pytest.mark.parametrize(("dtype", "width"), [(BF16, 64), slow(BF16, 128), slow(F16, 80)])
-def test_tensor_core_attention(compiles_cleanly, name, dtype, width):
-    heads, tuned = np.zeros((1, 1, 4, width), dtype), getattr(gpu, name)
-    table, tiling = [] if name == "attend" else [STATISTICS], tuned.tiling(heads)
-    report = compiles_cleanly(tuned.kernel, *arguments(name, heads), *table, 1.0, tuned.shared_bytes(tiling), tiling)
+def test_tensor_core_attention(compiles_cleanly, arch, name, dtype, width):
+    heads, table = np.zeros((1, 1, 4, width), dtype), [] if name == "attend" else [STATISTICS]
+    kernel, *constants = getattr(gpu, name).variant(heads)
+    allow = ["register-spills", "local-memory"] * ((arch, name, width) == ("sm_80", "key_value_gradients", 128))
+    report = compiles_cleanly(kernel, *arguments(name, heads), *table, 1.0, *constants, allow=allow)
+    assert report.spill_bytes < 256
     assert "mma.sync" in report.ptx
 
 

@@ -1,16 +1,18 @@
 """Training and decoding a Llama-style model, beside PyTorch and transformers if they are installed."""
 
+import functools
 import importlib.util
 import math
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench import launch, lm, tensor
+from workbench import lm, tensor
 from workbench.bench import peers
 from workbench.bench.results import Result, require
 from workbench.device import Device
@@ -125,14 +127,15 @@ def training(workload: Workload, device: Device) -> Iterator[Result]:
             rival = rivals[peer] = TorchTrainer(untrained, ids, targets, compiled=peer == "torch.compile")
             agrees = np.allclose(rival.first, (first.loss, first.gradient_norm), rtol=0.02 if device.is_gpu else 1e-3)
             require(agrees, f"{name}: loss and gradient norm are {first.loss, first.gradient_norm}, not {rival.first}")
-            calls[peer] = lambda rival=rival: rival.run(workload.steps)  # type: ignore[misc]
+            calls[peer] = functools.partial(rival.run, workload.steps)
 
     timings = _time_in_turns(calls, workload.steps, device)
-    step = f"training step, {name}", timings["ours"].median_s * 1e3, "ms", "lower", timings["ours"].spread_s * 1e3
+    median_ms, spread_ms = timings["ours"].median_s * 1e3, timings["ours"].spread_s * 1e3
+    ours = Result(f"training step, {name}", median_ms, "ms", "lower", spread_ms)
     for peer in rivals:
-        yield Result(*step, peer, timings[peer].median_s * 1e3, bars[peer])  # type: ignore[arg-type]
+        yield replace(ours, baseline_name=peer, baseline=timings[peer].median_s * 1e3, bar=bars[peer])
     if not rivals:
-        yield Result(*step)  # type: ignore[arg-type]
+        yield ours
     if device.is_gpu:
         limit = ("torch.compile", rivals["torch.compile"].peak_bytes / 1e9, 1.0) if rivals else ()
         yield Result(f"peak memory, {name}", peak_bytes / 1e9, "GB", "lower", None, *limit)
@@ -153,12 +156,14 @@ def decoding(workload: Workload, device: Device) -> Iterator[Result]:
         calls[peer] = transformers_decoder(model, PROMPT, count)
     timings = _time_in_turns(calls, count, device)
     rate = 1 / timings["ours"].median_s
-    row: Any = f"greedy decoding, {workload.name} model, batch 1", rate, "tokens/s", "higher"
     spread = timings["ours"].spread_s * rate**2
+    ours = Result(f"greedy decoding, {workload.name} model, batch 1", rate, "tokens/s", "higher", spread)
     if peer in timings:
-        yield Result(*row, spread, peer, 1 / timings[peer].median_s, 3.0 if device.is_gpu else None)  # type: ignore[call-arg]
-    if device.is_gpu or peer not in timings:
-        yield Result(*row, spread, *(("target on an H200", 1000.0, 1.0) if device.is_gpu else ()))
+        yield replace(ours, baseline_name=peer, baseline=1 / timings[peer].median_s, bar=3.0 if device.is_gpu else None)
+    elif not device.is_gpu:
+        yield ours
+    if device.is_gpu:
+        yield replace(ours, baseline_name="target on an H200", baseline=1000.0, bar=1.0)
 
 
 def first_step(device: Device) -> Result:
@@ -167,7 +172,8 @@ def first_step(device: Device) -> Result:
     child = subprocess.run([sys.executable, "-m", __name__, device.name], capture_output=True, text=True, check=False)
     require(child.returncode == 0, f"a new process could not train: {child.stderr[-500:]}")
     seconds = float(child.stdout) - started
-    return Result("a new process to its first training step", seconds, "s", "lower", None, "target", 5.0, 1.0)
+    target = ("target", 5.0, 1.0) if device.is_gpu else ()
+    return Result("a new process to its first training step", seconds, "s", "lower", None, *target)
 
 
 if __name__ == "__main__":
@@ -175,5 +181,4 @@ if __name__ == "__main__":
 
     chosen = resolve(sys.argv[1])
     _trainer(SMALL if chosen.is_gpu else SMALL_ON_CPU, chosen).run(1)
-    launch.synchronize()
     print(time.time())

@@ -34,7 +34,9 @@ SIZES = {
     "small": Size(6, 384, 1024, 6, batch=64, context=256, steps=1000, lr=1e-3, dropout=0.2, cpu_steps_a_row=1),
 }
 _GPU_STEPS_A_ROW = 16
-_VALIDATIONS, _VALIDATION_BATCHES, _SAMPLES = 20, 8, 6
+# After about this many passes over a text, the small model only memorises it.
+_MOST_PASSES, _LEAST_STEPS = 24, 100
+_VALIDATIONS, _VALIDATION_BATCHES, _MOST_SAMPLES = 20, 8, 6
 _SAMPLE_BYTES, _SAMPLE_TEMPERATURE = 320, 0.7
 _SAMPLE_COLUMNS, _SAMPLE_LINES = 52, 9
 
@@ -70,7 +72,7 @@ def train(
     size: Annotated[
         Literal["auto", "tiny", "mini", "small"], "0.1, 0.6 or 10 million weights; auto is small on a GPU, else tiny"
     ] = "auto",
-    steps: Annotated[int | None, "optimiser steps; auto suits the size"] = None,
+    steps: Annotated[int | None, "optimiser steps; auto suits the size and the text"] = None,
     lr: Annotated[float | None, "the highest learning rate; auto suits the size"] = None,
     dropout: Annotated[float | None, "from 0 to under 1; auto suits the size"] = None,
     prompt: Annotated[str, "how each sample begins"] = "The ",
@@ -89,25 +91,29 @@ def train(
     lab.status("building the model")
     target = resolve(device)
     chosen = SIZES[("small" if target.is_gpu else "tiny") if size == "auto" else size]
-    given = {"steps": steps, "lr": lr, "dropout": dropout}
-    chosen = chosen._replace(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    trainer = _make_trainer(chosen, read_text(None) if text is None else Path(text), seed, target)
+    content = read_text(text)
+    if steps is None:
+        steps = min(chosen.steps, max(_LEAST_STEPS, _MOST_PASSES * len(content) // (chosen.batch * chosen.context)))
+    lr, dropout = chosen.lr if lr is None else lr, chosen.dropout if dropout is None else dropout
+    chosen = chosen._replace(steps=steps, lr=lr, dropout=dropout)
+    trainer = _make_trainer(chosen, content, seed, target)
+    samples = min(_MOST_SAMPLES, math.ceil(steps / _LEAST_STEPS))
     steps_a_row = _GPU_STEPS_A_ROW if target.is_gpu else chosen.cpu_steps_a_row
 
     # The first step compiles or loads the kernels, so it gives no rate.
     row = {"step": 1, "loss": trainer.run(1)["loss"].item()}
     row |= {"checkpoint": lab.Artifact("checkpoint", trainer.save, at_end=True)}
-    previous = -chosen.steps
+    previous = -steps
     while True:
-        if trainer.step * _VALIDATIONS // chosen.steps > previous * _VALIDATIONS // chosen.steps:
+        if trainer.step * _VALIDATIONS // steps > previous * _VALIDATIONS // steps:
             row["validation_loss"] = trainer.evaluate(_VALIDATION_BATCHES)
-        if trainer.step * _SAMPLES // chosen.steps > previous * _SAMPLES // chosen.steps:
+        if trainer.step * samples // steps > previous * samples // steps:
             row["sample"] = _sample(trainer.model, prompt, chosen.context, seed)
-        yield row | {"progress": trainer.step / chosen.steps}
-        if trainer.step == chosen.steps:
+        yield row | {"progress": trainer.step / steps}
+        if trainer.step == steps:
             return
         previous, started = trainer.step, time.perf_counter()
-        losses = trainer.run(min(steps_a_row - previous % steps_a_row, chosen.steps - previous))["loss"]
+        losses = trainer.run(min(steps_a_row - previous % steps_a_row, steps - previous))["loss"]
         tokens_per_s = len(losses) * chosen.batch * chosen.context / (time.perf_counter() - started)
         row = {"step": trainer.step, "loss": losses.mean(), "tokens_per_s": tokens_per_s}
 
@@ -126,7 +132,7 @@ def read_text(path: Path | str | None) -> str:
     return "\n".join(each for each in paragraphs if each.endswith((".", ":")) and not each.startswith(">>>"))
 
 
-def _make_trainer(size: Size, text: str | Path, seed: int, device: Any) -> "lm.Trainer":
+def _make_trainer(size: Size, text: str, seed: int, device: Any) -> "lm.Trainer":
     from workbench import lm
 
     config = lm.Config(

@@ -1,11 +1,12 @@
 """A model's shape, and its translation from and to transformers' config.json."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.lm._checks import integer, number
+from workbench.tensor._scalars import flag, integer, real
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 _MAX_VOCABULARY = 2**19 - 8  # what one launch of the decoding step's output projection covers
@@ -51,7 +52,7 @@ class Config:
             object.__setattr__(self, name, value)
 
         for name in (*_SIZES, "max_position_embeddings"):
-            settle(name, integer(name, getattr(self, name), 1, _MAX_VOCABULARY if name == "vocab_size" else None))
+            settle(name, integer(name, getattr(self, name), 1, _MAX_VOCABULARY if name == "vocab_size" else math.inf))
         heads = self.num_attention_heads
         if self.head_dim is None and self.hidden_size % heads:
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of num_attention_heads ({heads})")
@@ -65,10 +66,9 @@ class Config:
             raise ValueError(
                 f"head_dim, by default hidden_size / num_attention_heads, must be even for RoPE, got {self.head_dim}"
             )
-        for name in ("rms_norm_eps", "rope_theta", "initializer_range"):
-            settle(name, number(name, getattr(self, name), zero=name != "rope_theta"))
-        if not isinstance(self.tie_word_embeddings, bool):
-            raise TypeError(f"tie_word_embeddings must be True or False, got {self.tie_word_embeddings!r}")
+        for name, least in (("rms_norm_eps", 0), ("rope_theta", 1), ("initializer_range", 0)):
+            settle(name, real(name, getattr(self, name), least))
+        settle("tie_word_embeddings", flag("tie_word_embeddings", self.tie_word_embeddings))
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
             # Some published checkpoints spell "none" as -1.
             if name == "eos_token_id" and isinstance(self.eos_token_id, list | tuple):

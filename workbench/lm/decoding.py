@@ -1,7 +1,7 @@
 """Drawing tokens one after another, with a key/value cache."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,9 @@ from workbench.lm import transformer
 from workbench.lm.config import Config
 from workbench.lm.transformer import Activations, Allocate
 from workbench.lm.weights import Weights
-from workbench.tensor._operation import copy
-from workbench_kernels.lm import cache_attention, projections, tokens
+from workbench.tensor._operation import copy, run_on_host
+from workbench.tensor.rope import threaded
+from workbench_kernels.lm import cache_attention, cache_attention_cpu, projections, tokens
 
 _PROJECTION_THREADS = 32 * projections.WARPS
 _projection = kernel(max_threads=_PROJECTION_THREADS, early_start=True, fastmath=True)
@@ -34,13 +35,13 @@ _STEPS_AHEAD = 16
 
 class Request(NamedTuple):
     prompts: Sequence[np.ndarray]
-    count: int
+    new_tokens: int
     seeds: np.ndarray
     sampling: tuple[float, int | None, float | None]  # temperature, top_k and top_p
 
     @property
     def positions(self) -> int:
-        return max(map(len, self.prompts)) + self.count
+        return max(map(len, self.prompts)) + self.new_tokens
 
 
 class Cache:
@@ -62,6 +63,18 @@ class Cache:
         copy(new_keys, keys[:, :, start:])
         copy(new_values, values[:, :, start:])
         tensor.attention(queries, keys, values, out=transformer.by_head(config, attended, 1))
+
+    def attend_once_each(self, positions: np.ndarray, layer: int, qkv: Any, attended: Any) -> None:
+        """Likewise for one position of every sequence. On the CPU, a replay reads `positions` anew."""
+        if self._device.is_gpu:
+            for row, position in enumerate(positions.tolist()):
+                self.attend(row, position, layer, qkv[row : row + 1], attended[row : row + 1])
+            return
+        keys, values = self.keys[layer], self.values[layer]
+        sequences, groups, capacity, width = keys.shape
+        loop = threaded(cache_attention_cpu.extend_and_attend, sequences * groups, capacity * width)
+        qkv, attended = (each.reshape(sequences, -1, width) for each in (qkv, attended))
+        run_on_host(lambda: loop(qkv, self.rotations, positions, keys, values, attended))
 
     def fill(self, sequence: int, ids: np.ndarray) -> None:
         if len(ids):
@@ -85,17 +98,25 @@ def decode_by_operations(weights: Weights, device: Device, request: Request) -> 
     cache, arrays = Cache(weights, device, len(prompts), request.positions), scratch(weights, len(prompts), device)
     for sequence, prompt in enumerate(prompts):
         cache.fill(sequence, prompt[:-1])
-
-    def attend(step: int, layer: int, qkv: Any, attended: Any) -> None:
-        for row, prompt in enumerate(prompts):
-            cache.attend(row, len(prompt) - 1 + step, layer, qkv[row : row + 1], attended[row : row + 1])
-
+    positions = np.array([len(prompt) - 1 for prompt in prompts])
     current = tensor.array([prompt[-1] for prompt in prompts], "int32", device)
-    for step in range(request.count):
-        h = transformer.forward(weights, current, arrays, functools.partial(attend, step))
-        logits = tensor.gemm(h, weights.head, dtype="float32")
-        tensor.sample(logits, request.seeds, *request.sampling, counter=step, out=current, check=False)
+    logits = tensor.zeros((len(prompts), weights.config.vocab_size), "float32", device)
+
+    def step() -> None:
+        attend = functools.partial(cache.attend_once_each, positions)
+        tensor.gemm(transformer.forward(weights, current, arrays, attend), weights.head, out=logits)
+
+    advance: Callable[[], Any] = step
+    if not device.is_gpu:
+        # A replay skips the checks of arguments, which would take as long as the arithmetic.
+        with launch.capture(device) as graph:
+            step()
+        advance = graph.replay
+    for counter in range(request.new_tokens):
+        advance()
+        tensor.sample(logits, request.seeds, *request.sampling, counter=counter, out=current, check=False)
         yield tensor.to_numpy(current)
+        positions += 1
 
 
 def fits_fused_kernels(config: Config) -> bool:
@@ -138,8 +159,8 @@ class GraphDecoder:
         ends = np.array([len(prompt) - 1 for prompt in request.prompts], np.int32)
         for _ in range(self._start(request, ends)):
             self._graph.replay()
-        for first in range(0, request.count, _STEPS_AHEAD):
-            steps = range(first, min(first + _STEPS_AHEAD, request.count))
+        for first in range(0, request.new_tokens, _STEPS_AHEAD):
+            steps = range(first, min(first + _STEPS_AHEAD, request.new_tokens))
             for _ in steps:
                 self._graph.replay()
             so_far = tensor.to_numpy(self._tokens)
@@ -167,7 +188,7 @@ class GraphDecoder:
         sequences, width, head_width, eps = len(x), config.hidden_size, config.head_dim, config.rms_norm_eps
         attended = self._attended.reshape(sequences, -1)
         team = 1 << (head_width // projections.VECTOR - 1).bit_length()
-        per_head = {"grid": (sequences, config.num_attention_heads), "block": cache_attention.THREADS}
+        per_head: dict[str, Any] = {"grid": (sequences, config.num_attention_heads), "block": cache_attention.THREADS}
 
         def per_pair(matrix: Any) -> dict[str, Any]:
             return {"grid": (sequences, -(-len(matrix) // (2 * projections.WARPS))), "block": _PROJECTION_THREADS}

@@ -11,15 +11,13 @@ from workbench._files import PathLike
 from workbench.device import Device, DeviceLike, resolve
 from workbench.launch import arrays
 from workbench.lm import checkpoint, decoding, transformer
-from workbench.lm._checks import MAX_SEED, integer, number
 from workbench.lm.config import Config, end_tokens
 from workbench.lm.decoding import GraphDecoder, Request
 from workbench.lm.tokenizer import ByteTokenizer, TextStream, Tokenizer
 from workbench.lm.weights import Weights, flat_size, initial_values
 from workbench.tensor._operation import FLOATS
+from workbench.tensor._scalars import UINT64_MAX, integer, real
 from workbench.tensor.storage import as_dtype
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Model:
@@ -29,7 +27,7 @@ class Model:
         if not isinstance(config, Config):
             raise TypeError(f"config must be an lm.Config, got {type(config).__name__}; lm.load opens a saved model")
         dtype, target = _placement(config, dtype, device)
-        values = initial_values(config, dtype, integer("seed", seed, 0, MAX_SEED))
+        values = initial_values(config, dtype, integer("seed", seed, 0, UINT64_MAX))
         self._adopt(Weights(config, values), ByteTokenizer(), target)
 
     def _adopt(self, weights: Weights, tokenizer: Tokenizer, device: Device) -> "Model":
@@ -73,9 +71,10 @@ class Model:
             raise ValueError(f"ids must hold sequences of 2 or more tokens, got shape {checked.shape}")
         inputs, targets = checked[:, :-1], checked[:, 1:]
         self._require_positions("the length of ids", inputs.shape[1])
-        backpropagation = transformer.Backpropagation(self._weights, *inputs.shape, self.device)
+        backpropagation = transformer.Backpropagation(self._weights, len(inputs), inputs.shape[1], self.device)
         loss, gradients = tensor.zeros((), "float32", self.device), backpropagation.gradients
-        backpropagation(*(tensor.array(each.reshape(-1), device=self.device) for each in (inputs, targets)), loss)
+        inputs, targets = (tensor.array(each.reshape(-1), device=self.device) for each in (inputs, targets))
+        backpropagation(inputs, targets, loss)
         if backpropagation.gradient_scale != 1:
             tensor.scale(gradients.flat, 1 / backpropagation.gradient_scale, out=gradients.flat)
         return float(tensor.to_numpy(loss)), gradients.named()
@@ -157,14 +156,12 @@ class Model:
         if not all(map(len, ids)):
             raise ValueError('prompt must hold at least one token, but is empty; "\\n" starts a text from nothing')
         sampling = (
-            number("temperature", temperature, below=_LARGEST_FLOAT32),
+            real("temperature", temperature, 0),
             None if top_k is None else integer("top_k", top_k, 1),
-            None if top_p is None else number("top_p", top_p),
+            None if top_p is None else real("top_p", top_p, 0, 1),
         )
-        if top_p is not None and top_p > 1:
-            raise ValueError(f"top_p must be from 0 to 1, got {top_p!r}")
         seeds = list(seed) if np.iterable(seed) else [seed] * len(ids)
-        seeds = [integer("seed", each, 0, MAX_SEED) for each in seeds]
+        seeds = [integer("seed", each, 0, UINT64_MAX) for each in seeds]
         if len(seeds) != len(ids):
             raise ValueError(f"seed must be one integer, or one for each of the {len(ids)} prompts, got {len(seeds)}")
         request = Request(ids, integer("max_new_tokens", count, 0), np.array(seeds, np.uint64), sampling)
@@ -176,7 +173,7 @@ class Model:
         return _as_pieces(self._draw(request), texts, end_tokens(self.config.eos_token_id) if stop_at_eos else ())
 
     def _draw(self, request: Request) -> Any:
-        if not request.count:
+        if not request.new_tokens:
             return
         if not (self.device.is_gpu and decoding.fits_fused_kernels(self.config)):
             yield from decoding.decode_by_operations(self._weights, self.device, request)

@@ -14,14 +14,16 @@ from workbench import launch, tensor
 from workbench.device import Device
 from workbench.launch import memory
 from workbench.launch.graph import Graph
-from workbench.lm._checks import MAX_SEED, integer, number
 from workbench.lm.corpus import Corpus
 from workbench.lm.transformer import Backpropagation, Dropout, require_room
 from workbench.lm.weights import Weights
+from workbench.tensor._scalars import UINT64_MAX, integer, real
 from workbench.tensor.adamw import clipped_adamw_step
 
 # The host queues this many steps before it reads their losses.
 _STEPS_AHEAD = 16
+# A clip of 0 is more likely meant as None than as no learning at all.
+_LEAST_CLIP = 1e-6
 
 
 @dataclass
@@ -44,15 +46,15 @@ class Settings:
     def __post_init__(self) -> None:
         for name, least in (("total_steps", 1), ("warmup_steps", 0), ("batch", 1), ("context", 1)):
             setattr(self, name, integer(name, getattr(self, name), least))
-        self.seed = integer("seed", self.seed, 0, MAX_SEED)
-        self.lr, self.weight_decay = number("lr", self.lr), number("weight_decay", self.weight_decay)
-        self.final_lr = self.lr / 10 if self.final_lr is None else number("final_lr", self.final_lr)
-        self.dropout = number("dropout", self.dropout, below=1)
-        self.validation = number("validation", self.validation, below=1)
-        self.clip = None if self.clip is None else number("clip", self.clip, zero=False)
+        self.seed = integer("seed", self.seed, 0, UINT64_MAX)
+        self.lr, self.weight_decay = real("lr", self.lr, 0), real("weight_decay", self.weight_decay, 0)
+        self.final_lr = self.lr / 10 if self.final_lr is None else real("final_lr", self.final_lr, 0)
+        self.dropout = real("dropout", self.dropout, 0, 1, below=True)
+        self.validation = real("validation", self.validation, 0, 1, below=True)
+        self.clip = None if self.clip is None else real("clip", self.clip, _LEAST_CLIP)
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise TypeError(f"betas must be a pair such as (0.9, 0.99), got {self.betas!r}")
-        self.betas = tuple(number("each of betas", each, below=1) for each in self.betas)
+        self.betas = tuple(real("each of betas", each, 0, 1, below=True) for each in self.betas)
 
     def learning_rate(self, step: int) -> float:
         """For a step counted from 1: a straight rise, then half a cosine, and `final_lr` from `total_steps` on."""
@@ -109,8 +111,8 @@ class Stepper:
         return reports[:, ::4].astype(np.float64) / (1, self._backpropagation.gradient_scale)
 
     def total_loss(self, ids: np.ndarray, targets: np.ndarray) -> float:
-        on_device = (tensor.array(each.reshape(-1), device=self._device) for each in (ids, targets))
-        self._backpropagation.total_loss(*on_device, self._loss)  # type: ignore[call-arg]
+        ids, targets = (tensor.array(each.reshape(-1), device=self._device) for each in (ids, targets))
+        self._backpropagation.total_loss(ids, targets, self._loss)
         return float(tensor.to_numpy(self._loss))
 
     def _advance_cpu(self) -> np.ndarray:

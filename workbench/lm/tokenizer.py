@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ BYTE_VALUES = 256
 FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _UNFINISHED = "\ufffd"
 _NOT_UTF8 = 0xFF
+_PART_CHARACTERS = 1 << 19
+_GAP = re.compile(r"(?<=\w) (?=\w)")
 
 
 class Tokenizer:
@@ -24,7 +27,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         """The ids as int32, after any start token that the tokenizer adds."""
-        return np.array(self._backend.encode(text).ids, np.int32)
+        parts = (self._backend.encode(each, add_special_tokens=not i).ids for i, each in enumerate(_in_parts(text)))
+        return np.concatenate([np.array(each, np.int32) for each in parts])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
@@ -41,6 +45,17 @@ class Tokenizer:
             return loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the package raises plain Exception
             raise ValueError(f"this model's tokenizer.json cannot be read: {error}") from None
+
+
+def _in_parts(text: str) -> Iterator[str]:
+    """Encoding takes hundreds of bytes a character, so a long text is cut, where possible between two words."""
+    start = 0
+    while len(text) - start > 2 * _PART_CHARACTERS:
+        gap = _GAP.search(text, start + _PART_CHARACTERS, start + 2 * _PART_CHARACTERS)
+        end = gap.start() if gap else start + _PART_CHARACTERS
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 class ByteTokenizer(Tokenizer):

@@ -11,12 +11,12 @@ from workbench import tensor
 from workbench._files import PathLike
 from workbench.device import DeviceLike
 from workbench.lm import checkpoint, corpus
-from workbench.lm._checks import integer
 from workbench.lm.corpus import IGNORED, Corpus
 from workbench.lm.model import Model, _placement
 from workbench.lm.step import Settings, Stepper
 from workbench.lm.weights import Weights, flat_size
 from workbench.tensor._operation import copy
+from workbench.tensor._scalars import integer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,7 +55,8 @@ class Trainer:
         if not isinstance(model, Model):
             raise TypeError(f"model must be an lm.Model, got {type(model).__name__}")
         given: Any = total_steps, warmup_steps, batch, context, lr, dropout, validation, seed
-        self.model, self._settings = model, Settings(*given, *(final_lr, weight_decay, betas, clip))  # type: ignore[call-arg]
+        given += final_lr, weight_decay, betas, clip
+        self.model, self._settings = model, Settings(*given)
         self._corpus = Corpus(model._ids("text", corpus.read(text)), self._settings.context, self._settings.validation)
         model._require_positions("context", self._settings.context)
         self._stepper = Stepper(model._weights, model.device, self._settings, self._corpus)

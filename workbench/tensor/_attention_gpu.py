@@ -16,40 +16,54 @@ from workbench_kernels.tensor.attention_tiles import MAX_WIDTH, Tiling, owned_ro
 _WARPS = 4
 
 
-class TunedKernel(NamedTuple):
-    kernel: Kernel
-    shared_bytes: Callable[[Tiling], int]
-    narrow: tuple[int, int, int, bool]  # the last four fields of a Tiling, for heads up to 64 wide
-    wide: tuple[int, int, int, bool]
+class Tuning(NamedTuple):
+    blocks: int  # on a multiprocessor at once, which limits their registers
+    tiling: tuple[int, int, int, bool]  # the last four fields of a Tiling
+    allowed: tuple[str, ...] = ()  # lints
 
-    def tiling(self, like: Any) -> Tiling:
+
+class TunedKernel:
+    """A tensor-core kernel, with one tuning for heads up to 64 wide and another for wider ones."""
+
+    def __init__(
+        self, function: Callable[..., None], shared_bytes: Callable[[Tiling], int], narrow: Tuning, wide: Tuning
+    ) -> None:
+        self._shared_bytes, self._tunings = shared_bytes, (narrow, wide)
+        self._kernels = [
+            kernel(
+                function, max_threads=_WARPS * WARP, min_blocks=each.blocks, lints=dict.fromkeys(each.allowed, "allow")
+            )
+            for each in self._tunings
+        ]
+
+    def variant(self, like: Any) -> tuple[Kernel, int, Tiling]:
+        """The kernel for an array's type and head width, and its last two arguments."""
         width = like.shape[-1]
-        return Tiling(like.dtype == BF16, width, _WARPS, *(self.narrow if width <= 64 else self.wide))
+        tiling = Tiling(like.dtype == BF16, width, _WARPS, *self._tunings[width > 64].tiling)
+        return self._kernels[width > 64], self._shared_bytes(tiling), tiling
 
     def launch(self, owned: Any, *arguments: Any) -> None:
-        tiling = self.tiling(owned)
-        grid, shared_bytes = _blocks(owned, owned_rows(tiling)), self.shared_bytes(tiling)
-        self.kernel.launch_async(*arguments, shared_bytes, tiling, grid=grid, block=_WARPS * WARP, allow_aliasing=True)
+        chosen, shared_bytes, tiling = self.variant(owned)
+        shape: dict[str, Any] = {"grid": _blocks(owned, owned_rows(tiling)), "block": _WARPS * WARP}
+        chosen.launch_async(*arguments, shared_bytes, tiling, **shape, allow_aliasing=True)
 
 
-def _tensor_core_kernel(function: Callable[..., None]) -> Kernel:
-    return kernel(function, max_threads=_WARPS * WARP, min_blocks=2)
-
-
+# On an H100, three or four narrow blocks at once take up to a tenth less time than two at 256 positions.
 attend = TunedKernel(
-    _tensor_core_kernel(attention.attend), attention.shared_bytes, (2, 64, 64, True), (1, 64, 64, True)
+    attention.attend, attention.shared_bytes, Tuning(4, (1, 64, 64, False)), Tuning(2, (1, 64, 64, True))
 )
 query_gradient = TunedKernel(
-    _tensor_core_kernel(attention_backward.query_gradient),
+    attention_backward.query_gradient,
     attention_backward.shared_bytes,
-    (2, 64, 32, True),
-    (1, 32, 32, True),
+    Tuning(3, (1, 64, 32, True)),
+    Tuning(2, (1, 32, 32, True)),
 )
 key_value_gradients = TunedKernel(
-    _tensor_core_kernel(attention_backward.key_value_gradients),
+    attention_backward.key_value_gradients,
     attention_backward.shared_bytes,
-    (1, 64, 64, True),
-    (1, 32, 32, False),
+    Tuning(3, (1, 64, 32, True)),
+    # For sm_80, though not sm_90, 8 of the 128 sums spill. A pass each for dk and dv would repeat a whole product.
+    Tuning(2, (1, 32, 32, False), ("register-spills", "local-memory")),
 )
 general_attend = kernel(attention_general.attend, max_threads=THREADS, min_blocks=2)
 general_query_gradient = kernel(attention_general.query_gradient, max_threads=THREADS, min_blocks=1)

@@ -31,9 +31,8 @@ def attention(q: Any, k: Any, v: Any, *, out: Any = None, log_sum_exp: Any = Non
             if op.on_gpu:
                 _attention_gpu.forward(op, *views, saved)  # type: ignore[call-arg]
             else:
-                op.on_cpu(
-                    _by_head(attention_cpu.forward, q, q, k), *views, op.empty(rows, F32) if saved is None else saved
-                )
+                loop = _in_threads(attention_cpu.forward, math.prod(q.shape[:-2]), q, k)
+                op.on_cpu(loop, *views, op.empty(rows, F32) if saved is None else saved)
         return op.result(result)
 
 
@@ -73,7 +72,8 @@ def attention_backward(
             if op.on_gpu:
                 _attention_gpu.backward(op, inputs, saved.reshape(rows), workspace.reshape(rows), gradients, table)
             else:
-                op.on_cpu(_by_head(attention_cpu.backward, k, q, k), *inputs, saved.reshape(rows), *gradients)
+                loop = _in_threads(attention_cpu.backward, math.prod(k.shape[:-2]), q, k)
+                op.on_cpu(loop, *inputs, saved.reshape(rows), *gradients)
                 if table is not None:
                     queue_rotation(op, gradients[0], gradients[0], table, k.shape[-2] - q.shape[-2], -1)
                     queue_rotation(op, gradients[1], gradients[1], table, 0, -1)
@@ -85,11 +85,10 @@ def attention_backward(
         return op.result(dq), op.result(dk), op.result(dv)
 
 
-def _by_head(loop: Any, owner: Any, q: Any, k: Any) -> Any:
-    heads = math.prod(owner.shape[:-2])
-    return threaded(
-        loop, heads, max(q.shape[-2], attention_cpu.QUERIES) * math.prod(q.shape[:-2]) * k.shape[-2] // heads
-    )
+def _in_threads(loop: Any, heads: int, q: Any, k: Any) -> Any:
+    """A task is one of `heads` heads, and costs about as much as its scores."""
+    scores = math.prod(q.shape[:-2]) * max(q.shape[-2], attention_cpu.QUERIES) * k.shape[-2]
+    return threaded(loop, heads, scores // heads)
 
 
 def _is_usable(info: ArrayInfo) -> bool:

@@ -81,7 +81,7 @@ def _checked_seeds(op: Operation, seeds: Any, shape: tuple[int, ...]) -> Any:
 def _host_seeds(seeds: Any) -> np.ndarray:
     if isinstance(seeds, np.ndarray) and seeds.dtype.kind in "iu":
         _scalars.integer("seeds", seeds.min(initial=0), 0, UINT64_MAX)
-        return np.require(seeds, np.int64 if seeds.dtype.kind == "i" else np.uint64, "CA")
+        return np.require(seeds, np.int64 if seeds.dtype.kind == "i" else np.uint64, ["C", "A"])
     # Left to itself, NumPy makes floats of a list that has integers on both sides of 2^63.
     items = np.asarray(seeds, object)
     exact = [_scalars.integer("seeds", each, 0, UINT64_MAX) for each in items.flat]

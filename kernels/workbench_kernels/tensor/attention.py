@@ -2,7 +2,8 @@
 
 A block owns a run of one head's queries. Keys and values stream past (see `attention_tiles`), and each step's scores
 live only in registers: a running maximum and total for each query turn them into a softmax piece by piece, as in
-FlashAttention-2 (Dao, 2023). log_sum_exp, float32 [B, H, Tq], lets the backward pass make the probabilities again.
+FlashAttention-2 (Dao, 2023). The maximum may lag a little, which spares most steps from rescaling their sums.
+log_sum_exp, float32 [B, H, Tq], lets the backward pass make the probabilities again.
 """
 
 import math
@@ -17,30 +18,48 @@ from workbench_kernels.tensor import attention_tiles as tiles
 from workbench_kernels.tensor.attention_rows import HeadsIn, HeadsOut, T, block_place, quotient
 from workbench_kernels.tensor.attention_tiles import FRAGMENTS, LOG2_E, ROW_VALUES, SUMS, Tiling
 
+# Weights are exp(score - shift), so they stay under e^4, far inside float16's range.
+_MOST_EXCESS = np.float32(4)
+# The first shift is finite, so that a run of -inf scores gives weights of 0 and not NaN.
+_LOWEST = np.finfo(np.float32).min
+_any_in_warp = ptx.instruction(
+    "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff; }", "u32", "u32", volatile=True
+)
+
 
 def shared_bytes(t: Tiling) -> int:
     return int((tiles.owned_rows(t) + 4 * t.tile_rows) * tiles.pitch_bytes(t))
 
 
-def _softmax_step(t: Any, scores: Any, sums: Any, largest: Any, total: Any, scale: Any) -> None:
-    """Turn scores into weights relative to the new maximum, and bring the earlier sums to that scale."""
+def _raise_shifts(t: Any, scores: Any, sums: Any, shifts: Any, total: Any, scale: Any) -> None:
+    """Once a score passes its row's shift by too much, make each shift its row's maximum, and rescale the sums."""
+    tops, is_needed = cuda.local.array(ROW_VALUES, np.float32), False
     for m in ptx.unrolled(t.row_tiles):
         for half in ptx.unrolled(2):
-            e, top = 2 * half, largest[m, half]
+            top = shifts[m, half]
             for n in ptx.unrolled(t.step_rows // 8):
-                top = ptx.maximum(top, ptx.maximum(scores[m, n, e], scores[m, n, e + 1]))
-            top = tiles.quad_max(top)
-            shift = top if top > np.float32(-np.inf) else np.float32(0)
-            fade = ptx.exp2((largest[m, half] - shift) * (scale * LOG2_E))
-            largest[m, half] = top
+                top = ptx.maximum(top, ptx.maximum(scores[m, n, 2 * half], scores[m, n, 2 * half + 1]))
+            tops[m, half] = top
+            is_needed |= (top - shifts[m, half]) * scale > _MOST_EXCESS
+    if not _any_in_warp(is_needed):
+        return
+    for m in ptx.unrolled(t.row_tiles):
+        for half in ptx.unrolled(2):
+            top = tiles.quad_max(tops[m, half])
+            fade = ptx.exp2((shifts[m, half] - top) * (scale * LOG2_E))
+            shifts[m, half] = top
             total[m, half] *= fade
             for n in ptx.unrolled(t.width // 8):
-                sums[m, n, e] *= fade
-                sums[m, n, e + 1] *= fade
-            for n in ptx.unrolled(t.step_rows // 8):
-                for i in ptx.unrolled(2):
-                    scores[m, n, e + i] = ptx.exp2((scores[m, n, e + i] - shift) * (scale * LOG2_E))
-                total[m, half] += scores[m, n, e] + scores[m, n, e + 1]
+                sums[m, n, 2 * half] *= fade
+                sums[m, n, 2 * half + 1] *= fade
+
+
+def _to_weights(t: Any, scores: Any, shifts: Any, total: Any, scale: Any) -> None:
+    for m in ptx.unrolled(t.row_tiles):
+        for n in ptx.unrolled(t.step_rows // 8):
+            for e in ptx.unrolled(4):
+                scores[m, n, e] = ptx.exp2((scores[m, n, e] - shifts[m, e >> 1]) * (scale * LOG2_E))
+                total[m, e >> 1] += scores[m, n, e]
 
 
 def attend(
@@ -74,12 +93,12 @@ def attend(
     tiles.start_copy(t, streamed + tile_bytes, v_source, 0, t.tile_rows)
 
     sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
-    largest, total = cuda.local.array(ROW_VALUES, np.float32), cuda.local.array(ROW_VALUES, np.float32)
+    shifts, total = cuda.local.array(ROW_VALUES, np.float32), cuda.local.array(ROW_VALUES, np.float32)
     q_rows = cuda.local.array(FRAGMENTS, np.uint32)
     tiles.fill(t, sums, t.width, 0)
     for m in ptx.unrolled(t.row_tiles):
         for half in ptx.unrolled(2):
-            largest[m, half], total[m, half] = -np.inf, 0
+            shifts[m, half], total[m, half] = _LOWEST, 0
     tiles.finish_copies()
     tiles.hold_rows(t, q_rows, owned)
 
@@ -95,7 +114,8 @@ def attend(
                 tiles.fill(t, scores, t.step_rows, 0)
                 tiles.add_dot_products(t, scores, q_rows, owned, k_step)
                 tiles.hide_future(t, scores, position - step_key, True)
-                _softmax_step(t, scores, sums, largest, total, scale)
+                _raise_shifts(t, scores, sums, shifts, total, scale)
+                _to_weights(t, scores, shifts, total, scale)
                 tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
         if next_key >= block_keys:
             break
@@ -110,6 +130,6 @@ def attend(
                 sums[m, n, 2 * half] *= inverse
                 sums[m, n, 2 * half + 1] *= inverse
             if log_sum_exp.size and query < queries and tiles.quad_column() == 0:
-                value = largest[m, half] * scale + math.log(whole)
+                value = shifts[m, half] * scale + math.log(whole)
                 ptx.store_floats(log_sum_exp, (b * heads + h) * queries + query, (value,))
     tiles.store_rows(t, sums, np.float32(1), owned, out, b, h, first)

@@ -16,7 +16,8 @@ HeadsOut: TypeAlias = Annotated[Out[T], Strided]
 def row_start(array: Any, b: Any, head: Any, row: Any) -> Any:
     """The index of array[b, head, row, 0], as `ptx` counts. It is 64-bit, and may be negative."""
     offset_bytes = b * array.strides[0] + head * array.strides[1] + row * array.strides[2]
-    return offset_bytes // ptx.item_bytes(array)
+    # Items are 2 or 4 bytes. A signed division would take a dozen instructions.
+    return offset_bytes >> (ptx.item_bytes(array) >> 1)
 
 
 def quotient(dividend: Any, divisor: Any) -> Any:

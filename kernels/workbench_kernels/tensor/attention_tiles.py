@@ -185,7 +185,7 @@ def hide_future(t: Any, scores: Any, lead: Any, owns_queries: Any) -> None:
         for m in ptx.unrolled(t.row_tiles):
             for n in ptx.unrolled(t.step_rows // 8):
                 for e in ptx.unrolled(4):
-                    if slack < sign * (8 * n + (e & 1) - 16 * m - 8 * (e >> 1)):
+                    if slack < np.int32(sign * (8 * n + (e & 1) - 16 * m - 8 * (e >> 1))):
                         scores[m, n, e] = -np.inf
 
 

@@ -23,7 +23,8 @@ def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callabl
     """Like `cpu_loop`, which would compile again for each mix of contiguous, strided and read-only arguments."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        dispatcher, compiled = cpu_loop(function), []
+        dispatcher = cpu_loop(function)
+        compiled: list[Any] = []
 
         def call(*arguments: Any) -> None:
             if not compiled:

@@ -173,7 +173,8 @@ def _last_kept(logits: Any, row: Any, largest: Any, temperature: Any, last: Any,
     # A bin too full to gather (a very high temperature, or thousands of ties) is read from the row each time.
     fits, remaining = count <= _MAX_GATHERED, count
     while remaining > 1:
-        shift = np.uint64(max(64 - BIN_BITS - np.int64(_leading_zeros(high - low)), 0))
+        excess_bits: Any = max(64 - BIN_BITS - np.int64(_leading_zeros(high - low)), 0)
+        shift = np.uint64(excess_bits)
         _clear(histogram)
         item = np.uint32(cuda.threadIdx.x)
         while item < (count if fits else logits.shape[1]):
@@ -216,7 +217,7 @@ def _draw(logits: Any, row: Any, largest: Any, temperature: Any, last: Any, rand
     start, passed = _announce(before <= drawn < before + own, np.uint64(warp * span), _from_lane(before, 0))
 
     run = (span + BINS - 1) >> BIN_BITS
-    chunk = np.int64(start) + cuda.threadIdx.x * run
+    chunk = np.int32(np.int64(start) + cuda.threadIdx.x * run)
     own = _kept_weight(logits, row, largest, temperature, last, (chunk, min(chunk + run, np.int64(start) + span), 1))
     before = passed + _running_sum(own)[0]
     token, values = np.int32(-1), cuda.local.array(CHUNK, np.float32)
@@ -227,7 +228,7 @@ def _draw(logits: Any, row: Any, largest: Any, temperature: Any, last: Any, rand
             if before <= drawn and _is_kept(values[i], first + i, last):
                 token = np.int32(first + i)
                 before += _weight(values[i], largest, temperature)
-        chunk += 1
+        chunk = np.int32(chunk + 1)
     return token
 
 
@@ -254,8 +255,8 @@ def sample(
                 cuda.atomic.max(failed, 0, 1)
         return
     last = _KEEP_ALL
-    # A loop, because each call would get shared arrays of its own.
-    for cut in ptx.rolled(2):
+    # Two calls with literal arguments would be compiled apart, each with shared arrays of its own.
+    for cut in ptx.unrolled(2):
         by_weight = cut == 1
         if top_p < 1 if by_weight else top_k < logits.shape[1]:
             goal = top_p if by_weight else np.float64(top_k)

@@ -14,7 +14,7 @@ _helper = njit(nogil=True, error_model="numpy", fastmath=False)
 
 
 @_helper
-def _rank(logit: np.float32, index: int) -> int:
+def _rank(logit: np.float32, index: int) -> np.signedinteger:
     """The smaller, the better. An index has 23 bits."""
     magnitude = np.float32(abs(logit)).view(np.int32)
     return ((magnitude if logit < 0 else -magnitude) << 23) + index
@@ -35,7 +35,7 @@ def _keep_best(logits: np.ndarray, bins: np.ndarray, weights: np.ndarray, by_wei
     while np.float64(before + tally[last_bin]) < target:
         before += tally[last_bin]
         last_bin += 1
-    members, count = np.zeros(len(logits), np.uint64), 0
+    members, count = np.zeros(len(logits), np.int64), 0
     for i in range(len(logits)):
         if bins[i] == last_bin and weights[i]:
             members[count] = i
@@ -46,12 +46,12 @@ def _keep_best(logits: np.ndarray, bins: np.ndarray, weights: np.ndarray, by_wei
     while low < high:
         middle, running = (low + high) >> 1, before
         for member in range(count):
-            i = np.int64(members[member])
+            i = members[member]
             if _rank(logits[i], i) <= middle:
                 running += weights[i] if by_weight else np.uint64(1)
         low, high = (middle + 1, high) if np.float64(running) < target else (low, middle)
     for member in range(count):
-        i = np.int64(members[member])
+        i = members[member]
         if _rank(logits[i], i) > high:
             weights[i] = 0
 
