@@ -7,6 +7,7 @@ one symbol is an absolute address. The function there only notes its arguments, 
 where an interrupt can do no harm.
 """
 
+import ctypes
 import functools
 import os
 import platform
@@ -19,6 +20,7 @@ from workbench.operators._api import api
 from workbench.operators._native import compile_ir
 
 _OLDEST_GLIBC = (2, 28)  # older loaders move an absolute symbol along with its library
+_CLOSE_ON_EXEC = 1
 
 _ENTRY = """
 @seen_options = global ptr null
@@ -62,7 +64,10 @@ def require_known_platform() -> None:
 def _library() -> tuple[Any, str]:
     engine = compile_ir(_ENTRY)
     # Never closed: the loader remembers libraries by path, so whoever got this number next would be given ours.
-    descriptor = os.memfd_create("workbench-operators")
+    # Pythons built for old systems, conda's among them, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"workbench-operators", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"operators need a file in memory: {os.strerror(ctypes.get_errno())}")
     os.write(descriptor, elf_library("RegisterCustomOps", engine.get_function_address("note_arguments")))
     return engine, f"/proc/self/fd/{descriptor}"
 
