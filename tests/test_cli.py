@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.samples import python_output, wait_until
+from tests.lab.samples import hearing_ctrl_c, python_output, wait_until
 from workbench import cli, experiments, lab
 
 MINE = '''
@@ -120,6 +120,7 @@ def test_a_failure_in_the_users_code_shows_its_traceback(workbench):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+@hearing_ctrl_c()
 def test_ctrl_c_keeps_the_run():
     command = [sys.executable, "-m", "workbench", "run", "mine.py:count", "--set", "to=1e5", "pause_s=0.01"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:

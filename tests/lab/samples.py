@@ -1,6 +1,8 @@
 """Small experiments, and ways to watch them."""
 
+import contextlib
 import math
+import signal
 import subprocess
 import sys
 import textwrap
@@ -34,6 +36,16 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return value
+
+
+@contextlib.contextmanager
+def hearing_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and their children inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def start_python(code, prefix=()):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.samples import fragile, wait_until
+from tests.lab.samples import fragile, hearing_ctrl_c, wait_until
 from workbench import lab
 
 distributed = pytest.importorskip("distributed")
@@ -138,6 +138,7 @@ def test_what_cannot_be_sent_is_explained(client):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 class TestSignals:
+    @hearing_ctrl_c()
     def test_ctrl_c_frees_the_workers(self, client, notebook):
         sign = Path("busy").absolute()
         threading.Thread(target=lambda: wait_until(sign.exists) and os.kill(os.getpid(), signal.SIGINT)).start()

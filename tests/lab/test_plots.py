@@ -19,6 +19,13 @@ def test_a_raster_has_a_dot_for_each_spike(ax, spikes):
     assert ax.get_xlabel() == "time (ms)"
 
 
+def test_a_lone_spike_shows_among_a_million(ax):
+    busy = np.random.default_rng(0).integers([10_000, 50], size=(1_000_000, 2))
+    [image] = plots.raster(np.vstack([busy, [[5000, 99]]]), ax).images
+    ink = image.get_array()[..., 3]
+    assert ink[:50].all() and np.count_nonzero(ink[50:]) == 1 and ink[99].max() >= 0.15
+
+
 def test_a_loss_curve_joins_values_that_come_now_and_then(ax):
     plots.loss_curve({"step": [1, 2, 3], "loss": [3, 2, 1], "validation_loss": [4, np.nan, 2]}, ax)
     assert [line.get_label() for line in ax.lines] == ["training", "validation"]

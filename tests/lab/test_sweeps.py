@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.lab.samples import decay, fragile, python_output
-from workbench import lab
+from workbench import lab, tensor
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -93,11 +93,12 @@ def test_an_edit_that_can_change_the_result_runs_again(edit, y, runs):
     assert len(lab.runs()) == runs
 
 
-def test_long_arrays_that_differ_in_the_middle_are_different_points():
+def test_long_arrays_that_differ_in_the_middle_are_different_points(device):
     def total(values=None):
         yield {"total": values.sum()}
 
-    assert lab.sweep(total, {"values": [np.zeros(5000), np.eye(1, 5000, 2500)[0]]})["total"].tolist() == [0, 1]
+    arrays = [tensor.array(each, device=device) for each in (np.zeros(5000), np.eye(1, 5000, 2500)[0])]
+    assert lab.sweep(total, {"values": arrays})["total"].tolist() == [0, 1]
 
 
 def test_reuse_after_a_file_has_changed_warns():

@@ -215,4 +215,4 @@ def _whereabouts(recording: Recording) -> str:
         path = path.relative_to(Path.cwd())
     except (ValueError, OSError):
         path = recording.path
-    return markup.element("div", "help", f"{recording.rows:,} rows stored in {path}")
+    return markup.element("div", "help", f"{recording.rows:,} row{'s' * (recording.rows != 1)} stored in {path}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 
 from workbench.lab import wording
@@ -14,7 +15,7 @@ from workbench.lab import wording
 __all__ = ["hash_rate", "loss_curve", "raster"]
 
 _CURVE_BINS = 1000
-_MOST_SPIKES = 200_000
+_MOST_SPIKES = 100_000
 _INK = "#444b54"
 
 
@@ -28,8 +29,8 @@ def raster(
 ) -> Axes:
     """A dot for each spike, from columns `step` and `neuron` or an [n, 2] array of them.
 
-    `step_ms` puts the x-axis in milliseconds, and `neurons` fixes the y-axis. Of more than 200,000 spikes, a random
-    200,000 are drawn.
+    `step_ms` puts the x-axis in milliseconds, and `neurons` fixes the y-axis. More than 100,000 spikes are
+    drawn as an image of their density, in which even a lone spike shows.
     """
     if not isinstance(spikes, pd.DataFrame | Mapping):
         pairs = np.asarray(spikes)
@@ -37,18 +38,34 @@ def raster(
             raise ValueError(f"spikes must have columns step and neuron, or the shape [n, 2], not {list(pairs.shape)}")
         spikes = dict(zip(("step", "neuron"), pairs.reshape(-1, 2).T, strict=True))
     table = _as_table(spikes, "spikes", "step", "neuron")
-    if len(table) > _MOST_SPIKES:
-        table = table.iloc[np.random.default_rng(0).choice(len(table), _MOST_SPIKES, replace=False)]
     ax = _axes(ax)
-    row_points = ax.bbox.height * 72 / ax.figure.dpi / (neurons or table["neuron"].nunique() or 1)
-    size = float(np.clip(200 / np.sqrt(len(table) + 1), 0.8, np.clip(row_points, 2.2, 5)))
-    times = table["step"].to_numpy() * (step_ms or 1)
-    ax.plot(times, table["neuron"].to_numpy(), "o", markersize=size, markeredgewidth=0, color=color)
+    steps, rows = table["step"].to_numpy(), table["neuron"].to_numpy()
+    if len(table) > _MOST_SPIKES:
+        _density(ax, steps, rows, step_ms or 1, color)
+    else:
+        row_points = ax.bbox.height * 72 / ax.figure.dpi / (neurons or table["neuron"].nunique() or 1)
+        size = float(np.clip(200 / np.sqrt(len(table) + 1), 0.8, np.clip(row_points, 2.2, 5)))
+        ax.plot(steps * (step_ms or 1), rows, "o", markersize=size, markeredgewidth=0, color=color)
     if neurons is not None:
         ax.set_ylim(-0.5, neurons - 0.5)
     ax.yaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     ax.grid(False)
     return label(ax, "time (ms)" if step_ms else "step", "neuron")
+
+
+def _density(ax: Axes, steps: np.ndarray, rows: np.ndarray, step_ms: float, color: Any) -> None:
+    def binned(values: np.ndarray, pixels: float) -> tuple[np.ndarray, int, np.ndarray]:
+        """Bins of whole numbers, no smaller than a pixel: each value's, their number, and the outer edges."""
+        low, span = values.min(), int(np.ptp(values)) + 1
+        width = -(-span // max(1, int(0.9 * pixels)))
+        count = -(-span // width)
+        return ((values - low) // width).astype(np.int64), count, low - 0.5 + np.array([0, count * width])
+
+    (x, columns, x_edges), (y, lines, y_edges) = binned(steps, ax.bbox.width), binned(rows, ax.bbox.height)
+    counts = np.bincount(y * columns + x, minlength=lines * columns).reshape(lines, columns)
+    pixels = np.tile(to_rgba(color), (lines, columns, 1))
+    pixels[..., 3] = (counts > 0) * (0.15 + 0.85 * np.minimum(counts / np.percentile(counts[counts > 0], 99.5), 1))
+    ax.imshow(pixels, extent=(*x_edges * step_ms, *y_edges), origin="lower", aspect="auto", interpolation="nearest")
 
 
 def loss_curve(metrics: Any, ax: Axes | None = None, *, unit: str = "nats a token") -> Axes:
