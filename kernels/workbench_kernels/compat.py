@@ -119,7 +119,7 @@ def compile_entry(
     cc = divmod(capability, 10)
     options: dict[str, Any] = {"fastmath": fastmath, "opt": 3}
     with global_compiler_lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Could not find source for function")
+        warnings.filterwarnings("ignore", ".*Could not find source for function")  # it may begin with a colour
         # Device functions ask for the current device even when the architecture is given.
         real_query = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=cc)
