@@ -88,7 +88,6 @@ def test_a_model_of_smollm2s_shape_matches_transformers(transformers):
         return {name: as_torch(each) for name, each in results.items()}
 
     errors = [worst_error(each) for each in (our_results(wide), our_results(narrow), their_narrow)]
-    print(errors)
     assert errors[0] < 1e-4
     assert errors[1] < 1.25 * errors[2]
 

@@ -178,6 +178,6 @@ def test_a_batch_that_cannot_fit_is_refused_at_once():
 def test_the_small_model_learns_shakespeare(reference_data):
     model = lm.Model(lm.Config(tie_word_embeddings=True), "bfloat16", "cuda")
     trainer = lm.Trainer(model, reference_data / "data" / "tinyshakespeare.txt")
-    losses = {trainer.run(100)["step"].iloc[-1].item(): trainer.evaluate() for _ in range(10)}
-    print(losses)
-    assert min(losses.values()) <= 1.53
+    while trainer.evaluate() > 1.53:
+        assert trainer.step < 1000
+        trainer.run(25)

@@ -27,8 +27,10 @@ class Workload(NamedTuple):
     batch: int
     context: int
     steps: int  # in one timed run
+    bars: dict[str, float]  # by peer
 
 
+COMPILED, EAGER = "torch.compile", "PyTorch eager"
 SMOLLM2_SHAPE = lm.Config(
     vocab_size=49152,
     hidden_size=576,
@@ -40,19 +42,25 @@ SMOLLM2_SHAPE = lm.Config(
     rope_theta=1e5,
     tie_word_embeddings=True,
 )
-SMALL = Workload("small", lm.Config(tie_word_embeddings=True), batch=64, context=256, steps=16)
-LARGE = Workload("135M", SMOLLM2_SHAPE, batch=16, context=1024, steps=3)
+SMALL = Workload(
+    "small", lm.Config(tie_word_embeddings=True), batch=64, context=256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0}
+)
+LARGE = Workload("135M", SMOLLM2_SHAPE, batch=16, context=1024, steps=3, bars={COMPILED: 1.1})
 # The full batch would take two cores ten seconds a step.
-SMALL_ON_CPU = SMALL._replace(batch=4, steps=1)
+SMALL_ON_CPU = SMALL._replace(batch=4, steps=1, bars={EAGER: 0.5})
 PROMPT, GPU_NEW_TOKENS, CPU_NEW_TOKENS = list(range(1, 9)), 128, 32
 REPEATS = 5
+_LARGE_BATCH_BYTES = 44e9  # for our trainer and PyTorch's together
 
 
 def run(device: Device) -> Iterator[Result]:
     if device.is_gpu:
-        for workload in (SMALL, LARGE):
+        large = LARGE if device.memory_bytes >= _LARGE_BATCH_BYTES else LARGE._replace(batch=2)
+        for workload in (SMALL, large):
             yield from training(workload, device)
             memory.release_cached(device.index)
+            if torch := peers.torch(device):
+                torch.cuda.empty_cache()
         yield from decoding(LARGE, device)
     else:
         yield from training(SMALL_ON_CPU, device)
@@ -115,7 +123,6 @@ def training(workload: Workload, device: Device) -> Iterator[Result]:
     require(trainer.run(5)["loss"].iloc[-1] < first.loss, f"{name}: the loss does not fall")
 
     calls: dict[str, Callable[[], Any]] = {"ours": lambda: trainer.run(workload.steps)}
-    bars = {"torch.compile": 1.1, "PyTorch eager": 2.0} if device.is_gpu else {"PyTorch eager": 0.5}
     rivals = {}
     if peers.torch(device):
         from workbench.bench.lm_peers import TorchTrainer
@@ -123,8 +130,8 @@ def training(workload: Workload, device: Device) -> Iterator[Result]:
         ids, targets = np.empty((2, workload.batch, workload.context), np.int32)
         Corpus(_tokens(workload), workload.context, 0).draw(0, 1, ids, targets)
         untrained = _model(workload, device)
-        for peer in bars:
-            rival = rivals[peer] = TorchTrainer(untrained, ids, targets, compiled=peer == "torch.compile")
+        for peer in workload.bars:
+            rival = rivals[peer] = TorchTrainer(untrained, ids, targets, compiled=peer == COMPILED)
             agrees = np.allclose(rival.first, (first.loss, first.gradient_norm), rtol=0.02 if device.is_gpu else 1e-3)
             require(agrees, f"{name}: loss and gradient norm are {first.loss, first.gradient_norm}, not {rival.first}")
             calls[peer] = functools.partial(rival.run, workload.steps)
@@ -133,11 +140,11 @@ def training(workload: Workload, device: Device) -> Iterator[Result]:
     median_ms, spread_ms = timings["ours"].median_s * 1e3, timings["ours"].spread_s * 1e3
     ours = Result(f"training step, {name}", median_ms, "ms", "lower", spread_ms)
     for peer in rivals:
-        yield replace(ours, baseline_name=peer, baseline=timings[peer].median_s * 1e3, bar=bars[peer])
+        yield replace(ours, baseline_name=peer, baseline=timings[peer].median_s * 1e3, bar=workload.bars[peer])
     if not rivals:
         yield ours
     if device.is_gpu:
-        limit = ("torch.compile", rivals["torch.compile"].peak_bytes / 1e9, 1.0) if rivals else ()
+        limit = (COMPILED, rivals[COMPILED].peak_bytes / 1e9, 1.0) if rivals else ()
         yield Result(f"peak memory, {name}", peak_bytes / 1e9, "GB", "lower", None, *limit)
 
 

@@ -52,9 +52,8 @@ class TorchTrainer:
 
         self._config, self._device = config, device = model.config, model.device
         if device.is_gpu:
+            torch.cuda.init()
             gc.collect()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device.name)
             bytes_before = torch.cuda.memory_allocated(device.name)
         self._table, self._gain = parameter(model._weights.embedding), parameter(model._weights.final_norm)
         self._layers = [[*map(parameter, layer)] for layer in model._weights.layers]
