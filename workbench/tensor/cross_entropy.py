@@ -10,14 +10,14 @@ from workbench.tensor._operation import F32, IDS, Operation, as_rows, run_on_hos
 from workbench.tensor._rows import MAX_WIDTH, RowKernel, Shape
 from workbench.tensor.argmax import checked_logits
 from workbench_kernels.tensor import cross_entropy as kernels
+from workbench_kernels.tensor.cross_entropy import THREADS
 from workbench_kernels.tensor.softmax import softmax_on_cpu
 
 Reduction = Literal["mean", "sum", "none"]
 
-_THREADS = 1024
 _cross_entropy = RowKernel(kernels.cross_entropy, Shape())
-_count_targets = kernel(kernels.count_targets, max_threads=_THREADS)
-_add_losses = kernel(kernels.add_losses, max_threads=_THREADS)
+_count_targets = kernel(kernels.count_targets, max_threads=THREADS)
+_add_losses = kernel(kernels.add_losses, max_threads=THREADS)
 
 
 def cross_entropy(
@@ -130,7 +130,7 @@ class _Call:
             if log_probs is not None:
                 op.in_pieces(softmax_on_cpu, [logits, log_probs], True)
         if is_reduced and op.on_gpu:
-            _add_losses.launch_async(losses, count, loss.reshape(1), grid=1, block=_THREADS)
+            _add_losses.launch_async(losses, count, loss.reshape(1), grid=1, block=THREADS)
         elif is_reduced:
             op.on_cpu(kernels.add_losses_on_cpu, losses, count, loss.reshape(1))
 
@@ -139,7 +139,7 @@ class _Call:
         message = f"targets must be from 0 to {vocabulary - 1}, or ignore_index ({self._ignored}), and one is not"
         count, flag = op.empty((1,), F32), op.error_flag(message, check)
         if op.on_gpu:
-            _count_targets.launch_async(self._targets, vocabulary, self._ignored, count, flag, grid=1, block=_THREADS)
+            _count_targets.launch_async(self._targets, vocabulary, self._ignored, count, flag, grid=1, block=THREADS)
         else:
             op.on_cpu(kernels.count_targets_on_cpu, self._targets, vocabulary, self._ignored, count, flag)
         op.raise_if_flagged()

@@ -21,13 +21,14 @@ T = TypeVar("T")
 Id = TypeVar("Id")
 LogProb = TypeVar("LogProb")
 
+THREADS = 1024  # of the kernels with one block; a constant step lets the compiler keep several loads in flight
 _NAN = np.float32(np.nan)
 
 
 def count_targets(targets: In[Id], vocabulary: int, ignored: int, count: Out[np.float32], flag: Out[np.int32]) -> None:
     """How many targets are not ignored. Sets `flag` if one of those is outside the vocabulary."""
     counted, strays = 0, 0
-    for i in range(cuda.threadIdx.x, targets.size, cuda.blockDim.x):
+    for i in range(cuda.threadIdx.x, targets.size, THREADS):
         target = targets[i]
         counted += target != ignored
         strays += (target != ignored) & ((target < 0) | (target >= vocabulary))
@@ -42,7 +43,7 @@ def add_losses(losses: In[np.float32], count: In[np.float32] | None, out: Out[np
     """Their sum or, given a count, their mean."""
     total, lost = ZERO, ZERO
     # Kahan's summation: with millions of rows a thread's plain sum would drift.
-    for i in range(cuda.threadIdx.x, losses.size, cuda.blockDim.x):
+    for i in range(cuda.threadIdx.x, losses.size, THREADS):
         term = losses[i] - lost
         lost = (total + term - total) - term if math.isfinite(total + term) else ZERO
         total += term

@@ -122,9 +122,16 @@ def read(array: Any, stash: Any, row: Any, place: Any, fill: Any) -> Any:
 
 def read_columns(weight: Any, like: Any, row: Any, place: Any) -> Any:
     """The elements of a [D] array that go with a pack of the array `like`, and zeros outside the row."""
-    if (row.lead == 0) & _is_whole(like, row, place):
-        return ptx.load_floats(weight, row.column + place, ptx.vector_length(like))
-    return _load_singly(weight, row.column, like, row, place, np.float32(0))
+    vector = ptx.vector_length(like)
+    if not row.ragged:
+        return ptx.load_floats(weight, row.column + place, vector)
+    if not _is_whole(like, row, place):
+        return _load_singly(weight, row.column, like, row, place, np.float32(0))
+    # A ragged row's packs do not line up with the weight's.
+    columns, values = ptx.view(weight, row.column + place, vector, weight.dtype), cuda.local.array(vector, np.float32)
+    for i in ptx.unrolled(vector):
+        values[i] = ptx.load_floats(columns, i, 1)[0]
+    return ptx.take(values, 0, vector)
 
 
 def write(array: Any, like: Any, row: Any, place: Any, values: Any) -> None:
