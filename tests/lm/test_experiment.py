@@ -5,6 +5,7 @@ from workbench import lab, lm
 from workbench.experiments import train
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_a_run_learns_samples_and_keeps_its_checkpoint(device, tmp_path):
     path = tmp_path / "sums.txt"
     path.write_text(TEXT, "utf-16")

@@ -36,7 +36,7 @@ SIZES = {
 _GPU_STEPS_A_ROW = 16
 # After about this many passes over a text, the small model only memorises it.
 _MOST_PASSES, _LEAST_STEPS = 24, 100
-_VALIDATIONS, _VALIDATION_BATCHES, _MOST_SAMPLES = 20, 8, 6
+_VALIDATIONS, _VALIDATION_BATCHES, _SAMPLES = 20, 8, 6
 _SAMPLE_BYTES, _SAMPLE_TEMPERATURE = 320, 0.7
 _SAMPLE_COLUMNS, _SAMPLE_LINES = 52, 9
 
@@ -60,8 +60,11 @@ def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
 
 
 def _as_page(sample: str) -> str:
-    # Matplotlib's own font has the Latin, Greek and Cyrillic letters, and warns of each one that it lacks.
-    known = "".join(each if each < "\u0460" or each in "–—‘’“”…" else "\ufffd" for each in wording.printable(sample))
+    from matplotlib import font_manager
+
+    # Matplotlib warns of each letter that its font lacks.
+    letters = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(["monospace"]))).get_charmap()
+    known = "".join(each if ord(each) in letters or each in "\n\t" else "\ufffd" for each in wording.printable(sample))
     lines = [line for paragraph in known.split("\n") for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
     return "\n".join(lines[:_SAMPLE_LINES])
 
@@ -97,20 +100,22 @@ def train(
     lr, dropout = chosen.lr if lr is None else lr, chosen.dropout if dropout is None else dropout
     chosen = chosen._replace(steps=steps, lr=lr, dropout=dropout)
     trainer = _make_trainer(chosen, content, seed, target)
-    samples = min(_MOST_SAMPLES, math.ceil(steps / _LEAST_STEPS))
+    validation_period = min(math.ceil(steps / _VALIDATIONS), 250)
+    sample_period = min(max(math.ceil(steps / _SAMPLES), _LEAST_STEPS), 500)
     steps_a_row = _GPU_STEPS_A_ROW if target.is_gpu else chosen.cpu_steps_a_row
 
     # The first step compiles or loads the kernels, so it gives no rate.
     row = {"step": 1, "loss": trainer.run(1)["loss"].item()}
     row |= {"checkpoint": lab.Artifact("checkpoint", trainer.save, at_end=True)}
-    previous = -steps
+    previous = -1
     while True:
-        if trainer.step * _VALIDATIONS // steps > previous * _VALIDATIONS // steps:
+        is_last = trainer.step == steps
+        if is_last or trainer.step // validation_period > previous // validation_period:
             row["validation_loss"] = trainer.evaluate(_VALIDATION_BATCHES)
-        if trainer.step * samples // steps > previous * samples // steps:
+        if is_last or trainer.step // sample_period > previous // sample_period:
             row["sample"] = _sample(trainer.model, prompt, chosen.context, seed)
         yield row | {"progress": trainer.step / steps}
-        if trainer.step == steps:
+        if is_last:
             return
         previous, started = trainer.step, time.perf_counter()
         losses = trainer.run(min(steps_a_row - previous % steps_a_row, steps - previous))["loss"]
