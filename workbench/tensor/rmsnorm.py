@@ -107,9 +107,9 @@ def _clusters(op: Operation, chosen: Layout, x: Any, stash_bytes: int) -> int:
     blocks = device.processors * max(1, min(by_memory, _RESIDENT_THREADS // math.prod(chosen.block)))
     if chosen.cluster > 2:
         # Large clusters cannot fill every multiprocessor, and one left waiting takes half as long again (H100).
-        blocks = max(1, blocks * 6 // 7)
-    rounds = -(-groups * chosen.cluster // blocks)
-    # A team's rows are then a whole number of packs apart.
+        blocks = blocks * 6 // 7
+    # With a multiple of `step` clusters, a team's rows are a whole number of packs apart.
     vector = _flat.vector_length(x)
     step = vector // math.gcd(vector, x.shape[1] * chosen.block[1])
+    rounds = -(-groups // max(step, blocks // (chosen.cluster * step) * step))
     return min(groups, -(-groups // (rounds * step)) * step)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Id = TypeVar("Id")
 LogProb = TypeVar("LogProb")
 
-THREADS = 1024  # of the kernels with one block; a constant step lets the compiler keep several loads in flight
+THREADS = 1024  # of the kernels with one block
 _NAN = np.float32(np.nan)
 
 
