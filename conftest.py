@@ -1,6 +1,8 @@
 """What every test, and every notebook run under nbval, shares."""
 
 import os
+import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -19,6 +21,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Start each notebook in an empty folder, so that its runs neither join nor reuse the user's."""
+    if nbval := sys.modules.get("nbval.plugin"):
+        scratch, start = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), nbval.RunningKernel
+        config.add_cleanup(scratch.cleanup)
+        nbval.RunningKernel = lambda name, cwd, **options: start(name, tempfile.mkdtemp(dir=scratch.name), **options)
 
 
 def pytest_runtest_setup(item):
