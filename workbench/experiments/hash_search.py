@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from workbench import lab
+from workbench.device import resolve
 
 _STEP_S = 0.2
 _SAVE_S = 2.0
 _WINS_A_SECOND = 30  # what an automatic difficulty aims for, to the nearest power of ten
+_LEAST_GPU_DIFFICULTY = 10**6  # a card that was busy while it was measured must not get an easy job
 _MOST_SAVED = 100_000
 
 
@@ -53,6 +55,7 @@ def mining(
         count *= 4
     if difficulty is None:
         difficulty = 10 ** max(1, round(math.log10(count / seconds / _WINS_A_SECOND)))
+        difficulty = max(difficulty, _LEAST_GPU_DIFFICULTY) if resolve(device).is_gpu else difficulty
         job = Job(header, difficulty, variant)
 
     lines, nonces, wins = ["nonce,hash\n"], 0, 0
