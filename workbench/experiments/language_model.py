@@ -63,7 +63,8 @@ def _as_page(sample: str) -> str:
     from matplotlib import font_manager
 
     # Matplotlib warns of each letter that its font lacks.
-    letters = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(["monospace"]))).get_charmap()
+    font = font_manager.findfont(font_manager.FontProperties(family="monospace"))
+    letters = font_manager.get_font(font).get_charmap()
     known = "".join(each if ord(each) in letters or each in "\n\t" else "\ufffd" for each in wording.printable(sample))
     lines = [line for paragraph in known.split("\n") for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
     return "\n".join(lines[:_SAMPLE_LINES])
