@@ -1,6 +1,7 @@
 """What every test, and every notebook run under nbval, shares."""
 
 import os
+import signal
 import sys
 import tempfile
 import warnings
@@ -18,6 +19,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "
 
 # ONNX Runtime otherwise reports its use over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests of interrupts would then wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

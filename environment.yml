@@ -25,7 +25,7 @@ dependencies:
   # For `pytest --nbval-lax --nbval-current-env notebooks`
   - hypothesis>=6.100
   - nbval>=0.11
-  - pytest>=8.3
+  - pytest>=9
   - pip
   - pip:
       - -e .[operators]
