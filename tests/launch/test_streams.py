@@ -121,17 +121,18 @@ class TestOrdering:
             copy.launch_async(source, y, **ONE, stream=a)
         assert values(y) == [5]
 
-    def test_the_stream_of_a_cuda_array_interface_is_waited_for(self, lab):
+    def test_the_stream_of_a_cuda_array_interface_is_waited_for(self, lab, cupy):
         a, b, x, y, z = lab
+        out = cupy.zeros(1, np.float32)
+        with a:
+            z[...] = y  # allocating memory or loading a kernel can wait for the whole GPU, so both come first
+        cupy.cuda.Device().synchronize()
         slow_copy.launch_async(x, y, **ONE, stream=a)
         with a:
             z[...] = y  # unseen by the launcher
             foreign = type("Foreign", (), {"__cuda_array_interface__": z.__cuda_array_interface__})()
-        out = np.zeros(1, np.float32)
-        done = copy.launch_async(foreign, out, **ONE, stream=b)
-        assert not done.ready()
-        done.wait()
-        assert out[0] == 1
+        assert not copy.launch_async(foreign, out, **ONE, stream=b).ready()
+        assert values(out) == [1]
 
     def test_one_stream_pays_for_almost_no_events(self, lab, monkeypatch):
         _, _, x, y, _ = lab
