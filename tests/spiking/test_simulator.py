@@ -8,7 +8,7 @@ import pytest
 from tests.spiking import reference
 from workbench import spiking
 from workbench.launch import memory
-from workbench.spiking import _cpu_engine, _gpu_engine, _transfer
+from workbench.spiking import _cpu_engine, _gpu_engine, _transfer, simulator
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +199,31 @@ def test_an_interrupted_run_stops_at_a_whole_step(case, device):
     twin.run(sim.step, {"in": rows[rows[:, 0] < sim.step]}, record=None)
     assert sim.run(300).spikes("p0").equals(twin.run(300).spikes("p0"))
     assert np.array_equal(sim.potential("p1"), twin.potential("p1"))
+
+
+def test_ctrl_c_keeps_the_recording_so_far(case, device, monkeypatch):
+    sim, twin = (spiking.Simulator(reference.build(case), device) for _ in range(2))
+    options = {"record": {"p0": "counts", "p1": "spikes"}, "potentials": {"p0": [2]}}
+    advance = sim._engine.advance
+
+    def interrupted_in_the_second_stretch(stretch, *arguments, **keywords):
+        outcome = advance(stretch, *arguments, **keywords)
+        if stretch.first_step:
+            signal.raise_signal(signal.SIGINT)
+        return outcome
+
+    monkeypatch.setattr(sim._engine, "advance", interrupted_in_the_second_stretch)
+    monkeypatch.setattr(simulator, "_STRETCH_VALUES", 40)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt, match="recording") as caught:
+            sim.run(1000, reference.inputs_of(case), **options)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    kept, wanted = caught.value.recording, twin.run(sim.step, reference.inputs_of(case, 0, sim.step), **options)
+    assert kept.steps == wanted.steps and 20 < sim.step <= 40
+    assert kept.spikes("p1").equals(wanted.spikes("p1")) and kept.potentials("p0").equals(wanted.potentials("p0"))
+    assert np.array_equal(kept.counts("p0"), wanted.counts("p0"))
 
 
 @pytest.mark.parametrize("split", [0, 3, 25])

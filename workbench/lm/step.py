@@ -1,16 +1,14 @@
 """One optimiser step. On a GPU it is one CUDA graph, and the host prepares later batches while it runs."""
 
-import contextlib
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from workbench import launch, tensor
+from workbench._threads import uninterrupted
 from workbench.device import Device
 from workbench.launch import memory
 from workbench.launch.graph import Graph
@@ -120,7 +118,7 @@ class Stepper:
         self._graphs = self._graphs or [self._recorded(self._differentiate), self._recorded(self._update)]
         self._prepare(self._feed)
         self._graphs[0].replay()
-        with _uninterrupted():
+        with uninterrupted():
             self._graphs[1].replay()
             self.done += 1
         return np.asarray(self._report[None])
@@ -132,7 +130,7 @@ class Stepper:
         launch.synchronize(words)
         for staged, result in zip(self._staged[:count], self._reports, strict=False):
             self._prepare(staged)
-            with _uninterrupted():
+            with uninterrupted():
                 _upload(staged.words, words)
                 self._graphs[0].replay()
                 _download(report, result)
@@ -189,19 +187,3 @@ def _download(source: Any, pinned: np.ndarray) -> None:
         source.data.copy_to_host_async(pinned.ctypes.data, pinned.nbytes, stream)
 
     memory.ordered("a loss's download", queue, writes=[source, pinned])
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back, so that a step is either taken and counted or not taken at all."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    pressed = []
-    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pressed:
-            signal.raise_signal(signal.SIGINT)

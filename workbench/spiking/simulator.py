@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from workbench._files import PathLike
+from workbench._threads import uninterrupted
 from workbench.device import Device, DeviceLike, resolve
 from workbench.spiking import _checkpoint
 from workbench.spiking import _limits as limits
 from workbench.spiking._activity import ActivityTimes
 from workbench.spiking._circuit import Circuit
-from workbench.spiking._engine import Engine, Wanted
+from workbench.spiking._engine import Engine, Outcome, Wanted
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.exactness import Bounds, ExactnessError
 from workbench.spiking.network import Network
@@ -75,6 +76,8 @@ class Simulator:
         `inputs` maps an input's name to rows of [step, line], or of [trial, step, line] in a batch, where steps count
         from the simulator's start. `record` is "spikes", "counts" or None, or a dict of those by population.
         `potentials` maps a population to the neurons whose potential is kept after every step.
+
+        Ctrl-C stops at a whole step, and the `KeyboardInterrupt` carries the run so far as its `recording`.
         """
         engine, circuit, first = self._engine, self._circuit, self._sound_step()
         end = first + limits.whole_number("steps", steps, 0, limits.MAX_STEP - first)
@@ -85,19 +88,28 @@ class Simulator:
         counts = engine.zeros(engine.state.potential.shape if selection.counted else (0, 0), np.int32)
         wanted = Wanted(bool(selection.listed), counts, engine.upload(selection.probes))
         longest = max(1, _STRETCH_VALUES // (engine.trials * (1 + selection.probes.size)))
-        outcomes, step = [], first
-        while step < end:
-            started = time.perf_counter()
-            length, guarded = self._choose_guard(min(end - step, self._stretch_steps, longest))
-            stretch = self._inputs.stretch(step, length, circuit.longest_delay, engine.trials)
-            outcome = engine.advance(stretch, wanted, guarded=guarded)
-            if guarded:
-                self._sound_step()
-            outcomes.append(selection.narrow(outcome))
-            step += outcome.steps
-            fitting = int(outcome.steps * _STRETCH_S / (time.perf_counter() - started))
-            self._stretch_steps = max(1, min(fitting, 16 * outcome.steps + self._stretch_steps))
-        return Recording(selection, self._batch, range(first, end), outcomes, engine.download(counts))
+        outcomes: list[Outcome] = []
+        step = first
+
+        def recording() -> Recording:
+            return Recording(selection, self._batch, range(first, step), outcomes, engine.download(counts))
+
+        try:
+            while step < end:
+                with uninterrupted():
+                    outcome = self._take_stretch(step, min(end - step, longest), wanted)
+                    outcomes.append(selection.narrow(outcome))
+                    step += outcome.steps
+            return recording()
+        except KeyboardInterrupt as interrupt:
+            # One that did not come by SIGINT cannot be held back, and may have cut a stretch from its record.
+            if engine.status() == (step, None):
+                vars(interrupt)["recording"] = recording()
+                interrupt.add_note(
+                    f"The simulator is at step {step:,}. This exception's `recording` holds the run so far; "
+                    "in a notebook, that is sys.last_value.recording"
+                )
+            raise
 
     def reset(self) -> None:
         """Go back to step 0 and the network's initial state, with no spike in flight."""
@@ -173,6 +185,17 @@ class Simulator:
 
     def _inputs_in_flight(self, step: int) -> InputQueue:
         return self._inputs.between(step - self._circuit.longest_delay, step, self._engine.trials)
+
+    def _take_stretch(self, step: int, most: int, wanted: Wanted) -> Outcome:
+        started = time.perf_counter()
+        length, guarded = self._choose_guard(min(most, self._stretch_steps))
+        stretch = self._inputs.stretch(step, length, self._circuit.longest_delay, self._engine.trials)
+        outcome = self._engine.advance(stretch, wanted, guarded=guarded)
+        if guarded:
+            self._sound_step()
+        fitting = int(outcome.steps * _STRETCH_S / (time.perf_counter() - started))
+        self._stretch_steps = max(1, min(fitting, 16 * outcome.steps + self._stretch_steps))
+        return outcome
 
     def _choose_guard(self, steps: int) -> tuple[int, bool]:
         """How many of these steps to take next, and whether they need the guard."""
