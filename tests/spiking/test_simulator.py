@@ -1,5 +1,7 @@
 """Batches, state, recording, interruption and checkpoints."""
 
+import copy
+import pickle
 import signal
 
 import numpy as np
@@ -239,6 +241,15 @@ def test_checkpoints_resume_exactly_on_either_device(case, split, device, tmp_pa
         assert reference.outcome(case, resumed, first, second) == case["expected"]
         resumed.reset()
         assert reference.outcome(case, resumed, resumed.run(40, reference.inputs_of(case))) == case["expected"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda sim: pickle.loads(pickle.dumps(sim))])
+def test_a_copy_goes_on_by_itself(case, duplicate, device):
+    sim = spiking.Simulator(reference.build(case), device)
+    first = sim.run(25, reference.inputs_of(case, 0, 25))
+    for each in (duplicate(sim), sim):
+        second = each.run(15, reference.inputs_of(case, 25))
+        assert each.step == 40 and reference.outcome(case, each, first, second) == case["expected"]
 
 
 def test_checkpoint_of_a_batch(case, device, tmp_path):

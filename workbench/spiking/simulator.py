@@ -155,20 +155,30 @@ class Simulator:
 
     def save(self, path: PathLike) -> None:
         """Write one file with the network, its state and the spikes in flight, for `resume`."""
-        engine, step = self._engine, self._sound_step()
-        potentials = engine.download(engine.state.potential), engine.download(engine.state.pre_impact)
-        flying = engine.recent_spikes(step), self._inputs_in_flight(step)
-        _checkpoint.write(
-            path, self._circuit, self._batch, _checkpoint.Snapshot(step, *potentials, self._activity.at(step), *flying)
-        )
+        _checkpoint.write(path, self._circuit, self._batch, self._snapshot())
 
     @classmethod
     def resume(cls, path: PathLike, device: DeviceLike = "auto") -> "Simulator":
         """Go on exactly where `save` left off, on any device."""
-        network, batch, snapshot = _checkpoint.read(path)
+        return cls._from_snapshot(*_checkpoint.read(path), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built anew, since copying the engine would part its arrays from their views."""
+        return self._from_snapshot, (self._circuit.network, self._batch, self._snapshot(), self.device.name)
+
+    @classmethod
+    def _from_snapshot(
+        cls, network: Network, batch: int | None, snapshot: _checkpoint.Snapshot, device: DeviceLike
+    ) -> "Simulator":
         simulator = cls(network, device, batch=batch)
         simulator._restore(snapshot)
         return simulator
+
+    def _snapshot(self) -> _checkpoint.Snapshot:
+        engine, step = self._engine, self._sound_step()
+        potentials = engine.download(engine.state.potential), engine.download(engine.state.pre_impact)
+        flying = engine.recent_spikes(step), self._inputs_in_flight(step)
+        return _checkpoint.Snapshot(step, *potentials, self._activity.at(step), *flying)
 
     def _restore(self, snapshot: _checkpoint.Snapshot) -> None:
         engine, state = self._engine, self._engine.state
