@@ -112,6 +112,7 @@ def test_spellings_of_a_header(header):
         (lambda: Job(HEADER, 1).hash(2**512), ValueError, "nonce"),
         (lambda: Job(HEADER, 1).hashes([0, 2**512], "cpu"), ValueError, "each nonce"),
         (lambda: Job(HEADER, 1).hashes(bytes(64)), TypeError, "nonces must be integers"),
+        (lambda: Job(HEADER, 1).hash(np.arange(3)), TypeError, "nonce must be an integer, got ndarray"),
         (lambda: Job(HEADER, 1).hashes(5), TypeError, "nonces must be integers"),
     ],
 )

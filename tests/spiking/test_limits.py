@@ -224,3 +224,22 @@ def test_a_batch_too_large_for_the_device_is_refused_at_once(net, device):
     net.population("q", 1_000_000)
     with pytest.raises(MemoryError, match="smaller batch"):
         spiking.Simulator(net, device, batch=10**8)
+
+
+def test_masks_are_not_taken_for_indices(net):
+    with pytest.raises(TypeError, match=r"targets .* booleans"):
+        net.connect("in", "p", sources=0, targets=np.arange(4) < 2)
+    with pytest.raises(TypeError, match=r"booleans; np\.argwhere"):
+        spiking.Simulator(net, "cpu").run(5, {"in": np.ones((5, 2), bool)})
+
+
+def test_an_integer_too_large_for_a_float(net):
+    with pytest.raises(ValueError, match=r"threshold .* too large"):
+        net.update("p", threshold=10**400)
+
+
+def test_rules_take_narrow_numpy_numbers(net):
+    net.population("q", 300)
+    net.connect("q", "q", rule=spiking.FixedInDegree(np.uint8(100)))
+    net.connect("q", "q", rule=spiking.FixedProbability(np.float16(1)))
+    assert [len(each) for each in net.projections] == [30_000, 90_000]

@@ -22,6 +22,8 @@ def spike_rows(name: str, spikes: Any, *, batched: bool) -> np.ndarray:
                 f"{name} must have the columns {', '.join(columns)} (or neuron), got {list(spikes.columns)}"
             )
         spikes = spikes.iloc[:, [present.index(each) for each in columns]].to_numpy()
+    spikes = limits.as_array(name, spikes)
+    limits.refuse_mask(name, spikes, f"np.argwhere turns a raster into rows of [{', '.join(columns)}]")
     rows = limits.integers(name, spikes, _ANY_INDEX)
     if rows.size and (rows.ndim != 2 or rows.shape[1] != len(columns)):
         raise ValueError(f"{name} must be rows of [{', '.join(columns)}], got the shape {list(rows.shape)}")

@@ -88,10 +88,19 @@ def as_array(name: str, value: Any) -> Any:
         except ValueError:
             raise ValueError(f"{name} must have rows of equal length, got {reprlib.repr(value)}") from None
         if array.dtype == object and all(isinstance(each, numbers.Real) for each in array.flat):
-            array = array.astype(float)  # Python integers past 64 bits, which are then out of every range
+            try:
+                array = array.astype(float)  # Python integers past 64 bits, which are then out of every range
+            except OverflowError:
+                raise ValueError(f"{name} holds a number far too large for 64 bits") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a number or an array of numbers, got {reprlib.repr(value)}")
     return array
+
+
+def refuse_mask(name: str, value: Any, advice: str) -> None:
+    """Booleans where indices belong would pass as the indices 0 and 1."""
+    if as_array(name, value).dtype == bool:
+        raise TypeError(f"{name} must be indices, got booleans; {advice}")
 
 
 def on_host(name: str, value: Any) -> np.ndarray:

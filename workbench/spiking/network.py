@@ -169,6 +169,8 @@ class Network:
             value if callable(value) and name not in names[:2] else limits.as_array(name, value)
             for name, value in zip(names, given, strict=True)
         ]
+        for name, value in zip(names[:2], values, strict=False):
+            limits.refuse_mask(name, value, "np.flatnonzero gives those of a mask")
         count = next((len(value) for value in values if not callable(value) and value.ndim == 1), 1)
         if count > limits.MAX_SYNAPSES:
             raise ValueError(f"a projection holds at most {limits.MAX_SYNAPSES:,} synapses, got {count:,}")

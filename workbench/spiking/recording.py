@@ -36,8 +36,7 @@ class Selection:
         self.probes = np.empty(0, np.int32)
         for name, chosen in (potentials or {}).items():
             span, label = circuit.span(name), f"potentials[{name!r}]"
-            if limits.as_array(label, chosen).dtype == bool:
-                raise TypeError(f"{label} must be the indices of neurons, such as [0, 5] or range(10), got booleans")
+            limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
             indices = limits.integers(label, chosen, limits.indices_of(span.stop - span.start)).ravel()
             self.probed[name] = slice(self.probes.size, self.probes.size + indices.size)
             self.probes = np.concatenate([self.probes, indices + span.start])

@@ -55,7 +55,8 @@ class _FixedDegree(Rule):
     self_connections: bool = True
 
     def __post_init__(self) -> None:
-        limits.whole_number("degree", self.degree, 0, limits.MAX_POPULATION)
+        # As a Python integer, because a narrow NumPy one would overflow in the count of synapses.
+        object.__setattr__(self, "degree", limits.whole_number("degree", self.degree, 0, limits.MAX_POPULATION))
         _generator(self.seed)
 
     def _partners(self, owners: int, others: int, recurrent: bool) -> Pairs:
@@ -98,6 +99,7 @@ class FixedProbability(Rule):
     def __post_init__(self) -> None:
         if not isinstance(self.probability, numbers.Real) or not 0 <= float(self.probability) <= 1:
             raise ValueError(f"probability must be a number from 0 to 1, got {self.probability!r}")
+        object.__setattr__(self, "probability", float(self.probability))
         _generator(self.seed)
 
     def pairs(self, pre: int, post: int, *, recurrent: bool) -> Pairs:
