@@ -145,6 +145,55 @@ def test_a_wrong_folder_or_a_cut_file(saved):
         spiking.load(saved)
 
 
+@pytest.mark.parametrize("signature", [b"HEAP", b"SNOD", b"TREE"])
+def test_damage_inside_a_file_names_it(saved, signature):
+    path = saved / "network" / "projections.h5"
+    path.write_bytes(b"????".join(path.read_bytes().rsplit(signature, 1)))
+    with pytest.raises(ValueError, match=r"projections\.h5: "):
+        spiking.load(saved)
+
+
+def test_saving_replaces_only_a_network(saved, tmp_path):
+    spiking.Network().save(saved)
+    assert not spiking.load(saved).populations
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="another folder"):
+        spiking.Network().save(tmp_path)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_a_network_loaded_without_names_saves_again(tmp_path):
+    net = spiking.Network()
+    net.input("in", 1)
+    net.population("p", 3)
+    for i in range(3):
+        net.connect("in", "p", sources=0, targets=i)
+        net.connect("p", "p", sources=0, targets=i)
+    net.save(tmp_path)
+    for _ in range(2):
+        (tmp_path / "workbench.json").unlink()
+        loaded = spiking.load(tmp_path)
+        loaded.save(tmp_path)
+    assert (len(loaded.inputs), len(loaded.projections)) == (3, 6)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda nodes, edges: edges.append(edges[0]), "twice"),
+        (lambda nodes, edges: nodes.append(nodes[0] | {"name": "other"}), "twice"),
+        (lambda nodes, edges: edges[0].update(uuid=nodes[0]["uuid"]), "HDF5 files lack"),
+        (lambda nodes, edges: [each.update(pre="p0") for each in edges], "no input in workbench.json named 'p0'"),
+    ],
+)
+def test_edited_names_cannot_change_the_wiring(saved, edit, message):
+    names = json.loads((saved / "workbench.json").read_text())
+    edit(names["populations"], names["projections"])
+    (saved / "workbench.json").write_text(json.dumps(names))
+    with pytest.raises(ValueError, match=message):
+        spiking.load(saved)
+
+
 @pytest.mark.parametrize("rows", [SPIKES, []])
 @pytest.mark.parametrize("suffix", [".h5", ".json", ".CSV"])
 def test_spikes_come_back_sorted_with_their_repeats(rows, suffix, tmp_path):

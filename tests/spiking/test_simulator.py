@@ -272,6 +272,13 @@ def test_damaged_checkpoints_are_refused(tmp_path):
     path.write_bytes(whole.read_bytes()[:-50])
     with pytest.raises(ValueError, match="not a whole"):
         spiking.Simulator.resume(path)
+    data = bytearray(whole.read_bytes())
+    data[data.rindex(b"PK\x01\x02") + 6] = 255  # the version of zip that a member needs
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="cannot be read as a checkpoint"):
+        spiking.Simulator.resume(path)
+    with pytest.raises(IsADirectoryError, match="one file"):
+        spiking.Simulator.resume(whole, "cpu").save(tmp_path)
     with np.load(whole) as file:
         arrays = dict(file)
     newer = np.frombuffer(arrays["header"].tobytes().replace(b'"version": 1', b'"version": 2'), np.uint8)

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from workbench.spiking._inputs import InputQueue
 from workbench.spiking.network import SYNAPSE_COLUMNS, Network
 
 _FORMAT, _VERSION = "workbench spiking checkpoint", 1
+# zipfile reports damage to its directory as an unknown feature or encryption (RuntimeError), or as a bad seek.
+_DAMAGE = LookupError, TypeError, ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
 class Snapshot(NamedTuple):
@@ -28,6 +31,8 @@ class Snapshot(NamedTuple):
 
 
 def write(path: PathLike, circuit: Circuit, batch: int | None, snapshot: Snapshot) -> None:
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a checkpoint is one file; add a name such as checkpoint.npz")
     network = circuit.network
     header = {
         "format": _FORMAT,
@@ -60,7 +65,7 @@ def read(path: PathLike) -> tuple[Network, int | None, Snapshot]:
             file.seek(0)
             with np.load(file, allow_pickle=False) as arrays:
                 return _unpack(arrays)
-        except (KeyError, IndexError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{path} cannot be read as a checkpoint of a simulator: {error}") from None
 
 

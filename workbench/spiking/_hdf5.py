@@ -20,9 +20,11 @@ def reading(path: Path) -> Iterator[Any]:
     try:
         with h5py().File(path, "r") as file:
             yield file
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        reason = f"it is not a whole HDF5 file ({error})" if isinstance(error, OSError) else error
-        raise ValueError(f"{path}: {reason}") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    # h5py gives None, which has no attributes, for a group that it cannot open.
+    except (OSError, RuntimeError, AttributeError) as error:
+        raise ValueError(f"{path}: it is not a whole HDF5 file ({error})") from None
 
 
 def member(group: Any, name: str) -> Any:

@@ -1,5 +1,7 @@
 """KNP's network files, a variant of SONATA, and the `workbench.json` beside them."""
 
+import collections
+import itertools
 import json
 import uuid
 import warnings
@@ -46,14 +48,11 @@ _SYNAPSE_FIELDS = {
 def save(network: Network, folder: PathLike) -> None:
     if Path(folder).is_file():
         raise NotADirectoryError(f"{folder} is a file, and a network is saved as a folder")
+    if (Path(folder) / "config.json").exists() and not (Path(folder) / "network" / "populations.h5").exists():
+        raise FileExistsError(f"{folder} has a config.json that is not a saved network's; save to another folder")
     # KNP reads an empty group's first type id unchecked, so only workbench.json has those.
     nodes = {name: _uuid("population", name) for name, each in network.populations.items() if each.size}
-    edges: dict[Projection, str] = {}
-    for i, each in enumerate(network.projections):
-        if len(each):
-            # KNP feeds a projection by its UUID, so one that came from KNP keeps it.
-            keeps = each.pre in network.inputs and _uuid("input", each.pre) not in edges.values()
-            edges[each] = _uuid("input", each.pre) if keeps else _uuid("projection", str(i))
+    edges = _projection_uuids(network)
     with replacing_files(folder) as temporary:
         (temporary / "network").mkdir()
         with hdf5.h5py().File(temporary / "network" / "populations.h5", "w") as file:
@@ -77,6 +76,15 @@ def _uuid(kind: str, name: str) -> str:
     except ValueError:
         pass
     return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii((kind, name))))
+
+
+def _projection_uuids(network: Network) -> dict[Projection, str]:
+    # KNP feeds a projection by its UUID, so one that came from KNP keeps it.
+    kept = {name: _uuid("input", name) for name in network.inputs}
+    # An input may be named after a projection of an earlier save.
+    taken = set(kept.values())
+    fresh = (uid for i in itertools.count() if (uid := _uuid("projection", str(i))) not in taken)
+    return {each: kept.pop(each.pre, None) or next(fresh) for each in network.projections if len(each)}
 
 
 def _write_population(group: Any, population: Population) -> None:
@@ -164,6 +172,8 @@ def load(folder: PathLike) -> Network:
                 pre = limits.named(source, names, "population")
             elif pre is None:
                 network.input(pre := uid, min(int(columns["sources"].max(initial=0)) + 1, limits.MAX_INDEX))
+            else:
+                limits.named(pre, network.inputs, "input in workbench.json")
             network.connect(pre, limits.named(target, names, "population"), **columns)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{root}: {error}") from None
@@ -185,8 +195,10 @@ def _read_names(path: Path, populations: dict[str, Any], projections: dict[str, 
                 for each in content["populations"]
             ]
             edges = [(each["uuid"], each["pre"], each["post"]) for each in content["projections"]]
-            if gone := {each[0] for each in nodes + edges} - {None, *populations, *projections}:
-                raise ValueError(f"it lists {gone.pop()}, which the HDF5 files lack")
+            for entries, groups in ((nodes, populations), (edges, projections)):
+                for uid, count in collections.Counter(each[0] for each in entries if each[0] is not None).items():
+                    if count > 1 or uid not in groups:
+                        raise ValueError(f"it lists {uid}" + (" twice" if count > 1 else ", which the HDF5 files lack"))
         except (KeyError, TypeError, ValueError) as error:
             reason = f"the key {error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} cannot be used: {reason}. {advice}") from None
