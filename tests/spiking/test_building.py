@@ -139,3 +139,10 @@ def test_conversion_keeps_the_winner_among_negative_outputs_and_a_dead_neuron():
 def test_conversion_names_what_is_wrong(layers, samples, message):
     with pytest.raises(ValueError, match=message):
         spiking.from_relu(layers, samples)
+
+
+def test_one_logit_is_not_classified_as_always_zero():
+    w, samples = np.array([[1.0], [-1.0]]), [[1, 0], [0, 1]]
+    with pytest.raises(ValueError, match="an output for each class"):
+        spiking.from_relu([(w, None)], samples).classify(samples, device="cpu")
+    assert spiking.from_relu([(np.hstack([-w, w]), None)], samples).classify(samples, device="cpu").tolist() == [1, 0]

@@ -37,6 +37,11 @@ class ConvertedNetwork(Network):
 
     def classify(self, samples: Any, steps: int = 32, *, device: DeviceLike = "auto") -> np.ndarray:
         """For each sample, the output neuron that fired most. The higher potential breaks a tie."""
+        if self.populations["output"].size < 2:
+            raise ValueError(
+                "classify needs an output for each class, and this network has one output. For a single logit of two "
+                "classes, convert with the last layer (w, b) as (np.hstack([-w, w]), np.hstack([-b, b]))"
+            )
         inputs = self.encode(samples, steps)
         sim = Simulator(self, device, batch=len(samples))
         counts = sim.run(steps, inputs, record={"output": "counts"}).counts("output")
