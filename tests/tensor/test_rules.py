@@ -169,3 +169,9 @@ def test_work_on_other_streams_stays_in_order():
     wanted = tensor.softmax(tensor.gemm(tensor.silu(x), x))
     first, second = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
     assert_same_bits(tensor.softmax(tensor.gemm(tensor.silu(x, stream=first), x, stream=second)), wanted)
+
+
+def test_a_numpy_matrix_is_read_like_an_array():
+    x = normal((3, 5), "float32", "cpu")
+    for operation in (tensor.silu, tensor.argmax, tensor.gradient_norm):
+        np.testing.assert_array_equal(operation(x.view(np.matrix)), operation(x))

@@ -87,7 +87,8 @@ class Operation:
 
     def inspect(self, name: str, value: Any, dtypes: Sequence[Any] = FLOATS, shape: Any = None) -> ArrayInfo:
         """Check an array's device, type and shape, and leave its layout as it is."""
-        info = arrays.inspect(value)
+        # A subclass such as np.matrix would keep its two axes through every reshape.
+        info = arrays.inspect(np.asarray(value) if isinstance(value, np.ndarray) else value)
         if info is None:
             raise TypeError(f"{self.name}: {name} must be an array (see tensor.array), got {describe(value)}")
         if info.device != self.gpu:
