@@ -20,6 +20,7 @@ def test_files_join_a_folder_only_when_all_are_whole(tmp_path):
     with replacing_files(folder) as temporary:
         (temporary / "a").write_text("2")
         assert (folder / "a").read_text() == "1"
+        assert list(tmp_path.iterdir()) == [folder]  # its parent may be read-only, or on another disk
     assert {each.name: each.read_text() for each in folder.iterdir()} == {"a": "2", "notes": "mine"}
     assert list(tmp_path.iterdir()) == [folder]
 

@@ -45,7 +45,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def replacing_files(folder: PathLike) -> Iterator[Path]:
     """Yield an empty folder to write files in; they move into `folder`, beside its others, once all are whole."""
     target = Path(folder).resolve()
-    temporary = _beside(target)
+    # A folder that exists may be a mount point, or lie in one that cannot be written.
+    temporary = _beside(target / "saving" if target.is_dir() else target)
     temporary.mkdir()
     try:
         yield temporary
