@@ -4,7 +4,7 @@ import pytest
 from tests.lm.reference import AWKWARD, TINY, host, make_model, random_ids
 from workbench import tensor
 from workbench.lm import decoding
-from workbench.lm.tokenizer import ByteTokenizer, TextStream
+from workbench.lm.tokenizer import ByteTokenizer, TextStream, Tokenizer
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,26 @@ def test_an_end_token_stops_its_own_prompt_and_is_left_out(device):
 def test_a_character_of_several_tokens_is_streamed_whole():
     stream = TextStream(ByteTokenizer(), list(b"x"))
     assert [stream.add(byte) for byte in "é€!".encode()] == ["", "é", "", "", "€", "!"]
+
+
+def test_byte_fallback_characters_follow_a_prompt_that_ends_in_them():
+    tokenizers = pytest.importorskip("tokenizers")
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    llama2_like = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    llama2_like.decoder = tokenizers.decoders.ByteFallback()
+    stream = TextStream(Tokenizer({"tokenizer.json": llama2_like.to_str()}), list("鬱鬱鬱".encode()))
+    assert [stream.add(byte) for byte in "蔥".encode()] == ["", "", "蔥"]
+
+
+def test_the_tokenizer_takes_arrays_and_names_wrong_arguments(device):
+    tokenizer = ByteTokenizer()
+    ids = tensor.array([104, 105], device=device)
+    assert tokenizer.decode(ids) == tokenizer.decode(list(ids)) == "hi"
+    with pytest.raises(TypeError, match="text must be one string"):
+        tokenizer.encode(["a", "b"])
+    for wrong in (65, [65.7], [-100], np.ones((1, 2), int)):
+        with pytest.raises((TypeError, ValueError), match="ids must be"):
+            tokenizer.decode(wrong)
 
 
 def test_no_new_tokens(device):

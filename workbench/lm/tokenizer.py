@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from workbench._extras import require
+from workbench.launch.signature import describe
+from workbench.tensor._scalars import integer
 
 BYTE_VALUES = 256
 # Only tokenizer.json is read here; the others travel with a model so that transformers finds them.
 FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _UNFINISHED = "\ufffd"
 _NOT_UTF8 = 0xFF
+_MAX_ID = 2**31 - 1
 _PART_CHARACTERS = 1 << 19
 _GAP = re.compile(r"(?<=\w) (?=\w)")
 
@@ -25,13 +28,27 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, str]) -> None:
         self._files = dict(files)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_files": self._files}
+
     def encode(self, text: str) -> np.ndarray:
         """The ids as int32, after any start token that the tokenizer adds."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be one string, got {describe(text)}")
+        return self._encode(text)
+
+    def decode(self, ids: Any) -> str:
+        """The text of a sequence of ids, or of an array of them from any library."""
+        if not np.iterable(ids := _plain(ids)):
+            raise TypeError(f"ids must be a sequence of token ids, got {describe(ids)}")
+        return self._decode([integer("each of ids", _plain(each), 0, _MAX_ID) for each in ids])
+
+    def _encode(self, text: str) -> np.ndarray:
         parts = (self._backend.encode(each, add_special_tokens=not i).ids for i, each in enumerate(_in_parts(text)))
         return np.concatenate([np.array(each, np.int32) for each in parts])
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
     @functools.cached_property
     def _backend(self) -> Any:
@@ -45,6 +62,10 @@ class Tokenizer:
             return loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the package raises plain Exception
             raise ValueError(f"this model's tokenizer.json cannot be read: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _in_parts(text: str) -> Iterator[str]:
@@ -64,11 +85,11 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         super().__init__(_byte_level_files())
 
-    def encode(self, text: str) -> np.ndarray:
+    def _encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return bytes(int(each) if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")
+    def _decode(self, ids: list[int]) -> str:
+        return bytes(each if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")
 
 
 def _byte_level_files() -> dict[str, str]:
@@ -97,8 +118,9 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        self._given = [int(each) for each in prompt[-8:]]
+        self._decode = tokenizer._decode
+        # All of it, as a tail could begin inside a character, which byte fallback spreads to the bytes that follow.
+        self._given = list(prompt)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
