@@ -111,6 +111,7 @@ def test_a_saved_model_comes_back_exactly(device, dtype, tmp_path):
         {"attention_bias": True},
         {"mlp_bias": True},
         {"hidden_act": "gelu"},
+        {"is_causal": False},
         {"quantization_config": {"bits": 4}},
         {"hidden_size": None},
         {"workbench": {"version": 2}},

@@ -17,6 +17,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1,),
     "sliding_window": (),
