@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 import signal
 from pathlib import Path
 
@@ -181,3 +183,22 @@ def test_the_small_model_learns_shakespeare(reference_data):
     while trainer.evaluate() > 1.53:
         assert trainer.step < 1000
         trainer.run(25)
+
+
+def test_a_copy_of_a_model_trains_like_it_and_apart_from_it(device):
+    model = make_model(device)
+    models = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model
+    trainers = [lm.Trainer(each, TEXT, **SETTINGS) for each in models]
+    first, *others = (each.run(2) for each in trainers)
+    assert all(map(first.equals, others))
+    with pytest.raises(TypeError, match=r"trainer\.save"):
+        copy.deepcopy(trainers[0])
+
+
+def test_a_wrong_path_is_not_trained_on_as_text(tmp_path):
+    for path in ("/no/such/folder/corpus", "data/corpus.jsonl", "~/my texts/corpus.csv", r"C:\my texts\a.json"):
+        with pytest.raises(FileNotFoundError, match="looks like a path"):
+            make_trainer("cpu", text=path, context=4)
+    with pytest.raises(IsADirectoryError, match="text must be one file"):
+        make_trainer("cpu", text=str(tmp_path))
+    make_trainer("cpu", text="/* one line of code, with a / in it */ int x = 1;")

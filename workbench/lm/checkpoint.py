@@ -170,14 +170,18 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mappi
     path.chmod(mode)
 
 
-def writing(folder: PathLike) -> contextlib.AbstractContextManager[Path]:
-    """Yields a scratch folder, whose files move into `folder` once all of them are whole."""
+def as_folder(folder: PathLike) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path, got {folder!r}")
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"folder must be a folder, but {path} is a file")
-    return _files.replacing_files(path)
+    return path
+
+
+def writing(folder: PathLike) -> contextlib.AbstractContextManager[Path]:
+    """Yields a scratch folder, whose files move into `folder` once all of them are whole."""
+    return _files.replacing_files(as_folder(folder))
 
 
 def write(folder: Path, config: Config, tokenizer: Tokenizer, tensors: Mapping[str, np.ndarray]) -> None:

@@ -15,21 +15,30 @@ MAX_FILE_BYTES = 1 << 30
 IGNORED = -100
 _LONGEST_PATH = 4096
 # A mistyped path must not be trained on as if it were the text.
-_LIKE_A_PATH = re.compile(r"\S{1,255}\.[A-Za-z]{2,4}|.{1,255}\.(txt|TXT|md)")
+_LIKE_A_PATH = re.compile(
+    r"""\S{1,255}\.[A-Za-z]{2,4} | .{1,255}\.(txt|TXT|md)  # ends like a file's name
+      | \S{0,255}[/\\]\S{0,255}                            # one word, with a separator
+      | (~|\.{0,2}|[A-Za-z]:)[/\\].{1,255}\.\w{2,8}        # begins and ends like a path
+    """,
+    re.VERBOSE,
+)
 
 
 def read(text: Any) -> Any:
     """The contents of the file that `text` names, or else `text` itself."""
-    if isinstance(text, os.PathLike) or (isinstance(text, str) and _names_a_file(text)):
-        return _files.read_text(Path(text).expanduser(), MAX_FILE_BYTES)
+    if isinstance(text, os.PathLike) or (isinstance(text, str) and _exists(text)):
+        path = Path(text).expanduser()
+        if path.is_dir():
+            raise IsADirectoryError(f"text must be one file, but {path} is a folder")
+        return _files.read_text(path, MAX_FILE_BYTES)
     if isinstance(text, str) and _LIKE_A_PATH.fullmatch(text):
         raise FileNotFoundError(f"text looks like a path, but there is no file {text!r}")
     return text.removeprefix("\ufeff") if isinstance(text, str) else text
 
 
-def _names_a_file(text: str) -> bool:
-    # Unlike Path.is_file, this answers False for a name that the system refuses.
-    return len(text) < _LONGEST_PATH and "\n" not in text and os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
+def _exists(text: str) -> bool:
+    # Unlike Path.exists, this answers False for a name that the system refuses.
+    return len(text) < _LONGEST_PATH and "\n" not in text and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
 class Corpus:

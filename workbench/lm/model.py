@@ -37,6 +37,15 @@ class Model:
         self._idle_decoders: list[GraphDecoder] = []
         return self
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Copied one by one, the weights would no longer be views of the flat array that training updates."""
+        return self.config, tensor.to_numpy(self._weights.flat), self.tokenizer, self.device.name
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        config, flat, tokenizer, device = state
+        # Dask and joblib hand over large arrays read-only.
+        self._adopt(Weights(config, np.require(flat, requirements="W")), tokenizer, resolve(device))
+
     def __repr__(self) -> str:
         count = sum(view.size for view in self.weights().values())
         return (

@@ -62,6 +62,10 @@ class Trainer:
         self._stepper = Stepper(model._weights, model.device, self._settings, self._corpus)
         self._divergence: str | None = None
 
+    def __getstate__(self) -> None:
+        """A copy's recorded step would go on training the original."""
+        raise TypeError("a Trainer cannot be copied or pickled; use trainer.save and Trainer.resume")
+
     def __repr__(self) -> str:
         return f"<Trainer at step {self.step:,} of {self._settings.total_steps:,}, on {self.model.device}>"
 
@@ -129,7 +133,7 @@ class Trainer:
     @classmethod
     def resume(cls, folder: PathLike, text: Any, device: DeviceLike = "auto") -> "Trainer":
         """Go on from a checkpoint, with the same text. On the same device the losses are those of an unbroken run."""
-        path = Path(folder).expanduser() / _STATE_FILE
+        path = checkpoint.as_folder(folder) / _STATE_FILE
         if not path.is_file():
             raise FileNotFoundError(
                 f"{folder} holds no {_STATE_FILE}; Trainer.save writes one, and Model.save does not"
