@@ -64,8 +64,11 @@ def replacing_files(folder: PathLike) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def read_text(path: PathLike, limit_bytes: int) -> str:
-    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte-order mark, with newlines as "\\n"."""
+def read_text(path: PathLike, limit_bytes: int, *, fallback: str | None = None) -> str:
+    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte-order mark, with newlines as "\\n".
+
+    Where a wrong letter can do no harm, `fallback` is the encoding to guess for a file that is none of those.
+    """
     with Path(path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         data = b"" if size > limit_bytes else file.read(size or limit_bytes + 1)
@@ -75,8 +78,10 @@ def read_text(path: PathLike, limit_bytes: int) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        if fallback is None:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        text = data.decode(fallback, "replace")
     if "\0" in text:
         raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -238,6 +238,7 @@ def test_the_other_forms_that_knp_reads(tmp_path):
         b'\xef\xbb\xbf"Step";"Line"\r\n0;3\r\n;\r\n2;1\r\n2,0;1,0\r\n1 500;0\r\n\r\n',
         "Input by step and neuron\n\nNeuron ID\tTime step\n3\t0\n1\t2\n1\t2\n0\t1.5E+03\n".encode("utf-16"),
         b'sep=,\n,step,neuron,note\n0,0,3,\n1,2.0,1,"a, b"\n2, 2 ,1,\n3,1500,0,\n',
+        "Entrée, 10 µs\r\nStep;Line\r\n0;3\r\n2;1\r\n2;1\r\n1\xa0500;0\r\n".encode("cp1252"),
         b"# step neuron\n0  3\n2  1\n2  1\n1.500000000000000000e+03  0\n",
     ],
 )
@@ -264,6 +265,12 @@ def test_unclear_tables_are_refused_with_the_line(text, message, tmp_path):
     (tmp_path / "spikes.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         spiking.read_spikes(tmp_path / "spikes.csv")
+
+
+def test_damaged_json_is_not_taken_for_a_table(tmp_path):
+    (tmp_path / "spikes.json").write_text("// edited\n{}")
+    with pytest.raises(ValueError, match=r"not valid JSON .*line 1"):
+        spiking.read_spikes(tmp_path / "spikes.json")
 
 
 def test_a_table_with_trials_is_the_input_of_a_batch(tmp_path):

@@ -41,11 +41,13 @@ def read_spikes(path: PathLike, *, format: str | None = None, time_per_step: flo
         with hdf5.reading(path) as file:
             rows = _from_hdf5(file, time_per_step)
     else:
-        text = read_text(path, _MAX_TEXT_BYTES)
+        # Excel's plain CSV is in Windows's code page, and only the digits matter here.
+        text = read_text(path, _MAX_TEXT_BYTES, fallback="cp1252")
+        looks_like_json = text.lstrip()[:1] in ("{", "[") or path.suffix.lower() == ".json"
         try:
             if time_per_step != 1:
                 raise ValueError("time_per_step is for HDF5 files; other formats hold steps")
-            if format == "json" or (format is None and text.lstrip()[:1] in ("{", "[")):
+            if format == "json" or (format is None and looks_like_json):
                 rows = _from_json(text)
             elif format == "text":
                 rows = _spike_tables.from_knp_text(text)
@@ -89,7 +91,7 @@ def _sorted(rows: np.ndarray) -> np.ndarray:
 
 def _check_magic(magic: Any) -> None:
     if not np.array_equal(np.ravel(magic), [_MAGIC]):
-        raise ValueError(f"this is not one of KNP's spike files: its attribute magic is {magic}, not {_MAGIC}")
+        raise ValueError(f"this is not one of KNP's spike files: its attribute magic is {magic!r}, not {_MAGIC}")
 
 
 def _pairs(steps: Any, neurons: Any) -> np.ndarray:
@@ -131,10 +133,12 @@ def _to_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
 
 
 def _from_json(text: str) -> np.ndarray:
-    content = json.loads(text)
     try:
+        content = json.loads(text)
         magic = {each["name"]: each["value"] for each in content["attributes"]}.get("magic")
         lists = [content["spikes"][name]["value"] for name in ("timestamps", "node_ids")]
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
     except (KeyError, TypeError):
         raise ValueError(
             "KNP's JSON has attributes, and the lists spikes.timestamps.value and spikes.node_ids.value"
