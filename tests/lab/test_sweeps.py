@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 from pathlib import Path
@@ -137,3 +138,45 @@ def test_a_bad_grid_is_refused_before_any_point_runs(grid, error, message):
 def test_an_executor_must_be_a_dask_client():
     with pytest.raises(TypeError, match="must be a Dask Client"):
         lab.sweep(decay, {}, executor=4)
+
+
+@dataclasses.dataclass
+class Shape:
+    widths: list
+
+    def __call__(self, extra=0):
+        yield {"total": sum(self.widths) + extra}
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenShape:
+    widths: list
+
+
+@pytest.mark.parametrize("make", [Shape, FrozenShape, lambda widths: lambda: widths])
+def test_parameters_that_differ_only_in_a_list_are_different_points(make):
+    def total(shape):
+        yield {"total": sum(shape.widths if hasattr(shape, "widths") else shape())}
+
+    tables = [lab.sweep(total, {"shape": [make([1]), make([2])]}) for _ in range(2)]
+    assert tables[0]["total"].tolist() == [1, 2]
+    assert tables[0]["path"].equals(tables[1]["path"])
+
+
+def test_an_object_as_the_experiment_is_known_by_all_that_it_holds():
+    shapes = Shape([1]), Shape([2])
+    for shape in shapes:
+        shape.itself = shape
+    assert [lab.sweep(shape, {})["total"][0] for shape in shapes] == [1, 2]
+
+
+def test_a_change_to_a_list_inside_a_tuple_is_noticed():
+    stages = ([1], [2])
+
+    def total():
+        yield {"total": sum(map(sum, stages))}
+
+    lab.sweep(total, {})
+    stages[0].append(3)
+    with pytest.warns(UserWarning, match="before stages changed"):
+        lab.sweep(total, {})

@@ -48,7 +48,7 @@ def file_digests(params: Mapping[str, Any]) -> dict[str, str]:
 
 
 def point_digest(function: Experiment, params: Mapping[str, Any]) -> str:
-    return _digest(_Describer(function).given(dict(params)))
+    return _digest(_Describer(function, counts_inputs=True).given(dict(params)))
 
 
 def _digest(description: object) -> str:
@@ -58,13 +58,23 @@ def _digest(description: object) -> str:
 class _Describer:
     """Reduces values to nested tuples of text, free of memory addresses and hash order."""
 
-    def __init__(self, function: Experiment) -> None:
+    def __init__(self, function: Experiment, counts_inputs: bool = False) -> None:
+        self._counts_inputs = counts_inputs  # two closures in a grid may differ in nothing but a list
         self._home = getattr(underlying(function), "__module__", None)
         self._seen: set[int] = set()
+        self._enclosing: list[int] = []
         self.inputs: dict[str, Any] = {}
 
     def given(self, value: Any) -> object:
         """Describe something handed over on purpose, all of which counts."""
+        if id(value) in self._enclosing:
+            return "cycle", self._enclosing.index(id(value))
+        self._enclosing.append(id(value))
+        description = self._whole(value)
+        self._enclosing.pop()
+        return description
+
+    def _whole(self, value: Any) -> object:
         if isinstance(value, Mapping):
             return sorted((repr(key), self.given(item)) for key, item in value.items())
         if isinstance(value, list | tuple):
@@ -80,7 +90,7 @@ class _Describer:
         if (description := self._found(value)) is not None:
             return description
         if self._is_own_object(value):
-            return self._found(type(value)), [(name, self._found(item)) for name, item in vars(value).items()]
+            return self._found(type(value)), [(name, self.given(item)) for name, item in vars(value).items()]
         try:
             return hashlib.sha256(pickle.dumps(value, protocol=5)).hexdigest()
         except Exception:  # what cannot be compared is never taken for the same
@@ -114,7 +124,7 @@ class _Describer:
         if (data := _data(value)) is not None:
             return data
         if getattr(getattr(value, "__dataclass_params__", None), "frozen", False) and not isinstance(value, type):
-            return type(value).__name__, [self._found(getattr(value, name)) for name in value.__dataclass_fields__]
+            return type(value).__name__, [self.given(getattr(value, name)) for name in value.__dataclass_fields__]
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | type) and value.__module__ != self._home:
             return value.__module__, value.__qualname__
         if isinstance(value, types.FunctionType):
@@ -141,7 +151,10 @@ class _Describer:
         assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
         read = [(name, self._found(value)) for name, value in outside.items() if name not in assigned]
         changed = _changed_names(instructions)
-        self.inputs |= {name: outside[name] for name, found in read if found is None and name not in changed}
+        inputs = {name: outside[name] for name, found in read if _has_gap(outside[name], found) and name not in changed}
+        self.inputs |= inputs
+        if self._counts_inputs:
+            read += [(name, self.contents(value)) for name, value in inputs.items()]
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return self._found(function.__code__), self._found(defaults), read
 
@@ -149,6 +162,11 @@ class _Describer:
         is_new = id(value) not in self._seen
         self._seen.add(id(value))
         return is_new
+
+
+def _has_gap(value: Any, found: Any) -> bool:
+    """Whether `found` leaves out the value or, for a tuple, any part of it."""
+    return found is None or (isinstance(value, tuple) and any(map(_has_gap, value, found)))
 
 
 def _data(value: Any) -> object:
