@@ -230,3 +230,27 @@ def test_a_run_that_went_through_a_windows_editor_reads_the_same(recwarn):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     assert lab.load("run").metrics.equals(lab.load(VERSION_1).metrics)
     assert not recwarn
+
+
+@pytest.mark.parametrize("chunk_rows", [1, 2, 100])
+def test_long_integers_keep_their_digits_between_gaps(chunk_rows, monkeypatch, no_pictures):
+    monkeypatch.setattr("workbench.lab.table._CHUNK_ROWS", chunk_rows)
+    rows = {"nonce": 2**63 + 1}, {"loss": 1e30}, {"nonce": 7, "loss": 1}, {"loss": 0.5}, {"nonce": 2**60 + 1}
+    metrics = lab.run(yielding(*rows)).metrics
+    assert metrics["nonce"].dropna().tolist() == [2**63 + 1, 7, 2**60 + 1]
+    assert metrics["loss"].dtype == float
+
+
+def test_a_last_artifact_that_fails_does_not_cost_the_others(no_pictures):
+    bad = lab.Artifact("bad", lambda path: 1 / 0, at_end=True)
+    good = lab.Artifact("good", lambda path: path.write_text("kept"), at_end=True)
+    with pytest.raises(ZeroDivisionError):
+        lab.run(yielding({"bad": bad, "good": good}))
+    assert Path(lab.runs()["path"][0], "good").read_text() == "kept"
+
+
+def test_a_run_with_an_impossible_start_does_not_hide_the_others(no_pictures):
+    path, _ = (lab.run(decay).path / "run.json" for _ in range(2))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"started": "0001-01-01T00:00:00+23:00"}))
+    with pytest.warns(UserWarning, match="not a time"):
+        assert len(lab.runs()) == 1

@@ -107,8 +107,8 @@ class Recording:
                     self._draw()
                     if time.monotonic() >= self._next_store:
                         self._store_figure(writer)
-            for artifact in self._last_artifacts.values():
-                writer.save_artifact(artifact)
+            for artifact in reversed(self._last_artifacts.values()):  # one that fails must not cost the others
+                cleanup.callback(writer.save_artifact, artifact)
         return status
 
     def _begin(self) -> Iterator[Any]:

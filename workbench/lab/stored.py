@@ -205,8 +205,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if record["status"] not in layout.STATUSES:
         raise ValueError(f"{path} is damaged: its status is {record['status']!r}, not one of {layout.STATUSES}")
     try:
-        datetime.fromisoformat(record["started"])
-    except ValueError:
+        datetime.fromisoformat(record["started"]).astimezone()
+    except (ValueError, OverflowError, OSError):
         raise ValueError(f"{path} is damaged: it started at {record['started']!r}, which is not a time") from None
     return record
 
