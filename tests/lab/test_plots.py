@@ -55,3 +55,8 @@ def test_thinning_keeps_the_ends_and_the_extremes(length, seed):
 @pytest.mark.parametrize("rows", [[{"word": "a"}], [{"y": 1}], [{"x": 0, "y": np.inf}], [{"x": 0, "y": 1}, {"y": "a"}]])
 def test_the_plain_figure_copes_with_any_rows(rows):
     assert figures.render(None, pd.DataFrame(rows), {}).startswith(b"\x89PNG")
+
+
+def test_a_first_column_of_text_is_not_the_x_axis(ax):
+    plots.loss_curve({"phase": ["warm-up", None], "loss": [3, 2]}, ax)
+    assert ax.lines[0].get_xydata().tolist() == [[0, 3], [1, 2]]

@@ -177,7 +177,7 @@ def _as_table(data: Any, argument: str, *needed: str) -> Any:
 
 
 def _first_column(table: Any, plotted: list[str], otherwise: str) -> tuple[str, Any]:
-    if table.columns.empty or table.columns[0] in plotted:
+    if table.columns.empty or table.columns[0] in plotted or pd.api.types.is_string_dtype(table.iloc[:, 0].dropna()):
         return otherwise, table.index
     return table.columns[0], table.iloc[:, 0]
 
