@@ -147,3 +147,24 @@ def test_lab_listens_on_loopback_keeps_its_token_and_passes_options_on(workbench
     [command] = started
     assert {"--ip=127.0.0.1", "--port=9123", "--no-browser", "--ServerApp.base_url=/mine"} <= set(command)
     assert not any("token" in word for word in command if str(Path.cwd()) not in word)
+
+
+@pytest.mark.parametrize("line", ["def count(:", "int('three')"])
+def test_a_file_that_cannot_be_imported_is_reported_with_its_line(line, capsys):
+    Path("faulty.py").write_text(f"\n{line}\n")
+    assert cli.main(["run", "faulty.py:count"]) == 2
+    message = capsys.readouterr().err
+    assert 'faulty.py", line 2' in message and "importlib" not in message
+
+
+def test_an_experiment_that_exits_is_reported_as_the_failure_that_is_stored(capsys):
+    Path("quitter.py").write_text("def quit():\n    raise SystemExit(0)\n    yield\n")
+    assert cli.main(["run", "quitter.py:quit"]) == 1
+    assert "Failed after" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", [".", "mine.py/results.json"])
+def test_bench_refuses_an_unwritable_file_before_it_times_anything(path, capsys):
+    assert cli.main(["bench", "launch", "--json", path]) == 2
+    output = capsys.readouterr()
+    assert "--json must name a file" in output.err and not output.out

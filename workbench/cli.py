@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -113,6 +114,10 @@ def _bench(options: argparse.Namespace) -> int:
     for area in options.areas:
         if area not in bench.AREAS:
             raise ValueError(f"there is no area {area!r}; choose from {', '.join(bench.AREAS)}")
+    if options.json:  # found out now, and not after minutes of timing
+        nearest = next(folder for folder in options.json.absolute().parents if folder.exists())
+        if options.json.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ValueError(f"--json must name a file that can be written, not {options.json}")
     return bench.main(options.areas or list(bench.AREAS), options.device, options.json)
 
 
@@ -170,7 +175,7 @@ def _run(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         _report(recording)
         return 130
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, _USERS_ERRORS) and (options.name in experiments.__all__ or not recording.path):
             _complain("run", error, f" (stored in {recording.path})" if recording.rows else "")
         else:
@@ -195,7 +200,14 @@ def _find_experiment(name: str | None) -> Any:
     module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     sys.modules.setdefault(path.stem, module)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:  # the user's own code, so they need its line
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is not vars(module):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        raise ValueError(f"{file} could not be imported") from None
     if not callable(getattr(module, function, None)):
         generators = [name for name, _ in inspect.getmembers(module, inspect.isgeneratorfunction)]
         choices = f"choose from {', '.join(generators)}" if generators else "it defines no generator function"
