@@ -57,6 +57,8 @@ def test_no_rows(device):
 def test_what_they_cannot_do_is_refused():
     with pytest.raises(errors.Fail, match="can only be the last axis"):
         run(loaded("Softmax<axis=0>(x)"), LOGITS)
+    with pytest.raises(errors.Fail, match="can only be the last axis"):
+        run(loaded("RMSNorm<axis=0>(x, x)"), LOGITS)
     with pytest.raises((errors.Fail, errors.RuntimeException), match="'transB' can only be 1"):
         loaded("Gemm<transB=0>(x, x)")
     with pytest.raises(errors.Fail, match="rmsnorm: weight"):

@@ -31,9 +31,10 @@ def _for_each_float(name: str, inputs: Sequence[Any], output: Any = _FLOAT) -> C
 def rmsnorm(node: Node) -> Compute:
     """x [..., D] and a weight [D]. Attribute: epsilon."""
     epsilon = node.attribute("epsilon", float, default=1e-5)
+    axis = node.attribute("axis", int, default=-1)
 
     def compute(context: Context) -> None:
-        x = context.input(0)
+        x = _on_last_axis(context.input(0), axis)
         tensor.rmsnorm(x, context.input(1), epsilon, out=context.output(0, x.shape))
 
     return compute
