@@ -6,7 +6,7 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy
-from workbench.launch import Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
+from workbench.launch import CompileError, Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
 from workbench.launch.disk_cache import Binary
 from workbench.launch.options import LINTS, Options
 
@@ -131,3 +131,36 @@ def test_a_lint_without_evidence_is_unknown_and_does_not_pass_a_denial():
 def test_occupancy_with_a_device():
     assert axpy.report(1, X, X).occupancy == 1.0
     assert axpy.report(1, X, X, block=32).occupancy < 1.0
+
+
+WEIGHTS = [1, 2]
+
+
+def mistyped(x: InOut[np.float32]):
+    x[0] = weight  # noqa: F821
+
+
+def reads_a_list(x: InOut[np.float32]):
+    x[0] = WEIGHTS[0]
+
+
+def calls_a_ufunc(x: InOut[np.float32]):
+    x[0] = np.exp(x[1])
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (mistyped, "'weight' is not defined"),
+        (reads_a_list, "'WEIGHTS' is of type list"),
+        (calls_a_ufunc, "NumPy's exp"),
+    ],
+)
+def test_errors_that_numba_does_not_place_get_their_line(function, cause):
+    with pytest.raises(CompileError, match=rf"{cause}.*\nFile .*, line {function.__code__.co_firstlineno + 1}: x\[0\]"):
+        kernel(function).report(X)
+
+
+def test_lints_must_be_a_dict():
+    with pytest.raises(TypeError, match="lints must be a dict"):
+        kernel(lints="deny")

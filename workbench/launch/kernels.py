@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, overload
 
 from workbench import device as devices
 from workbench.device import Device, DeviceLike
-from workbench.launch import arrays, graph, order, report, simulator, staging, streams, values
+from workbench.launch import arrays, diagnosis, graph, order, report, simulator, staging, streams, values
 from workbench.launch.checks import Call, check
 from workbench.launch.compiler import PythonSource
+from workbench.launch.errors import CompileError
 from workbench.launch.external import PtxSource
 from workbench.launch.geometry import DEFAULT_THREADS, MAX_THREADS, Geometry, Shape, geometry
 from workbench.launch.options import Options
@@ -224,7 +225,13 @@ class Kernel:
 
     def _report(self, call: Call, capability: int) -> Report:
         build = functools.partial(self._source.binary, call.arguments, capability)
-        return report.analyse(self.name, capability, call.arguments, build(), lambda: build(lineinfo=True))
+        try:
+            binary = build()
+        except CompileError as error:
+            if isinstance(self._source, PythonSource):
+                raise diagnosis.located(error, self._source.snapshot) from None
+            raise
+        return report.analyse(self.name, capability, call.arguments, binary, lambda: build(lineinfo=True))
 
     def _variant(self, call: Call, device: Device) -> Variant:
         digest = self._source.digest

@@ -22,6 +22,8 @@ class Options:
     early_start: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.lints, Mapping):
+            raise TypeError(f'lints must be a dict such as {{"double-precision": "deny"}}, got {self.lints!r}')
         for lint, level in self.lints.items():
             if lint not in LINTS:
                 raise ValueError(f"lints names {lint!r}; the lints are {', '.join(LINTS)}")
