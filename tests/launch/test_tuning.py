@@ -53,3 +53,19 @@ def test_measure_leaves_out_the_warm_up(device):
     assert len(calls) >= 2 + 4
     assert timing.median_s > 0
     assert timing.device.name.startswith(device)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"constants": {"each": 2}}, r"constants\['each'\] must be a list"),
+        ({"constants": ["each"]}, "constants must be a dict"),
+        ({"tolerance": "tight"}, "tolerance must be a number"),
+        ({"reference": np.ones(8)}, "reference must be a function"),
+        ({"reference": lambda each, x, y: x + y}, "only returned an array"),
+    ],
+)
+def test_a_mistaken_argument_of_tune_is_named(keywords, message):
+    x = np.ones(8, np.float32)
+    with pytest.raises((TypeError, ValueError), match=message):
+        add_some.tune(2, x, x.copy(), grid=1, block=np.array([4, 8]), device="cpu", **keywords)

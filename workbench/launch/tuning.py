@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from workbench.launch import arrays, memory, streams
 from workbench.launch.checks import check
 from workbench.launch.errors import CompileError, RecompileWarning, SimulatorError
 from workbench.launch.geometry import MAX_THREADS
-from workbench.launch.signature import ARRAYS, WRITTEN
+from workbench.launch.signature import ARRAYS, WRITTEN, describe
 from workbench.launch.timing import measure_interleaved
 from workbench_kernels.params import Kind
 
@@ -53,8 +54,10 @@ def tune(
     flat = kernel._signature.flatten(arguments)
     check(kernel._signature, flat, allow_aliasing=False, specialize=True)
     trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
-    rows = _combinations(kernel, block, constants or {})
-    if reference:
+    rows = _combinations(kernel, block, {} if constants is None else constants)
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise ValueError(f"{kernel.name}: tolerance must be a number of zero or more, got {tolerance!r}")
+    if reference is not None:
         trial.run_reference(reference)
     outcomes: list[Any] = []  # for each row, its status or the error that refused it
     launches = {}
@@ -85,13 +88,18 @@ def tune(
 
 def _combinations(kernel: "Kernel", block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     tunable = [each.name for each in kernel._signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
-    for name in constants:
+    if not isinstance(constants, Mapping):
+        raise TypeError(f"{kernel.name}: constants must be a dict of lists by parameter name, got {constants!r}")
+    for name, tried in constants.items():
+        if isinstance(tried, str) or not np.iterable(tried):
+            raise TypeError(f"{kernel.name}: constants[{name!r}] must be a list of values to try, got {tried!r}")
         if name not in tunable or name in _COLUMNS:
             choices = ", ".join(each for each in tunable if each not in _COLUMNS) or "none"
             raise ValueError(f"{kernel.name}: constants names {name!r}; the parameters that can be tuned: {choices}")
     limit = kernel._options.max_threads or MAX_THREADS
     if block is None:
         block = [size for size in _BLOCKS if size <= limit] or [limit]
+    block = block.tolist() if isinstance(block, np.ndarray) else block
     axes = {"block": list(block) if isinstance(block, list | range) else [block]}
     axes |= {name: list(choices) for name, choices in constants.items()}
     if not 1 <= (count := math.prod(map(len, axes.values()))) <= _MAX_VARIANTS:
@@ -125,9 +133,17 @@ class _Trial:
             return streams.cupy().asarray(np.ascontiguousarray(host).reshape(host.shape))
 
     def run_reference(self, reference: Callable[..., Any]) -> None:
+        advice = f"{self.kernel.name}: reference must be a function that writes into its arguments as the kernel does"
+        if not callable(reference):
+            raise TypeError(f"{advice}, got {describe(reference)}")
         copies = {name: _host_copy(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
         self._expected = {name: _host_copy(initial) for name, initial in self._initial.items()}
-        reference(*self.kernel._signature.rebuild(list((copies | self._expected).values())))
+        returned = reference(*self.kernel._signature.rebuild(list((copies | self._expected).values())))
+        if isinstance(returned, np.ndarray) and all(
+            not np.may_share_memory(returned, array) and array.tobytes() == _host_copy(self._initial[name]).tobytes()
+            for name, array in self._expected.items()
+        ):
+            raise TypeError(f"{advice}, such as `y[...] = result`; this one only returned an array")
 
     def run(self, row: dict[str, Any]) -> Callable[[], Any]:
         for name, initial in self._initial.items():
