@@ -1,6 +1,8 @@
+import numba
 import numpy as np
 import pytest
 from numba import cuda
+from numba.cuda import grid
 
 from tests.launch.samples import axpy, run_python
 from workbench.launch import In, Out, SimulatorError, kernel
@@ -61,3 +63,22 @@ def test_it_works_without_numba_cuda():
     assert "writes to an In parameter" in output
     assert "pip install" in output
     assert "[compiler]" in output
+
+
+def test_every_spelling_of_cuda_is_simulated():
+    @kernel
+    def positions(y: Out[np.int32]):
+        y[grid(1)] = numba.int32(numba.cuda.threadIdx.x)
+
+    y = np.zeros(4, np.int32)
+    positions.launch(y, grid=2, block=2, device="cpu")
+    assert y.tolist() == [0, 1, 0, 1]
+
+
+def test_an_overflow_that_a_gpu_would_not_have_is_pointed_out():
+    @kernel
+    def add(x: In[np.uint8], y: Out[np.int64]):
+        y[0] = x[0] + x[1]
+
+    with pytest.warns(RuntimeWarning, match="add: arithmetic overflowed in the simulator. If it was on x,"):
+        add.launch(np.uint8([200, 200]), np.zeros(1, np.int64), grid=1, block=1, device="cpu")

@@ -4,8 +4,11 @@ import functools
 import math
 import threading
 import traceback
+import warnings
+from types import SimpleNamespace
 from typing import Any
 
+import numba
 import numpy as np
 from numba import cuda
 
@@ -58,6 +61,11 @@ def simulate(source: PythonSource, call: Call, shape: Geometry) -> None:
     simulated = compat.simulated_cuda(*shape)
 
     def substitute(value: Any) -> Any:
+        if value is numba:
+            return SimpleNamespace(**vars(numba) | {"cuda": simulated})
+        name = getattr(value, "__name__", "")
+        if value is getattr(cuda, name, None) and name in dir(simulated):  # from numba.cuda import grid
+            return getattr(simulated, name)
         return simulated if value is cuda else value
 
     def unwrapped(helper: Helper, copy: Any) -> Any:
@@ -65,8 +73,10 @@ def simulate(source: PythonSource, call: Call, shape: Geometry) -> None:
 
     body = dependencies.private_copy(source.snapshot.root, {}, unwrapped, substitute)
 
+    overflows: set[str] = set()
+
     def thread(arguments: list[Any]) -> None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore", over="call", call=lambda kind, flag: overflows.add(kind)):
             body(*arguments)
 
     with _lock:
@@ -78,6 +88,17 @@ def simulate(source: PythonSource, call: Call, shape: Geometry) -> None:
                 compat.simulate_block(functools.partial(thread, arguments), simulated, position)
             except Exception as error:
                 raise _located(source, error) from error
+    if overflows and (narrow := [each.name for each, _ in call.arguments if _is_narrow_integer(each.dtype)]):
+        warnings.warn(
+            f"{source.signature.kernel}: arithmetic overflowed in the simulator. If it was on {' or '.join(narrow)}, a "
+            "GPU's result may differ, as it widens integers to 64 bits first; write np.int64(value) to do so on both",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _is_narrow_integer(dtype: Any) -> bool:
+    return dtype is not None and dtype.kind in "iu" and dtype.itemsize < 8
 
 
 def _as_seen_inside(argument: Argument, shared: np.ndarray) -> Any:
@@ -98,6 +119,8 @@ def _located(source: PythonSource, error: Exception) -> Exception:
     name = source.signature.kernel
     if "read-only" in str(error):
         return CompileError(f"{name} writes to an In parameter; annotate it Out, InOut or Atomic.{where}")
+    if isinstance(error, NotImplementedError):
+        return SimulatorError(f"{name} uses something that the simulator cannot run: {error}. {_ADVICE}{where}")
     # What a compiler would have refused keeps the same class of error here.
     kind = CompileError if isinstance(error, NameError | AttributeError | TypeError) else type(error)
     return kind(f"{name} failed in the simulator: {error}{where}")
