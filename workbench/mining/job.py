@@ -63,7 +63,7 @@ class Job:
 
 
 def checked_integer(name: str, value: Any, least: int = 0, bits: int = 512) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", None):
         advice = " (write 10**6, not 1e6)" if isinstance(value, float) else ""
         raise TypeError(f"{name} must be an integer{advice}, got {type(value).__name__} {value!r:.60}")
     number = operator.index(value)

@@ -84,7 +84,7 @@ def _projection_uuids(network: Network) -> dict[Projection, str]:
     # An input may be named after a projection of an earlier save.
     taken = set(kept.values())
     fresh = (uid for i in itertools.count() if (uid := _uuid("projection", str(i))) not in taken)
-    return {each: kept.pop(each.pre, None) or next(fresh) for each in network.projections if len(each)}
+    return {each: kept.pop(each.pre, "") or next(fresh) for each in network.projections if len(each)}
 
 
 def _write_population(group: Any, population: Population) -> None:
