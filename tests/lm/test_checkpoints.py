@@ -32,9 +32,10 @@ def test_transformers_opens_what_we_save(transformers, tmp_path, tied):
     import torch
 
     model, text = make_model("cpu", tie_word_embeddings=tied), "Héllo,\n wörld €"
-    model.save(tmp_path / "new")
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "new")(text)["input_ids"]
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new")
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "llo"}')  # an earlier model's
+    model.save(tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(text)["input_ids"]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert ids == list(text.encode())
     assert error(model.logits(text), theirs(torch.tensor([ids])).logits[0]) < 1e-5
 

@@ -105,6 +105,10 @@ def test_resuming_needs_a_checkpoint_and_its_text(tmp_path):
     trainer.save(tmp_path)
     with pytest.raises(ValueError, match="not the text"):
         lm.Trainer.resume(tmp_path, TEXT + ".", "cpu")
+    state = tmp_path / "trainer.safetensors"
+    state.write_bytes(state.read_bytes().replace(b"final_lr", b"final_xx"))
+    with pytest.raises(ValueError, match="damaged"):
+        lm.Trainer.resume(tmp_path, TEXT, "cpu")
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(device, tmp_path):

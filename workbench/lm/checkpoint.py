@@ -190,6 +190,8 @@ def write(folder: Path, config: Config, tokenizer: Tokenizer, tensors: Mapping[s
     texts = {
         "config.json": json.dumps(describe(config, tokenizer, tensors["model.norm.weight"].dtype), indent=2) + "\n",
         "generation_config.json": json.dumps(special_ids, indent=2) + "\n",
+        # transformers would add the special tokens that an earlier model left in the folder.
+        **({"special_tokens_map.json": "{}\n"} if tokenizer._files else {}),
         **tokenizer._files,
     }
     for name, text in texts.items():

@@ -175,6 +175,7 @@ def _read_description(file: Any, path: Path) -> dict[str, Any]:
         saved = None
     if isinstance(saved, dict):
         checkpoint.require_version(saved.get("version"), FORMAT_VERSION, path)
-        if all(isinstance(saved.get(key), kind) for key, kind in kinds.items()):
+        is_whole = all(isinstance(saved.get(key), kind) for key, kind in kinds.items())
+        if is_whole and set(saved["settings"]) == {field.name for field in dataclasses.fields(Settings)}:
             return saved
     raise ValueError(f"{path} was not written by Trainer.save, or has been damaged")
