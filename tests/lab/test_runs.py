@@ -254,3 +254,10 @@ def test_a_run_with_an_impossible_start_does_not_hide_the_others(no_pictures):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"started": "0001-01-01T00:00:00+23:00"}))
     with pytest.warns(UserWarning, match="not a time"):
         assert len(lab.runs()) == 1
+
+
+def test_a_run_in_hand_keeps_its_rows_when_its_folder_goes():
+    run = lab.run(yielding({"step": 1}, {"step": 2}))
+    loaded = lab.load(run.path)
+    shutil.rmtree(run.path)
+    assert run.metrics["step"].tolist() == loaded.metrics["step"].tolist() == [1, 2]

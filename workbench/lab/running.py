@@ -14,7 +14,7 @@ from workbench.lab.parameters import Signature
 from workbench.lab.provenance import Request
 from workbench.lab.recording import Recording
 from workbench.lab.storage import as_directory
-from workbench.lab.stored import Run
+from workbench.lab.stored import Run, read_whole
 
 
 def run(
@@ -46,7 +46,7 @@ def play(recording: Recording, progress: bool = True) -> Run:
     if recording.figure_error:
         warnings.warn(f"the run is stored, but its figure failed:\n{recording.figure_error}", stacklevel=3)
     assert recording.path
-    return Run(recording.path)
+    return read_whole(recording.path)
 
 
 def latest_numbers(recording: Recording) -> str:

@@ -65,9 +65,9 @@ class Run:
                 table.append(row)
         frame = table.frame()
         if damaged:
-            warnings.warn(f"{path}: left out {damaged:,} damaged line(s)", stacklevel=3)
+            warnings.warn(f"{path}: left out {damaged:,} damaged line(s)", stacklevel=4)
         elif (written := detail(self, "rows")) not in (None, len(frame)):
-            warnings.warn(f"{path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=3)
+            warnings.warn(f"{path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=4)
         return frame
 
     def __repr__(self) -> str:
@@ -92,7 +92,14 @@ def load(path: PathLike) -> Run:
         raise FileNotFoundError(f"path must be a run's folder, but {folder} does not exist")
     if not (folder / layout.RECORD).exists():
         raise ValueError(f"path must be one run's folder, but {folder} has no {layout.RECORD}; lab.runs lists runs")
-    return Run(folder)
+    return read_whole(folder)
+
+
+def read_whole(folder: Path) -> Run:
+    """With its rows read now, as the folder may grow or go before they are wanted. Listings leave them unread."""
+    run = Run(folder)
+    run._metrics = run._read_metrics()
+    return run
 
 
 def runs(directory: PathLike = "runs") -> Any:
