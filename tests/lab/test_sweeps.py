@@ -180,3 +180,13 @@ def test_a_change_to_a_list_inside_a_tuple_is_noticed():
     stages[0].append(3)
     with pytest.warns(UserWarning, match="before stages changed"):
         lab.sweep(total, {})
+
+
+def test_a_point_that_changes_its_list_leaves_the_next_one_alone():
+    def stack(layers: list, top: int):
+        layers.append(top)
+        yield {"depth": len(layers)}
+
+    table = lab.sweep(stack, {"layers": [[8]], "top": [1, 2]})
+    assert table["depth"].tolist() == [2, 2]
+    assert table["layers"].tolist() == [[8], [8]]

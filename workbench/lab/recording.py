@@ -112,7 +112,12 @@ class Recording:
         return status
 
     def _begin(self) -> Iterator[Any]:
-        rows = self.request.function(**self.request.params | self.request.stand_ins)
+        # A sweep's points share the grid's values, and one that changes its list must not change the next one's.
+        params = {
+            name: value.copy() if type(value) in (list, dict, set) else value
+            for name, value in self.request.params.items()
+        }
+        rows = self.request.function(**params | self.request.stand_ins)
         if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
             name = definition.name_of(self.request.function)
             raise TypeError(f"an experiment must `yield` dicts, but {name} returned {reprlib.repr(rows)}")
