@@ -25,6 +25,14 @@ def warp_max(value: Any) -> Any:
     return largest
 
 
+def sum_over_lanes(value: Any, nearest: Any, stop: Any) -> Any:
+    """The sum over the lanes whose numbers differ only in the bits from `nearest` up to, but without, `stop`."""
+    for step in ptx.unrolled(5):
+        if nearest <= 1 << step < stop:
+            value += ptx.shuffle_xor(value, 1 << step)
+    return value
+
+
 def _one_from_each_warp(value: Any, neutral: Any) -> Any:
     partials = cuda.shared.array(WARP, np.float32)
     lane = cuda.threadIdx.x & 31

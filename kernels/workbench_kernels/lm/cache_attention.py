@@ -6,7 +6,7 @@ each, takes every so-manyth key and keeps a running softmax of its own. The team
 """
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
@@ -14,7 +14,7 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR, prefetch
 from workbench_kernels.params import Const, In, Out
-from workbench_kernels.reductions import WARP, block_max
+from workbench_kernels.reductions import WARP, block_max, sum_over_lanes
 
 F = TypeVar("F")
 
@@ -23,14 +23,6 @@ WARPS = THREADS // WARP
 MAX_HEAD_WIDTH = WARP * VECTOR
 # A team loads this many keys and values before it uses the first.
 KEYS_IN_FLIGHT = 4
-
-
-def _sum_over_lanes(value: Any, nearest: Any, stop: Any) -> Any:
-    """The sum over the lanes whose numbers differ only in the bits from `nearest` up to, but without, `stop`."""
-    for step in ptx.unrolled(5):
-        if nearest <= 1 << step < stop:
-            value += ptx.shuffle_xor(value, 1 << step)
-    return value
 
 
 def attend_to_cache(
@@ -79,7 +71,7 @@ def attend_to_cache(
             score = np.float32(0)
             for i in ptx.unrolled(VECTOR):
                 score += query[i] * key[i]
-            score = _sum_over_lanes(score * scale, 1, team)
+            score = sum_over_lanes(score * scale, 1, team)
             scores[k] = score if position <= last else np.float32(-np.inf)
             largest = ptx.maximum(largest, scores[k])
         fade = ptx.exp2(earlier - largest)
@@ -100,10 +92,10 @@ def attend_to_cache(
     fade = ptx.exp2(largest - block_max(largest))
     warp, in_first_team = thread >> 5, thread & 31 < team
     for i in ptx.unrolled(VECTOR):
-        merged = _sum_over_lanes(mixed[i] * fade, team, WARP)
+        merged = sum_over_lanes(mixed[i] * fade, team, WARP)
         if in_first_team and has_columns:
             warp_mixed[warp, column + i] = merged
-    total = _sum_over_lanes(total * fade, team, WARP)
+    total = sum_over_lanes(total * fade, team, WARP)
     if thread & 31 == 0:
         warp_total[warp] = total
     cuda.syncthreads()

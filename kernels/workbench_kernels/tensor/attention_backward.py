@@ -75,11 +75,7 @@ def query_gradient(
     """Also leaves `minus_delta` [B, H, Tq] for the other kernel."""
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     b, h, number = block_place(q)
-    block_first = ((queries - 1) // tiles.owned_rows(t) - number) * tiles.owned_rows(t)
-    first = np.int32(block_first + tiles.warp_row(t))
-    position = np.int32(first + keys - queries)
-    block_keys = np.int32(min(keys, block_first + tiles.owned_rows(t) + keys - queries))
-    warp_keys = np.int32(min(keys, position + 16 * t.row_tiles) if first < queries else 0)
+    block_first, first, position, block_keys, warp_keys = tiles.place_queries(t, number, queries, keys)
 
     pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
     streamed = ptx.shared_address(shared, 0)

@@ -13,6 +13,7 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import In, Out
+from workbench_kernels.reductions import sum_over_lanes
 from workbench_kernels.tensor.attention_rows import HeadsIn, HeadsOut, T, block_place, quotient, row_start
 
 TILE, THREADS = 64, 256
@@ -43,9 +44,7 @@ def _clear(entries: Any) -> None:
 
 
 def _sum_along_row(value: Any) -> Any:
-    for step in ptx.unrolled(4):
-        value += ptx.shuffle_xor(value, 1 << step)
-    return value
+    return sum_over_lanes(value, 1, 16)
 
 
 def _stage(tile: Any, rows: Any, first_column: Any) -> None:

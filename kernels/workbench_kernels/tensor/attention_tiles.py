@@ -13,6 +13,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.reductions import sum_over_lanes
 from workbench_kernels.tensor.attention_rows import row_start
 
 MAX_WIDTH = 128
@@ -68,6 +69,19 @@ def warp_row(t: Any) -> Any:
     return np.int32((cuda.threadIdx.x >> 5) * t.row_tiles * 16)
 
 
+def place_queries(t: Any, number: Any, queries: Any, keys: Any) -> Any:
+    """For a kernel whose blocks own queries; the last see the most keys, so they are block number 0.
+
+    Gives the block's first query, the warp's, that one's position, and how many keys the block and the warp see.
+    """
+    block_first = ((queries - 1) // owned_rows(t) - number) * owned_rows(t)
+    first = np.int32(block_first + warp_row(t))
+    position = np.int32(first + keys - queries)
+    block_keys = np.int32(min(keys, block_first + owned_rows(t) + keys - queries))
+    warp_keys = np.int32(min(keys, position + 16 * t.row_tiles) if first < queries else 0)
+    return block_first, first, position, block_keys, warp_keys
+
+
 def quad_row(m: Any, half: Any) -> Any:
     """Which of the warp's rows sums[m, :, 2 * half] is in."""
     return np.int32(16 * m + 8 * half + ((cuda.threadIdx.x & 31) >> 2))
@@ -78,8 +92,7 @@ def quad_column() -> Any:
 
 
 def quad_sum(value: Any) -> Any:
-    value += ptx.shuffle_xor(value, 1)
-    return value + ptx.shuffle_xor(value, 2)
+    return sum_over_lanes(value, 1, 4)
 
 
 def quad_max(value: Any) -> Any:

@@ -17,7 +17,7 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Atomic, In, Out
-from workbench_kernels.tensor import ranks
+from workbench_kernels.tensor import ranks, softmax
 from workbench_kernels.tensor.philox import philox
 from workbench_kernels.tensor.ranks import CHUNK
 
@@ -31,7 +31,6 @@ BINS = 1 << BIN_BITS
 BINS_A_NAT = 36  # the bins then end at 28.4 nats, and weights are 0 from 27.8 on
 _MAX_GATHERED = 2048
 _KEEP_ALL = np.uint64(0xFF7FFFFF_FFFFFFFF)  # the last rank of a finite logit
-_LOG2_E = np.float32(1.4426950408889634)
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 _shuffle = ptx.instruction("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "u32", "u32 u32", volatile=True)
@@ -41,7 +40,7 @@ _divide = ptx.instruction("div.full.f32 $0, $1, $2;", "f32", "f32 f32")
 
 
 def _weight(logit: Any, largest: Any, temperature: Any) -> Any:
-    return np.uint64(ptx.exp2(_divide(logit - largest, temperature) * _LOG2_E) * np.float32(UNIT_WEIGHT))
+    return np.uint64(softmax.exp(_divide(logit - largest, temperature)) * np.float32(UNIT_WEIGHT))
 
 
 def _is_kept(logit: Any, index: Any, last: Any) -> Any:
