@@ -6,7 +6,6 @@ import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-OUT_OF_MEMORY = 2
 INVALID_CONTEXT = 201
 NOT_READY = 600
 

@@ -39,6 +39,13 @@ def empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
     )
 
 
+def lasting_empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
+    """Like `empty`, for an array that outlives any graph being recorded, and so must not come from that one's pool."""
+    cupy = streams.cupy()
+    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        return empty(shape, dtype, device)
+
+
 def pinned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A page-locked NumPy array, which the GPU can copy to and from while the host goes on."""
     count = math.prod(shape)
@@ -95,6 +102,11 @@ def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (
     work = _LibraryCall(name, device, _spans(reads, False) + _spans(writes, True), action)
     with streams.using(device) as stream:
         return order.submit(work, stream, (reads, writes))
+
+
+def clear(array: Any) -> Handle:
+    """Queue the zeroing of a contiguous CuPy array."""
+    return ordered("zeros", lambda stream: array.data.memset_async(0, array.nbytes, stream), writes=[array])
 
 
 def release_cached(device: int) -> None:

@@ -47,10 +47,7 @@ def _session(gpu: int) -> tuple[c_void_p, Any]:
 
 @functools.cache
 def _new_session(gpu: int) -> tuple[c_void_p, Any]:
-    cupy, handle = streams.cupy(), c_void_p()
-    # The workspace outlives any graph that is being recorded, so it must not come from that graph's pool.
-    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-        workspace = memory.empty(_WORKSPACE_BYTES, np.uint8, gpu)
+    handle, workspace = c_void_p(), memory.lasting_empty(_WORKSPACE_BYTES, np.uint8, gpu)
     _call("cublasCreate_v2", byref(handle))
     _call("cublasSetMathMode", handle, _NO_16_BIT_REDUCTION)
     return handle, workspace

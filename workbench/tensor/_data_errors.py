@@ -17,7 +17,7 @@ def cleared(count: int, gpu: int | None) -> Any:
     if gpu is None:
         return np.zeros(count, np.int32)
     flags = memory.empty(count, np.int32, gpu)
-    memory.ordered("clear", lambda stream: flags.data.memset_async(0, flags.nbytes, stream), writes=[flags])
+    memory.clear(flags)
     return flags
 
 
@@ -46,12 +46,8 @@ def lasting_flag(message: str, gpu: int | None) -> Any:
 
 def _made_outside_capture(gpu: int) -> Any:
     """A graph that recorded the clearing would forget earlier errors at every replay."""
-    cupy = streams.cupy()
-    with (
-        cupy.cuda.Stream(non_blocking=True) as stream,
-        cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc),
-    ):
-        flags = memory.empty(_MAX_MESSAGES, np.int32, gpu)
+    with streams.cupy().cuda.Stream(non_blocking=True) as stream:
+        flags = memory.lasting_empty(_MAX_MESSAGES, np.int32, gpu)
         flags.data.memset_async(0, flags.nbytes, stream)
         stream.synchronize()
     return flags
@@ -69,7 +65,7 @@ def check() -> None:
             if raised and gpu is None:
                 flags.fill(0)
             elif raised:
-                memory.ordered("clear", lambda _, flags=flags: flags.fill(0), writes=[flags]).wait()  # type: ignore[misc]
+                memory.clear(flags).wait()
             found += raised
     if found:
         raise ValueError("; ".join(dict.fromkeys(found)))

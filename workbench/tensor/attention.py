@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.launch.arrays import ArrayInfo
 from workbench.tensor import _attention_gpu
-from workbench.tensor._operation import F32, Operation, copy, run_on_host
+from workbench.tensor._operation import F32, Operation, copy
 from workbench.tensor.rope import as_heads, checked_table, has_plain_rows, queue_rotation, threaded
 from workbench.tensor.storage import fill_zeros
 from workbench_kernels.tensor import attention_cpu
@@ -79,7 +79,7 @@ def attention_backward(
                     queue_rotation(op, gradients[1], gradients[1], table, 0, -1)
         elif k.size:
             zeros = op.empty(k.shape, k.dtype)
-            fill_zeros(zeros) if op.on_gpu else run_on_host(lambda: zeros.fill(0))
+            fill_zeros(zeros)
             copy(zeros, dk)
             copy(zeros, dv)
         return op.result(dq), op.result(dk), op.result(dv)

@@ -95,9 +95,8 @@ def _upload_stream(gpu: int) -> Any:
 
 def _uploaded(seeds: np.ndarray, gpu: int) -> Any:
     """On a stream of its own, the copy neither waits for queued work nor becomes part of a capture."""
-    cupy = streams.cupy()
-    with _upload_stream(gpu) as stream, cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-        made = memory.empty(seeds.shape, np.uint64, gpu)
+    with _upload_stream(gpu) as stream:
+        made = memory.lasting_empty(seeds.shape, np.uint64, gpu)
         made.set(seeds.view(np.uint64))
         stream.synchronize()
     return made

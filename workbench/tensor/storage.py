@@ -82,7 +82,7 @@ def fill_zeros(x: Any) -> None:
     if isinstance(x, np.ndarray):
         run_on_host(lambda: x.fill(0))
     elif x.size:
-        memory.ordered("zeros", lambda stream: x.data.memset_async(0, x.nbytes, stream), writes=[x])
+        memory.clear(x)
 
 
 def _is_real(dtype: np.dtype) -> bool:
