@@ -45,7 +45,7 @@ class GpuRuns:
         context._stream = stream = _wrap(address or 0, self._device)
         # While the runtime records a CUDA graph, nothing may wait for the GPU or ask after it.
         is_recorded = streams.is_capturing(stream)
-        with streams.using(self._device, None if is_recorded else stream), stream:
+        with streams.using(self._device, stream):
             if not is_recorded:
                 self._judge_earlier_runs()
             try:
