@@ -19,7 +19,7 @@ from workbench.lab.parameters import Signature
 from workbench.lab.provenance import Request
 from workbench.lab.recording import Recording
 from workbench.lab.storage import as_directory
-from workbench.lab.stored import Run
+from workbench.lab.stored import Run, read_whole
 from workbench.lab.urgent_button import UrgentButton
 
 _DRAW_EVERY_S = 0.3
@@ -130,7 +130,7 @@ class Panel(widgets.VBox):
                 f"the run is stored in {recording.path}, but its figure failed:\n{recording.figure_error}"
             )
         assert recording.path
-        return Run(recording.path)
+        return read_whole(recording.path)
 
     def close(self) -> None:
         if getattr(self, "_job", None):

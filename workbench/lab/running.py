@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike
@@ -27,7 +28,7 @@ def run(
     """Run an experiment, storing it in `directory` as it goes. A failure, or Ctrl-C, is stored and then raised."""
     recording = prepare(experiment, params, directory)
     try:
-        return play(recording, progress)
+        return read_whole(play(recording, progress))
     except BaseException as error:
         if recording.path:
             error.add_note(f"The run so far is stored in {recording.path}")
@@ -39,14 +40,14 @@ def prepare(experiment: Experiment, params: Mapping[str, Any] | None, directory:
     return Recording(request, as_directory(directory))
 
 
-def play(recording: Recording, progress: bool = True) -> Run:
+def play(recording: Recording, progress: bool = True) -> Path:
     with ProgressBar(name_of(recording.request.function), shown=progress) as bar:
         recording.play(lambda: bar.follow(recording))
         bar.show(1.0, latest_numbers(recording))
     if recording.figure_error:
         warnings.warn(f"the run is stored, but its figure failed:\n{recording.figure_error}", stacklevel=3)
     assert recording.path
-    return read_whole(recording.path)
+    return recording.path
 
 
 def latest_numbers(recording: Recording) -> str:
