@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from workbench.bench.results import Result, require
 from workbench.device import Device, resolve
+from workbench.launch.timing import interquartile_range
 from workbench.mining import Job, Miner
 
 HEADER = bytes(range(32))
@@ -23,19 +24,27 @@ def run(device: Device) -> Iterator[Result]:
     for variant, target in TARGETS_MH_S.items():
         (rates,) = _rates([miner], variant)
         bar = {"baseline_name": "target", "baseline": target, "bar": 1} if device.capability == 90 else {}
-        yield Result(f"{variant} hash", statistics.median(rates), "MH/s", "higher", _spread(rates), **bar)  # type: ignore[arg-type]
+        yield Result(f"{variant} hash", statistics.median(rates), "MH/s", "higher", interquartile_range(rates), **bar)  # type: ignore[arg-type]
 
     delays = [_cancel_ms(miner, 0.05 + 0.003 * i) for i in range(REPEATS)]
     yield Result("cancelling, worst", max(delays), "ms", baseline_name="target", baseline=100, bar=1)
     delays = [_easy_job_ms(miner, START + 1000 * i) for i in range(REPEATS)]
-    yield Result("a search at difficulty 10", statistics.median(delays), "ms", spread=_spread(delays))
+    yield Result("a search at difficulty 10", statistics.median(delays), "ms", spread=interquartile_range(delays))
 
     cpu = resolve("cpu")
     if cpu.processors > 1:
         one, two = _rates([Miner(cpu, threads=1), Miner(cpu, threads=2)], "current")
         medians = statistics.median(two), statistics.median(one)
         yield Result(
-            "two CPU cores", medians[0], "MH/s", "higher", _spread(two), "one core", medians[1], 1.8, cpu.model
+            "two CPU cores",
+            medians[0],
+            "MH/s",
+            "higher",
+            interquartile_range(two),
+            "one core",
+            medians[1],
+            1.8,
+            cpu.model,
         )
 
 
@@ -90,8 +99,3 @@ def _easy_job_ms(miner: Miner, start: int) -> float:
     seconds = time.perf_counter() - started
     require(result.hash is not None and result.hash < job.target, f"an easy search gave {result}")
     return seconds * 1e3
-
-
-def _spread(samples: Sequence[float]) -> float:
-    low, _, high = statistics.quantiles(samples, method="inclusive")
-    return high - low

@@ -16,6 +16,7 @@ from workbench.bench import spiking_brian
 from workbench.bench.results import NO_SLOWER, Result, require
 from workbench.device import Device
 from workbench.launch import memory, streams
+from workbench.launch.timing import interquartile_range
 from workbench.spiking import _balanced as balanced
 
 WINDOW_STEPS = 1000
@@ -82,10 +83,10 @@ def checked_window(workload: Workload, sim: spiking.Simulator) -> Callable[[], f
 def _result(
     workload: Workload, sim: spiking.Simulator, samples_us: list[float], note: str = "", **baseline: Any
 ) -> Result:
-    low, median, high = statistics.quantiles(samples_us, method="inclusive")
+    median = statistics.median(samples_us)
     events = sim.run(WINDOW_STEPS, record="counts").counts(balanced.POPULATION).sum() * workload.fan_out / WINDOW_STEPS
     note = f"{events / median / 1e3:.3g} G events/s{note}"
-    return Result(workload.name, median, "µs a step", spread=high - low, note=note, **baseline)
+    return Result(workload.name, median, "µs a step", spread=interquartile_range(samples_us), note=note, **baseline)
 
 
 def _on_gpu(busy: Workload, quiet: Workload, device: Device) -> Iterator[Result]:

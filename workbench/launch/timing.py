@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +27,17 @@ class Timing:
 
     @property
     def spread_s(self) -> float:
-        """The interquartile range."""
-        if len(self.samples_s) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.samples_s, method="inclusive")
-        return high - low
+        return interquartile_range(self.samples_s)
 
     def __repr__(self) -> str:
         return f"{self.median_s * 1e6:,.2f} µs (spread {self.spread_s * 1e6:,.2f} µs) on {self.device}"
+
+
+def interquartile_range(samples: Sequence[float]) -> float:
+    if len(samples) < 2:
+        return 0.0
+    low, _, high = statistics.quantiles(samples, method="inclusive")
+    return high - low
 
 
 def measure(call: Callable[[], Any], *, repeats: int = 15, warmup: int = 3, device: DeviceLike = "auto") -> Timing:
