@@ -23,13 +23,17 @@ def code_of(page):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
-def test_code_runs(page, device, tmp_path):
-    script = tmp_path / "page.py"
+def run_page(page, device, folder):
+    script = folder / "page.py"
     script.write_text(code_of(page), encoding="utf-8")
     environment = {**os.environ, "WORKBENCH_DEVICE": device, "MPLBACKEND": "agg"}
-    child = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    child = subprocess.run([sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
+def test_code_runs(page, device, tmp_path):
+    run_page(page, device, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
