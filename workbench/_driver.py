@@ -14,6 +14,10 @@ class DeviceError(RuntimeError):
     """A GPU cannot be used, or has failed."""
 
 
+class DeviceFault(DeviceError):
+    """A kernel faulted. The GPU is unusable until the process restarts."""
+
+
 class DriverError(DeviceError):
     def __init__(self, status: int, action: str) -> None:
         name, text = c_char_p(), c_char_p()

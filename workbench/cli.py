@@ -95,7 +95,13 @@ def _parser() -> _Parser:
     run.set_defaults(act=_run, usage=run.format_help)
 
     timing = commands.add_parser("bench", help="check and time the kernels")
-    timing.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(bench.AREAS)} (default: all)")
+    timing.add_argument(
+        "areas",
+        nargs="*",
+        metavar="AREA",
+        help=f"any of {', '.join(bench.AREAS)} (default: all), or one of their cases, as in tensor:softmax",
+    )
+    timing.add_argument("--list", action="store_true", help="only show the names of the cases")
     timing.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     timing.add_argument("--device", default="auto", metavar="D", help=_DEVICE_HELP)
     timing.set_defaults(act=_bench)
@@ -111,9 +117,9 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    for area in options.areas:
-        if area not in bench.AREAS:
-            raise ValueError(f"there is no area {area!r}; choose from {', '.join(bench.AREAS)}")
+    if options.list:
+        print("\n".join(bench.cases(options.areas or bench.AREAS)))
+        return 0
     if options.json:  # found out now, and not after minutes of timing
         nearest = next(folder for folder in options.json.absolute().parents if folder.exists())
         if options.json.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK)):

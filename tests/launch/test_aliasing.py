@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 from tests.launch.samples import axpy, copy, host
-from workbench.launch import AliasingError, In, Out, aliasing, arrays, kernel
+from workbench._runtime import aliasing, arrays
+from workbench.launch import AliasingError, In, Out, kernel
 
 
 @kernel

@@ -3,7 +3,7 @@ import pytest
 from numba import cuda
 
 from workbench.launch import Out, Shared, kernel
-from workbench.launch.checks import check
+from workbench.launch._call.checks import check
 
 
 @kernel

@@ -7,8 +7,9 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import host
-from workbench.launch import CompileError, Const, In, Out, RecompileWarning, kernel, values
-from workbench.launch.variants import VariantCache
+from workbench.launch import CompileError, Const, In, Out, RecompileWarning, kernel
+from workbench.launch._compile.variants import VariantCache
+from workbench_kernels.dependencies import token
 
 
 def combine(a: Const[int], b: Const[np.float32], c: np.float32, out: Out[np.float32]):
@@ -51,8 +52,8 @@ def test_a_constant_becomes_an_immediate_and_can_size_an_array():
 
 def test_constants_are_told_apart_by_type_and_bytes():
     distinct = [0.0, -0.0, 1, 1.0, True, np.float32(1), "1", (1,), (1.0,), np.ones(1), np.ones((1, 1)), None]
-    assert len({values.token(each) for each in distinct}) == len(distinct)
-    assert values.token(float("nan")) == values.token(float("nan"))
+    assert len({token(each) for each in distinct}) == len(distinct)
+    assert token(float("nan")) == token(float("nan"))
 
 
 def test_negative_zero_gets_its_own_code(xp, device):

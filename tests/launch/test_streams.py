@@ -11,7 +11,8 @@ import pytest
 
 from tests.launch.samples import axpy, copy, run_python
 from workbench import launch
-from workbench.launch import In, Out, kernel, memory, order, streams
+from workbench._runtime import memory, order, streams
+from workbench.launch import In, Out, kernel
 from workbench_kernels import ptx
 
 now_ns = ptx.instruction("mov.u64 $0, %globaltimer;", "u64", memory=True)

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from tests.lm.reference import TINY, error, host, make_model, random_ids
 from workbench import lm
-from workbench.bench.lm import SMOLLM2_SHAPE
+from workbench.bench._areas.lm import SMOLLM2_SHAPE
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_we_open_what_transformers_saves(transformers, tmp_path, tied, shard_siz
 def test_a_model_of_smollm2s_shape_matches_transformers(transformers):
     import torch
 
-    from workbench.bench.peers import as_torch
+    from workbench.bench._peers.pytorch import as_torch
 
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")

@@ -5,8 +5,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from workbench import lab, spiking
-from workbench.bench import spiking as bench
-from workbench.bench.results import WrongResult
+from workbench.bench._areas import spiking as bench
+from workbench.bench._results import WrongResult
 from workbench.experiments import balanced_network
 from workbench.spiking import _balanced as balanced
 

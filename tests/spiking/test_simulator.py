@@ -9,7 +9,7 @@ import pytest
 
 from tests.spiking import reference
 from workbench import spiking
-from workbench.launch import memory
+from workbench._runtime import memory
 from workbench.spiking import _cpu_engine, _gpu_engine, _transfer, simulator
 
 

@@ -8,8 +8,7 @@ import pytest
 
 from tests.tensor.reference import assert_close, exact, normal
 from workbench import tensor
-from workbench.tensor.rmsnorm import add_rmsnorm
-from workbench.tensor.swiglu import packed_swiglu, packed_swiglu_backward
+from workbench.tensor import add_rmsnorm, packed_swiglu, packed_swiglu_backward
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -7,7 +7,7 @@ from tests.tensor import cases
 from tests.tensor.cases import assert_same_bits, torch
 from tests.tensor.reference import assert_close, exact, host, normal
 from workbench import launch, tensor
-from workbench.tensor.adamw import clipped_adamw_step
+from workbench.tensor import clipped_adamw_step
 
 
 def fresh(size, device):

@@ -3,8 +3,8 @@ import pytest
 
 from tests.tensor.reference import DTYPES, RELATIVE, assert_close, exact, host, normal
 from workbench import launch, tensor
-from workbench.tensor.attention import attention, attention_backward
-from workbench.tensor.rope import rope_backward, rope_table
+from workbench.tensor.ops.attention import attention, attention_backward
+from workbench.tensor.ops.rope import rope_backward, rope_table
 
 torch = pytest.importorskip("torch")
 

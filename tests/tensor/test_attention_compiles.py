@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from workbench.tensor import _attention_gpu as gpu
 from workbench.tensor._operation import BF16, F16, F32
-from workbench.tensor.argmax import _argmax
-from workbench.tensor.rope import _rotate
-from workbench.tensor.sampling import _sample
+from workbench.tensor.ops import _attention_gpu as gpu
+from workbench.tensor.ops.argmax import _argmax
+from workbench.tensor.ops.rope import _rotate
+from workbench.tensor.ops.sampling import _sample
 
 STATISTICS = np.zeros((1, 1, 4), F32)
 

@@ -10,7 +10,7 @@ from workbench.tensor import _operation
 from workbench_kernels.tensor.rows import Team
 
 adamw, clipping, cross_entropy, dropout, elementwise, embedding, rmsnorm, softmax, swiglu = (
-    importlib.import_module(f"workbench.tensor.{name}")
+    importlib.import_module(f"workbench.tensor.ops.{name}")
     for name in "adamw clipping cross_entropy dropout elementwise embedding rmsnorm softmax swiglu".split()  # noqa: SIM905
 )
 

@@ -7,9 +7,9 @@ from tests.tensor import cases
 from tests.tensor.cases import CASES, assert_same_bits
 from tests.tensor.reference import assert_close, host, normal
 from workbench import tensor
+from workbench._runtime import memory
 from workbench.device import resolve
-from workbench.launch import memory
-from workbench.tensor._operation import copy
+from workbench.tensor import copy
 
 WIDTH = 4096
 ROWS = 2**32 // WIDTH + 3

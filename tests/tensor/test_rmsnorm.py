@@ -6,7 +6,7 @@ import pytest
 from tests.tensor import cases
 from tests.tensor.reference import host, normal
 from workbench import tensor
-from workbench.tensor.rmsnorm import add_rmsnorm
+from workbench.tensor import add_rmsnorm
 
 
 def norm(rows, dtype, device, eps=1e-5):

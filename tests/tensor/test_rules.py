@@ -10,7 +10,8 @@ from tests.tensor.cases import CASES, LAYOUTS, ROW_CASES, assert_same_bits
 from tests.tensor.reference import DTYPES, normal
 from workbench import launch, tensor
 from workbench.device import resolve
-from workbench.tensor._operation import Operation, copy
+from workbench.tensor import copy
+from workbench.tensor._operation import Operation
 
 each_case = pytest.mark.parametrize("name", CASES)
 

@@ -8,7 +8,7 @@ import pytest
 from tests.tensor import cases
 from tests.tensor.reference import assert_close, host, normal
 from workbench import tensor
-from workbench.tensor import _pieces
+from workbench._runtime import pieces
 
 
 def several_operations():
@@ -35,4 +35,4 @@ def test_a_product_in_pieces_is_right(shape, dtype):
 
 def test_a_failure_in_any_piece_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
-        _pieces.in_threads(lambda item: 1 / item, [3, 2, 1, 0])
+        pieces.in_threads(lambda item: 1 / item, [3, 2, 1, 0])

@@ -1,19 +1,19 @@
 """Typed, checked launches of Numba-CUDA kernels."""
 
+from workbench._driver import DeviceFault
+from workbench._runtime.memory import move, synchronize
 from workbench.launch import intrinsics
 from workbench.launch.errors import (
     AliasingError,
     CompileError,
-    DeviceFault,
     LintError,
     LintWarning,
     RecompileWarning,
     SimulatorError,
 )
-from workbench.launch.graph import capture
+from workbench.launch.graph import Graph, capture
 from workbench.launch.kernels import Kernel, kernel, load_ptx
-from workbench.launch.memory import move, synchronize
-from workbench.launch.timing import measure
+from workbench.launch.timing import Timing, measure, measure_interleaved
 from workbench_kernels.params import Atomic, Const, In, InOut, Out, Rank, Shared, Strided
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "CompileError",
     "Const",
     "DeviceFault",
+    "Graph",
     "In",
     "InOut",
     "Kernel",
@@ -33,11 +34,13 @@ __all__ = [
     "Shared",
     "SimulatorError",
     "Strided",
+    "Timing",
     "capture",
     "intrinsics",
     "kernel",
     "load_ptx",
     "measure",
+    "measure_interleaved",
     "move",
     "synchronize",
 ]

@@ -19,10 +19,6 @@ class SimulatorError(DeviceError):
     """The launch needs a GPU: the simulator cannot run it."""
 
 
-class DeviceFault(DeviceError):
-    """A kernel faulted. The GPU is unusable until the process restarts."""
-
-
 class LintWarning(UserWarning):
     """A lint at level "warn" fired."""
 

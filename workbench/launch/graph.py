@@ -1,15 +1,12 @@
 """Recording launches as a CUDA graph, which replays them for about a microsecond each."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from workbench._runtime import order, recording, streams
+from workbench._runtime.order import Handle, Span, Work
 from workbench.device import DeviceLike, resolve
-from workbench.launch import order, streams
-from workbench.launch.order import Handle, Span, Work
-
-_simulated = threading.local()
 
 
 class _Replay(Work):
@@ -47,15 +44,15 @@ class Graph:
 def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
     """Record, without running it, the work that this thread queues on the current stream."""
     chosen, graph = resolve(device), Graph()
-    if is_capturing():
+    if recording.is_capturing():
         raise RuntimeError("a capture is already under way; captures do not nest")
     if not chosen.is_gpu:
         launches: list[Callable[[], Any]] = []
-        _simulated.launches = launches
+        recording.on_cpu.launches = launches
         try:
             yield graph
         finally:
-            _simulated.launches = None
+            recording.on_cpu.launches = None
         graph._recorded = launches
         return
     cuda = streams.cupy().cuda
@@ -73,17 +70,6 @@ def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
         finally:
             del order.recordings[stream.ptr]
         graph._recorded = _Replay(stream.end_capture(), chosen.index, recorded, (pool, stream))
-
-
-def is_capturing() -> bool:
-    """Whether this thread is inside `capture`."""
-    if simulated_recording() is not None:
-        return True
-    return bool(order.recordings) and streams.cupy().cuda.get_current_stream().ptr in order.recordings
-
-
-def simulated_recording() -> list[Callable[[], Any]] | None:
-    return getattr(_simulated, "launches", None)
 
 
 def _merge(spans: list[Span]) -> list[Span]:

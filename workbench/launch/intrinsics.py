@@ -1,5 +1,6 @@
 """The GPU-only functions that make the built-in kernels fast, for use inside your own."""
 
+from workbench_kernels.collectives import block_max, block_sum, warp_max, warp_sum
 from workbench_kernels.ptx import (
     load_floats,
     load_words,
@@ -10,7 +11,6 @@ from workbench_kernels.ptx import (
     unpack_bf16,
     unrolled,
 )
-from workbench_kernels.reductions import block_max, block_sum, warp_max, warp_sum
 
 __all__ = [
     "block_max",

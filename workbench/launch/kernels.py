@@ -8,20 +8,25 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
 from workbench import device as devices
+from workbench._runtime import arrays, order, recording, streams
+from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
-from workbench.launch import arrays, diagnosis, graph, order, report, simulator, staging, streams, values
-from workbench.launch.checks import Call, check
-from workbench.launch.compiler import PythonSource
+from workbench.launch import report
+from workbench.launch._call import staging
+from workbench.launch._call.checks import Call, check
+from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Geometry, Shape, geometry
+from workbench.launch._call.plan import Plan
+from workbench.launch._call.signature import ARRAYS, Signature
+from workbench.launch._compile import diagnosis
+from workbench.launch._compile.compiler import PythonSource
+from workbench.launch._compile.external import PtxSource
+from workbench.launch._compile.options import Options
+from workbench.launch._compile.variants import CacheInfo, Variant, VariantCache
+from workbench.launch._simulator import interpreter
 from workbench.launch.errors import CompileError
-from workbench.launch.external import PtxSource
-from workbench.launch.geometry import DEFAULT_THREADS, MAX_THREADS, Geometry, Shape, geometry
-from workbench.launch.options import Options
-from workbench.launch.order import Handle
-from workbench.launch.plan import Plan
 from workbench.launch.report import Report
-from workbench.launch.signature import ARRAYS, Signature
-from workbench.launch.variants import CacheInfo, Variant, VariantCache
 from workbench_kernels import compat
+from workbench_kernels.dependencies import token
 from workbench_kernels.params import Kind
 
 if TYPE_CHECKING:
@@ -193,7 +198,7 @@ class Kernel:
             else:
                 return None
         for position in self._keyed_positions:
-            key.append((values.token(flat[position]),))
+            key.append((token(flat[position]),))
         # 256.0 and True equal integers but must be refused, and a list cannot be part of a key.
         for shape in settings[:3]:
             if not (shape is None or type(shape) is int or (type(shape) is tuple and {*map(type, shape)} == {int})):
@@ -259,17 +264,17 @@ class Kernel:
             raise ValueError(f"{self.name}: stream= needs a GPU, and this launch is on the CPU")
         if not shape.threads:
             return Handle()
-        simulator.refuse_unsupported(self._source, call, shape)
+        interpreter.refuse_unsupported(self._source, call, shape)
         assert isinstance(self._source, PythonSource)
         key = self._source.digest, *(each.key for each in call.arguments)
         if key not in self._linted and compat.compiler_problem() is None:
             report.enforce(self._report(call, _DEFAULT_CAPABILITY), self._options)
             self._linted.add(key)
-        run = functools.partial(simulator.simulate, self._source, call, shape)
-        if (recording := graph.simulated_recording()) is None:
+        run = functools.partial(interpreter.simulate, self._source, call, shape)
+        if (recorded := recording.simulated_recording()) is None:
             run()
         else:
-            recording.append(run)
+            recorded.append(run)
         return Handle()
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workbench.launch.checks import Argument
-from workbench.launch.disk_cache import Binary
+from workbench.launch._call.checks import Argument
+from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.options import LINTS, Options
 from workbench.launch.errors import LintError, LintWarning
-from workbench.launch.options import LINTS, Options
 from workbench_kernels.params import Kind
 
 _MAX_LINES = 5

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench._runtime import memory, streams
 from workbench.device import Device, DeviceLike, resolve
-from workbench.launch import memory, streams
 
 # Calls are timed in runs at least this long, so that the timer's own cost does not show.
 _RUN_S = 2e-3

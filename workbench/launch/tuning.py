@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from workbench._checks import describe
+from workbench._runtime import arrays, memory, streams
 from workbench.device import Device, DeviceLike
-from workbench.launch import arrays, memory, streams
-from workbench.launch.checks import check
+from workbench.launch._call.checks import check
+from workbench.launch._call.geometry import MAX_THREADS
+from workbench.launch._call.signature import ARRAYS, WRITTEN
 from workbench.launch.errors import CompileError, RecompileWarning, SimulatorError
-from workbench.launch.geometry import MAX_THREADS
-from workbench.launch.signature import ARRAYS, WRITTEN, describe
 from workbench.launch.timing import measure_interleaved
 from workbench_kernels.params import Kind
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.tensor._scalars import flag, integer, real
+from workbench._checks import flag, integer, real
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 _MAX_VOCABULARY = 2**19 - 8  # what one launch of the decoding step's output projection covers

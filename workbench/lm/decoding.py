@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench import launch, tensor
+from workbench._runtime import memory, streams
+from workbench._runtime.recording import run_on_host
 from workbench.device import Device
-from workbench.launch import kernel, memory, streams
+from workbench.launch import kernel
 from workbench.lm import transformer
 from workbench.lm.config import Config
 from workbench.lm.transformer import Activations, Allocate
 from workbench.lm.weights import Weights
-from workbench.tensor._operation import copy, run_on_host
-from workbench.tensor.rope import threaded
+from workbench.tensor import copy
+from workbench.tensor.ops.rope import threaded
 from workbench_kernels.lm import cache_attention, cache_attention_cpu, projections, tokens
 
 _PROJECTION_THREADS = 32 * projections.WARPS

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from workbench import tensor
+from workbench._checks import UINT64_MAX, integer, real
 from workbench._files import PathLike
+from workbench._runtime import arrays
 from workbench.device import Device, DeviceLike, resolve
-from workbench.launch import arrays
 from workbench.lm import checkpoint, decoding, transformer
 from workbench.lm.config import Config, end_tokens
 from workbench.lm.decoding import GraphDecoder, Request
 from workbench.lm.tokenizer import ByteTokenizer, TextStream, Tokenizer
 from workbench.lm.weights import Weights, flat_size, initial_values
 from workbench.tensor._operation import FLOATS
-from workbench.tensor._scalars import UINT64_MAX, integer, real
 from workbench.tensor.storage import as_dtype
 
 

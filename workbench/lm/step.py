@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from workbench import launch, tensor
+from workbench._checks import UINT64_MAX, integer, real
+from workbench._runtime import memory
 from workbench._threads import uninterrupted
 from workbench.device import Device
-from workbench.launch import memory
-from workbench.launch.graph import Graph
+from workbench.launch import Graph
 from workbench.lm.corpus import Corpus
 from workbench.lm.transformer import Backpropagation, Dropout, require_room
 from workbench.lm.weights import Weights
-from workbench.tensor._scalars import UINT64_MAX, integer, real
-from workbench.tensor.adamw import clipped_adamw_step
+from workbench.tensor import clipped_adamw_step
 
 # The host queues this many steps before it reads their losses.
 _STEPS_AHEAD = 16

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench._checks import describe, integer
 from workbench._extras import require
-from workbench.launch.signature import describe
-from workbench.tensor._scalars import integer
 
 BYTE_VALUES = 256
 # Only tokenizer.json is read here; the others travel with a model so that transformers finds them.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench import tensor
+from workbench._checks import integer
 from workbench._files import PathLike
 from workbench.device import DeviceLike
 from workbench.lm import checkpoint, corpus
@@ -15,8 +16,7 @@ from workbench.lm.corpus import IGNORED, Corpus
 from workbench.lm.model import Model, _placement
 from workbench.lm.step import Settings, Stepper
 from workbench.lm.weights import Weights, flat_size
-from workbench.tensor._operation import copy
-from workbench.tensor._scalars import integer
+from workbench.tensor import copy
 
 if TYPE_CHECKING:
     import pandas as pd

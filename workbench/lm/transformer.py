@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench import tensor
+from workbench._runtime import memory
 from workbench.device import Device
-from workbench.launch import memory
 from workbench.lm.config import Config
 from workbench.lm.weights import Weights
-from workbench.tensor.rmsnorm import add_rmsnorm
-from workbench.tensor.swiglu import packed_swiglu, packed_swiglu_backward
+from workbench.tensor import add_rmsnorm, packed_swiglu, packed_swiglu_backward
 
 Allocate = Callable[..., Any]
 # Given a layer's number and its packed projections, writes attention's output.

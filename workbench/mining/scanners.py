@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench._runtime import memory, streams
 from workbench.device import Device
-from workbench.launch import kernel, memory, streams
+from workbench.launch import kernel
 from workbench_kernels.mining import cpu, search
 from workbench_kernels.mining.constants import LANES
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import cupy
 
-from workbench.launch import order, streams
+from workbench._runtime import order, streams
 from workbench.operators import _loans
 from workbench.operators._api import api, fetch
 from workbench.operators.context import Context

@@ -10,8 +10,8 @@ import numpy as np
 from workbench.operators import _memory, _parallel, _types
 from workbench.operators._api import ApiError, api, check, fetch
 from workbench.operators._loans import Loan
+from workbench.operators._logger import Logger
 from workbench.operators.declaration import is_integer
-from workbench.operators.logger import Logger
 from workbench.operators.node import Node
 
 _CUDA_RESOURCES = {"stream": 10000, "cudnn": 10001, "cublas": 10002}

@@ -11,8 +11,8 @@ import numpy as np
 from workbench.device import Device
 from workbench.operators import _attributes, _memory, _types
 from workbench.operators._api import Owned, api, check, fetch, fetch_text, to_c_text
+from workbench.operators._logger import Logger
 from workbench.operators.declaration import Declaration, is_integer
-from workbench.operators.logger import Logger
 
 _REQUIRED: Any = object()
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench._runtime import memory
 from workbench.device import DeviceLike, resolve
-from workbench.launch import kernel, memory
+from workbench.launch import kernel
 from workbench.spiking.network import Network
 from workbench_kernels.spiking import balanced
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.launch import Kernel, kernel, memory, streams
+from workbench._runtime import memory, streams
+from workbench.launch import Kernel, kernel
 from workbench.spiking import _transfer
 from workbench.spiking._engine import Engine, Outcome, Wanted
-from workbench_kernels.reductions import WARP
+from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking import packing, raster, scattered, tiled
 from workbench_kernels.spiking.packing import Piece
 from workbench_kernels.spiking.tables import Record, Stretch

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench._runtime import memory, streams
 from workbench.device import resolve
-from workbench.launch import memory, streams
 
 _BUFFER_BYTES = 64 << 20
 _THREAD_BYTES = 2 << 20  # less is not worth a thread

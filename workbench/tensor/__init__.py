@@ -1,31 +1,42 @@
 """Array operations for neural networks. A NumPy array runs on the CPU, and a CuPy array on its GPU."""
 
 from workbench.tensor._data_errors import check
-from workbench.tensor.adamw import adamw_step
-from workbench.tensor.argmax import argmax
-from workbench.tensor.attention import attention, attention_backward
-from workbench.tensor.clipping import clip_gradients, gradient_norm
-from workbench.tensor.cross_entropy import cross_entropy, cross_entropy_backward, fused_cross_entropy
-from workbench.tensor.dropout import dropout, dropout_backward
-from workbench.tensor.elementwise import add, multiply, scale
-from workbench.tensor.embedding import embedding, embedding_backward
-from workbench.tensor.gemm import gemm, gemm_backward
-from workbench.tensor.rmsnorm import rmsnorm, rmsnorm_backward
-from workbench.tensor.rope import rope, rope_backward, rope_table
-from workbench.tensor.sampling import sample
-from workbench.tensor.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
+from workbench.tensor._operation import copy
+from workbench.tensor.ops.adamw import adamw_step, clipped_adamw_step
+from workbench.tensor.ops.argmax import argmax
+from workbench.tensor.ops.attention import attention, attention_backward
+from workbench.tensor.ops.clipping import clip_gradients, gradient_norm
+from workbench.tensor.ops.cross_entropy import cross_entropy, cross_entropy_backward, fused_cross_entropy
+from workbench.tensor.ops.dropout import dropout, dropout_backward
+from workbench.tensor.ops.elementwise import add, multiply, scale
+from workbench.tensor.ops.embedding import embedding, embedding_backward
+from workbench.tensor.ops.gemm import gemm, gemm_backward
+from workbench.tensor.ops.rmsnorm import add_rmsnorm, rmsnorm, rmsnorm_backward
+from workbench.tensor.ops.rope import rope, rope_backward, rope_table
+from workbench.tensor.ops.sampling import sample
+from workbench.tensor.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
+from workbench.tensor.ops.swiglu import (
+    packed_swiglu,
+    packed_swiglu_backward,
+    silu,
+    silu_backward,
+    swiglu,
+    swiglu_backward,
+)
 from workbench.tensor.storage import array, to_numpy, zeros
-from workbench.tensor.swiglu import silu, silu_backward, swiglu, swiglu_backward
 
 __all__ = [
     "adamw_step",
     "add",
+    "add_rmsnorm",
     "argmax",
     "array",
     "attention",
     "attention_backward",
     "check",
     "clip_gradients",
+    "clipped_adamw_step",
+    "copy",
     "cross_entropy",
     "cross_entropy_backward",
     "dropout",
@@ -39,6 +50,8 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "multiply",
+    "packed_swiglu",
+    "packed_swiglu_backward",
     "rmsnorm",
     "rmsnorm_backward",
     "rope",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.tensor import _pieces
+from workbench._runtime import pieces
 from workbench.tensor._widening import round_into, widened
 
 # A piece is worth a thread if it has this many multiplications, or reads this many elements.
@@ -35,7 +35,7 @@ def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
             round_into(results, rows @ b)
 
     with _libraries().limit(limits=1):
-        _pieces.in_threads(part, range(0, len(a), length))
+        pieces.in_threads(part, range(0, len(a), length))
 
 
 @functools.cache

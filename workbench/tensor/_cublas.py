@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench._extras import install_command
-from workbench.launch import memory, order, streams
+from workbench._runtime import memory, order, streams
 from workbench.tensor._operation import BF16, F16, F32
 
 _TYPES = {F32: 0, F16: 2, BF16: 14}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.launch import memory, streams
+from workbench._runtime import memory, streams
 
 _MAX_MESSAGES = 1024
 _lock = threading.Lock()

@@ -18,12 +18,13 @@ import ml_dtypes
 import numpy as np
 
 from workbench import device as devices
-from workbench._threads import parallel_lock
+from workbench._checks import describe
+from workbench._runtime import aliasing, arrays, memory, pieces, recording, streams
+from workbench._runtime.arrays import ArrayInfo
+from workbench._runtime.recording import run_on_host
 from workbench.device import Device
-from workbench.launch import aliasing, arrays, graph, kernel, memory, streams
-from workbench.launch.arrays import ArrayInfo
-from workbench.launch.signature import describe
-from workbench.tensor import _data_errors, _pieces
+from workbench.launch import kernel
+from workbench.tensor import _data_errors
 from workbench.tensor._widening import call_widened
 from workbench_kernels.tensor import strided
 
@@ -187,7 +188,7 @@ class Operation:
     def error_flag(self, message: str, check: bool) -> Any:
         """An int32 [1] array that the kernel sets to 1 on bad data. The call, or `tensor.check`, then raises."""
         message = f"{self.name}: {message}"
-        if not check or graph.is_capturing() or self._is_in_foreign_graph():
+        if not check or recording.is_capturing() or self._is_in_foreign_graph():
             return _data_errors.lasting_flag(message, self.gpu)
         # They cannot be allocated once another library has begun to record a graph, so its warm-up must do it.
         _data_errors.lasting_flags(self.gpu)
@@ -215,7 +216,7 @@ class Operation:
             return call_widened(function, (*parts, *shared), self._writable())
 
         def run() -> None:
-            results = _pieces.each(call, split[0].shape)
+            results = pieces.each(call, split[0].shape)
             if finish is not None:
                 finish(results)
 
@@ -229,7 +230,7 @@ class Operation:
 
     def _is_in_foreign_graph(self) -> bool:
         is_recorded = self.on_gpu and streams.is_capturing(streams.cupy().cuda.get_current_stream())
-        return is_recorded and not graph.is_capturing()
+        return is_recorded and not recording.is_capturing()
 
     def _writable(self) -> list[Any]:
         return [each.working for each in self._written] + self._made
@@ -248,20 +249,6 @@ class Operation:
 def as_rows(array: Any) -> Any:
     """[..., D] as [rows, D]. The array must not be empty."""
     return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
-
-
-def run_on_host(action: Callable[[], Any]) -> None:
-    """Do CPU work now or, during a capture, at each replay."""
-
-    def run() -> None:
-        memory.wait_for_host_writes(None)
-        with parallel_lock, np.errstate(all="ignore"):
-            action()
-
-    if (recording := graph.simulated_recording()) is None:
-        run()
-    else:
-        recording.append(run)
 
 
 def copy(source: Any, target: Any) -> None:

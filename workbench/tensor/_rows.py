@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from workbench.device import Device
 from workbench.launch import kernel
 from workbench.tensor._operation import ALIGNMENT, Operation
-from workbench_kernels.reductions import WARP
+from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor.rows import Team
 from workbench_kernels.tensor.teams import MAX_CLUSTER
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from workbench import _checks
+from workbench._checks import describe
+from workbench._runtime import arrays, memory, streams
+from workbench._runtime.recording import run_on_host
 from workbench.device import DeviceLike, resolve
-from workbench.launch import arrays, memory, streams
-from workbench.launch.signature import describe
-from workbench.tensor import _scalars
-from workbench.tensor._operation import BF16, F32, FLOATS, I32, copy, run_on_host
-from workbench.tensor.elementwise import cast
+from workbench.tensor._operation import BF16, F32, FLOATS, I32, copy
+from workbench.tensor.ops.elementwise import cast
 
 _NARROWED = {np.dtype(np.float64): F32, np.dtype(np.int64): I32}
 
@@ -43,7 +44,7 @@ def array(data: Any, dtype: Any = None, device: DeviceLike = "auto") -> Any:
 
 def zeros(shape: int | tuple[int, ...], dtype: Any = "float32", device: DeviceLike = "auto") -> Any:
     target, wanted = resolve(device), as_dtype(dtype)
-    extents = tuple(_scalars.integer("shape", each, 0) for each in (shape if np.iterable(shape) else [shape]))
+    extents = tuple(_checks.integer("shape", each, 0) for each in (shape if np.iterable(shape) else [shape]))
     if not target.is_gpu:
         return np.zeros(extents, wanted)
     if math.prod(extents) * wanted.itemsize > target.memory_bytes:

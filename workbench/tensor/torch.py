@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench import _extras, device, tensor
-from workbench.launch import streams
-from workbench.launch.signature import describe
-from workbench.tensor.cross_entropy import Reduction
+from workbench._checks import describe
+from workbench._runtime import streams
+from workbench.tensor.ops.cross_entropy import Reduction
 from workbench.tensor.storage import as_dtype
 
 __all__ = ["cross_entropy", "rmsnorm", "swiglu"]

@@ -12,9 +12,9 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import WARP, block_max, sum_over_lanes
 from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR, prefetch
 from workbench_kernels.params import Const, In, Out
-from workbench_kernels.reductions import WARP, block_max, sum_over_lanes
 
 F = TypeVar("F")
 

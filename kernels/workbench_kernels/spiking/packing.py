@@ -10,8 +10,8 @@ import numpy as np
 from numba import cuda, njit
 from numba.extending import register_jitable
 
+from workbench_kernels.collectives import WARP
 from workbench_kernels.params import Atomic, In, InOut, Out
-from workbench_kernels.reductions import WARP
 from workbench_kernels.spiking.raster import EVERY_LANE, sum_up_to_lane
 from workbench_kernels.spiking.tables import Layout, Offset, Word, segment_of
 

@@ -10,8 +10,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import WARP
 from workbench_kernels.params import In, Out
-from workbench_kernels.reductions import WARP
 
 LANE_WORDS = 4
 EVERY_LANE = 0xFFFFFFFF

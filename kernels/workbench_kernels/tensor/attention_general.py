@@ -12,8 +12,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import sum_over_lanes
 from workbench_kernels.params import In, Out
-from workbench_kernels.reductions import sum_over_lanes
 from workbench_kernels.tensor.attention_rows import HeadsIn, HeadsOut, T, block_place, quotient, row_start
 
 TILE, THREADS = 64, 256

@@ -13,7 +13,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.reductions import sum_over_lanes
+from workbench_kernels.collectives import sum_over_lanes
 from workbench_kernels.tensor.attention_rows import row_start
 
 MAX_WIDTH = 128

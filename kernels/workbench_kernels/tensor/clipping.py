@@ -12,8 +12,8 @@ from numba import cuda
 from numba.extending import register_jitable
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import block_sum
 from workbench_kernels.params import Const, In, InOut, Out
-from workbench_kernels.reductions import block_sum
 from workbench_kernels.tensor.cpu_math import cpu_sum
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import block_sum
 from workbench_kernels.params import In, Out, Shared
-from workbench_kernels.reductions import block_sum
 from workbench_kernels.tensor import cpu_math, rows, softmax
 from workbench_kernels.tensor.cpu_math import cpu_loop
 from workbench_kernels.tensor.softmax import MINUS_INFINITY, ZERO

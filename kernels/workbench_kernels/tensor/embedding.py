@@ -12,8 +12,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.params import Const, In, InOut, Out
-from workbench_kernels.reductions import WARP, warp_sum
 from workbench_kernels.tensor.cpu_math import cpu_loop
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.params import In, InOut, Out, Shared
-from workbench_kernels.reductions import WARP, warp_sum
 from workbench_kernels.tensor import rows, teams
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
 

@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.reductions import WARP
+from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import rows
 
 MAX_CLUSTER = 8

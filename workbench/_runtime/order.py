@@ -1,0 +1,237 @@
+"""Ordering work across streams by the memory that it touches, and keeping its buffers alive until it ends.
+
+Each stream with unfinished work has a lane of batches. A batch stays open, with no event, until something needs one:
+work on a second stream, a handle that is still held, or enough accumulated work to be worth pruning. Sealing it
+records one event, which stands for everything in it.
+"""
+
+import asyncio
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from ctypes import c_void_p
+from typing import Any
+
+from workbench import _driver
+from workbench._driver import DeviceFault
+from workbench._runtime import streams
+
+Span = tuple[int, int, bool]  # first byte, one past the last, and whether it is written
+
+_BATCH_BYTES = 64 << 20
+_BATCH_LAUNCHES = 256
+_PRUNE_BATCHES = 8
+# A wait spins this long, because a sleep overshoots by more than most kernels take. Then it lets other threads run.
+_SPIN_S, _NAP_S = 2e-3, 1e-4
+# The driver's errors that ruin the context: bad addresses, traps, time-outs and their like.
+_FAULTS = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719}
+
+lock = threading.RLock()
+_lanes: dict[Hashable, "Lane"] = {}
+recordings: dict[int, list[tuple["Work", Any]]] = {}  # by the address of the capturing stream
+_captured_elsewhere: set["Work"] = set()  # another library's graph may use these variants at any time
+
+
+class Work:
+    """Something to queue on a stream, and the memory that it touches."""
+
+    def __init__(self, name: str, device: int, spans: Iterable[Span]) -> None:
+        self.name, self.device = name, device
+        self.spans = tuple(span for span in spans if span[0] < span[1])
+        self.weight = sum(end - start for start, end, _ in self.spans) + _BATCH_BYTES // _BATCH_LAUNCHES
+
+    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+        """Plain Work queues nothing, and only takes its place in the order."""
+
+    def conflicts(self, spans: Sequence[Span]) -> bool:
+        return any(
+            start < other_end and other_start < end and (written or other_written)
+            for start, end, written in self.spans
+            for other_start, other_end, other_written in spans
+        )
+
+
+class Batch:
+    __slots__ = ("event", "kept", "lane", "weight", "work")
+
+    def __init__(self, lane: "Lane") -> None:
+        self.lane: Lane | None = lane  # None once it is known to have finished
+        self.event: Any = None
+        self.work: dict[Work, None] = {}
+        self.kept: list[Any] = []
+        self.weight = 0
+
+    def finished(self) -> bool:
+        with lock:
+            if (lane := self.lane) is None:
+                return True
+            if self.event is None:
+                lane.seal()
+            if self.event is None or not _has_passed(self.event):
+                return False
+            while self.lane is not None:
+                lane.release_oldest()
+            return True
+
+    def wait(self) -> None:
+        """Polls, so that Ctrl-C gets through."""
+        started = time.perf_counter()
+        while not self.finished():
+            if time.perf_counter() - started > _SPIN_S:
+                time.sleep(_NAP_S)
+
+
+class Lane:
+    __slots__ = ("device", "key", "open", "sealed", "stream", "watcher")
+
+    def __init__(self, key: Hashable, stream: Any, device: int) -> None:
+        self.key, self.stream, self.device = key, stream, device
+        self.open = Batch(self)
+        self.sealed: deque[Batch] = deque()
+        self.watcher: Callable[[], Any] = type(None)  # gives the newest launch's handle while somebody holds it
+
+    def seal(self) -> None:
+        if self.open.kept and not streams.is_capturing(self.stream):
+            try:
+                self.open.event = streams.record_event(self.stream, self.device)
+            except RuntimeError as error:
+                raise _with_context(error) from None
+            self.sealed.append(self.open)
+            self.open = Batch(self)
+
+    def prune(self) -> None:
+        while self.sealed and _has_passed(self.sealed[0].event):
+            self.release_oldest()
+
+    def release_oldest(self) -> None:
+        batch = self.sealed.popleft()
+        batch.lane = batch.event = None
+        batch.work.clear()
+        batch.kept.clear()
+        if not self.sealed and not self.open.kept:
+            del _lanes[self.key]
+
+
+class Handle:
+    """The completion of an asynchronous launch: poll it, wait for it or await it."""
+
+    __slots__ = ("__weakref__", "_batch")
+
+    def __init__(self, batch: Any = None) -> None:
+        self._batch = batch
+
+    def ready(self) -> bool:
+        return self._batch is None or self._batch.finished()
+
+    def wait(self) -> None:
+        if self._batch is not None:
+            self._batch.wait()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        while not self.ready():
+            yield from asyncio.sleep(_NAP_S).__await__()
+
+
+def submit(work: Work, stream: Any, keep: Any, scalars: Sequence[Any] = ()) -> Handle:
+    """Queue work after whatever it conflicts with, and hold `keep` until it ends. Its device must be current."""
+    key: Hashable = (work.device, 0)
+    with lock:
+        borrowed = False
+        if stream.ptr:
+            if streams.is_capturing(stream):
+                return _record(work, stream, keep, scalars)
+            key, borrowed = streams.identity(stream, work.device)
+        lane = _lanes.get(key)
+        if lane is not None and lane.watcher() is not None:
+            lane.seal()
+        contended = len(_lanes) > (lane is not None) and _wait_for_other_lanes(lane, work.spans, stream)
+        try:
+            work.queue(stream, scalars)
+        except RuntimeError as error:
+            raise _with_context(error) from None
+        if lane is None or key not in _lanes:
+            lane = _lanes[key] = Lane(key, stream, work.device)
+        batch = lane.open
+        batch.work[work] = None
+        batch.kept.append(keep)
+        batch.weight += work.weight
+        handle = Handle(batch)
+        lane.watcher = weakref.ref(handle)
+        if contended or borrowed or batch.weight >= _BATCH_BYTES:
+            lane.seal()
+            lane.prune()
+        elif len(lane.sealed) >= _PRUNE_BATCHES:
+            lane.prune()
+        return handle
+
+
+def _record(work: Work, stream: Any, keep: Any, scalars: Sequence[Any]) -> Handle:
+    work.queue(stream, scalars)
+    if stream.ptr in recordings:
+        recordings[stream.ptr].append((work, keep))
+    else:
+        _captured_elsewhere.add(work)
+    return Handle()
+
+
+def _wait_for_other_lanes(own: Lane | None, spans: Sequence[Span], stream: Any) -> bool:
+    """Returns whether another stream is still busy."""
+    for batch in _conflicting(spans, own):
+        stream.wait_event(batch.event)
+    return any(lane is not own for lane in _lanes.values())
+
+
+def _conflicting(spans: Sequence[Span] | None, skip: Lane | None = None) -> list[Batch]:
+    """The newest unfinished batch of each lane that conflicts with `spans`; None conflicts with everything."""
+    found = []
+    for lane in [lane for lane in _lanes.values() if lane is not skip]:
+        lane.seal()
+        lane.prune()
+        for batch in reversed(lane.sealed):
+            if spans is None or any(work.conflicts(spans) for work in batch.work):
+                found.append(batch)
+                break
+    return found
+
+
+def wait_on_host(spans: Sequence[Span] | None = None) -> None:
+    with lock:
+        batches = _conflicting(spans)
+    for batch in batches:
+        batch.wait()
+
+
+def limit_held_memory(limit_bytes: int) -> None:
+    """Let go of finished work, and wait for the oldest while unfinished work holds more than the limit."""
+    with lock:
+        for lane in list(_lanes.values()):
+            lane.prune()
+        # The newest two of a lane stay, so that the GPU has work while the host waits.
+        older = [batch for lane in _lanes.values() for batch in list(lane.sealed)[:-2]]
+    excess = sum(batch.weight for batch in older) - limit_bytes
+    for batch in older:
+        if excess <= 0:
+            break
+        batch.wait()
+        excess -= batch.weight
+
+
+def _has_passed(event: Any) -> bool:
+    # CuPy's own query reports a fault as "not yet".
+    status = _driver.library().cuEventQuery(c_void_p(event.ptr))
+    if status not in (0, _driver.NOT_READY):
+        raise _with_context(_driver.DriverError(status, "waiting for the GPU"))
+    return not status
+
+
+def _with_context(error: RuntimeError) -> Exception:
+    if getattr(error, "status", None) not in _FAULTS:
+        return error
+    batches = [batch for lane in _lanes.values() for batch in (*lane.sealed, lane.open)]
+    names = ", ".join(dict.fromkeys(work.name for batch in batches for work in batch.work)) or "none of ours"
+    return DeviceFault(
+        f"{error}. The fault may come from earlier work; launches in flight: {names}. "
+        "The GPU is unusable until this process (in a notebook, the kernel) restarts"
+    )

@@ -1,0 +1,100 @@
+"""Launching on a GPU with arrays that live on the host."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench._runtime import memory, order, streams
+from workbench._runtime.arrays import ArrayInfo, c_strides
+from workbench._runtime.order import Handle, Work
+from workbench.launch._call.checks import Argument, Call
+from workbench.launch._call.plan import Plan
+from workbench.launch._call.signature import ARRAYS, WRITTEN
+from workbench_kernels.params import Kind
+
+
+@dataclass
+class _Buffer:
+    host: ArrayInfo
+    pinned: np.ndarray
+    device: Any
+    upload: bool = False
+    download: bool = False
+
+
+class _Staged(Work):
+    def __init__(self, plan: Plan, buffers: Sequence[_Buffer]) -> None:
+        super().__init__(plan.name, plan.device, plan.spans)
+        self.plan, self.buffers = plan, [each for each in buffers if each.pinned.size]
+
+    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+        for each in self.buffers:
+            if each.upload:
+                each.device.data.copy_from_host_async(each.pinned.ctypes.data, each.pinned.nbytes, stream)
+        self.plan.queue(stream, scalars)
+        for each in self.buffers:
+            if each.download:
+                each.device.data.copy_to_host_async(each.pinned.ctypes.data, each.pinned.nbytes, stream)
+
+
+class _CopyBack(Work):
+    """Moves results from page-locked buffers into the caller's arrays, on the first thread to see the launch end."""
+
+    def __init__(self, launched: Handle, buffers: list[_Buffer]) -> None:
+        super().__init__("copy-back", -1, [(*each.host.span, True) for each in buffers])
+        self._launched, self._buffers, self._lock = launched, buffers, threading.Lock()
+        memory.pending_host_writes.add(self)
+
+    def finished(self) -> bool:
+        if not self._launched.ready():
+            return False
+        with self._lock:
+            for each in self._buffers:
+                each.host.array[...] = each.pinned
+            self._buffers = []
+            memory.pending_host_writes.discard(self)
+        return True
+
+    def wait(self) -> None:
+        self._launched.wait()
+        self.finished()
+
+    def finish_unattended(self) -> None:
+        try:
+            self.wait()
+        except RuntimeError:  # the handle raises it, as does the next use of the GPU
+            memory.pending_host_writes.discard(self)
+
+
+def launch_staged(call: Call, device: int, stream: Any, make_plan: Callable[[Call], Plan]) -> Handle:
+    hosts = [(parameter, info) for parameter, info in call.arrays if info.device is None]
+    if streams.is_capturing(stream):
+        raise hosts[0][0].refuse(ValueError, "a device array while a graph is captured", "a host array")
+    memory.wait_for_host_writes([(*info.span, True) for _, info in hosts])
+    buffers: dict[Any, _Buffer] = {}
+    arguments = []
+    for parameter, value in call.arguments:
+        if parameter.kind in ARRAYS and value.device is None:
+            # With allow_aliasing, one array passed twice stays one array.
+            key = value.pointer, value.shape, value.strides, value.dtype
+            if key not in buffers:
+                pinned = memory.pinned_empty(value.shape, value.dtype)
+                buffers[key] = _Buffer(value, pinned, memory.empty(pinned.nbytes, np.uint8, device))
+            buffer = buffers[key]
+            if parameter.kind is not Kind.OUT:
+                buffer.pinned[...], buffer.upload = value.array, True
+            buffer.download |= parameter.kind in WRITTEN
+            strides = c_strides(value.shape, value.dtype.itemsize)
+            value = value._replace(pointer=buffer.device.data.ptr, strides=strides, device=device)
+        arguments.append(Argument(parameter, value))
+    plan = make_plan(Call(arguments, call.shared_bytes))
+    scalars = [value for parameter, value in arguments if parameter.kind is Kind.VALUE]
+    launched = order.submit(_Staged(plan, list(buffers.values())), stream, (call, buffers), scalars)
+    if not (written := [each for each in buffers.values() if each.download]):
+        return launched
+    copy_back = _CopyBack(launched, written)
+    threading.Thread(target=copy_back.finish_unattended, name="workbench copy-back", daemon=True).start()
+    return Handle(copy_back)

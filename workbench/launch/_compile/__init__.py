@@ -1,0 +1,1 @@
+"""From a Python function to a variant that is loaded on a GPU."""

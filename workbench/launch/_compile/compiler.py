@@ -1,0 +1,173 @@
+"""From a Python function and one call's types to a cubin, through the disk cache."""
+
+import functools
+import hashlib
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from workbench._extras import install_command
+from workbench.launch._call.checks import Argument
+from workbench.launch._call.signature import ARRAYS, Group, Signature
+from workbench.launch._compile import disk_cache
+from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.options import Options
+from workbench.launch.errors import CompileError
+from workbench_kernels import compat, dependencies, ptx
+from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels.params import Kind
+
+_MAX_HELPERS = 1024
+_lock = threading.RLock()
+# Typed helpers are shared between kernels, for each (architecture, fastmath).
+_helpers: dict[tuple[int, bool], dict[str, Any]] = {}
+
+
+class PythonSource:
+    """A kernel written in Python."""
+
+    passes_whole_arrays = True
+
+    def __init__(self, function: FunctionType, signature: Signature, options: Options) -> None:
+        self.function, self.signature, self.options = function, signature, options
+        self.compiles = 0
+        self._snapshot: Snapshot | None = None
+
+    def is_current(self, digest: str) -> bool:
+        snapshot = self._snapshot
+        return snapshot is not None and snapshot.root.digest == digest and snapshot.is_current()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = Snapshot(self.function)
+        return self._snapshot
+
+    @property
+    def digest(self) -> str:
+        return self.snapshot.root.digest
+
+    def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
+        options, snapshot = self.options, self.snapshot
+        layout = self.signature.rebuild(
+            [each.key for each in arguments], lambda group, items: (getattr(group.named, "_fields", ()), items)
+        )
+        settings = capability, options.fastmath, options.launch_bounds, options.max_registers
+        key = snapshot.root.digest, lineinfo and snapshot.locations, layout, settings
+        return cached(self, key, lambda: self._compile(snapshot, arguments, capability, lineinfo))
+
+    def _compile(self, snapshot: Snapshot, arguments: Sequence[Argument], capability: int, lineinfo: bool) -> Binary:
+        name, options = self.signature.kernel, self.options
+
+        def wrap(helper: Helper, copy: FunctionType) -> Any:
+            return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
+
+        with _lock:
+            copies = {} if lineinfo else _helpers.setdefault((capability, options.fastmath), {})
+            if len(copies) > _MAX_HELPERS:
+                copies.clear()
+            try:
+                entry, types = _entry(self.signature, arguments, dependencies.private_copy(snapshot.root, copies, wrap))
+                symbol, files = compat.compile_entry(
+                    entry,
+                    types,
+                    capability,
+                    helpers=[copies[each.digest] for each in snapshot.helpers.values() if each.digest in copies],
+                    finish_module=ptx.finish_module,
+                    fastmath=options.fastmath,
+                    lineinfo=lineinfo,
+                    launch_bounds=options.launch_bounds,
+                )
+            except Exception as error:
+                # A copy that stayed would carry its line numbers into the next error.
+                copies.clear()
+                raise CompileError(_explain(name, error, arguments)) from None
+        # Profilers then show the kernel's own name.
+        plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel"
+        return assemble(name, plain, [files[0].replace(symbol, plain), *files[1:]], capability, options)
+
+
+def cached(source: Any, key: Any, build: Callable[[], Binary]) -> Binary:
+    if problem := compat.compiler_problem():
+        raise ModuleNotFoundError(
+            f"cannot compile for a GPU: {problem}. Install it with: {install_command('compiler')}"
+        )
+    name = disk_cache.name_for((key, _toolchain()))
+    if (binary := disk_cache.read(name)) is None:
+        binary = build()
+        source.compiles += 1
+        disk_cache.write(name, binary)
+    return binary
+
+
+def assemble(name: str, symbol: str, files: Sequence[str], capability: int, options: Options) -> Binary:
+    try:
+        cubin, log = compat.assemble(files, capability, options.max_registers)
+    except ValueError as error:
+        raise CompileError(f"{name} does not assemble for sm_{capability}:\n{error}") from None
+    return Binary(symbol, files[0], log, cubin)
+
+
+@functools.cache
+def _toolchain() -> tuple[Any, ...]:
+    texts = b"".join(Path(str(path)).read_bytes() for path in (ptx.__file__, compat.__file__, __file__))
+    return compat.compiler_version(), sys.version_info[:2], np.__version__, hashlib.sha256(texts).hexdigest()
+
+
+def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tuple[FunctionType, list[Any]]:
+    """The real kernel: it supplies the constants, cuts up the shared memory, rebuilds tuples and calls the body."""
+    scope = {"__name__": __name__, "body": body, "cuda": cuda, "view": ptx.view, "byte": np.uint8}
+    types: dict[str, Any] = {}
+    expressions = []
+    for position, (parameter, value) in enumerate(arguments):
+        name = expression = f"argument{position}"
+        if parameter.kind is Kind.CONST:
+            scope[name] = value
+        elif parameter.kind is Kind.SHARED:
+            scope[name] = compat.element_type(parameter.dtype)
+            types |= {f"{name}_offset": compat.types.uint32, f"{name}_length": compat.types.uint32}
+            # Saying that the first array starts at zero lets the compiler fold its addresses.
+            is_first = not any(each.parameter.kind is Kind.SHARED for each in arguments[:position])
+            expression = f"view(shared, {0 if is_first else name + '_offset'}, {name}_length, {name})"
+        elif parameter.kind in ARRAYS:
+            readonly = parameter.kind is Kind.IN
+            types[name] = compat.array_type(
+                parameter.dtype, len(value.shape), strided=parameter.strided, readonly=readonly
+            )
+        else:
+            types[name] = compat.element_type(parameter.dtype)
+        expressions.append(expression)
+
+    def group(group: Group, items: list[str]) -> str:
+        maker = f"record{len(scope)}" if group.named else ""
+        scope[maker or "unused"] = group.named
+        return f"{maker}({''.join(f'{item}, ' for item in items)})"
+
+    has_shared = any(each.parameter.kind is Kind.SHARED for each in arguments)
+    prologue = "shared = cuda.shared.array(0, byte, alignment=16); " * has_shared
+    text = f"def entry({', '.join(types)}): {prologue}body({', '.join(signature.rebuild(expressions, group))})"
+    # Numba gives an inlined body the entry's file name, so the entry claims the body's first line.
+    place = body.py_func.__code__
+    exec(compile("\n" * (place.co_firstlineno - 1) + text, place.co_filename, "exec"), scope)
+    return scope["entry"], list(types.values())
+
+
+def _explain(name: str, error: Exception, arguments: Sequence[Argument]) -> str:
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    text = re.sub(r"^(Failed in cuda mode pipeline.*|During: Pass .*)\n?", "", text, flags=re.MULTILINE).strip()
+    if not isinstance(error, compat.NumbaError):
+        text = f"{type(error).__name__}: {text}"
+    hints = []
+    if "readonly array" in text and re.search("setitem|store|atomic", text):
+        read = ", ".join(each.parameter.name for each in arguments if each.parameter.kind is Kind.IN)
+        hints.append(f"An In parameter ({read}) cannot be written; annotate it Out, InOut or Atomic.")
+    if re.search(r"(shared|local)\.array", text):
+        hints.append("An array's size must be a literal, a global or a Const, and then needs specialize=True.")
+    return "\n".join([f"{name} does not compile.", *hints, text])

@@ -1,0 +1,1 @@
+"""Running a CUDA kernel on the CPU."""

@@ -1,0 +1,120 @@
+"""The AdamW optimiser's step."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench import _checks
+from workbench._checks import describe
+from workbench._runtime import recording
+from workbench.launch import kernel
+from workbench.tensor import _flat
+from workbench.tensor._operation import F32, INTEGERS, Operation
+from workbench.tensor.ops.clipping import checked_limit
+from workbench_kernels.tensor import adamw as kernels
+
+_MAX_STEP = 2**63 - 1
+_adamw = kernel(kernels.adamw, max_threads=_flat.THREADS)
+
+
+def adamw_step(
+    param: Any,
+    grad: Any,
+    m: Any,
+    v: Any,
+    *,
+    step: Any,
+    lr: Any = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    master: Any = None,
+    stream: Any = None,
+) -> None:
+    """Update `param` and the float32 moments `m` and `v` in place. `step` counts from 1; `grad` is any float type.
+
+    A 16-bit `param` needs `master`, its float32 copy, which is what is updated; `param` becomes that, rounded. `step`
+    and `lr` may be 0-d arrays on the same device, which a replayed graph reads anew.
+    """
+    settings = _settings(betas, eps, weight_decay, 1.0, math.inf)
+    _step(param, grad, m, v, master, step, lr, None, settings, stream)
+
+
+def clipped_adamw_step(
+    param: Any,
+    grad: Any,
+    m: Any,
+    v: Any,
+    *,
+    norm: Any,
+    limit: float,
+    step: Any,
+    lr: Any,
+    betas: Any,
+    eps: float,
+    weight_decay: float,
+    grad_scale: float = 1.0,
+    master: Any = None,
+    stream: Any = None,
+) -> None:
+    """`adamw_step` on `grad_scale` * grad, clipped by `grad_scale` * norm. Does nothing if the norm is not finite."""
+    _step(param, grad, m, v, master, step, lr, norm, _settings(betas, eps, weight_decay, grad_scale, limit), stream)
+
+
+def _settings(betas: Any, eps: float, weight_decay: float, grad_scale: float, limit: float) -> kernels.Settings:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"betas must be a pair such as (0.9, 0.999), got {describe(betas)}")
+    first, second = (_decay(_checks.real(f"betas[{i}]", each, 0, 1, below=True)) for i, each in enumerate(betas))
+    named = {"eps": eps, "weight_decay": weight_decay, "grad_scale": grad_scale}
+    eps32, decay32, scale32 = (np.float32(_checks.real(name, value, 0)) for name, value in named.items())
+    return kernels.Settings(first, second, eps32, -decay32, scale32, checked_limit(limit))
+
+
+def _decay(beta: float) -> kernels.Decay:
+    return kernels.Decay(np.float32(beta), np.float32(1 - beta), np.float32(math.log(beta) if beta else -math.inf))
+
+
+def _step(
+    param: Any, grad: Any, m: Any, v: Any, master: Any, step: Any, lr: Any, norm: Any, settings: Any, stream: Any
+) -> None:
+    with Operation("adamw_step", param, stream) as op:
+        given = op.inspect("param", param)
+        if (master is None) != (given.dtype == F32):
+            rule = "needs master=, its float32 copy" if master is None else "takes no master="
+            raise ValueError(f"adamw_step: a {given.dtype} param {rule}")
+        grad = op.input("grad", grad, shape=given.shape)
+        live_step, step = _live_or_fixed(op, "step", step, INTEGERS)
+        live_lr, lr = _live_or_fixed(op, "lr", lr, (F32,))
+        step, lr = np.float32(_checks.integer("step", step, 1, _MAX_STEP)), np.float32(_checks.real("lr", lr, 0))
+        norm = None if norm is None else op.input("norm", norm, (F32,), ()).reshape(1)
+        m, v = op.in_place("m", m, (F32,), given.shape), op.in_place("v", v, (F32,), given.shape)
+        w, rounded = op.in_place("param", param), None
+        if master is not None:
+            w, rounded = op.in_place("master", master, (F32,), given.shape), w
+        is_live = live_step is not None or live_lr is not None
+        flag = op.error_flag("step must be at least 1 and lr at least 0, and one is not", False) if is_live else None
+        if op.on_gpu:
+            for arrays, vector, _ in _flat.whole_and_rest(w, grad, m, v, rounded):
+                shape = _flat.thread_a_pack(arrays[0].size, vector)
+                _adamw.launch_async(*arrays, live_step, live_lr, norm, flag, step, lr, settings, vector, **shape)
+            return
+
+        def update(w: Any, grad: Any, m: Any, v: Any, rounded: Any) -> None:
+            now = kernels.current(live_step, step), kernels.current(live_lr, lr)
+            if not kernels.is_allowed(*now):
+                flag[0] = 1  # type: ignore[index]
+            elif norm is None or math.isfinite(norm[0]):
+                kernels.adamw_on_cpu(w, grad, m, v, settings, kernels.factors_on_cpu(settings, *now, norm))
+                if rounded is not None:
+                    np.copyto(rounded, w)
+
+        op.in_pieces(update, _flat.flattened(w, grad, m, v, rounded))
+
+
+def _live_or_fixed(op: Operation, name: str, value: Any, dtypes: Any) -> tuple[Any, Any]:
+    """An array for the kernel to read, and a stand-in; or None and a number that can be checked at once."""
+    if isinstance(value, np.ndarray) and value.shape == () and not op.on_gpu and not recording.is_capturing():
+        return None, value[()]
+    live = op.live_scalar(name, value, dtypes)
+    return (None, value) if live is None else (live, 1)

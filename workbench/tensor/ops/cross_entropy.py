@@ -1,0 +1,147 @@
+"""Cross-entropy of logits and integer targets."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from workbench import _checks
+from workbench._runtime.recording import run_on_host
+from workbench.launch import kernel
+from workbench.tensor._operation import F32, IDS, Operation, as_rows
+from workbench.tensor._rows import MAX_WIDTH, RowKernel, Shape
+from workbench.tensor.ops.argmax import checked_logits
+from workbench_kernels.tensor import cross_entropy as kernels
+from workbench_kernels.tensor.cross_entropy import THREADS
+from workbench_kernels.tensor.softmax import softmax_on_cpu
+
+Reduction = Literal["mean", "sum", "none"]
+
+_cross_entropy = RowKernel(kernels.cross_entropy, Shape())
+_count_targets = kernel(kernels.count_targets, max_threads=THREADS)
+_add_losses = kernel(kernels.add_losses, max_threads=THREADS)
+
+
+def cross_entropy(
+    logits: Any,
+    targets: Any,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    log_probs: Any = None,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    check: bool = True,
+) -> Any:
+    """-log softmax(logits)[target] in float32, for logits [..., V] and targets [...].
+
+    The mean is over the rows whose target is not `ignore_index`. `log_probs` is an array like the logits (or float32),
+    which is filled with their log-softmax.
+    """
+    with Operation("cross_entropy", logits, stream) as op:
+        call = _Call(op, logits, targets, ignore_index, reduction)
+        loss = op.output("out", out, call.loss_shape, F32)
+        if log_probs is not None:
+            dtype = op.inspect("log_probs", log_probs, (call.logits.dtype, F32)).dtype
+            log_probs = op.output("log_probs", log_probs, call.logits.shape, dtype, may_be=[call.logits])
+        call.run(check, loss, log_probs=log_probs)
+        return op.result(loss)
+
+
+def cross_entropy_backward(
+    d_loss: Any,
+    logits: Any,
+    targets: Any,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    *,
+    out: Any = None,
+    stream: Any = None,
+    check: bool = True,
+) -> Any:
+    """The gradient of the logits, which `out` may be. `d_loss` is a number, or a float32 array shaped like the loss."""
+    with Operation("cross_entropy_backward", logits, stream) as op:
+        call = _Call(op, logits, targets, ignore_index, reduction)
+        if hasattr(d_loss, "shape") and not isinstance(d_loss, np.generic):
+            scale, d_loss = 1.0, op.input("d_loss", d_loss, (F32,), call.loss_shape).reshape(-1)
+        else:
+            scale, d_loss = _checks.real("d_loss", d_loss), None
+        gradient = op.output("out", out, call.logits.shape, call.logits.dtype, may_be=[call.logits])
+        call.run(check, None, gradient=gradient, d_loss=d_loss, scale=scale)
+        return op.result(gradient)
+
+
+def fused_cross_entropy(
+    logits: Any,
+    targets: Any,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    *,
+    grad_scale: float = 1.0,
+    out: Any = None,
+    stream: Any = None,
+    check: bool = True,
+) -> Any:
+    """`cross_entropy`, which also replaces the logits by `grad_scale` times their gradient, in one reading of them."""
+    grad_scale = _checks.real("grad_scale", grad_scale)
+    with Operation("fused_cross_entropy", logits, stream) as op:
+        call = _Call(op, logits, targets, ignore_index, reduction)
+        gradient = op.output("logits", logits, call.logits.shape, call.logits.dtype, may_be=[call.logits])
+        loss = op.output("out", out, call.loss_shape, F32)
+        call.run(check, loss, gradient=gradient, scale=grad_scale)
+        return op.result(loss)
+
+
+class _Call:
+    """The checked arguments that the three forms share."""
+
+    def __init__(self, op: Operation, logits: Any, targets: Any, ignore_index: int, reduction: Reduction) -> None:
+        if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'{op.name}: reduction must be "mean", "sum" or "none", got {reduction!r}')
+        self._op, self._reduction = op, reduction
+        self._ignored = _checks.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+        self.logits = checked_logits(op, logits, MAX_WIDTH)
+        self._targets = op.input("targets", targets, IDS, self.logits.shape[:-1]).reshape(-1)
+        self.loss_shape = self.logits.shape[:-1] if reduction == "none" else ()
+
+    def run(
+        self,
+        check: bool,
+        loss: Any,
+        *,
+        gradient: Any = None,
+        log_probs: Any = None,
+        d_loss: Any = None,
+        scale: float = 1.0,
+    ) -> None:
+        op, logits, targets = self._op, as_rows(self.logits), self._targets
+        gradient, log_probs = (None if each is None else as_rows(each) for each in (gradient, log_probs))
+        count = self._count(check)
+        count = count if self._reduction == "mean" else None
+        is_reduced = loss is not None and self._reduction != "none"
+        losses = op.empty(targets.shape, F32) if loss is None or is_reduced else loss.reshape(-1)
+        if targets.size and op.on_gpu:
+            operands = targets, d_loss, count, losses, gradient, log_probs
+            _cross_entropy.over_rows(op, logits, *operands, self._ignored, scale)
+        elif targets.size:
+            weights = op.empty(targets.shape, F32)
+            factors = np.float32(scale), 1 if d_loss is None else d_loss
+            run_on_host(lambda: np.divide(np.multiply(*factors), 1 if count is None else count, weights))
+            gradient = np.empty((targets.size, 0), F32) if gradient is None else gradient
+            op.in_pieces(kernels.cross_entropy_on_cpu, [logits, targets, weights, losses, gradient], self._ignored)
+            if log_probs is not None:
+                op.in_pieces(softmax_on_cpu, [logits, log_probs], True)
+        if is_reduced and op.on_gpu:
+            _add_losses.launch_async(losses, count, loss.reshape(1), grid=1, block=THREADS)
+        elif is_reduced:
+            op.on_cpu(kernels.add_losses_on_cpu, losses, count, loss.reshape(1))
+
+    def _count(self, check: bool) -> Any:
+        op, vocabulary = self._op, self.logits.shape[-1]
+        message = f"targets must be from 0 to {vocabulary - 1}, or ignore_index ({self._ignored}), and one is not"
+        count, flag = op.empty((1,), F32), op.error_flag(message, check)
+        if op.on_gpu:
+            _count_targets.launch_async(self._targets, vocabulary, self._ignored, count, flag, grid=1, block=THREADS)
+        else:
+            op.on_cpu(kernels.count_targets_on_cpu, self._targets, vocabulary, self._ignored, count, flag)
+        op.raise_if_flagged()
+        return count
