@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from workbench.spiking import _layout
+from workbench.spiking._engine import layout
 from workbench.spiking.exactness import Bounds
 
 
@@ -11,10 +11,10 @@ def force(monkeypatch):
 
     def apply(tiles=1, window=64, is_tiled=False, wide=False, guarded=False):
         def choose(circuit, trials, device):
-            plan = _layout.cut(circuit, tiles, window * -(-circuit.neurons // tiles), is_tiled=is_tiled)
+            plan = layout.cut(circuit, tiles, window * -(-circuit.neurons // tiles), is_tiled=is_tiled)
             return plan._replace(word=np.int64, offset=np.uint64) if wide else plan
 
-        monkeypatch.setattr(_layout, "choose", choose)
+        monkeypatch.setattr(layout, "choose", choose)
         if guarded:
             monkeypatch.setattr(Bounds, "safe_steps", lambda *_: 0)
 

@@ -8,7 +8,7 @@ from workbench import lab, spiking
 from workbench.bench._areas import spiking as bench
 from workbench.bench._results import WrongResult
 from workbench.experiments import balanced_network
-from workbench.spiking import _balanced as balanced
+from workbench.spiking.examples import balanced
 
 
 @pytest.mark.parametrize("workload", bench.WORKLOADS[:2], ids=lambda each: each.name)

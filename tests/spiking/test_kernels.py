@@ -5,9 +5,9 @@ import pytest
 
 from tests.spiking import reference
 from workbench import spiking
-from workbench.spiking import _balanced
-from workbench.spiking import _gpu_engine as gpu
-from workbench_kernels.spiking import balanced
+from workbench.spiking._engine import gpu
+from workbench.spiking.examples import balanced
+from workbench_kernels.spiking.balanced import Columns, Wiring
 from workbench_kernels.spiking.tables import Record, Synapses
 
 NARROW, WIDE = (np.uint32, np.int32), (np.uint64, np.int64)
@@ -52,5 +52,5 @@ def test_raster_kernel(compiles_cleanly):
 
 
 def test_wiring_kernel(compiles_cleanly):
-    columns = balanced.Columns._make(map(zeros, _balanced._COLUMN_TYPES))
-    compiles_cleanly(_balanced.wire, balanced.Wiring(1, 1, 1, 1, zeros(np.int32, 2)), columns)
+    columns = Columns._make(map(zeros, balanced._COLUMN_TYPES))
+    compiles_cleanly(balanced.wire, Wiring(1, 1, 1, 1, zeros(np.int32, 2)), columns)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from workbench import spiking
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking.exactness import Bounds
 
 LIMIT = 2**24

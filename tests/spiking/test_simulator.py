@@ -10,7 +10,8 @@ import pytest
 from tests.spiking import reference
 from workbench import spiking
 from workbench._runtime import memory
-from workbench.spiking import _cpu_engine, _gpu_engine, _transfer, simulator
+from workbench.spiking import _transfer, simulator
+from workbench.spiking._engine import cpu, gpu
 
 
 @pytest.fixture(scope="module")
@@ -116,9 +117,9 @@ def test_nothing_to_simulate(device):
 
 @pytest.mark.parametrize("size", [1, 127, 129, 4097])
 def test_no_spike_is_dropped_when_every_neuron_fires(size, device, monkeypatch):
-    monkeypatch.setattr(_cpu_engine, "_LOG_SPIKES", 300)
-    monkeypatch.setattr(_gpu_engine, "_LISTED_SPIKES", 300)
-    monkeypatch.setattr(_gpu_engine, "_RASTER_BYTES", 2000)
+    monkeypatch.setattr(cpu, "_LOG_SPIKES", 300)
+    monkeypatch.setattr(gpu, "_LISTED_SPIKES", 300)
+    monkeypatch.setattr(gpu, "_RASTER_BYTES", 2000)
     spikes = spiking.Simulator(all_firing(size), device, batch=2).run(9).spikes("p")
     assert np.array_equal(spikes, np.indices((2, 9, size)).reshape(3, -1).T)
 
@@ -127,7 +128,7 @@ def test_no_spike_is_dropped_when_every_neuron_fires(size, device, monkeypatch):
 def test_device_memory_does_not_grow_with_the_run(monkeypatch):
     import cupy
 
-    monkeypatch.setattr(_gpu_engine, "_RASTER_BYTES", 1 << 16)
+    monkeypatch.setattr(gpu, "_RASTER_BYTES", 1 << 16)
     sim, pool = spiking.Simulator(all_firing(2000), "cuda"), cupy.get_default_memory_pool()
     sim.run(1000)
     before = pool.total_bytes()
@@ -150,7 +151,7 @@ def test_cupy_arrays_are_checked_and_copied(dtype):
 
 @pytest.mark.gpu
 def test_other_sizes_and_weights_compile_nothing():
-    kernels = [each for each in vars(_gpu_engine).values() if isinstance(each, _gpu_engine.Kernel)]
+    kernels = [each for each in vars(gpu).values() if isinstance(each, gpu.Kernel)]
     loads = []
     for seed, size, delay, scale in [(0, 20, 3, 30), (1, 700, 64, 3000), (2, 9, 1, 8)]:
         reference.simulate(reference.random_case(seed, (size,), delay, scale=scale), "cuda")

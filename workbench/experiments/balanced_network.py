@@ -62,7 +62,8 @@ def spiking(
     device: str = "auto",
 ) -> Iterator[dict[str, Any]]:
     """A random network, 80% excitatory, in which inhibition turns a constant drive into irregular spiking."""
-    from workbench.spiking import Simulator, _balanced
+    from workbench.spiking import Simulator
+    from workbench.spiking.examples import balanced
 
     chosen = resolve(device)
     size = (100_000 if chosen.is_gpu else 10_000) if neurons is None else neurons
@@ -75,11 +76,11 @@ def spiking(
         if (needed := size * fan_out * bytes_a_synapse) > place.memory_bytes > 0:
             raise ValueError(f"neurons={size:,} needs {needed / 2**30:.0f} GiB while building, more than {place} has")
     lab.status(f"building {size * fan_out:,} synapses")
-    columns = _balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, device=chosen)
-    sim = Simulator(_balanced.network(size, round(drive * _DRIVE_UNIT[wiring]), threshold, columns), chosen)
+    columns = balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, device=chosen)
+    sim = Simulator(balanced.network(size, round(drive * _DRIVE_UNIT[wiring]), threshold, columns), chosen)
     del columns
 
-    sample = _Sample(size, _balanced.excitatory_count(size))
+    sample = _Sample(size, balanced.excitatory_count(size))
     total_steps, steps, spikes_so_far = round(duration_s * 1000 / _STEP_MS), _FIRST_ROW_STEPS, 0
     sim.run(1)  # compiles, so that the first row's speed is true
     sim.reset()
@@ -87,7 +88,7 @@ def spiking(
         started = time.perf_counter()
         recording = sim.run(min(steps, total_steps - done))
         step_s = (time.perf_counter() - started) / len(recording.steps)
-        spikes = recording.spikes(_balanced.POPULATION)
+        spikes = recording.spikes(balanced.POPULATION)
         sample.add(recording.steps, spikes["step"].to_numpy(), spikes["neuron"].to_numpy())
         spikes_so_far += len(spikes)
         hz_a_spike = 1000 / _STEP_MS / size

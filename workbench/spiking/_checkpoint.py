@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench._files import PathLike, replacing
 from workbench.spiking import _limits as limits
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._inputs import InputQueue
-from workbench.spiking.network import SYNAPSE_COLUMNS, Network
+from workbench.spiking._parts import SYNAPSE_COLUMNS
+from workbench.spiking.network import Network
 
 _FORMAT, _VERSION = "workbench spiking checkpoint", 1
 # zipfile reports damage to its directory as an unknown feature or encryption (RuntimeError), or as a bad seek.
@@ -87,8 +89,8 @@ def _unpack(arrays: Any) -> tuple[Network, int | None, Snapshot]:
         }
         network.connect(pre, post, **columns)
 
-    circuit, step = Circuit(network), limits.whole_number("step", header["step"], 0, limits.MAX_STEP)
-    trials = limits.whole_number("batch", header["batch"] or 1, 1, limits.MAX_INDEX)
+    circuit, step = Circuit(network), checks.integer("step", header["step"], 0, limits.MAX_STEP)
+    trials = checks.integer("batch", header["batch"] or 1, 1, limits.MAX_INDEX)
     recent = range(max(0, step - circuit.longest_delay), step)
 
     def state(name: str, like: str, *shape: int) -> np.ndarray:

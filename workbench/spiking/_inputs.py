@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.spiking import _limits as limits
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine.circuit import Circuit
 from workbench_kernels.spiking.tables import Stretch
 
 _ANY_INDEX = limits.Range(-limits.MAX_STEP, limits.MAX_STEP, np.int64)

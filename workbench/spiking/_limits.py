@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import _checks
 from workbench_kernels.spiking.neuron import EXACT_LIMIT
 
 NEURON_MODELS = ("AltAILIF",)
@@ -58,18 +59,7 @@ def indices_of(size: int) -> Range:
     return Range(0, size - 1, np.int32)
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer from {low:,} to {high:,}, got {reprlib.repr(value)}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low:,} to {high:,}, got {int(value):,}")
-    return int(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
-        raise ValueError(f"{name} must be a positive number, got {reprlib.repr(value)}")
-    return float(value)
+whole_number, positive = _checks.integer, _checks.positive
 
 
 def is_on_gpu(array: Any) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench.spiking import _limits as limits
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine.circuit import Circuit
 from workbench_kernels.spiking.neuron import EXACT_LIMIT
 
 # No threshold or reset value is larger, so neither is the potential of a neuron that resets.

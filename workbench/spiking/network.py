@@ -1,50 +1,17 @@
 """The description of a network: checked as it is built, kept on the host, and independent of any device."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench._files import PathLike
 from workbench.spiking import _limits as limits
+from workbench.spiking._knp import writing
+from workbench.spiking._parts import SYNAPSE_COLUMNS, Parts, Population, Projection
 from workbench.spiking.rules import Rule, SparseMatrix
-
-
-@dataclass(frozen=True, eq=False)
-class Population:
-    size: int
-    parameters: dict[str, np.ndarray] = field(repr=False)  # read-only, one value a neuron
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """Five read-only arrays, with one value a synapse."""
-
-    pre: str
-    post: str
-    sources: np.ndarray = field(repr=False)
-    targets: np.ndarray = field(repr=False)
-    weights: np.ndarray = field(repr=False)
-    delays: np.ndarray = field(repr=False)
-    inhibitory: np.ndarray = field(repr=False)
-
-    def __len__(self) -> int:
-        return self.sources.size
-
-    @functools.cached_property
-    def _longest_delay(self) -> int:
-        return int(limits.compact(self.delays).max())
-
-    @functools.cached_property
-    def _largest_weight(self) -> int:
-        weights = limits.compact(self.weights)
-        return max(int(weights.max()), -int(weights.min()))
-
-
-SYNAPSE_COLUMNS = ("sources", "targets", "weights", "delays", "inhibitory")
 
 
 class Network:
@@ -83,7 +50,7 @@ class Network:
     def input(self, name: str, size: int) -> None:
         """Add `size` numbered lines, on which `Simulator.run` takes spikes."""
         self._check_new(name)
-        self._inputs[name] = limits.whole_number(f"size of input {name!r}", size, 0, limits.MAX_INDEX)
+        self._inputs[name] = checks.integer(f"size of input {name!r}", size, 0, limits.MAX_INDEX)
 
     def population(
         self,
@@ -113,7 +80,7 @@ class Network:
         given = locals()
         self._check_new(name)
         _check_model(model, limits.NEURON_MODELS, "neuron")
-        size = limits.whole_number(f"size of population {name!r}", size, 0, limits.MAX_POPULATION)
+        size = checks.integer(f"size of population {name!r}", size, 0, limits.MAX_POPULATION)
         limits.integers(f"additional_threshold of {name!r}", additional_threshold, limits.Range(0, 0, np.int8))
         self._populations[name] = Population(
             size, _checked(name, size, {key: given[key] for key in limits.NEURON_RANGES})
@@ -186,9 +153,7 @@ class Network:
 
     def save(self, folder: PathLike) -> None:
         """Write KNP's network files, and a `workbench.json` with what they cannot hold."""
-        from workbench.spiking.network_files import save
-
-        save(self, folder)
+        writing.save(Parts(self._inputs, self._populations, self._projections), folder)
 
     def _check_new(self, name: Any) -> None:
         if not isinstance(name, str):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench.spiking import _limits as limits
-from workbench.spiking._circuit import Circuit
-from workbench.spiking._engine import Outcome
+from workbench.spiking._engine.base import Outcome
+from workbench.spiking._engine.circuit import Circuit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,7 +93,7 @@ class Recording:
     def rates(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
         """A row for each neuron: its `spikes` and its `rate`, in spikes a step, or in Hz if `step_ms` is given."""
         counts = self.counts(population).ravel()
-        duration = len(self.steps) * (1 if step_ms is None else limits.positive("step_ms", step_ms) / 1000)
+        duration = len(self.steps) * (1 if step_ms is None else checks.positive("step_ms", step_ms) / 1000)
         return self._by_neuron(population, {"spikes": counts, "rate": counts / (duration or np.nan)})
 
     def intervals(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
@@ -105,7 +106,7 @@ class Recording:
         owner = trial * size + neuron
         order = owner.argsort(kind="stable")
         follows = np.diff(owner[order]) == 0
-        gaps = np.diff(step[order])[follows] * (1.0 if step_ms is None else limits.positive("step_ms", step_ms))
+        gaps = np.diff(step[order])[follows] * (1.0 if step_ms is None else checks.positive("step_ms", step_ms))
         owner = owner[order][1:][follows]
         count = np.bincount(owner, minlength=trials * size)
         mean = np.bincount(owner, gaps, count.size) / np.where(count > 0, count, np.nan)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench.spiking import _limits as limits
 
 Pairs = tuple[np.ndarray, np.ndarray]
@@ -56,7 +57,7 @@ class _FixedDegree(Rule):
 
     def __post_init__(self) -> None:
         # As a Python integer, because a narrow NumPy one would overflow in the count of synapses.
-        object.__setattr__(self, "degree", limits.whole_number("degree", self.degree, 0, limits.MAX_POPULATION))
+        object.__setattr__(self, "degree", checks.integer("degree", self.degree, 0, limits.MAX_POPULATION))
         _generator(self.seed)
 
     def _partners(self, owners: int, others: int, recurrent: bool) -> Pairs:
@@ -141,7 +142,7 @@ class SparseMatrix(Rule):
 
 
 def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(limits.whole_number("seed", seed, 0, 2**64 - 1))
+    return np.random.default_rng(checks.integer("seed", seed, 0, 2**64 - 1))
 
 
 def _check_count(rule: Rule, count: int) -> None:

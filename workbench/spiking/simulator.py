@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench._files import PathLike
 from workbench._threads import uninterrupted
 from workbench.device import Device, DeviceLike, resolve
 from workbench.spiking import _checkpoint
 from workbench.spiking import _limits as limits
-from workbench.spiking._activity import ActivityTimes
-from workbench.spiking._circuit import Circuit
-from workbench.spiking._engine import Engine, Outcome, Wanted
+from workbench.spiking._engine.activity import ActivityTimes
+from workbench.spiking._engine.base import Engine, Outcome, Wanted
+from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.exactness import Bounds, ExactnessError
 from workbench.spiking.network import Network
@@ -36,7 +37,7 @@ class Simulator:
     def __init__(self, network: Network, device: DeviceLike = "auto", *, batch: int | None = None) -> None:
         if not isinstance(network, Network):
             raise TypeError(f"network must be a spiking.Network, got {type(network).__name__}")
-        self._batch = None if batch is None else limits.whole_number("batch", batch, 1, limits.MAX_INDEX)
+        self._batch = None if batch is None else checks.integer("batch", batch, 1, limits.MAX_INDEX)
         self._circuit = Circuit(network)
         self._engine = _make_engine(self._circuit, self._batch or 1, resolve(device))
         self._bounds = Bounds(self._circuit, self._engine.total_weights)
@@ -80,7 +81,7 @@ class Simulator:
         Ctrl-C stops at a whole step, and the `KeyboardInterrupt` carries the run so far as its `recording`.
         """
         engine, circuit, first = self._engine, self._circuit, self._sound_step()
-        end = first + limits.whole_number("steps", steps, 0, limits.MAX_STEP - first)
+        end = first + checks.integer("steps", steps, 0, limits.MAX_STEP - first)
         selection = Selection(circuit, record, potentials)
         given = InputQueue.of(circuit, self._batch, range(first, end), {} if inputs is None else inputs)
         self._inputs = self._inputs_in_flight(first).then(given)
@@ -242,9 +243,9 @@ class Simulator:
 
 def _make_engine(circuit: Circuit, trials: int, device: Device) -> Engine:
     if device.is_gpu:
-        from workbench.spiking._gpu_engine import GpuEngine
+        from workbench.spiking._engine.gpu import GpuEngine
 
         return GpuEngine(circuit, trials, device)
-    from workbench.spiking._cpu_engine import CpuEngine
+    from workbench.spiking._engine.cpu import CpuEngine
 
     return CpuEngine(circuit, trials, device)

@@ -17,7 +17,7 @@ from workbench.bench._peers import brian
 from workbench.bench._results import NO_SLOWER, Result, require
 from workbench.device import Device
 from workbench.launch.timing import interquartile_range
-from workbench.spiking import _balanced as balanced
+from workbench.spiking.examples import balanced
 
 WINDOW_STEPS = 1000
 _WINDOWS = 7

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.spiking import _balanced as balanced
+from workbench.spiking.examples import balanced
 
 
 def problem() -> str | None:

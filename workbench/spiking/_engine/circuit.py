@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench.spiking import _limits as limits
 from workbench.spiking.network import Network
 from workbench_kernels.spiking import neuron
@@ -40,7 +41,7 @@ class Circuit:
             (self.populations | self.lines)[pre] for pre in {each.pre for each in network.projections if len(each)}
         ]
         self.mean_fan_out = self.synapses / max(1, sum(span.stop - span.start for span in senders))
-        limits.whole_number("the number of neurons and input lines", self.sources, 0, limits.MAX_INDEX)
+        checks.integer("the number of neurons and input lines", self.sources, 0, limits.MAX_INDEX)
 
     def span(self, population: str) -> slice:
         return limits.named(population, self.populations, "population")

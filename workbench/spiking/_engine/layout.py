@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.device import Device
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine.circuit import Circuit
 from workbench_kernels.spiking.tables import Layout
 from workbench_kernels.spiking.team import MAX_THREADS, NEURONS_PER_THREAD
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.device import Device
-from workbench.spiking import _layout
-from workbench.spiking._circuit import Circuit
+from workbench.spiking._engine import layout
+from workbench.spiking._engine.circuit import Circuit
 from workbench_kernels.spiking import neuron
 from workbench_kernels.spiking.packing import Piece
 from workbench_kernels.spiking.tables import NO_FAILURE, Neurons, State, Stretch, Synapses
@@ -43,7 +43,7 @@ class Engine(ABC):
                 f"{circuit.longest_delay}, need over {needed / 2**30:,.1f} GiB, and {device} has "
                 f"{device.memory_bytes / 2**30:,.1f}. Use a smaller batch or network"
             )
-        self.plan = _layout.choose(circuit, trials, device)
+        self.plan = layout.choose(circuit, trials, device)
         self._pack()
         parameters = [self.upload(circuit.parameter(name)) for name in Neurons._fields[:4]]
         self.neurons = Neurons._make([*parameters, self.zeros(size, np.uint8), self.zeros(size, np.int64)])

@@ -7,7 +7,7 @@ import numpy as np
 from workbench._runtime import memory, streams
 from workbench.launch import Kernel, kernel
 from workbench.spiking import _transfer
-from workbench.spiking._engine import Engine, Outcome, Wanted
+from workbench.spiking._engine.base import Engine, Outcome, Wanted
 from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking import packing, raster, scattered, tiled
 from workbench_kernels.spiking.packing import Piece

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench._threads import parallel_lock
-from workbench.spiking._engine import Engine, Outcome, Wanted
+from workbench.spiking._engine.base import Engine, Outcome, Wanted
 from workbench_kernels.spiking import cpu, packing
 from workbench_kernels.spiking.packing import Piece
 from workbench_kernels.spiking.tables import Record, Stretch

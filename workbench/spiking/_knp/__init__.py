@@ -1,0 +1,1 @@
+"""KNP's network files, a variant of SONATA."""

@@ -1,0 +1,1 @@
+"""Well-known networks, ready to run. The experiments and the benchmarks use them."""
