@@ -3,7 +3,7 @@ import pytest
 
 from tests.lm.reference import AWKWARD, TINY, host, make_model, random_ids
 from workbench import tensor
-from workbench.lm import decoding
+from workbench.lm._generation import decoding
 from workbench.lm.tokenizer import ByteTokenizer, TextStream, Tokenizer
 
 

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from tests.lm.reference import host
 from workbench import lm
-from workbench.lm import checkpoint
+from workbench.lm._storage import checkpoint
 
 KNOWN = json.loads((Path(__file__).parent / "samples" / "smollm2.json").read_text())
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.lm.reference import TEXT, error, exact_loss, exact_weights, host, make_model
 from workbench import lm, tensor
-from workbench.lm import checkpoint
+from workbench.lm._storage import checkpoint
 from workbench_kernels.tensor import adamw
 
 SAMPLES = Path(__file__).parent / "samples"

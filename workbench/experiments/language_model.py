@@ -128,7 +128,7 @@ def read_text(path: Path | str | None) -> str:
     """A file's text or, for None, the English of Python's `help()`."""
     from pydoc_data.topics import topics
 
-    from workbench.lm import corpus
+    from workbench.lm._training import corpus
 
     if path is not None:
         return str(corpus.read(Path(path)))

@@ -11,11 +11,13 @@ from workbench import tensor
 from workbench._checks import integer
 from workbench._files import PathLike
 from workbench.device import DeviceLike
-from workbench.lm import checkpoint, corpus
-from workbench.lm.corpus import IGNORED, Corpus
+from workbench.lm._ids import require_positions, token_ids
+from workbench.lm._storage import checkpoint
+from workbench.lm._training import corpus
+from workbench.lm._training.corpus import IGNORED, Corpus
+from workbench.lm._training.step import Settings, Stepper
+from workbench.lm._weights import Weights, flat_size
 from workbench.lm.model import Model, _placement
-from workbench.lm.step import Settings, Stepper
-from workbench.lm.weights import Weights, flat_size
 from workbench.tensor import copy
 
 if TYPE_CHECKING:
@@ -57,8 +59,12 @@ class Trainer:
         given: Any = total_steps, warmup_steps, batch, context, lr, dropout, validation, seed
         given += final_lr, weight_decay, betas, clip
         self.model, self._settings = model, Settings(*given)
-        self._corpus = Corpus(model._ids("text", corpus.read(text)), self._settings.context, self._settings.validation)
-        model._require_positions("context", self._settings.context)
+        self._corpus = Corpus(
+            token_ids("text", corpus.read(text), model.tokenizer, model.config),
+            self._settings.context,
+            self._settings.validation,
+        )
+        require_positions(model.config, "context", self._settings.context)
         self._stepper = Stepper(model._weights, model.device, self._settings, self._corpus)
         self._divergence: str | None = None
 

@@ -18,8 +18,8 @@ import numpy as np
 from workbench import tensor
 from workbench._runtime import memory
 from workbench.device import Device
+from workbench.lm._weights import Weights
 from workbench.lm.config import Config
-from workbench.lm.weights import Weights
 from workbench.tensor import add_rmsnorm, packed_swiglu, packed_swiglu_backward
 
 Allocate = Callable[..., Any]
@@ -79,6 +79,12 @@ class Activations:
         self.layers = [layer() for _ in range(count)] if keep else [layer()] * count
         self.final = normed() if keep else self.layers[0].before_attention
         self.branch = columns(config.hidden_size)  # what a block adds to the residual stream
+
+
+def scratch(weights: Weights, rows: int, device: Device) -> Activations:
+    """The arrays of a forward pass that no backward pass follows."""
+    build = functools.partial(Activations, weights.config, rows, weights.flat.dtype, keep=False)
+    return allocate(device, build, "use fewer tokens at once")  # type: ignore[no-any-return]
 
 
 class Dropout(NamedTuple):

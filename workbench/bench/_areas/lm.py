@@ -18,7 +18,7 @@ from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, require
 from workbench.device import Device
 from workbench.launch import Timing
-from workbench.lm.corpus import Corpus
+from workbench.lm._training.corpus import Corpus
 
 
 class Workload(NamedTuple):

@@ -12,9 +12,9 @@ from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.launch import kernel
 from workbench.lm import transformer
+from workbench.lm._weights import Weights
 from workbench.lm.config import Config
-from workbench.lm.transformer import Activations, Allocate
-from workbench.lm.weights import Weights
+from workbench.lm.transformer import Allocate
 from workbench.tensor import copy
 from workbench.tensor.ops.rope import threaded
 from workbench_kernels.lm import cache_attention, cache_attention_cpu, projections, tokens
@@ -81,14 +81,8 @@ class Cache:
     def fill(self, sequence: int, ids: np.ndarray) -> None:
         if len(ids):
             attend = functools.partial(self.attend, sequence, 0)
-            arrays = scratch(self._weights, len(ids), self._device)
+            arrays = transformer.scratch(self._weights, len(ids), self._device)
             transformer.forward(self._weights, tensor.array(ids, device=self._device), arrays, attend)
-
-
-def scratch(weights: Weights, rows: int, device: Device) -> Activations:
-    """The arrays of a forward pass that no backward pass follows."""
-    build = functools.partial(Activations, weights.config, rows, weights.flat.dtype, keep=False)
-    return transformer.allocate(device, build, "use fewer tokens at once")  # type: ignore[no-any-return]
 
 
 def decode_by_operations(weights: Weights, device: Device, request: Request) -> Iterator[np.ndarray]:
@@ -97,7 +91,10 @@ def decode_by_operations(weights: Weights, device: Device, request: Request) -> 
         # The CPU multiplies in float32, so 16-bit weights are widened once rather than at every step.
         weights = Weights(weights.config, weights.flat.astype(np.float32, copy=False))
     prompts = request.prompts
-    cache, arrays = Cache(weights, device, len(prompts), request.positions), scratch(weights, len(prompts), device)
+    cache, arrays = (
+        Cache(weights, device, len(prompts), request.positions),
+        transformer.scratch(weights, len(prompts), device),
+    )
     for sequence, prompt in enumerate(prompts):
         cache.fill(sequence, prompt[:-1])
     positions = np.array([len(prompt) - 1 for prompt in prompts])

@@ -13,9 +13,9 @@ from workbench._runtime import memory
 from workbench._threads import uninterrupted
 from workbench.device import Device
 from workbench.launch import Graph
-from workbench.lm.corpus import Corpus
+from workbench.lm._training.corpus import Corpus
+from workbench.lm._weights import Weights
 from workbench.lm.transformer import Backpropagation, Dropout, require_room
-from workbench.lm.weights import Weights
 from workbench.tensor import clipped_adamw_step
 
 # The host queues this many steps before it reads their losses.

@@ -1,0 +1,1 @@
+"""What a `Trainer` is made of: its data and its optimiser step."""
