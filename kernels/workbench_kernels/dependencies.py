@@ -1,4 +1,4 @@
-"""A snapshot of a kernel's code and of everything that it refers to.
+"""A snapshot of a function's code and of everything that it refers to.
 
 Numba freezes globals and keeps each helper's compiled code, so a redefined helper would go unnoticed. Here the
 snapshot gives the cache key, tells when it is out of date, and makes private copies of the functions to compile or
@@ -14,6 +14,7 @@ import secrets
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -41,7 +42,8 @@ _DOUBLE = struct.Struct("d")
 @dataclass(eq=False)
 class Helper:
     function: FunctionType
-    inline: bool
+    inline: bool  # before typing, so that literal arguments stay literal
+    options: Any = None  # those of `cpu.compiled`, if it has them
     names: dict[str, Any] = field(default_factory=dict)  # globals and closure variables, as they were
     digest: str = "recursive"
 
@@ -58,6 +60,7 @@ class Snapshot:
     def __init__(self, function: FunctionType) -> None:
         self.helpers: dict[FunctionType, Helper] = {}
         self.extensions: list[str] = []  # the intrinsics and overloads in use, by the names that the code gives them
+        self.is_cacheable = True  # whether the digest describes all of it
         self._entries: tuple[list[Any], ...] = [], [], []
         self._attributes: tuple[list[Any], ...] = [], [], []
         self.root = self._helper(function, inline=True)
@@ -79,11 +82,12 @@ class Snapshot:
             column.append(item)
         return row[-1]
 
-    def _helper(self, function: FunctionType, inline: bool) -> Helper:
+    def _helper(self, function: FunctionType, inline: bool, options: Any = None) -> Helper:
         if function in self.helpers:
             return self.helpers[function]
-        helper = self.helpers[function] = Helper(function, inline)
+        helper = self.helpers[function] = Helper(function, inline, options)
         code = self._watch(self._attributes, function, "__code__", function.__code__)
+        defaults = self._watch(self._attributes, function, "__defaults__", function.__defaults__)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, *attributes in _references(code, frozenset(cells)):
             if name not in helper.names:
@@ -97,7 +101,7 @@ class Snapshot:
                 helper.names[name] = self._resolve(name, value)
             self._follow(helper.names[name], attributes)
         names = sorted((name, self._describe(value)) for name, value in helper.names.items())
-        helper.digest = _hash([_describe_code(code), inline, self._describe(function.__defaults__), names])
+        helper.digest = _hash([_describe_code(code), inline, options, self._describe(defaults), names])
         return helper
 
     def _follow(self, value: Any, attributes: list[str]) -> None:
@@ -114,7 +118,7 @@ class Snapshot:
         if isinstance(value, ModuleType):
             return Namespace(value)
         if callable(value) and not _in_library(value):
-            if unwrapped := compat.unwrap(value):
+            if unwrapped := _unwrap(value):
                 return self._helper(*unwrapped)
             if compat.extension_sources(value):
                 self.extensions.append(name)
@@ -137,18 +141,20 @@ class Snapshot:
             return repr(list(value))
         if _in_library(value) or (isinstance(value, type) and issubclass(value, tuple)):
             return getattr(value, "__qualname__", type(value).__qualname__), getattr(value, "_fields", ())
-        if unwrapped := compat.unwrap(value):
+        if unwrapped := _unwrap(value):
             return self._helper(*unwrapped).digest
         if sources := compat.extension_sources(value):
             return [self._generator_digest(source) for source in sources]
         # Nothing says what this object compiles to, so its code is never shared.
+        self.is_cacheable = False
         return secrets.token_hex()
 
     def _generator_digest(self, source: FunctionType) -> str:
         if source.__module__ != "workbench_kernels.ptx":
             return self._helper(source, inline=False).digest
-        # That module's text is part of every cache key; what remains is an instruction's own text.
-        return _hash([source.__qualname__, [cell.cell_contents for cell in source.__closure__ or ()]])
+        # The module's text covers the generator, and its closure holds an instruction's own text and equivalent.
+        held = [cell.cell_contents for cell in source.__closure__ or ()]
+        return _hash([_file_digest(source.__code__.co_filename), source.__qualname__, self._describe(held)])
 
 
 def private_copy(
@@ -185,6 +191,18 @@ def private_copy(
     return wrapped
 
 
+def _unwrap(value: Any) -> tuple[Any, ...] | None:
+    """The arguments of a Helper, if the value is a function that we can copy."""
+    if hasattr(type(value), "dispatcher") and hasattr(value, "cpu_options"):
+        return value.py_func, False, value.cpu_options
+    return compat.unwrap(value)
+
+
+@functools.cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
 def _in_library(value: Any) -> bool:
     if hasattr(value, "_defn") or hasattr(value, "py_func"):
         value = getattr(value, "_defn", None) or value.py_func
@@ -212,7 +230,16 @@ def _references(code: CodeType, free: frozenset[str]) -> Iterator[list[str]]:
 
 def _describe_code(code: CodeType) -> Any:
     constants = [_describe_code(each) if isinstance(each, CodeType) else token(each) for each in code.co_consts]
-    return code.co_name, code.co_code, code.co_argcount, code.co_names, code.co_varnames, code.co_freevars, constants
+    return (
+        code.co_name,
+        code.co_code,
+        code.co_exceptiontable,
+        code.co_argcount,
+        code.co_names,
+        code.co_varnames,
+        code.co_freevars,
+        constants,
+    )
 
 
 def _hash(description: Any) -> str:
