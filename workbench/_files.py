@@ -1,14 +1,27 @@
-"""Writing files so that a crash or a full disk never leaves half of one, and reading text as people save it."""
+"""Saving so that a crash or a full disk leaves the old thing or the new one, and reading text as people save it."""
 
 import codecs
 import contextlib
+import json
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from workbench._checks import describe
+from workbench_kernels.interrupts import uninterrupted
+
+if sys.platform != "win32":
+    import fcntl
+
 PathLike = str | os.PathLike[str]
+
+_UNFINISHED = re.compile(r"\.saving-[0-9a-f]{12}")
+_COMMITTED = ".saved"
+_FILES, _STALE_LIST = "files", "stale.json"
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -19,9 +32,145 @@ _MARKS = {
 }
 
 
-def _beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{secrets.token_hex(6)}.{path.name[-100:]}")
+def as_path(path: PathLike, name: str = "path") -> Path:
+    """A path that a user gave, with a leading ~ meaning their home."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {describe(path)}")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own method raises for a file named "~draft")
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a hidden path of the same name to write a file at; it takes the place of `path` on success."""
+    target = as_path(path)
+    with _staging(target.parent) as staging:
+        temporary = staging / target.name
+        yield temporary
+        _flush(temporary)
+        temporary.replace(target)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: PathLike, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder to write files in; all of them then join `folder`, or none does.
+
+    Files in `folder` that match a pattern in `replaces`, and have no successor, are deleted in the same step. Any
+    other file stays. One rename commits the save. If the process is killed after it, `reading` or the next save moves
+    the remaining files into place.
+    """
+    target = as_path(folder, "folder").resolve()
+    is_new = not target.exists()
+    # A folder that exists may be a mount point, or lie in one that cannot be written.
+    with _staging(target.parent if is_new else target) as staging:
+        files = staging / _COMMITTED / _FILES
+        files.mkdir(parents=True)
+        yield files
+        for file in _files_in(files):
+            _flush(file)
+        if is_new and not target.exists():
+            files.rename(target)
+            return
+        with _locked(target), uninterrupted():
+            _finish_saving(target)
+            old = {path.relative_to(target) for pattern in replaces for path in target.glob(pattern) if path.is_file()}
+            stale = [path for path in old if not (files / path).exists() and not _UNFINISHED.match(path.parts[0])]
+            _refuse_obstacles(files, target)
+            listing = files.with_name(_STALE_LIST)
+            listing.write_text(json.dumps([path.as_posix() for path in stale]), encoding="utf-8")
+            _flush(listing)
+            files.parent.rename(target / _COMMITTED)
+            _finish_saving(target)
+
+
+@contextlib.contextmanager
+def reading(folder: PathLike) -> Iterator[Path]:
+    """Yield a folder that `replacing_files` wrote, whole, and keep saves from changing it meanwhile."""
+    target = as_path(folder, "folder")
+    while True:
+        with _locked(target, shared=True):
+            if not (target / _COMMITTED / _STALE_LIST).is_file():
+                yield target
+                return
+        try:
+            with _locked(target), uninterrupted():
+                _finish_saving(target)
+        except OSError as error:
+            raise OSError(
+                f"a save to {target} was cut short, and cannot be finished there ({error.strerror}). "
+                "Copy the folder, with its hidden files, to a place where you can write"
+            ) from error
+
+
+def _finish_saving(target: Path) -> None:
+    """Every step can be repeated, so this can itself be cut short."""
+    committed = target / _COMMITTED
+    listing, files = committed / _STALE_LIST, committed / _FILES
+    if listing.is_file():
+        for name in json.loads(listing.read_text(encoding="utf-8")):
+            _inside(target, target / name).unlink(missing_ok=True)
+        for file in _files_in(files):
+            destination = target / file.relative_to(files)
+            _inside(target, file)
+            _inside(target, destination).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(destination)
+        listing.unlink()
+    shutil.rmtree(committed, ignore_errors=True)
+
+
+def _inside(folder: Path, path: Path) -> Path:
+    """A folder can come from anyone, so what it says about an unfinished save must not reach other places."""
+    if path.name == ".." or not path.parent.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"{path} lies outside {folder}, so a save there must not change it")
+    return path
+
+
+def _refuse_obstacles(files: Path, target: Path) -> None:
+    """After the commit there is no way back, so find out before it whether every file can move."""
+    for path in files.rglob("*"):
+        destination = _inside(target, target / path.relative_to(files))
+        if destination.exists() and destination.is_dir() != path.is_dir():
+            raise FileExistsError(f"{destination} is in the way: a {'folder' if path.is_dir() else 'file'} goes there")
+        if destination.is_dir() and not os.access(destination, os.W_OK):
+            raise PermissionError(f"{destination} cannot be written")
+
+
+@contextlib.contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    """A hidden folder that is locked while in use, so that those left by killed processes can be told and removed."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob(".saving-*"):
+        with _locked(other, wait=False) as is_abandoned:
+            if is_abandoned and _UNFINISHED.fullmatch(other.name):
+                shutil.rmtree(other, ignore_errors=True)
+    while True:
+        staging = parent / f".saving-{secrets.token_hex(6)}"
+        try:
+            staging.mkdir()
+            with _locked(staging):
+                if staging.is_dir():  # another process may have cleared it away before it was locked
+                    yield staging
+                    return
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Yield whether the lock is held. Windows and some network file systems cannot lock a folder."""
+    with contextlib.ExitStack() as stack:
+        is_held = False
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may hold a copy
+                is_held = True
+        yield is_held
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
 
 
 def _flush(path: Path) -> None:
@@ -29,47 +178,12 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a hidden path with the same suffix to write a file at; it takes the place of `path` on success."""
-    temporary = _beside(Path(path))
-    try:
-        yield temporary
-        _flush(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def replacing_files(folder: PathLike) -> Iterator[Path]:
-    """Yield an empty folder to write files in; they move into `folder`, beside its others, once all are whole."""
-    target = Path(folder).resolve()
-    # A folder that exists may be a mount point, or lie in one that cannot be written.
-    temporary = _beside(target / "saving" if target.is_dir() else target)
-    temporary.mkdir()
-    try:
-        yield temporary
-        files = [path for path in sorted(temporary.rglob("*")) if path.is_file()]
-        for file in files:
-            _flush(file)
-        if not target.exists():
-            temporary.rename(target)
-            return
-        for file in files:
-            destination = target / file.relative_to(temporary)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(destination)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-
-
 def read_text(path: PathLike, limit_bytes: int, *, fallback: str | None = None) -> str:
     """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte-order mark, with newlines as "\\n".
 
     Where a wrong letter can do no harm, `fallback` is the encoding to guess for a file that is none of those.
     """
-    with Path(path).open("rb") as file:
+    with as_path(path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         data = b"" if size > limit_bytes else file.read(size or limit_bytes + 1)
     if max(size, len(data)) > limit_bytes:
