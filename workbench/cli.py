@@ -7,23 +7,20 @@ import os
 import shutil
 import subprocess
 import sys
-import textwrap
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import workbench
-from workbench import bench, device, experiments
+from workbench import bench, experiments
+from workbench._complaints import USERS_ERRORS, complain
 from workbench._files import replacing
 
 _PACKAGE = Path(__file__).resolve().parent
 _WORKING_FOLDER = "workbench-notebooks"
 _FIRST_NOTEBOOK = "00_start_here.ipynb"
 _DEVICE_HELP = "auto (the default), cpu, cuda or cuda:N"
-
-# What a user can put right without reading code.
-_USERS_ERRORS = (ValueError, OSError, ModuleNotFoundError, MemoryError, device.DeviceError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,18 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         return options.act(options)
-    except _USERS_ERRORS as error:
-        _complain(options.command, error)
+    except USERS_ERRORS as error:
+        complain(options.command, error)
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-def _complain(command: str, error: Exception, note: str = "") -> None:
-    message = str(error) or type(error).__name__
-    if isinstance(error, OSError) and error.filename and error.strerror:
-        message = f"{error.filename}: {error.strerror}"
-    print(f"workbench {command}: {' '.join(message.split())}{note}", file=sys.stderr)
 
 
 def _parser() -> _Parser:
@@ -162,34 +152,16 @@ def _copy_missing_notebooks(source: Path, folder: Path) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from workbench.lab import running
-    from workbench.lab.parameters import Signature
+    from workbench import lab
 
     if options.name is None and options.set and "=" not in options.set[-1]:  # `run --set seed=1 spiking`
         options.name = options.set.pop()
     if options.help:
-        print(options.usage() + (_describe(_find_experiment(options.name)) if options.name else ""), end="")
+        print(options.usage(), end="")
+        if options.name:
+            print(f"\n{lab.describe(_find_experiment(options.name))}")
         return 0
-    experiment = _find_experiment(options.name)
-    params = _parse_settings(Signature(experiment), options.set, options.device)
-    try:
-        recording = running.prepare(experiment, params, options.directory)
-    except TypeError as error:
-        raise ValueError(f"{error}; give it with --set NAME=VALUE") from None
-    try:
-        running.play(recording)
-    except KeyboardInterrupt:
-        _report(recording)
-        return 130
-    except (Exception, SystemExit) as error:
-        if isinstance(error, _USERS_ERRORS) and (options.name in experiments.__all__ or not recording.path):
-            _complain("run", error, f" (stored in {recording.path})" if recording.rows else "")
-        else:
-            print(recording.traceback, end="", file=sys.stderr)
-            _report(recording)
-        return 1
-    _report(recording)
-    return 0
+    return lab.main(_find_experiment(options.name), options.set, device=options.device, directory=options.directory)
 
 
 def _find_experiment(name: str | None) -> Any:
@@ -219,54 +191,3 @@ def _find_experiment(name: str | None) -> Any:
         choices = f"choose from {', '.join(generators)}" if generators else "it defines no generator function"
         raise ValueError(f"{file} has no experiment {function!r}; {choices}")
     return getattr(module, function)
-
-
-def _parse_settings(signature: Any, settings: list[str], chosen_device: str | None) -> dict[str, Any]:
-    params = {}
-    for setting in settings:
-        name, equals, text = setting.partition("=")
-        if not equals:
-            raise ValueError(
-                f"--set takes NAME=VALUE, not {setting!r}; the names are {', '.join(signature.parameters)}"
-            )
-        name = name.strip().replace("-", "_")
-        params[name] = signature[name].parse(text)
-    if chosen_device is not None:
-        if params.get("device", chosen_device) != chosen_device:
-            raise ValueError(f"--device {chosen_device} and --set device={params['device']} disagree; give one of them")
-        chosen = device.resolve(chosen_device)
-        if "device" in signature.parameters:
-            params["device"] = chosen_device
-        else:
-            os.environ["WORKBENCH_DEVICE"] = chosen.name
-    return params
-
-
-def _describe(experiment: Any) -> str:
-    from workbench.lab.definition import summary_of
-    from workbench.lab.parameters import Signature, as_text
-
-    signature = Signature(experiment)
-    lines = ["", textwrap.fill(f"{signature.name}: {summary_of(experiment)}", 100), "", "parameters and defaults:"]
-    for name, parameter in signature.parameters.items():
-        setting = f"{name}={'auto' if parameter.default is None else as_text(parameter.default)}"
-        meaning = _DEVICE_HELP if name == "device" else "; ".join(filter(None, [parameter.help, parameter.wanted]))
-        lines.append(f"  {setting:<26} {meaning}")
-    return "\n".join(lines) + "\n"
-
-
-def _report(recording: Any) -> None:
-    from workbench.lab import wording
-
-    if recording.path is None:
-        return
-    place = (
-        f" on {recording.place['device']} ({recording.place['device_model']})" if "device" in recording.place else ""
-    )
-    lines = [f"{recording.status.capitalize()} after {wording.duration(recording.elapsed_s)}{place}"]
-    width = max(map(len, recording.last), default=0)
-    for name, value in recording.last.items():
-        lines.append(f"  {name:<{width}}  " + wording.number(value).replace("\n", "\n" + " " * (width + 4)))
-    text = wording.printable("\n".join([*lines, f"Stored in {recording.path}"]))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))

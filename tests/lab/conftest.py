@@ -1,6 +1,7 @@
 import pytest
 
-from workbench.lab import figures, job
+from workbench.lab import _figures
+from workbench.lab._widgets import job
 
 
 @pytest.fixture(autouse=True)
@@ -13,4 +14,4 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing is most of the cost of a small run."""
-    monkeypatch.setattr(figures, "render", lambda *arguments: b"")
+    monkeypatch.setattr(_figures, "render", lambda *arguments: b"")

@@ -8,7 +8,7 @@ import pytest
 from tests.lab.samples import PATIENCE_S, decay, endless, fragile, wait_until
 from tests.lab.test_parameters import Mode, everything
 from workbench import lab
-from workbench.lab.job import Origin
+from workbench.lab._widgets.job import Origin
 
 
 def inside(widget):
@@ -204,7 +204,7 @@ class TestBrowser:
         from matplotlib.figure import Figure
 
         figure = Figure()
-        monkeypatch.setattr(lab.figures, "render", lambda draw, *rest: draw(figure) or b"")
+        monkeypatch.setattr(lab._figures, "render", lambda draw, *rest: draw(figure) or b"")
         lab.browser()
         assert [line.get_label() for line in figure.axes[0].lines] == ["rate=0.3", "rate=0.2", "rate=0.1"]
 

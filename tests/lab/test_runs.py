@@ -234,7 +234,7 @@ def test_a_run_that_went_through_a_windows_editor_reads_the_same(recwarn):
 
 @pytest.mark.parametrize("chunk_rows", [1, 2, 100])
 def test_long_integers_keep_their_digits_between_gaps(chunk_rows, monkeypatch, no_pictures):
-    monkeypatch.setattr("workbench.lab.table._CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr("workbench.lab._storage.table._CHUNK_ROWS", chunk_rows)
     rows = {"nonce": 2**63 + 1}, {"loss": 1e30}, {"nonce": 7, "loss": 1}, {"loss": 0.5}, {"nonce": 2**60 + 1}
     metrics = lab.run(yielding(*rows)).metrics
     assert metrics["nonce"].dropna().tolist() == [2**63 + 1, 7, 2**60 + 1]

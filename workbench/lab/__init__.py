@@ -8,19 +8,22 @@ from workbench.lab.parameters import Range
 from workbench.lab.running import run
 from workbench.lab.stored import Run, load, runs
 from workbench.lab.sweeps import sweep
+from workbench.lab.terminal import describe, main
 
 if TYPE_CHECKING:
     from workbench.lab import plots
-    from workbench.lab.live_panel import panel
-    from workbench.lab.run_browser import browser
+    from workbench.lab._widgets.browser import browser
+    from workbench.lab._widgets.panel import panel
 
 __all__ = [
     "Artifact",
     "Range",
     "Run",
     "browser",
+    "describe",
     "experiment",
     "load",
+    "main",
     "panel",
     "plots",
     "run",
@@ -30,14 +33,16 @@ __all__ = [
 ]
 
 # Widgets and Matplotlib take a second to import, which scripts and the command line need not pay up front.
-_WIDGET_MODULES = {"panel": "live_panel", "browser": "run_browser"}
+_WIDGET_MODULES = ("browser", "panel")
 
 
 def __getattr__(name: str) -> Any:
     if name == "plots":
         return importlib.import_module(f"{__name__}.plots")
     if name in _WIDGET_MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_WIDGET_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}._widgets.{name}"), name)
+    if name == "wording":  # until the train experiment has moved to lab.plots
+        return importlib.import_module(f"{__name__}._wording")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from workbench.lab.layout import OWN_FILES
+from workbench.lab._storage.layout import OWN_FILES
 
 Experiment = Callable[..., Iterable[Mapping[str, Any]]]
 Draw = Callable[[Any, Any, dict[str, Any]], object]

@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 
-from workbench.lab import wording
+from workbench.lab import _wording
+from workbench.lab._wording import printable
 
-__all__ = ["hash_rate", "loss_curve", "raster"]
+__all__ = ["curve", "hash_rate", "label", "legend", "loss_curve", "printable", "raster", "styled"]
 
 _CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
@@ -89,7 +90,7 @@ def hash_rate(metrics: Any, ax: Axes | None = None) -> Axes:
     rates = table["hashes_per_s"].to_numpy(float)
     known = rates[np.isfinite(rates) & (rates > 0)]
     median = float(np.median(known)) if known.size else 1.0
-    scaled, prefix = wording.with_prefix(median)
+    scaled, prefix = _wording.with_prefix(median)
     ax = _axes(ax)
     x_name, x = _first_column(table, ["hashes_per_s"], "batch")
     line = curve(ax, x, rates * scaled / median)
@@ -112,8 +113,8 @@ def styled(ax: Any) -> Any:
 
 
 def label(ax: Axes, x: str, y: str) -> Axes:
-    ax.set_xlabel(wording.printable(str(x))[:60], parse_math=False)
-    ax.set_ylabel(wording.printable(str(y))[:60], parse_math=False)
+    ax.set_xlabel(printable(str(x))[:60], parse_math=False)
+    ax.set_ylabel(printable(str(y))[:60], parse_math=False)
     return ax
 
 
@@ -123,7 +124,7 @@ def legend(ax: Axes, **options: Any) -> None:
     options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}
     box = ax.legend(lines, [" "] * len(lines), **options)
     for text, line in zip(box.get_texts(), lines, strict=True):
-        text.set(text=wording.printable(str(line.get_label())), parse_math=False)
+        text.set(text=printable(str(line.get_label())), parse_math=False)
 
 
 def curve(ax: Axes, x: Any, y: Any, **style: Any) -> Any:

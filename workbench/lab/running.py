@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike
-from workbench.lab import wording
+from workbench.lab import _wording
+from workbench.lab._recording import Recording
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.writer import as_directory
 from workbench.lab.definition import Experiment, name_of
 from workbench.lab.parameters import Signature
-from workbench.lab.provenance import Request
-from workbench.lab.recording import Recording
-from workbench.lab.storage import as_directory
 from workbench.lab.stored import Run, read_whole
 
 
@@ -51,7 +51,7 @@ def play(recording: Recording, progress: bool = True) -> Path:
 
 
 def latest_numbers(recording: Recording) -> str:
-    numbers = [f"{name} {wording.number(value)}" for name, value in recording.last.items() if type(value) is not str]
+    numbers = [f"{name} {_wording.number(value)}" for name, value in recording.last.items() if type(value) is not str]
     return ", ".join(numbers[:4])
 
 
@@ -72,7 +72,7 @@ class ProgressBar:
         self._bar: Any = None
         self._open = functools.partial(
             tqdm,
-            desc=wording.printable(title),
+            desc=_wording.printable(title),
             total=1.0,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
             dynamic_ncols=not in_notebook,
@@ -103,4 +103,4 @@ class ProgressBar:
         if self._bar is None:
             self._bar = self._open()
         self._bar.n, self._bar.leave = fraction, fraction > 0
-        self._bar.set_postfix_str(wording.printable(" ".join(note.split())))
+        self._bar.set_postfix_str(_wording.printable(" ".join(note.split())))

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike, read_text
-from workbench.lab import layout, liveness
-from workbench.lab.storage import as_directory
-from workbench.lab.table import Table
+from workbench.lab._storage import layout, liveness
+from workbench.lab._storage.table import Table
+from workbench.lab._storage.writer import as_directory
 
 OWN_COLUMNS = ("experiment", "status", "error", "started", "duration_s", "ran_on", "path")
 
@@ -74,11 +74,11 @@ class Run:
         return f"<Run of {self.experiment}: {self.status}, on {self.device or 'no device'}>"
 
     def _repr_png_(self) -> bytes | None:
-        from workbench.lab import figures
+        from workbench.lab import _figures
 
         if (self.path / layout.FIGURE).is_file():
             return (self.path / layout.FIGURE).read_bytes()
-        return figures.render(None, self.metrics, {}) if len(self.metrics) else None
+        return _figures.render(None, self.metrics, {}) if len(self.metrics) else None
 
 
 def load(path: PathLike) -> Run:

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike
-from workbench.lab import cluster, stored
+from workbench.lab import _cluster, stored
+from workbench.lab._recording import Recording
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.writer import as_directory
 from workbench.lab.definition import Experiment, name_of
 from workbench.lab.parameters import Signature
-from workbench.lab.provenance import Request
-from workbench.lab.recording import Recording
 from workbench.lab.running import ProgressBar
-from workbench.lab.storage import as_directory
 from workbench.lab.stored import Run
 
 MOST_POINTS = 100_000
@@ -38,7 +38,7 @@ def sweep(
     function and parameters in `directory` are reused, unless `reuse` is False.
     """
     if executor is not None:
-        cluster.check_client(executor)
+        _cluster.check_client(executor)
     folder = as_directory(directory)
     requests = _requests(experiment, grid)
     earlier = stored.scan(folder)[0] if reuse else []
@@ -50,7 +50,7 @@ def sweep(
         warnings.warn(message, stacklevel=2)
 
     with ProgressBar(f"{name_of(experiment)} sweep", shown=progress) as bar:
-        paths = cluster.run_all(executor, waiting, folder) if executor else _run_here(waiting, folder, bar)
+        paths = _cluster.run_all(executor, waiting, folder) if executor else _run_here(waiting, folder, bar)
         with contextlib.closing(paths):
             for count, path in enumerate(paths, 1):
                 run = Run(path)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import device
-from workbench.lab import identity, layout
+from workbench.lab._storage import identity, layout
 from workbench.lab.definition import Experiment, name_of, underlying
 
 _LIBRARIES = ("workbench", "numpy", "numba", "numba_cuda", "cupy", "scipy", "pandas", "matplotlib", "torch")

@@ -18,10 +18,10 @@ from typing import Any
 
 from workbench._extras import require
 from workbench._files import replacing
+from workbench.lab._recording import Recording, describe
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.writer import RunWriter, new_folder
 from workbench.lab.definition import underlying
-from workbench.lab.provenance import Request
-from workbench.lab.recording import Recording, describe
-from workbench.lab.storage import RunWriter, new_folder
 
 _LARGEST_SENT_FILE_BYTES = 256 << 20
 

@@ -11,16 +11,17 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from workbench._files import PathLike
-from workbench.lab import figures, markup, wording
-from workbench.lab.controls import control_for
+from workbench.lab import _figures, _wording
+from workbench.lab._recording import Recording
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.writer import as_directory
+from workbench.lab._widgets import markup
+from workbench.lab._widgets.controls import control_for
+from workbench.lab._widgets.job import Job, Origin, stop_replaced
+from workbench.lab._widgets.urgent_button import UrgentButton
 from workbench.lab.definition import Experiment, summary_of
-from workbench.lab.job import Job, Origin, stop_replaced
 from workbench.lab.parameters import Signature
-from workbench.lab.provenance import Request
-from workbench.lab.recording import Recording
-from workbench.lab.storage import as_directory
 from workbench.lab.stored import Run, read_whole
-from workbench.lab.urgent_button import UrgentButton
 
 _DRAW_EVERY_S = 0.3
 
@@ -76,7 +77,7 @@ class Panel(widgets.VBox):
         )
         self.add_class("wb-card")
         latest_panels[signature.name] = self
-        figures.warm_up()
+        _figures.warm_up()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -185,7 +186,7 @@ class Panel(widgets.VBox):
 
 def _status_line(job: Job, has_ended: bool) -> str:
     recording = job.recording
-    facts = [wording.duration(recording.elapsed_s)]
+    facts = [_wording.duration(recording.elapsed_s)]
     if "device" in recording.place:
         facts.append(f"{recording.place['device']} ({recording.place['device_model']})")
     if has_ended:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import PathLike, replacing
-from workbench.lab import layout, liveness
+from workbench.lab._storage import layout, liveness
 from workbench.lab.definition import Artifact
 
 # Blanks at the end of a live run's record: room to say why it ended when the disk has no other.

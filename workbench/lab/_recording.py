@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.lab import definition
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.table import Table
+from workbench.lab._storage.writer import RunWriter
 from workbench.lab.definition import Artifact
-from workbench.lab.provenance import Request
-from workbench.lab.storage import RunWriter
-from workbench.lab.table import Table
 
 _STORE_FIGURE_EVERY_S = 20.0
 _METRIC_TYPES = frozenset((int, float, str, bool))
@@ -157,12 +157,12 @@ class Recording:
         own = definition.figure_of(self.request.function)
         if self._is_drawn or not (self.rows or own):
             return
-        from workbench.lab import figures
+        from workbench.lab import _figures
 
         began, self.figure_error = time.monotonic(), None
         for draw in dict.fromkeys((own, None)):
             try:
-                self.png = figures.render(draw, self._table.frame(), dict(self._latest))
+                self.png = _figures.render(draw, self._table.frame(), dict(self._latest))
                 break
             except Exception as error:
                 self.figure_error = self.figure_error or _traceback(error)

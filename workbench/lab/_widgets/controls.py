@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.device import devices
-from workbench.lab import markup
+from workbench.lab._widgets import markup
 from workbench.lab.parameters import REQUIRED, Parameter, Range, as_text
 
 _LARGEST_BROWSER_INTEGER = 2**53

@@ -4,7 +4,7 @@ import html
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.lab import wording
+from workbench.lab import _wording
 
 _MOST_TILES = 12
 _LONGEST_TILE_TEXT = 24
@@ -60,7 +60,7 @@ STYLE = """<style>
 def element(tag: str, classes: str, text: str) -> str:
     names = " ".join(f"wb-{name}" for name in classes.split())
     shown = text if len(text) <= _LONGEST_TEXT else f"…{text[-_LONGEST_TEXT:]}"
-    return f'<{tag} class="{names}">{html.escape(wording.printable(shown))}</{tag}>'
+    return f'<{tag} class="{names}">{html.escape(_wording.printable(shown))}</{tag}>'
 
 
 def heading(title: str, subtitle: str) -> str:
@@ -80,7 +80,7 @@ def latest_values(last: Mapping[str, Any]) -> str:
         if isinstance(value, str) and (len(value) > _LONGEST_TILE_TEXT or "\n" in value):
             blocks.append(f'<div class="wb-block">{caption}{element("pre", "", value)}</div>')
         elif len(tiles) < _MOST_TILES:
-            tiles.append(f'<div class="wb-tile">{caption}{element("div", "value", wording.number(value))}</div>')
+            tiles.append(f'<div class="wb-tile">{caption}{element("div", "value", _wording.number(value))}</div>')
     return f'<div class="wb-tiles">{"".join(tiles)}</div>{"".join(blocks[:_MOST_TILES])}' if last else ""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.lab.recording import Recording, describe
+from workbench.lab._recording import Recording, describe
 
 _REFRESH_EVERY_S = 0.2
 _COMPILER_MODULES = ("numba.core.compiler", "numba.cuda.compiler", "numba.cuda.core.compiler", "numba.core.caching")

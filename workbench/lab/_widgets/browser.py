@@ -15,11 +15,13 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from workbench._files import PathLike
-from workbench.lab import figures, layout, markup, plots, stored, wording
+from workbench.lab import _figures, _wording, plots, stored
+from workbench.lab._storage import layout
+from workbench.lab._storage.provenance import plain
+from workbench.lab._storage.writer import as_directory
+from workbench.lab._widgets import markup
+from workbench.lab._widgets.panel import Panel, latest_panels
 from workbench.lab.definition import Experiment
-from workbench.lab.live_panel import Panel, latest_panels
-from workbench.lab.provenance import plain
-from workbench.lab.storage import as_directory
 from workbench.lab.stored import Run
 
 _MOST_LISTED = 500
@@ -132,19 +134,19 @@ class Browser(widgets.VBox):
     def _overlay(self) -> None:
         self._load.disabled = not self.selected
         chosen = self.selected[:_MOST_OVERLAID]
-        _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in figures.y_columns(run.metrics))))
+        _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in _figures.y_columns(run.metrics))))
         metric = self._metric.value
 
         def draw(figure: Any, *_: object) -> None:
             ax = figure.add_subplot(yscale="log" if self._log.value else "linear")
             for run, settings in zip(chosen, _differences(chosen), strict=True):
-                if metric in figures.y_columns(run.metrics):
-                    x_name, x = figures.x_axis(run.metrics)
+                if metric in _figures.y_columns(run.metrics):
+                    x_name, x = _figures.x_axis(run.metrics)
                     plots.curve(ax, x, run.metrics[metric], label=settings[:50] or _when(run))
                     plots.label(ax, x_name, metric)
             plots.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
 
-        markup.put(self._picture, b"" if metric is None else figures.render(draw, None, {}))
+        markup.put(self._picture, b"" if metric is None else _figures.render(draw, None, {}))
         if len(self.selected) > _MOST_OVERLAID:
             raise ValueError(f"Only the first {_MOST_OVERLAID} of the selected runs are drawn.")
 
@@ -228,12 +230,12 @@ def _listing(runs: list[Run]) -> list[str]:
         ]
         outcome = run.error or ", ".join(numbers[:4])
         line = f"{_when(run)}  {run.status:<11} {differences:<{width}}  {' '.join(outcome.split())}"
-        lines.append(wording.printable(line[:200]))
+        lines.append(_wording.printable(line[:200]))
     return lines
 
 
 def _brief(value: Any) -> str:
-    return "auto" if value is None else " ".join(wording.number(value).split())[:30]
+    return "auto" if value is None else " ".join(_wording.number(value).split())[:30]
 
 
 def _when(run: Run) -> str:
