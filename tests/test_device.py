@@ -20,8 +20,10 @@ def machine(monkeypatch):
     def forget():
         device._survey.cache_clear()
         device.gpu_problem.cache_clear()
+        device.assembled_for.cache_clear()
 
     monkeypatch.delenv("WORKBENCH_DEVICE", raising=False)
+    monkeypatch.delenv("WORKBENCH_TEST_ARCH", raising=False)
     yield install
     forget()
 
@@ -32,7 +34,7 @@ def test_importing_is_light():
 
 
 def test_auto_takes_the_first_usable_gpu(machine, monkeypatch):
-    machine([H100 | {"model": "T4", "capability": 75}, H100])
+    machine([H100 | {"model": "V100", "capability": 70}, H100])
     assert [each.name for each in workbench.devices()] == ["cpu", "cuda:1"]
     assert device.resolve() == device.resolve("CUDA") == device.resolve(workbench.devices()[1])
     monkeypatch.setenv("WORKBENCH_DEVICE", "cpu")
@@ -45,7 +47,7 @@ def test_auto_takes_the_first_usable_gpu(machine, monkeypatch):
     [
         (([],), "cuda", "no GPU"),
         (([H100],), "cuda:1", "shows only cuda:0"),
-        (([H100 | {"capability": 75}],), "cuda", "need sm_80"),
+        (([H100 | {"capability": 70}],), "cuda", "need sm_75"),
         (([H100], (11, 8)), "cuda", "update it"),
         (([H100], (13, 0), "CuPy does not start"), "cuda:0", "CuPy does not start"),
     ],
@@ -57,6 +59,24 @@ def test_an_unusable_gpu_never_falls_back(machine, monkeypatch, setting, name, c
     monkeypatch.setenv("WORKBENCH_DEVICE", name)
     with pytest.raises(workbench.DeviceError, match=cause):
         device.resolve()
+
+
+def test_a_t4_is_usable(machine):
+    machine([H100 | {"model": "T4", "capability": 75}])
+    assert device.resolve().capability == device.assembled_for(75) == 75
+
+
+def test_a_card_can_be_treated_as_an_older_one(machine, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_TEST_ARCH", "sm_75")
+    machine([H100])
+    card = device.resolve("cuda")
+    assert (card.model, card.capability, card.max_shared_bytes) == ("H100 as sm_75", 75, 65536)
+    assert (device.assembled_for(75), device.assembled_for(80)) == (90, 80)
+    for setting, card, cause in [("sm_70", H100, "must be one of"), ("sm_86", H100 | {"capability": 80}, "newer than")]:
+        monkeypatch.setenv("WORKBENCH_TEST_ARCH", setting)
+        machine([card])
+        with pytest.raises(ValueError, match=cause):
+            device.resolve("cuda")
 
 
 def test_wrong_names_say_where_they_came_from(monkeypatch):

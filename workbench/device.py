@@ -5,7 +5,7 @@ import importlib
 import os
 import platform
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from workbench import _driver
@@ -14,8 +14,10 @@ from workbench._extras import install_command
 
 __all__ = ["Device", "DeviceError", "devices", "resolve"]
 
-OLDEST_CAPABILITY = 80
+OLDEST_CAPABILITY = 75
 OLDEST_CUDA = 12
+# WORKBENCH_TEST_ARCH=sm_75 makes a newer card take that one's code paths, within its shared memory for a block.
+_TEST_SHARED_BYTES = {"sm_75": 64 * 1024, "sm_80": 163 * 1024, "sm_86": 99 * 1024}
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def gpu_problem(index: int = 0) -> str | None:
     if gpus[index].capability < OLDEST_CAPABILITY:
         return (
             f"the {gpus[index].model} is sm_{gpus[index].capability}, and the kernels need "
-            f'sm_{OLDEST_CAPABILITY} (Ampere) or newer. Everything also runs with device="cpu"'
+            f'sm_{OLDEST_CAPABILITY} (Turing) or newer. Everything also runs with device="cpu"'
         )
     return _software_problem()
 
@@ -114,8 +116,31 @@ def _survey() -> tuple[list[Device], str | None]:
             [],
             f"the driver supports CUDA {version[0]}.{version[1]}; update it to one for CUDA {OLDEST_CUDA} or later",
         )
-    gpus = [Device(f"cuda:{index}", **facts) for index, facts in enumerate(found)]
+    gpus = [_as_tested(Device(f"cuda:{index}", **facts)) for index, facts in enumerate(found)]
     return gpus, None if gpus else "the NVIDIA driver offers no GPU. Check that `nvidia-smi` lists the card"
+
+
+def _as_tested(card: Device) -> Device:
+    arch = os.environ.get("WORKBENCH_TEST_ARCH", "").strip().lower()
+    if not arch:
+        return card
+    if arch not in _TEST_SHARED_BYTES:
+        raise ValueError(f"WORKBENCH_TEST_ARCH must be one of {', '.join(_TEST_SHARED_BYTES)}, not {arch!r}")
+    capability = int(arch.removeprefix("sm_"))
+    if capability > card.capability:
+        raise ValueError(f"WORKBENCH_TEST_ARCH is {arch}, which is newer than the {card.model} (sm_{card.capability})")
+    shared_bytes = min(card.max_shared_bytes, _TEST_SHARED_BYTES[arch])
+    return replace(card, model=f"{card.model} as {arch}", capability=capability, max_shared_bytes=shared_bytes)
+
+
+@functools.cache
+def assembled_for(capability: int) -> int:
+    """The architecture to assemble PTX for `capability` for. It differs only under WORKBENCH_TEST_ARCH."""
+    if os.environ.get("WORKBENCH_TEST_ARCH"):
+        for card in _survey()[0]:
+            if card.capability == capability:
+                return int(_driver.describe_gpus()[card.index]["capability"])
+    return capability
 
 
 @functools.cache

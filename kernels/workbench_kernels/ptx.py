@@ -1,20 +1,30 @@
 """Names for what Numba lacks on the GPU. This is the one module that builds LLVM IR for it.
 
-An `index` here counts elements from the array's first, whatever its rank, and is not checked or wrapped. Counts
-must be literals: a number, a global or a `Const` parameter, but not the result of arithmetic.
+An `index` here counts elements from the array's first, whatever its rank, and is not wrapped. Only the simulator and
+`debug=True` check it. Counts must be literals: a number, a global or a `Const` parameter, but not the result of
+arithmetic.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from llvmlite import ir
+from numba import cuda
+from numba.cuda import libdevice
 
-from workbench_kernels import compat
+from workbench_kernels import compat, dependencies
 from workbench_kernels.compat import intrinsic, types
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+SIMULATOR = 0  # the simulator's `compat.target_capability()`, so that it counts as older than every card
+OLDEST_CAPABILITY = 75
+FULL_WARP = 0xFFFFFFFF
+
+_PACKED_CONVERSIONS_SINCE = 80
+_BYTE, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _SHARED_SPACE = 3
 _VECTOR_BYTES = 16
 _OPERANDS = {
@@ -35,44 +45,92 @@ def inline(function: F) -> F:
 
 
 def instruction(
-    text: str, returns: str = "", takes: str = "", *, volatile: bool = False, memory: bool = False, since: int = 0
+    text: str,
+    returns: str = "",
+    takes: str = "",
+    *,
+    volatile: bool = False,
+    memory: bool = False,
+    since: int = OLDEST_CAPABILITY,
+    plain: Callable[..., Any] | None = None,
 ) -> Any:
-    """A function that is the PTX in `text`, where $0, $1, ... are the results and then the arguments.
+    """Make a function, for use in kernels, of the PTX in `text`, where $0, $1, ... are the results, then the arguments.
 
-    `returns` and `takes` list operand types, as in "u32 u32 f32". Several results come as a tuple. Results may share
-    registers with arguments, so write them last. `volatile` keeps the instruction from being moved, merged or dropped
-    (shuffles, mma), and `memory` also keeps loads and stores from crossing it. On architectures before sm_`since`
-    it does nothing and gives zeros.
+    `returns` and `takes` list operand types (u16, u32, s32, u64, s64, f32, f64), as in "u32 u32 f32". Several results
+    come as a tuple. Results may share registers with arguments, so write them last. `volatile` keeps the instruction
+    from being moved, merged or dropped (shuffles, mma), and `memory` also keeps loads and stores from crossing it.
+
+    `plain` is an ordinary kernel helper that does the same. It takes the instruction's place on the simulator and on
+    cards before sm_`since`; its arguments and results are converted to the operand types. Without it, the kernel does
+    not compile for those cards, and the simulator raises an error if a thread reaches the instruction.
+
+    >>> larger = instruction("max.u32 $0, $1, $2;", "u32", "u32 u32", plain=lambda a, b: max(a, b))
     """
+    name = next((word for word in re.findall(r"(?:^|[{;])\s*(?:@\S+\s+)?([a-z][\w.:]*)", text)), "instruction")
+    if unknown := set(f"{returns} {takes}".split()) - set(_OPERANDS):
+        raise ValueError(f"{name}: operand types are {', '.join(_OPERANDS)}, not {', '.join(sorted(unknown))}")
     results, operands = returns.split(), takes.split()
 
     def define(typing_context: Any, *arguments: Any) -> Any:
         given = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], types.BaseTuple) else arguments
         if len(given) != len(operands):
             return None
-        result_types = [_OPERANDS[name][0] for name in results]
+        result_types = [_OPERANDS[each][0] for each in results]
         result_type = result_types[0] if len(results) == 1 else types.Tuple(result_types) if results else types.none
 
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
             values = [
-                context.cast(builder, builder.extract_value(packed[0], i), given[i], _OPERANDS[name][0])
-                for i, name in enumerate(operands)
+                context.cast(builder, builder.extract_value(packed[0], i), given[i], _OPERANDS[each][0])
+                for i, each in enumerate(operands)
             ]
+            capability = compat.target_capability()
+            if capability < since and plain is not None:
+                return _call_plain(context, builder, plain, operands, values, result_type)
+            if SIMULATOR < capability < since:
+                raise compat.NumbaError(f"{name} needs sm_{since} or newer, and has no plain= for sm_{capability}")
             raw_types = [context.get_value_type(each) for each in result_types]
-            constraints = ["=" + _OPERANDS[name][1] for name in results] + [_OPERANDS[name][1] for name in operands]
-            if compat.target_capability() < since:
-                outputs = [each(0) for each in raw_types]
-            else:
-                constraints += ["~{memory}"] * memory
-                outputs = _asm(builder, text, ",".join(constraints), raw_types, values, volatile or memory)
+            constraints = ["=" + _OPERANDS[each][1] for each in results] + [_OPERANDS[each][1] for each in operands]
+            if memory:
+                constraints.append("~{memory}")
+            outputs = _asm(builder, text, ",".join(constraints), raw_types, values, volatile or memory)
             if len(outputs) > 1:
                 return context.make_tuple(builder, result_type, outputs)
             return outputs[0] if outputs else context.get_dummy_value()
 
         return result_type(types.StarArgTuple.from_types(list(given))), generate
 
-    define.__name__ = text.strip("{ \n").split()[0].rstrip(";")
+    define.__name__ = name
     return intrinsic(define)
+
+
+def nothing(*arguments: Any) -> None:
+    """The `plain=` of a hint, such as a prefetch, and of a wait for work that its own equivalent has finished."""
+
+
+def never(*arguments: Any) -> None:
+    """The `plain=` of an instruction with no result that a condition keeps older cards from. It stops the kernel."""
+    trap()
+
+
+_plain_copies: dict[int, dict[str, Any]] = {}  # for each architecture, by digest
+
+
+def _call_plain(context: Any, builder: Any, plain: Any, operands: Sequence[str], values: Any, result_type: Any) -> Any:
+    def wrap(helper: dependencies.Helper, copy: Any) -> Any:
+        is_root = helper.function is plain
+        return compat.device_function(copy, inline=helper.inline and not is_root, fastmath=False, lineinfo=False)
+
+    copies = _plain_copies.setdefault(compat.target_capability(), {})
+    helper = dependencies.private_copy(dependencies.Snapshot(plain).root, copies, wrap)
+    kind = context.typing_context.resolve_value_type(helper)
+    signature = context.typing_context.resolve_function_type(kind, [_OPERANDS[each][0] for each in operands], {})
+    if signature.pysig.parameters and isinstance(signature.args[-1], types.BaseTuple):  # def plain(*arguments)
+        named = len(signature.args) - 1
+        values = [*values[:named], context.make_tuple(builder, signature.args[-1], values[named:])]
+    result = context.get_function(kind, signature)(builder, values)
+    if result_type is types.none:
+        return context.get_dummy_value()
+    return context.cast(builder, result, signature.return_type, result_type)
 
 
 def _asm(
@@ -91,6 +149,14 @@ def _asm(
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index], inbounds=True)
+
+
+def _access(context: Any, builder: Any, array_type: Any, values: Any, size: int, *, written: bool = False) -> Any:
+    """The pointer for one wide access of `size` bytes to `values`, which begin with the array and the index."""
+    pointer = _pointer(context, builder, array_type, *values[:2])
+    if checks := getattr(builder, "checks", None):  # set while the simulator or debug=True compiles
+        checks.wide_access(array_type, *values[:2], pointer, size, written)
+    return pointer
 
 
 def _item_bytes(context: Any, element: Any) -> int:
@@ -113,7 +179,7 @@ def shared_address(typing_context: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _pointer(context, builder, array, *values)
-        return builder.ptrtoint(builder.addrspacecast(pointer, ir.PointerType(ir.IntType(8), _SHARED_SPACE)), _I32)
+        return builder.ptrtoint(builder.addrspacecast(pointer, ir.PointerType(_BYTE, _SHARED_SPACE)), _I32)
 
     return types.uint32(array, types.int64), generate
 
@@ -131,20 +197,57 @@ def vector_length(typing_context: Any, array: Any) -> Any:
     return types.IntegerLiteral(length)(array), lambda *_: _I64(length)
 
 
+def _flat_array(dtype: Any, *, readonly: bool = False) -> Any:
+    element = dtype.instance_type if hasattr(dtype, "instance_type") else dtype.dtype
+    return types.Array(element, 1, "C", readonly=readonly)
+
+
+def _array_at(context: Any, builder: Any, array_type: Any, pointer: Any, length: Any) -> Any:
+    made = context.make_array(array_type)(context, builder)
+    data, size = builder.bitcast(pointer, made.data.type), _I64(_item_bytes(context, array_type.dtype))
+    context.populate_array(made, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    return made._getvalue()
+
+
 @intrinsic
 def view(typing_context: Any, array: Any, index: Any, length: Any, dtype: Any) -> Any:
     """The memory from `index` on, as a flat array of `length` elements of `dtype`."""
-    element = dtype.instance_type if hasattr(dtype, "instance_type") else dtype.dtype
-    result = types.Array(element, 1, "C", readonly=not array.mutable)
+    result = _flat_array(dtype, readonly=not array.mutable)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        made = context.make_array(result)(context, builder)
-        data = builder.bitcast(_pointer(context, builder, array, *values[:2]), made.data.type)
-        size = _I64(_item_bytes(context, element))
-        context.populate_array(made, data=data, shape=[values[2]], strides=[size], itemsize=size, meminfo=None)
-        return made._getvalue()
+        return _array_at(context, builder, result, _pointer(context, builder, array, *values[:2]), values[2])
 
     return result(array, types.int64, types.int64, dtype), generate
+
+
+@intrinsic
+def at_address(typing_context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The memory at a result of `address`, as a flat array of `length` elements of `dtype`."""
+    result = _flat_array(dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _array_at(context, builder, result, builder.inttoptr(values[0], _BYTE.as_pointer()), values[1])
+
+    return result(types.uint64, types.int64, dtype), generate
+
+
+@intrinsic
+def at_shared_address(typing_context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The same for a result of `shared_address`."""
+    result = _flat_array(dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if compat.target_capability() == SIMULATOR:
+            kind, name = ir.FunctionType(_BYTE.as_pointer(), [_I32]), "simulator.shared_pointer"
+            pointer = builder.call(
+                builder.module.globals.get(name) or ir.Function(builder.module, kind, name), values[:1]
+            )
+        else:
+            in_shared = builder.inttoptr(values[0], ir.PointerType(_BYTE, _SHARED_SPACE))
+            pointer = builder.addrspacecast(in_shared, _BYTE.as_pointer())
+        return _array_at(context, builder, result, pointer, values[1])
+
+    return result(types.uint32, types.int64, dtype), generate
 
 
 @intrinsic
@@ -155,10 +258,10 @@ def take(typing_context: Any, array: Any, index: Any, count: Any) -> Any:
     result = types.UniTuple(array.dtype, count.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = _pointer(context, builder, array, *values[:2])
-        return context.make_tuple(
-            builder, result, [builder.load(builder.gep(first, [_I64(i)])) for i in range(len(result))]
-        )
+        size = _item_bytes(context, array.dtype)
+        indices = [builder.add(values[1], _I64(i)) for i in range(len(result))]
+        items = [builder.load(_access(context, builder, array, (values[0], index), size)) for index in indices]
+        return context.make_tuple(builder, result, items)
 
     return result(array, types.int64, count), generate
 
@@ -204,7 +307,7 @@ def load_words(typing_context: Any, array: Any, index: Any, count: Any) -> Any:
     result = types.UniTuple(types.uint32, count.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = _pointer(context, builder, array, *values[:2])
+        pointer = _access(context, builder, array, values, 4 * len(result))
         return context.make_tuple(builder, result, _load(builder, pointer, len(result)))
 
     return result(array, types.int64, count), generate
@@ -216,7 +319,7 @@ def store_words(typing_context: Any, array: Any, index: Any, words: Any) -> Any:
     _require_writable(array)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = _pointer(context, builder, array, *values[:2])
+        pointer = _access(context, builder, array, values, 4 * len(words), written=True)
         _store(builder, pointer, _items(context, builder, words, values[2], types.uint32))
         return context.get_dummy_value()
 
@@ -238,6 +341,9 @@ def _widen(builder: Any, form: str, words: Sequence[Any]) -> list[Any]:
     if form == "bf16":
         halves = [(builder.shl(word, _I32(16)), builder.and_(word, _I32(0xFFFF0000))) for word in words]
         return [builder.bitcast(half, _F32) for pair in halves for half in pair]
+    if compat.target_capability() == SIMULATOR:
+        halves = [builder.trunc(half, _I16) for word in words for half in (word, builder.lshr(word, _I32(16)))]
+        return [builder.fpext(builder.bitcast(half, ir.HalfType()), _F32) for half in halves]
     text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
     return [value for word in words for value in _asm(builder, text, "=f,=f,r", [_F32, _F32], [word])]
 
@@ -245,8 +351,23 @@ def _widen(builder: Any, form: str, words: Sequence[Any]) -> list[Any]:
 def _narrow(builder: Any, form: str, floats: Sequence[Any]) -> list[Any]:
     if form == "f32":
         return [builder.bitcast(value, _I32) for value in floats]
+    if compat.target_capability() < _PACKED_CONVERSIONS_SINCE:
+        halves = [_narrow_one(builder, form, value) for value in floats]
+        return [builder.or_(halves[i], builder.shl(halves[i + 1], _I32(16))) for i in range(0, len(halves), 2)]
     text = f"cvt.rn.{form}x2.f32 $0, $2, $1;"
     return [_asm(builder, text, "=r,f,f", [_I32], floats[i : i + 2])[0] for i in range(0, len(floats), 2)]
+
+
+def _narrow_one(builder: Any, form: str, value: Any) -> Any:
+    """The 16 bits, in the low half of a word."""
+    if form == "bf16":
+        bits = builder.bitcast(value, _I32)
+        is_odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        nearest_even = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), is_odd), _I32(16))
+        return builder.select(builder.fcmp_unordered("uno", value, value), _I32(0x7FFF), nearest_even)
+    if compat.target_capability() == SIMULATOR:
+        return builder.zext(builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16), _I32)
+    return builder.zext(_asm(builder, "cvt.rn.f16.f32 $0, $1;", "=h,f", [_I16], [value])[0], _I32)
 
 
 @intrinsic
@@ -290,7 +411,7 @@ def load_floats(typing_context: Any, array: Any, index: Any, count: Any) -> Any:
     form, result = _format_of(array), types.UniTuple(types.float32, count.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = _pointer(context, builder, array, *values[:2])
+        pointer = _access(context, builder, array, values, _item_bytes(context, array.dtype) * len(result))
         return context.make_tuple(builder, result, _read_floats(builder, form, pointer, len(result)))
 
     return result(array, types.int64, count), generate
@@ -303,7 +424,8 @@ def store_floats(typing_context: Any, array: Any, index: Any, floats: Any) -> An
     form = _format_of(array)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = _pointer(context, builder, array, *values[:2])
+        size = _item_bytes(context, array.dtype) * len(floats)
+        pointer = _access(context, builder, array, values, size, written=True)
         items = _items(context, builder, floats, values[2], types.float32)
         if form != "f32" and len(items) == 1:
             half = builder.trunc(_narrow(builder, form, items * 2)[0], _I16)
@@ -381,14 +503,51 @@ def _latches_of_next_loop(start: Any) -> list[Any]:
 
 # Single instructions
 
-pack_bf16 = instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", "u32", "f32 f32")
-unpack_bf16 = instruction(
-    "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }", "f32 f32", "u32"
+
+@intrinsic
+def _round_to_bf16_pair(typing_context: Any, low: Any, high: Any) -> Any:
+    signature = types.uint32(types.float32, types.float32)
+    return signature, lambda context, builder, _, values: _narrow(builder, "bf16", values)[0]
+
+
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+
+
+def _flush_to_zero(x: Any) -> Any:
+    return x * np.float32(0) if abs(x) < _SMALLEST_NORMAL else x
+
+
+def _copy_16_bytes(target: Any, source: Any) -> None:
+    store_words(at_shared_address(target, 4, np.uint32), 0, load_words(at_address(source, 4, np.uint32), 0, 4))
+
+
+pack_bf16 = instruction(
+    "cvt.rn.bf16x2.f32 $0, $2, $1;", "u32", "f32 f32", since=80, plain=lambda low, high: _round_to_bf16_pair(low, high)
 )
-exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "f32", "f32")
-reciprocal = instruction("rcp.approx.ftz.f32 $0, $1;", "f32", "f32")
-maximum = instruction("max.f32 $0, $1, $2;", "f32", "f32 f32")
-shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "f32", "f32 u32", volatile=True)
-# For kernels launched with early_start=True.
-await_previous_kernel = instruction("griddepcontrol.wait;", memory=True, since=90)
-release_next_kernel = instruction("griddepcontrol.launch_dependents;", memory=True, since=90)
+unpack_bf16 = instruction(
+    "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }",
+    "f32 f32",
+    "u32",
+    plain=lambda word: (float_from_bits(np.uint32(word << 16)), float_from_bits(np.uint32(word & 0xFFFF0000))),
+)
+trap = instruction("trap;", memory=True)
+exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: _flush_to_zero(libdevice.exp2f(x)))
+reciprocal = instruction(
+    "rcp.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: _flush_to_zero(np.float32(1) / _flush_to_zero(x))
+)
+maximum = instruction("max.f32 $0, $1, $2;", "f32", "f32 f32", plain=lambda a, b: libdevice.fmaxf(a, b))
+shuffle_xor = instruction(
+    "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;",
+    "f32",
+    "f32 u32",
+    volatile=True,
+    plain=lambda value, lanes: cuda.shfl_xor_sync(FULL_WARP, value, lanes),
+)
+# start_copy(shared_address(...), address(...)) copies 16 bytes. They are there once the thread has called await_copies.
+start_copy = instruction(
+    "cp.async.cg.shared.global [$0], [$1], 16;", "", "u32 u64", memory=True, since=80, plain=_copy_16_bytes
+)
+await_copies = instruction("cp.async.wait_all;", memory=True, since=80, plain=nothing)
+# For kernels launched with early_start=True. On older cards a kernel starts only when the one before it has ended.
+await_previous_kernel = instruction("griddepcontrol.wait;", memory=True, since=90, plain=nothing)
+release_next_kernel = instruction("griddepcontrol.launch_dependents;", memory=True, since=90, plain=nothing)
