@@ -535,6 +535,8 @@ exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: _
 reciprocal = instruction(
     "rcp.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: _flush_to_zero(np.float32(1) / _flush_to_zero(x))
 )
+reciprocal_root = instruction("rsqrt.approx.f32 $0, $1;", "f32", "f32", plain=lambda x: libdevice.rsqrtf(x))
+log2 = instruction("lg2.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: libdevice.log2f(_flush_to_zero(x)))
 maximum = instruction("max.f32 $0, $1, $2;", "f32", "f32 f32", plain=lambda a, b: libdevice.fmaxf(a, b))
 shuffle_xor = instruction(
     "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;",
@@ -548,6 +550,14 @@ start_copy = instruction(
     "cp.async.cg.shared.global [$0], [$1], 16;", "", "u32 u64", memory=True, since=80, plain=_copy_16_bytes
 )
 await_copies = instruction("cp.async.wait_all;", memory=True, since=80, plain=nothing)
+# commit_copies closes a group of copies, and await_older_copies waits for every group but the last.
+commit_copies = instruction("cp.async.commit_group;", memory=True, since=80, plain=nothing)
+await_older_copies = instruction("cp.async.wait_group 1;", memory=True, since=80, plain=nothing)
 # For kernels launched with early_start=True. On older cards a kernel starts only when the one before it has ended.
 await_previous_kernel = instruction("griddepcontrol.wait;", memory=True, since=90, plain=nothing)
 release_next_kernel = instruction("griddepcontrol.launch_dependents;", memory=True, since=90, plain=nothing)
+
+
+def copy_async(shared: Any, shared_index: Any, array: Any, index: Any) -> None:
+    """Start to copy 16 aligned bytes from `array` to `shared`. Call `await_copies` before they are read."""
+    start_copy(shared_address(shared, shared_index), address(array, index))
