@@ -49,6 +49,13 @@ def compiler_version() -> str:
     return "numba {}, numba-cuda {}, NVVM {}, nvJitLink {}".format(*versions)
 
 
+def cuda_major() -> int:
+    """The CUDA version of the compiler's libraries: 12 or 13."""
+    from cuda.bindings import nvjitlink
+
+    return int(nvjitlink.version()[0])
+
+
 def target_capability() -> int:
     """The architecture being compiled for: 90 for sm_90."""
     return int(getattr(_target, "capability", 90))

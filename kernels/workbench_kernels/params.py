@@ -1,4 +1,4 @@
-"""The annotations that say what a kernel's parameters are and what the kernel does with them."""
+"""The annotations that say what a kernel's parameters are, and what the values that its helpers take mean."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -30,13 +30,41 @@ class Array(Generic[T]):
 
 @dataclass(frozen=True)
 class Rank:
-    """`Annotated[In[np.float32], Rank(2)]` accepts only arrays with two axes."""
+    """Marks an array parameter that accepts only arrays with this many `axes`.
+
+    >>> from typing import Annotated
+    >>> Matrix = Annotated[launch.In[np.float32], launch.Rank(2)]
+    """
 
     axes: int
 
 
 class Strided:
-    """`Annotated[In[np.float32], Strided]` accepts any strides, at the cost of slower indexing."""
+    """Marks an array parameter that accepts any strides, at the cost of slower indexing.
+
+    >>> from typing import Annotated
+    >>> Column = Annotated[launch.In[np.float32], launch.Strided]
+    """
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """Marks a shared array that starts at a multiple of this many `bytes`, a power of two up to 1,024.
+
+    >>> from typing import Annotated
+    >>> SwizzledTile = Annotated[launch.Shared[np.uint8], launch.Aligned(1024)]
+    """
+
+    bytes: int
+
+
+class TensorMap(Generic[T]):
+    """The parameter for a `launch.tensor_map`, with which the copy engine (TMA) of sm_90 moves boxes of an array.
+
+    The kernel's body gets the map's 64-bit address, which is what the bulk tensor copies take.
+
+    >>> Source, Target = launch.In[launch.TensorMap[np.float16]], launch.Out[launch.TensorMap[np.float16]]
+    """
 
 
 In: TypeAlias = Annotated[Array[T], Kind.IN]
@@ -45,3 +73,15 @@ InOut: TypeAlias = Annotated[Array[T], Kind.INOUT]
 Atomic: TypeAlias = Annotated[Array[T], Kind.ATOMIC]
 Shared: TypeAlias = Annotated[Array[T], Kind.SHARED]
 Const: TypeAlias = Annotated[T, Kind.CONST]
+
+# For helpers, whose types Numba infers from each call. These tell the reader what a value means and bind nothing.
+Index: TypeAlias = Any  # a position, of any integer type
+Count: TypeAlias = Any  # how many, of any integer type
+Float32: TypeAlias = Any
+Real: TypeAlias = Any  # a float of the data's precision
+Word: TypeAlias = Any  # 32 raw bits, such as two packed 16-bit floats
+Word64: TypeAlias = Any
+Address: TypeAlias = Any  # a 64-bit address in device memory
+SharedAddress: TypeAlias = Any  # a 32-bit address in a block's shared memory
+Registers: TypeAlias = Any  # a local array that only constants index, and that therefore stays in registers
+Pack: TypeAlias = Any  # a tuple of the neighbouring elements that a thread loads or stores at once

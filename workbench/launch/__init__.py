@@ -13,11 +13,13 @@ from workbench.launch.errors import (
 )
 from workbench.launch.graph import Graph, capture
 from workbench.launch.kernels import Kernel, kernel, load_ptx
+from workbench.launch.tensor_maps import tensor_map
 from workbench.launch.timing import Timing, measure, measure_interleaved
-from workbench_kernels.params import Atomic, Const, In, InOut, Out, Rank, Shared, Strided
+from workbench_kernels.params import Aligned, Atomic, Const, In, InOut, Out, Rank, Shared, Strided, TensorMap
 
 __all__ = [
     "AliasingError",
+    "Aligned",
     "Atomic",
     "CompileError",
     "Const",
@@ -34,6 +36,7 @@ __all__ = [
     "Shared",
     "SimulatorError",
     "Strided",
+    "TensorMap",
     "Timing",
     "capture",
     "intrinsics",
@@ -43,4 +46,5 @@ __all__ = [
     "measure_interleaved",
     "move",
     "synchronize",
+    "tensor_map",
 ]

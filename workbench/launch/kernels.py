@@ -17,7 +17,7 @@ from workbench.launch._call.checks import Call, check
 from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Geometry, Shape, geometry
 from workbench.launch._call.plan import Plan
 from workbench.launch._call.signature import ARRAYS, Signature
-from workbench.launch._compile import diagnosis
+from workbench.launch._compile import diagnosis, ptxas
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.options import Options
@@ -25,6 +25,7 @@ from workbench.launch._compile.variants import CacheInfo, Variant, VariantCache
 from workbench.launch._simulator import interpreter
 from workbench.launch.errors import CompileError
 from workbench.launch.report import Report
+from workbench.launch.tensor_maps import MappedArray
 from workbench_kernels import compat
 from workbench_kernels.dependencies import token
 from workbench_kernels.params import Kind
@@ -154,9 +155,10 @@ class Kernel:
         flat = self._signature.flatten(arguments)
         call = check(self._signature, flat, allow_aliasing=True, specialize=specialize)
         target = self._choose_device(flat, "auto")
-        if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_[0-9]{2,3}", arch)):
+        if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a?", arch)):
             raise ValueError(f'arch must be like "sm_90", got {arch!r}')
-        capability = int(arch[3:]) if arch else target.capability or _DEFAULT_CAPABILITY
+        usual = self._options.only_capability or target.capability or _DEFAULT_CAPABILITY
+        capability = int(arch[3:].removesuffix("a")) if arch else usual
         found = self._report(call, capability)
         if capability == target.capability:
             threads = math.prod(geometry(self.name, None, 1, block).block)
@@ -164,6 +166,12 @@ class Kernel:
                 loaded = Variant(self._source.binary(call.arguments, capability), found, target)
                 found.occupancy = loaded._occupancy(min(threads, loaded.max_threads), call.shared_bytes)
         return found
+
+    def runs_on(self, device: DeviceLike = "auto") -> bool:
+        """False if the kernel's `arch` is not this device's, or its assembler is not installed."""
+        needed = self._options.only_capability
+        found = device if isinstance(device, Device) else devices.resolve(device)
+        return needed is None or (needed == found.capability and ptxas.find() is not None)
 
     def resident_blocks(self, *arguments: Any, block: Shape, device: DeviceLike = "auto") -> int:
         """How many blocks the whole GPU runs at once: the size of a persistent or cooperative grid."""
@@ -216,7 +224,8 @@ class Kernel:
         chosen = None if isinstance(device, str) and device == "auto" else devices.resolve(device)
         origin = "device="
         for position in self._array_positions:
-            if (index := arrays.gpu_index(flat[position])) is None:
+            value = flat[position]
+            if (index := arrays.gpu_index(value.array if isinstance(value, MappedArray) else value)) is None:
                 continue
             parameter = self._signature.parameters[position]
             if chosen is None or (device == "cuda" and origin == "device="):
@@ -289,8 +298,8 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a kernel of an annotated function. Nothing is compiled until the first launch or report.
 
-    Options: lints, configure, max_variants, fastmath, max_threads, min_blocks, max_registers, cooperative, cluster
-    and early_start.
+    Options: lints, configure, max_variants, fastmath, max_threads, min_blocks, max_registers, cooperative, cluster,
+    early_start and arch.
     """
     chosen = Options(**options)
 

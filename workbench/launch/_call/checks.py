@@ -11,9 +11,11 @@ from workbench._checks import describe
 from workbench._runtime import arrays
 from workbench._runtime.aliasing import overlaps_itself, share_memory
 from workbench._runtime.arrays import ArrayInfo
-from workbench.launch._call import values
+from workbench.launch._call import map_encoding, values
 from workbench.launch._call.signature import ARRAYS, WRITTEN, Parameter, Signature, is_supported
 from workbench.launch.errors import AliasingError
+from workbench.launch.tensor_maps import MappedArray
+from workbench_kernels.arithmetic import round_up
 from workbench_kernels.dependencies import token
 from workbench_kernels.params import Kind
 
@@ -32,7 +34,8 @@ class Argument(NamedTuple):
         parameter = self.parameter
         if parameter.kind is Kind.CONST:
             return "Const", token(self.value)
-        return parameter.kind.value, repr(parameter.dtype), parameter.rank, parameter.strided
+        layout = parameter.rank, parameter.strided, parameter.alignment, parameter.is_tensor_map
+        return parameter.kind.value, repr(parameter.dtype), *layout
 
 
 class SharedSlot(NamedTuple):
@@ -64,7 +67,7 @@ def check(signature: Signature, flat: Sequence[Any], *, allow_aliasing: bool, sp
         if isinstance(parameter.dtype, TypeVar):
             parameter = replace(parameter, dtype=bound[parameter.dtype][0])
         if parameter.kind is Kind.SHARED:
-            offset = -(-shared_bytes // parameter.dtype.alignment) * parameter.dtype.alignment
+            offset = round_up(shared_bytes, max(parameter.dtype.alignment, parameter.alignment))
             slot = SharedSlot(offset, values.length(parameter, value))
             shared_bytes = offset + slot.length * parameter.dtype.itemsize
             settled[position] = Argument(parameter, slot)
@@ -91,13 +94,19 @@ def _unspecialised(argument: Argument) -> Argument:
 
 def _array(parameter: Parameter, value: Any, bound: dict[TypeVar, tuple[np.dtype, str]]) -> Argument:
     if value is None and parameter.optional:
-        return Argument(replace(parameter, kind=Kind.CONST, dtype=None), None)
+        return Argument(replace(parameter, kind=Kind.CONST, dtype=None, is_tensor_map=False), None)
+    if parameter.is_tensor_map:
+        if not isinstance(value, MappedArray):
+            raise parameter.refuse(TypeError, "a launch.tensor_map(array, box)", describe(value))
+        parameter, value = replace(parameter, tiling=value.tiling), value.array
     info = arrays.inspect(value)
     if info is None:
         raise parameter.refuse(TypeError, "a NumPy, CuPy, Numba or PyTorch array", describe(value))
     _check_dtype(parameter, info, bound)
     if parameter.rank not in (None, len(info.shape)):
         raise parameter.refuse(ValueError, f"an array of rank {parameter.rank}", describe(info.array))
+    if parameter.is_tensor_map:
+        map_encoding.check_array(parameter, info)
     if not (parameter.strided or info.array.flags.c_contiguous):
         got = f"a view with shape {info.shape} and strides {info.strides}"
         raise parameter.refuse(ValueError, "a C-contiguous array", f"{got}. Copy it, or annotate the parameter Strided")

@@ -9,7 +9,7 @@ from typing import Any
 from workbench import _driver
 from workbench._driver import LaunchAttribute, LaunchConfig
 from workbench._runtime.order import Work
-from workbench.launch._call import values
+from workbench.launch._call import map_encoding, values
 from workbench.launch._call.checks import Call
 from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.signature import ARRAYS, WRITTEN
@@ -39,8 +39,14 @@ class Plan(Work):
         """Give each of the kernel's parameters eight bytes of a buffer, which the driver copies at a launch."""
         words: list[int] = []
         offsets: list[int] = []
+        maps = 0
         for position, (parameter, value) in enumerate(call.arguments):
             start = 8 * len(words)
+            if parameter.is_tensor_map:
+                offsets.insert(maps, start)  # the compiler puts them first
+                maps += 1
+                words += struct.unpack("16q", map_encoding.encode(parameter, value))
+                continue
             if parameter.kind in ARRAYS:
                 # Numba's array: two unused pointers, the size, the item size, the data, the shape and the strides.
                 head = 0, 0, math.prod(value.shape), value.dtype.itemsize, value.pointer

@@ -11,10 +11,13 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from workbench._checks import describe
-from workbench_kernels.params import Kind, Rank, Strided
+from workbench.launch.tensor_maps import Tiling
+from workbench_kernels import params
+from workbench_kernels.params import Aligned, Kind, Rank, Strided, TensorMap
 
 WRITTEN = (Kind.OUT, Kind.INOUT, Kind.ATOMIC)
 ARRAYS = (Kind.IN, *WRITTEN)
+_SHARED_ALIGNMENTS = [2**power for power in range(11)]
 _PYTHON_TYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 
 
@@ -28,6 +31,9 @@ class Parameter:
     rank: int | None = None
     strided: bool = False
     optional: bool = False
+    alignment: int = 1  # of a shared array, in bytes, where that is more than its element's
+    is_tensor_map: bool = False
+    tiling: Tiling | None = None  # a tensor map's, once its argument is known
 
     def refuse(self, error: type[Exception], expected: str, got: str) -> Exception:
         return error(f"{self.kernel}: parameter '{self.name}' expects {expected}, got {got}")
@@ -121,9 +127,7 @@ def _read(kernel: str, name: str, annotation: Any, kind: Kind = Kind.VALUE) -> G
     if optional and kind not in (*ARRAYS, Kind.CONST):
         raise TypeError(f"{kernel}: parameter '{name}' cannot be None; only arrays and constants can")
     if kind in (*ARRAYS, Kind.SHARED):
-        rank = next((mark.axes for mark in marks if isinstance(mark, Rank)), None)
-        strided = any(mark is Strided or isinstance(mark, Strided) for mark in marks)
-        return Parameter(kernel, name, kind, _dtype(kernel, name, parts[0]), None, rank, strided, optional)
+        return _read_array(kernel, name, kind, parts[0], marks, optional)
     if origin is tuple and Ellipsis not in parts:
         return Group(name, tuple(_read(kernel, f"{name}[{i}]", part, kind) for i, part in enumerate(parts)))
     if fields := _record_fields(annotation):
@@ -136,6 +140,26 @@ def _read(kernel: str, name: str, annotation: Any, kind: Kind = Kind.VALUE) -> G
         return Parameter(kernel, name, kind, None, optional=optional)
     python_type = annotation if isinstance(annotation, type) and annotation in _PYTHON_TYPES else None
     return Parameter(kernel, name, kind, _dtype(kernel, name, annotation), python_type, optional=optional)
+
+
+def _read_array(kernel: str, name: str, kind: Kind, element: Any, marks: list[Any], optional: bool) -> Parameter:
+    is_tensor_map = kind in ARRAYS and TensorMap in (element, typing.get_origin(element))
+    if is_tensor_map:
+        (element,) = typing.get_args(element) or (params.T,)
+    alignments = [mark.bytes for mark in marks if isinstance(mark, Aligned)]
+    if alignments and (kind is not Kind.SHARED or alignments[-1] not in _SHARED_ALIGNMENTS):
+        raise TypeError(f"{kernel}: parameter '{name}': Aligned is for Shared, and takes a power of two up to 1024")
+    return Parameter(
+        kernel,
+        name,
+        kind,
+        _dtype(kernel, name, element),
+        rank=next((mark.axes for mark in marks if isinstance(mark, Rank)), None),
+        strided=is_tensor_map or any(mark is Strided or isinstance(mark, Strided) for mark in marks),
+        optional=optional,
+        alignment=alignments[-1] if alignments else 1,
+        is_tensor_map=is_tensor_map,
+    )
 
 
 def _record_fields(annotation: Any) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from numba import cuda
 
 from workbench._extras import install_command
 from workbench.launch._call.checks import Argument
+from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import disk_cache
+from workbench.launch._compile import disk_cache, ptxas
 from workbench.launch._compile.disk_cache import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
@@ -25,6 +26,8 @@ from workbench_kernels.dependencies import Helper, Snapshot
 from workbench_kernels.params import Kind
 
 _MAX_HELPERS = 1024
+_SHARED_ALIGNMENT = 16
+_FIRST_TENSOR_MAP_CAPABILITY = 90
 _lock = threading.RLock()
 # Typed helpers are shared between kernels, for each (architecture, fastmath).
 _helpers: dict[tuple[int, bool], dict[str, Any]] = {}
@@ -65,6 +68,9 @@ class PythonSource:
 
     def _compile(self, snapshot: Snapshot, arguments: Sequence[Argument], capability: int, lineinfo: bool) -> Binary:
         name, options = self.signature.kernel, self.options
+        tensor_maps = sum(each.parameter.is_tensor_map for each in arguments)
+        if tensor_maps and capability < _FIRST_TENSOR_MAP_CAPABILITY:
+            raise CompileError(f"{name} takes a tensor map, which needs sm_90 or newer, not sm_{capability}")
 
         def wrap(helper: Helper, copy: FunctionType) -> Any:
             return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
@@ -91,7 +97,8 @@ class PythonSource:
                 raise CompileError(_explain(name, error, arguments)) from None
         # Profilers then show the kernel's own name.
         plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel"
-        return assemble(name, plain, [files[0].replace(symbol, plain), *files[1:]], capability, options)
+        code = _with_maps_by_value(files[0].replace(symbol, plain), plain, tensor_maps)
+        return assemble(name, plain, [code, *files[1:]], capability, options)
 
 
 def cached(source: Any, key: Any, build: Callable[[], Binary]) -> Binary:
@@ -99,7 +106,8 @@ def cached(source: Any, key: Any, build: Callable[[], Binary]) -> Binary:
         raise ModuleNotFoundError(
             f"cannot compile for a GPU: {problem}. Install it with: {install_command('compiler')}"
         )
-    name = disk_cache.name_for((key, _toolchain()))
+    arch = source.options.arch
+    name = disk_cache.name_for((key, _toolchain(), arch and (arch, ptxas.version())))
     if (binary := disk_cache.read(name)) is None:
         binary = build()
         source.compiles += 1
@@ -108,11 +116,27 @@ def cached(source: Any, key: Any, build: Callable[[], Binary]) -> Binary:
 
 
 def assemble(name: str, symbol: str, files: Sequence[str], capability: int, options: Options) -> Binary:
+    if options.only_capability not in (None, capability):
+        raise CompileError(f'{name} has arch="{options.arch}", so it cannot be compiled for sm_{capability}')
     try:
-        cubin, log = compat.assemble(files, capability, options.max_registers)
+        if options.arch:
+            cubin, log = ptxas.assemble(files[0], options.arch, options.max_registers)
+        else:
+            cubin, log = compat.assemble(files, capability, options.max_registers)
     except ValueError as error:
         raise CompileError(f"{name} does not assemble for sm_{capability}:\n{error}") from None
     return Binary(symbol, files[0], log, cubin)
+
+
+def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
+    """Turn the first parameters, which Numba knows as addresses, into CUDA's `__grid_constant__` tensor maps."""
+    for name in (f"{symbol}_param_{position}" for position in range(count)):
+        code = re.sub(rf"\.param \.[ub]64 {name}\b", f".param .align {MAP_ALIGNMENT} .b8 {name}[{MAP_BYTES}]", code)
+        load = rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];"
+        code = re.sub(load, rf"mov.b64 \1, {name}; cvta.param.u64 \1, \1;", code)
+        if re.search(rf"\[{name}\b", code):
+            raise CompileError(f"{symbol} uses part of a tensor map's address; pass all 64 bits to an instruction")
+    return code
 
 
 @functools.cache
@@ -125,6 +149,7 @@ def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tu
     """The real kernel: it supplies the constants, cuts up the shared memory, rebuilds tuples and calls the body."""
     scope = {"__name__": __name__, "body": body, "cuda": cuda, "view": ptx.view, "byte": np.uint8}
     types: dict[str, Any] = {}
+    maps: dict[str, Any] = {}
     expressions = []
     for position, (parameter, value) in enumerate(arguments):
         name = expression = f"argument{position}"
@@ -136,6 +161,8 @@ def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tu
             # Saying that the first array starts at zero lets the compiler fold its addresses.
             is_first = not any(each.parameter.kind is Kind.SHARED for each in arguments[:position])
             expression = f"view(shared, {0 if is_first else name + '_offset'}, {name}_length, {name})"
+        elif parameter.is_tensor_map:
+            maps[name] = compat.types.uint64
         elif parameter.kind in ARRAYS:
             readonly = parameter.kind is Kind.IN
             types[name] = compat.array_type(
@@ -150,8 +177,10 @@ def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tu
         scope[maker or "unused"] = group.named
         return f"{maker}({''.join(f'{item}, ' for item in items)})"
 
-    has_shared = any(each.parameter.kind is Kind.SHARED for each in arguments)
-    prologue = "shared = cuda.shared.array(0, byte, alignment=16); " * has_shared
+    types = maps | types
+    prologue = ""
+    if alignments := [each.parameter.alignment for each in arguments if each.parameter.kind is Kind.SHARED]:
+        prologue = f"shared = cuda.shared.array(0, byte, alignment={max(_SHARED_ALIGNMENT, *alignments)}); "
     text = f"def entry({', '.join(types)}): {prologue}body({', '.join(signature.rebuild(expressions, group))})"
     # Numba gives an inlined body the entry's file name, so the entry claims the body's first line.
     place = body.py_func.__code__

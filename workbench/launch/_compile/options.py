@@ -1,5 +1,6 @@
 """The keyword arguments of `@kernel`."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class Options:
     cooperative: bool = False
     cluster: int | None = None
     early_start: bool = False
+    arch: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.lints, Mapping):
@@ -33,10 +35,17 @@ class Options:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if self.arch is not None and not (isinstance(self.arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a", self.arch)):
+            raise ValueError(f'arch must name one architecture\'s own target, such as "sm_90a", got {self.arch!r}')
         if self.min_blocks and not self.max_threads:
             raise ValueError("min_blocks needs max_threads")
         if self.configure is not None and not callable(self.configure):
             raise TypeError(f"configure must be a function of the loaded variant, got {self.configure!r}")
+
+    @property
+    def only_capability(self) -> int | None:
+        """90 for a kernel that only sm_90 can run."""
+        return int(self.arch[3:-1]) if self.arch else None
 
     @property
     def launch_bounds(self) -> tuple[int, ...] | None:
