@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,15 @@ def device_function(function: FunctionType, *, inline: bool, fastmath: bool, lin
     return cuda.jit(function, device=True, fastmath=fastmath, lineinfo=lineinfo, **options)
 
 
-def compile_entry(
+class Lowered(NamedTuple):
+    """A kernel as LLVM IR, before any compiler for a device has seen it."""
+
+    symbol: str
+    modules: list[Any]  # of llvmlite.ir
+    linking_files: list[Any]
+
+
+def lower_entry(
     entry: FunctionType,
     argument_types: Sequence[Any],
     capability: int,
@@ -116,14 +124,13 @@ def compile_entry(
     fastmath: bool,
     lineinfo: bool,
     launch_bounds: tuple[int, ...] | None,
-) -> tuple[str, list[str]]:
-    """Compile a kernel without a GPU. Returns its symbol, and its PTX followed by any PTX that it needs."""
+) -> Lowered:
+    """Type a kernel and lower it, without a GPU. A capability of 0 stands for the simulator."""
     from numba.cuda import compiler, dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
-    from numba.cuda.cudadrv import nvrtc, nvvm
-    from numba.cuda.cudadrv.linkable_code import LinkableCode
+    from numba.cuda.cudadrv import nvvm
 
-    cc = divmod(capability, 10)
+    cc = divmod(capability or 90, 10)
     options: dict[str, Any] = {"fastmath": fastmath, "opt": 3}
     with global_compiler_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Could not find source for function")  # it may begin with a colour
@@ -146,9 +153,20 @@ def compile_entry(
         modules = list({id(module): module for module in result.library.modules}.values())
         for module in modules:
             finish_module(module)
-        texts = [str(module) for module in modules]
-    options["arch"] = f"compute_{capability}"
-    linked = [LinkableCode.from_path_or_obj(each) for each in result.library._linking_files]
+    return Lowered(symbol, modules, list(result.library._linking_files))
+
+
+def to_ptx(lowered: Lowered, capability: int, *, fastmath: bool, lineinfo: bool) -> list[str]:
+    """The kernel's PTX, followed by any PTX that it needs."""
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.cudadrv import nvrtc, nvvm
+    from numba.cuda.cudadrv.linkable_code import LinkableCode
+
+    with global_compiler_lock:  # kernels share their helpers' modules
+        texts = [str(module) for module in lowered.modules]
+    cc = divmod(capability, 10)
+    options = {"fastmath": fastmath, "opt": 3, "arch": f"compute_{capability}"}
+    linked = [LinkableCode.from_path_or_obj(each) for each in lowered.linking_files]
     codes = [each.data for each in linked if each.kind != "cu"]
     if sources := [each for each in linked if each.kind == "cu"]:
         # 16-bit arithmetic is in C++ that numba-cuda ships; only link-time optimisation inlines it.
@@ -157,7 +175,7 @@ def compile_entry(
         codes.insert(0, _link(parts, "LTOIR", [f"-arch=sm_{capability}", "-lto", "-ptx", *["-lineinfo"] * lineinfo])[0])
     else:
         codes.insert(0, nvvm.compile_ir(texts, **options))
-    return symbol, [(code.decode() if isinstance(code, bytes) else code).strip("\0") for code in codes]
+    return [(code.decode() if isinstance(code, bytes) else code).strip("\0") for code in codes]
 
 
 def _refuse_atomics_on_readonly(results: Iterable[Any]) -> None:

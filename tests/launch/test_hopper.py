@@ -8,7 +8,7 @@ from numba import cuda
 
 from workbench import launch
 from workbench.device import resolve
-from workbench.launch import Aligned, AliasingError, CompileError, In, Out, Shared, TensorMap, kernel, tensor_map
+from workbench.launch import AliasingError, Aligned, CompileError, In, Out, Shared, TensorMap, kernel, tensor_map
 from workbench.launch._compile import ptxas
 from workbench_kernels import ptx
 

@@ -1,19 +1,25 @@
-"""Device memory: allocating it, and taking part in the order from outside a launch."""
+"""Device memory: allocating it, copying to and from it, and taking part in the order from outside a launch."""
 
+import contextlib
 import gc
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from workbench import device as devices
-from workbench._runtime import arrays, order, streams
+from workbench._runtime import arrays, order, pieces, streams
 from workbench._runtime.order import Handle, Span, Work
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
 _HELD_SHARE = 1 / 32
 _LARGE_BYTES = 1 << 20
+# A large copy goes through a page-locked buffer, which several threads fill or empty. The driver would use one
+# thread, and spend most of its time on the first touch of each page.
+_BUFFER_BYTES = 64 << 20
+_THREAD_BYTES = 2 << 20  # less is not worth a thread
+_MOST_THREADS = 8
 
 pending_host_writes: set[Any] = set()
 
@@ -98,7 +104,7 @@ class _LibraryCall(Work):
 
 def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (), writes: Sequence[Any]) -> Handle:
     """Let `action(stream)` queue cuBLAS or CuPy work on the current stream, ordered and kept alive like a launch."""
-    device = (*writes, *reads)[0].data.device_id
+    device = next(each for each in (*writes, *reads) if arrays.on_gpu(each)).data.device_id
     work = _LibraryCall(name, device, _spans(reads, False) + _spans(writes, True), action)
     with streams.using(device) as stream:
         return order.submit(work, stream, (reads, writes))
@@ -107,6 +113,96 @@ def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (
 def clear(array: Any) -> Handle:
     """Queue the zeroing of a contiguous CuPy array."""
     return ordered("zeros", lambda stream: array.data.memset_async(0, array.nbytes, stream), writes=[array])
+
+
+def to_device(values: Any, device: int | None, dtype: Any = None) -> Any:
+    """A new C-contiguous copy of host data on GPU number `device`, or for None on the host."""
+    values = np.asarray(values, dtype)
+    made = np.empty(values.shape, values.dtype) if device is None else empty(values.shape, values.dtype, device)
+    copy_into(made, values)
+    return made
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A new C-contiguous NumPy copy of a NumPy or CuPy array."""
+    made = np.empty(array.shape, array.dtype)
+    copy_into(made, array)
+    return made
+
+
+def copy_into(target: Any, source: Any) -> None:
+    """`target[...] = source`, where at most one of them is on a GPU. A target there must be C-contiguous.
+
+    It waits for the launches that use either array, and for the copy itself, so it cannot be part of a graph.
+    """
+    if arrays.on_gpu(target):
+        values = np.asarray(source, target.dtype)
+        _upload(target, values if values.shape == target.shape else np.broadcast_to(values, target.shape))
+    elif not arrays.on_gpu(source):
+        wait_for_host_writes(None)
+        target[...] = source
+    elif target.flags.c_contiguous and (target.shape, target.dtype) == (source.shape, source.dtype):
+        _download(target, source)
+    else:
+        target[...] = to_host(source)
+
+
+def copy_async(target: Any, source: Any) -> Handle:
+    """Queue a copy between a `pinned_empty` array and a CuPy array, in either direction. A graph can record it."""
+    if target.nbytes != source.nbytes or not (target.flags.c_contiguous and source.flags.c_contiguous):
+        raise ValueError("an asynchronous copy needs two C-contiguous arrays of one size")
+    if arrays.on_gpu(target):
+        name, copy, host = "upload", target.data.copy_from_host_async, source
+    else:
+        name, copy, host = "download", source.data.copy_to_host_async, target
+    return ordered(name, lambda stream: copy(host.ctypes.data, host.nbytes, stream), reads=[source], writes=[target])
+
+
+def _upload(target: Any, values: np.ndarray) -> None:
+    if not target.flags.c_contiguous:
+        raise ValueError(f"a copy to a GPU needs a C-contiguous target, got strides {target.strides}")
+    with _copying(target, is_written=True) as stream:
+        for offset, part, buffer in _parts(np.ascontiguousarray(values)):
+            _copy_in_threads(buffer, part)
+            (target.data + offset).copy_from_host_async(buffer.ctypes.data, buffer.nbytes, stream)
+            stream.synchronize()
+
+
+def _download(target: np.ndarray, source: Any) -> None:
+    with _copying(source, is_written=False) as stream:
+        if not source.flags.c_contiguous:
+            # CuPy's own kernels do not know every type.
+            source = source.view(f"u{source.itemsize}").copy() if source.itemsize in (1, 2, 4, 8) else source.copy()
+        for offset, part, buffer in _parts(target):
+            (source.data + offset).copy_to_host_async(buffer.ctypes.data, buffer.nbytes, stream)
+            stream.synchronize()
+            _copy_in_threads(part, buffer)
+
+
+@contextlib.contextmanager
+def _copying(array: Any, is_written: bool) -> Iterator[Any]:
+    with streams.using(array.data.device_id) as stream:
+        if streams.is_capturing(stream):
+            raise RuntimeError("a copy between the host and a GPU cannot be recorded; make it outside the capture")
+        wait_for_host_writes(None)
+        order.wait_on_host(_spans([array], is_written))
+        yield stream
+
+
+def _parts(host: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """A contiguous array's bytes in parts: the offset, the part, and the memory that the driver is to see."""
+    whole = np.asarray(host).reshape(-1).view(np.uint8)
+    pinned = pinned_empty((min(whole.size, _BUFFER_BYTES),), np.uint8) if whole.size >= 2 * _THREAD_BYTES else None
+    for offset in range(0, whole.size, _BUFFER_BYTES):
+        part = whole[offset : offset + _BUFFER_BYTES]
+        yield offset, part, part if pinned is None else pinned[: part.size]
+
+
+def _copy_in_threads(target: np.ndarray, source: np.ndarray) -> None:
+    if target is not source:
+        count = max(1, min(source.size // _THREAD_BYTES, _MOST_THREADS))
+        pairs = zip(np.array_split(target, count), np.array_split(source, count), strict=True)
+        pieces.in_threads(lambda pair: np.copyto(*pair), list(pairs))
 
 
 def release_cached(device: int) -> None:

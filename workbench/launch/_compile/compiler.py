@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,15 +15,17 @@ import numpy as np
 from numba import cuda
 
 from workbench._extras import install_command
+from workbench.device import assembled_for
 from workbench.launch._call.checks import Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import disk_cache, ptxas
-from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile import ptxas
+from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
-from workbench_kernels import compat, dependencies, ptx
+from workbench_kernels import compat, dependencies, disk_cache, ptx
 from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
 
 _MAX_HELPERS = 1024
@@ -57,31 +60,39 @@ class PythonSource:
     def digest(self) -> str:
         return self.snapshot.root.digest
 
-    def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
-        options, snapshot = self.options, self.snapshot
+    def key(self, arguments: Sequence[Argument]) -> tuple[Any, ...]:
+        """Everything about this kernel and these arguments that shapes the compiled code."""
+        options = self.options
         layout = self.signature.rebuild(
             [each.key for each in arguments], lambda group, items: (getattr(group.named, "_fields", ()), items)
         )
-        settings = capability, options.fastmath, options.launch_bounds, options.max_registers
-        key = snapshot.root.digest, lineinfo and snapshot.locations, layout, settings
-        return cached(self, key, lambda: self._compile(snapshot, arguments, capability, lineinfo))
+        return self.digest, layout, options.fastmath, options.launch_bounds, options.max_registers
 
-    def _compile(self, snapshot: Snapshot, arguments: Sequence[Argument], capability: int, lineinfo: bool) -> Binary:
-        name, options = self.signature.kernel, self.options
-        tensor_maps = sum(each.parameter.is_tensor_map for each in arguments)
-        if tensor_maps and capability < _FIRST_TENSOR_MAP_CAPABILITY:
-            raise CompileError(f"{name} takes a tensor map, which needs sm_90 or newer, not sm_{capability}")
+    def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
+        key = self.key(arguments), lineinfo and self.snapshot.locations
+        return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo))
+
+    def lowered(
+        self,
+        arguments: Sequence[Argument],
+        capability: int,
+        *,
+        lineinfo: bool = False,
+        around: AbstractContextManager[Any] | None = None,
+    ) -> compat.Lowered:
+        """The kernel as LLVM IR. `around` encloses the lowering, which then shares no helper with other kernels."""
+        snapshot, options = self.snapshot, self.options
 
         def wrap(helper: Helper, copy: FunctionType) -> Any:
             return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
 
-        with _lock:
-            copies = {} if lineinfo else _helpers.setdefault((capability, options.fastmath), {})
+        with uninterrupted(), _lock, around or nullcontext():
+            copies = {} if lineinfo or around else _helpers.setdefault((capability, options.fastmath), {})
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
             try:
                 entry, types = _entry(self.signature, arguments, dependencies.private_copy(snapshot.root, copies, wrap))
-                symbol, files = compat.compile_entry(
+                return compat.lower_entry(
                     entry,
                     types,
                     capability,
@@ -94,24 +105,39 @@ class PythonSource:
             except Exception as error:
                 # A copy that stayed would carry its line numbers into the next error.
                 copies.clear()
-                raise CompileError(_explain(name, error, arguments)) from None
+                raise CompileError(_explain(self.signature.kernel, error, arguments)) from None
+
+    def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool) -> Binary:
+        name, options = self.signature.kernel, self.options
+        tensor_maps = sum(each.parameter.is_tensor_map for each in arguments)
+        if tensor_maps and capability < _FIRST_TENSOR_MAP_CAPABILITY:
+            raise CompileError(f"{name} takes a tensor map, which needs sm_90 or newer, not sm_{capability}")
+        lowered = self.lowered(arguments, capability, lineinfo=lineinfo)
+        try:
+            code, *more = compat.to_ptx(lowered, capability, fastmath=options.fastmath, lineinfo=lineinfo)
+        except Exception as error:
+            raise CompileError(_explain(name, error, arguments)) from None
         # Profilers then show the kernel's own name.
         plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel"
-        code = _with_maps_by_value(files[0].replace(symbol, plain), plain, tensor_maps)
-        return assemble(name, plain, [code, *files[1:]], capability, options)
+        code = _with_maps_by_value(code.replace(lowered.symbol, plain), plain, tensor_maps)
+        return assemble(name, plain, [code, *more], capability, options)
 
 
-def cached(source: Any, key: Any, build: Callable[[], Binary]) -> Binary:
+def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) -> Binary:
     if problem := compat.compiler_problem():
         raise ModuleNotFoundError(
             f"cannot compile for a GPU: {problem}. Install it with: {install_command('compiler')}"
         )
     arch = source.options.arch
-    name = disk_cache.name_for((key, _toolchain(), arch and (arch, ptxas.version())))
-    if (binary := disk_cache.read(name)) is None:
+    target = capability, assembled_for(capability), arch and (arch, ptxas.version())
+    name = disk_cache.name_for((key, target, _toolchain()))
+    if (stored := disk_cache.read(name)) is not None:
+        return Binary.from_bytes(stored)
+    # The compiler runs Python inside callbacks and finalisers, which would swallow a KeyboardInterrupt.
+    with uninterrupted():
         binary = build()
         source.compiles += 1
-        disk_cache.write(name, binary)
+        disk_cache.write(name, binary.to_bytes())
     return binary
 
 
@@ -122,7 +148,7 @@ def assemble(name: str, symbol: str, files: Sequence[str], capability: int, opti
         if options.arch:
             cubin, log = ptxas.assemble(files[0], options.arch, options.max_registers)
         else:
-            cubin, log = compat.assemble(files, capability, options.max_registers)
+            cubin, log = compat.assemble(files, assembled_for(capability), options.max_registers)
     except ValueError as error:
         raise CompileError(f"{name} does not assemble for sm_{capability}:\n{error}") from None
     return Binary(symbol, files[0], log, cubin)

@@ -1,5 +1,6 @@
 """A kernel given as PTX from another compiler."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from workbench.launch._call.checks import Argument
 from workbench.launch._call.signature import ARRAYS, Signature
 from workbench.launch._compile import compiler
-from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench_kernels.params import Kind
 
@@ -30,8 +31,9 @@ class PtxSource:
 
     def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
         name = self.signature.kernel
-        key = self.digest, name, capability, self.options.max_registers
-        return compiler.cached(self, key, lambda: compiler.assemble(name, name, [self.ptx], capability, self.options))
+        key = self.digest, name, self.options.max_registers
+        build = functools.partial(compiler.assemble, name, name, [self.ptx], capability, self.options)
+        return compiler.cached(self, key, capability, build)
 
     def _check_parameters(self) -> None:
         name = self.signature.kernel

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workbench import _driver
 from workbench.device import Device
-from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.binary import Binary
 from workbench.launch.errors import RecompileWarning
 from workbench.launch.report import Report
 
