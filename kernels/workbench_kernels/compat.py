@@ -101,6 +101,27 @@ def extension_sources(value: Any) -> list[FunctionType]:
     return [source for source in sources if source.__name__ != "ov_wrap"]
 
 
+class FrontEnd(NamedTuple):
+    """What it takes to rewrite a function's IR. numba-cuda has a copy of Numba's front end, with its own classes."""
+
+    ir: Any
+    rewrites: Any
+    intrinsic: Any
+    build_definitions: Any
+    is_cuda: bool
+
+
+def front_ends() -> list[FrontEnd]:
+    found = []
+    for package in ("numba", "numba.cuda") if importlib.util.find_spec("numba_cuda") else ("numba",):
+        ir, rewrites, extending, utilities = (
+            importlib.import_module(f"{package}.{name}")
+            for name in ("core.ir", "core.rewrites", "extending", "core.ir_utils")
+        )
+        found.append(FrontEnd(ir, rewrites, extending.intrinsic, utilities.build_definitions, package != "numba"))
+    return found
+
+
 def device_function(function: FunctionType, *, inline: bool, fastmath: bool, lineinfo: bool) -> Any:
     options = {"inline": "always"} if inline else {"forceinline": True}
     return cuda.jit(function, device=True, fastmath=fastmath, lineinfo=lineinfo, **options)

@@ -299,7 +299,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     """Make a kernel of an annotated function. Nothing is compiled until the first launch or report.
 
     Options: lints, configure, max_variants, fastmath, max_threads, min_blocks, max_registers, cooperative, cluster,
-    early_start and arch.
+    early_start, arch and literals.
     """
     chosen = Options(**options)
 

@@ -37,6 +37,15 @@ class Argument(NamedTuple):
         layout = parameter.rank, parameter.strided, parameter.alignment, parameter.is_tensor_map
         return parameter.kind.value, repr(parameter.dtype), *layout
 
+    @property
+    def declares_double(self) -> bool:
+        dtype = self.parameter.dtype
+        if self.parameter.is_like_literal:
+            return False
+        return any(
+            each in (np.float64, np.complex128) for each in (dtype, *(dtype[name] for name in dtype.names or ()))
+        )
+
 
 class SharedSlot(NamedTuple):
     offset: int

@@ -35,6 +35,11 @@ class Parameter:
     is_tensor_map: bool = False
     tiling: Tiling | None = None  # a tensor map's, once its argument is known
 
+    @property
+    def is_like_literal(self) -> bool:
+        """Whether this is a constant with no NumPy type, such as Const[float]."""
+        return self.kind is Kind.CONST and (self.dtype is None or self.python_type is not None)
+
     def refuse(self, error: type[Exception], expected: str, got: str) -> Exception:
         return error(f"{self.kernel}: parameter '{self.name}' expects {expected}, got {got}")
 

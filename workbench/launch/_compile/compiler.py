@@ -23,7 +23,7 @@ from workbench.launch._compile import ptxas
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
-from workbench_kernels import compat, dependencies, disk_cache, ptx
+from workbench_kernels import compat, dependencies, disk_cache, literals, ptx
 from workbench_kernels.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
@@ -32,8 +32,8 @@ _MAX_HELPERS = 1024
 _SHARED_ALIGNMENT = 16
 _FIRST_TENSOR_MAP_CAPABILITY = 90
 _lock = threading.RLock()
-# Typed helpers are shared between kernels, for each (architecture, fastmath).
-_helpers: dict[tuple[int, bool], dict[str, Any]] = {}
+# Typed helpers are shared between kernels, for each (architecture, fastmath, precision of literals).
+_helpers: dict[tuple[int, bool, str | None], dict[str, Any]] = {}
 
 
 class PythonSource:
@@ -66,7 +66,20 @@ class PythonSource:
         layout = self.signature.rebuild(
             [each.key for each in arguments], lambda group, items: (getattr(group.named, "_fields", ()), items)
         )
-        return self.digest, layout, options.fastmath, options.launch_bounds, options.max_registers
+        precision = self._precision(arguments)
+        settings = (
+            options.fastmath,
+            options.launch_bounds,
+            options.max_registers,
+            precision and literals.MARKS[precision],
+        )
+        return self.digest, layout, settings
+
+    def _precision(self, arguments: Sequence[Argument]) -> str | None:
+        """That of the literals, if the kernel asks for one."""
+        if (wanted := self.options.literals) == "data":
+            return "float64" if any(each.declares_double for each in arguments) else "float32"
+        return None if wanted is None else literals.precision_name(wanted)
 
     def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
         key = self.key(arguments), lineinfo and self.snapshot.locations
@@ -81,17 +94,20 @@ class PythonSource:
         around: AbstractContextManager[Any] | None = None,
     ) -> compat.Lowered:
         """The kernel as LLVM IR. `around` encloses the lowering, which then shares no helper with other kernels."""
-        snapshot, options = self.snapshot, self.options
+        snapshot, options, precision = self.snapshot, self.options, self._precision(arguments)
 
         def wrap(helper: Helper, copy: FunctionType) -> Any:
+            if precision:
+                literals.mark(copy, precision)
             return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
 
         with uninterrupted(), _lock, around or nullcontext():
-            copies = {} if lineinfo or around else _helpers.setdefault((capability, options.fastmath), {})
+            copies = {} if lineinfo or around else _helpers.setdefault((capability, options.fastmath, precision), {})
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
             try:
-                entry, types = _entry(self.signature, arguments, dependencies.private_copy(snapshot.root, copies, wrap))
+                body = dependencies.private_copy(snapshot.root, copies, wrap)
+                entry, types = _entry(self.signature, arguments, body, precision)
                 return compat.lower_entry(
                     entry,
                     types,
@@ -171,7 +187,9 @@ def _toolchain() -> tuple[Any, ...]:
     return compat.compiler_version(), sys.version_info[:2], np.__version__, hashlib.sha256(texts).hexdigest()
 
 
-def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tuple[FunctionType, list[Any]]:
+def _entry(
+    signature: Signature, arguments: Sequence[Argument], body: Any, precision: str | None
+) -> tuple[FunctionType, list[Any]]:
     """The real kernel: it supplies the constants, cuts up the shared memory, rebuilds tuples and calls the body."""
     scope = {"__name__": __name__, "body": body, "cuda": cuda, "view": ptx.view, "byte": np.uint8}
     types: dict[str, Any] = {}
@@ -180,7 +198,7 @@ def _entry(signature: Signature, arguments: Sequence[Argument], body: Any) -> tu
     for position, (parameter, value) in enumerate(arguments):
         name = expression = f"argument{position}"
         if parameter.kind is Kind.CONST:
-            scope[name] = value
+            scope[name] = literals.rounded(value, precision) if precision and parameter.is_like_literal else value
         elif parameter.kind is Kind.SHARED:
             scope[name] = compat.element_type(parameter.dtype)
             types |= {f"{name}_offset": compat.types.uint32, f"{name}_length": compat.types.uint32}

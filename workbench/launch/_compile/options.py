@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack")
 LEVELS = ("allow", "warn", "deny")
 
@@ -22,6 +24,7 @@ class Options:
     cluster: int | None = None
     early_start: bool = False
     arch: str | None = None
+    literals: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.lints, Mapping):
@@ -37,6 +40,8 @@ class Options:
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
         if self.arch is not None and not (isinstance(self.arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a", self.arch)):
             raise ValueError(f'arch must name one architecture\'s own target, such as "sm_90a", got {self.arch!r}')
+        if self.literals not in (None, "data", np.float32, np.float64):
+            raise ValueError(f'literals must be "data", np.float32 or np.float64, got {self.literals!r}')
         if self.min_blocks and not self.max_threads:
             raise ValueError("min_blocks needs max_threads")
         if self.configure is not None and not callable(self.configure):
