@@ -108,9 +108,9 @@ def test_a_saved_model_comes_back_exactly(device, dtype, tmp_path):
         {"model_type": "gpt2"},
         {"architectures": ["LlamaForSequenceClassification"]},
         {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
-        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-        {"attention_bias": True},
-        {"mlp_bias": True},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}},
+        {"sliding_window": 8},
+        {"num_hidden_layers": 10**9},
         {"hidden_act": "gelu"},
         {"is_causal": False},
         {"quantization_config": {"bits": 4}},
@@ -130,7 +130,7 @@ def test_what_is_not_implemented_is_refused_by_name(folder, change):
         ({"num_hidden_layers": 3}, r"model\.layers\.2\..* is missing"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..* is no part"),
         ({"intermediate_size": 80}, "has shape"),
-        ({"tie_word_embeddings": True}, "differs from the embedding"),
+        ({"attention_bias": True}, r"q_proj\.bias is missing"),
     ],
 )
 def test_weights_must_agree_with_the_configuration(folder, change, message):

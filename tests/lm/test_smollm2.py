@@ -43,7 +43,7 @@ def test_float32(folder, device):
 
 
 def test_a_long_text_is_encoded_in_parts_to_the_same_ids(folder, monkeypatch):
-    tokenizer, text = checkpoint.read_description(folder)[1], KNOWN["cases"][2]["prompt"]
+    tokenizer, text = checkpoint.read_description(folder).tokenizer, KNOWN["cases"][2]["prompt"]
     monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 80)
     assert tokenizer.encode(text).tolist() == KNOWN["cases"][2]["prompt_ids"]
     assert tokenizer.decode(tokenizer.encode("漢字" * 99)) == "漢字" * 99

@@ -10,7 +10,7 @@ import pytest
 
 from tests.lm.reference import TEXT, error, exact_loss, exact_weights, host, make_model
 from workbench import lm, tensor
-from workbench.lm._storage import checkpoint
+from workbench.lm._storage import tensor_files
 from workbench_kernels.tensor import adamw
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -30,7 +30,7 @@ def assert_same_weights(model, other):
 def test_steps_match_pytorch(device, dropout):
     torch = pytest.importorskip("torch")
     trainer = make_trainer(device, dropout=dropout, clip=0.5)
-    weights, (ids, targets) = exact_weights(trainer.model), np.empty((2, 3, 21), np.int32)
+    weights = exact_weights(trainer.model)
     groups = [
         {"params": [each for each in weights.values() if each.ndim == rank], "weight_decay": decay}
         for rank, decay in ((1, 0), (2, 0.1))
@@ -42,7 +42,7 @@ def test_steps_match_pytorch(device, dropout):
             ones, seed = np.ones(x.shape, np.float32), trainer._stepper._dropout.seeds[site]
             return x * torch.tensor(tensor.dropout(ones, dropout, seed, counter))
 
-        trainer._corpus.draw(0, row.step, ids, targets)
+        ids, targets = trainer._training.draw(0, row.step, 3, 21)
         loss = exact_loss(trainer.model.config, weights, ids, targets, drop=drop)
         optimiser.zero_grad()
         loss.backward()
@@ -123,7 +123,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(devic
 
 
 def test_a_save_that_fails_midway_spares_the_checkpoint(tmp_path, monkeypatch):
-    trainer, write = make_trainer("cpu"), checkpoint.write_tensors
+    trainer, write = make_trainer("cpu"), tensor_files.write
     trainer.save(tmp_path)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     trainer.run(1)
@@ -133,7 +133,7 @@ def test_a_save_that_fails_midway_spares_the_checkpoint(tmp_path, monkeypatch):
         if path.name == "trainer.safetensors":
             raise OSError("no space left")
 
-    monkeypatch.setattr(checkpoint, "write_tensors", fill_the_disk)
+    monkeypatch.setattr(tensor_files, "write", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         trainer.save(tmp_path)
     assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
@@ -203,6 +203,6 @@ def test_a_wrong_path_is_not_trained_on_as_text(tmp_path):
     for path in ("/no/such/folder/corpus", "data/corpus.jsonl", "~/my texts/corpus.csv", r"C:\my texts\a.json"):
         with pytest.raises(FileNotFoundError, match="looks like a path"):
             make_trainer("cpu", text=path, context=4)
-    with pytest.raises(IsADirectoryError, match="text must be one file"):
+    with pytest.raises(ValueError, match="holds no files"):
         make_trainer("cpu", text=str(tmp_path))
     make_trainer("cpu", text="/* one line of code, with a / in it */ int x = 1;")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from workbench import lab
+from workbench import _files, lab
 from workbench.device import resolve
 from workbench.lab import wording
 
@@ -128,10 +128,8 @@ def read_text(path: Path | str | None) -> str:
     """A file's text or, for None, the English of Python's `help()`."""
     from pydoc_data.topics import topics
 
-    from workbench.lm._training import corpus
-
     if path is not None:
-        return str(corpus.read(Path(path)))
+        return _files.read_text(path, 1 << 30)
     # The topics overlap, and a repeated paragraph would leak into the validation text.
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     # Headings, tables, grammar and code seldom end as a sentence does.

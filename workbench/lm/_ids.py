@@ -9,25 +9,45 @@ from workbench._runtime import arrays
 from workbench.lm.config import Config
 from workbench.lm.tokenizer import Tokenizer
 
+IGNORED = -100  # a target that does not count, as in transformers
+TextOrIds = Any  # a string, or integers in nested lists or in an array of any library
 
-def token_ids(name: str, given: Any, tokenizer: Tokenizer, config: Config, *, batched: bool = False) -> np.ndarray:
+
+def token_ids(
+    name: str, given: TextOrIds, tokenizer: Tokenizer, config: Config, *, batched: bool = False
+) -> np.ndarray:
     """Text or ids as checked int32 ids on the host."""
-    wanted = f"{name} must be text or integer token ids of shape [T]{' or [B, T]' * batched}"
-    if isinstance(given, str):
-        ids = tokenizer.encode(given)
-    else:
-        try:
-            ids = np.asarray(given) if arrays.as_array(given) is None else tensor.to_numpy(given)
-        except ValueError:
-            raise ValueError(f"{wanted}, got rows of different lengths") from None
-    if ids.size and ids.dtype.kind not in "iu":
-        raise TypeError(f"{wanted}, got {type(given).__name__}" + f" of {ids.dtype}" * bool(ids.ndim))
-    if not 1 <= ids.ndim <= 1 + batched:
-        raise ValueError(f"{wanted}, got shape {ids.shape}")
-    for extreme in (ids.min(), ids.max()) if ids.size else ():
-        if not 0 <= extreme < config.vocab_size:
-            raise ValueError(f"{name} holds token {extreme}, but the vocabulary is 0 to {config.vocab_size - 1}")
+    ids = tokenizer.encode(given) if isinstance(given, str) else _integers(name, given, batched)
+    require_in_vocabulary(name, ids, config.vocab_size)
     return ids.astype(np.int32, order="C")
+
+
+def checked_labels(given: TextOrIds, shape: tuple[int, ...], config: Config) -> np.ndarray:
+    labels = _integers("labels", given, batched=True)
+    if labels.shape != shape:
+        raise ValueError(f"labels must have the shape of ids, {shape}, got {labels.shape}; they are shifted for you")
+    require_in_vocabulary("labels", labels[labels != IGNORED], config.vocab_size)
+    return labels.astype(np.int32, order="C")
+
+
+def _integers(name: str, given: TextOrIds, batched: bool) -> np.ndarray:
+    wanted = f"{name} must be text or integer token ids of shape {'[T] or [B, T]' if batched else '[T]'}"
+    try:
+        ids = np.asarray(given) if arrays.as_array(given) is None else tensor.to_numpy(given)
+    except ValueError:
+        raise ValueError(f"{wanted}, got rows of different lengths") from None
+    if ids.size and ids.dtype.kind not in "iu":
+        contents = f" of {ids.dtype}" if ids.ndim else ""
+        raise TypeError(f"{wanted}, got {type(given).__name__}{contents}")
+    if ids.ndim not in ((1, 2) if batched else (1,)):
+        raise ValueError(f"{wanted}, got shape {ids.shape}")
+    return ids
+
+
+def require_in_vocabulary(name: str, ids: np.ndarray, vocab_size: int) -> None:
+    for extreme in (ids.min(), ids.max()) if ids.size else ():
+        if not 0 <= extreme < vocab_size:
+            raise ValueError(f"{name} holds token {extreme}, but the vocabulary is 0 to {vocab_size - 1}")
 
 
 def require_positions(config: Config, what: str, count: int) -> None:

@@ -1,4 +1,4 @@
-"""A model's shape, and its translation from and to transformers' config.json."""
+"""A model's sizes and features."""
 
 import dataclasses
 import math
@@ -6,30 +6,51 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench._checks import flag, integer, real
+import numpy as np
 
-_SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+from workbench._checks import describe, flag, integer, positive, real
+
+SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_VOCABULARY = 2**19 - 8  # what one launch of the decoding step's output projection covers
-
-# Settings that change a model's arithmetic, and the values of each that are implemented.
-_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "hidden_act": ("silu", "swish"),
-    "is_causal": (True,),
-    "rope_interleaved": (False,),
-    "partial_rotary_factor": (1,),
-    "sliding_window": (),
-    "quantization_config": (),
+_FLAGS = "tie_word_embeddings", "attention_bias", "qkv_bias", "mlp_bias", "qk_norm"
+_ROPE_SETTINGS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A Llama-style model, in the names of transformers' `LlamaConfig`. The default sizes are small, for bytes.
+    """The sizes and features of a Llama-style model, in transformers' names. The default is a small model of bytes.
 
-    `num_key_value_heads` defaults to the number of heads, and `head_dim` to `hidden_size // num_attention_heads`.
+    Args:
+        vocab_size: The number of different tokens.
+        hidden_size: The width of the residual stream.
+        intermediate_size: The width inside each layer's MLP.
+        num_hidden_layers: The number of layers.
+        num_attention_heads: The number of query heads.
+        num_key_value_heads: The number of key and value heads; by default, as many as the query heads.
+        head_dim: The width of a head; by default, `hidden_size // num_attention_heads`.
+        max_position_embeddings: The longest sequence that the model accepts.
+        rms_norm_eps: What RMSNorm adds to the mean square.
+        rope_theta: The base of RoPE's wavelengths.
+        rope_scaling: Stretches RoPE over longer sequences: `{"rope_type": "linear", "factor": 4}`, or the "llama3"
+            type, which also takes `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`.
+        attention_bias: Whether all four of attention's projections add a bias.
+        qkv_bias: Whether the query, key and value projections do, as in Qwen2.
+        mlp_bias: Whether the MLP's projections do.
+        qk_norm: Whether each query and key head goes through an RMSNorm before RoPE, as in Qwen3.
+        sliding_window: How many positions a token attends to, its own included, as in Mistral; None for all.
+        layer_types: "sliding_attention" or "full_attention" for each layer. By default every layer has the window.
+        tie_word_embeddings: Whether the embedding table is also the output projection.
+        initializer_range: The standard deviation of a new model's matrices.
+        bos_token_id: The token that begins a text, if there is one.
+        eos_token_id: The token that ends a text, or several such tokens.
+        pad_token_id: The padding token, which is only passed on to transformers.
+
+    >>> Config(hidden_size=64, num_attention_heads=4, qk_norm=True).head_dim
+    16
     """
 
     vocab_size: int = 256
@@ -47,18 +68,46 @@ class Config:
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
     pad_token_id: int | None = None
+    rope_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    attention_bias: bool = False
+    qkv_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: int | None = None
+    layer_types: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        def settle(name: str, value: Any) -> None:
-            object.__setattr__(self, name, value)
+        self._check_sizes()
+        self._check_windows()
+        for name, least in (("rms_norm_eps", 0), ("rope_theta", 1), ("initializer_range", 0)):
+            self._settle(name, real(name, getattr(self, name), least))
+        for name in _FLAGS:
+            self._settle(name, flag(name, getattr(self, name)))
+        if self.rope_scaling is not None:
+            self._settle("rope_scaling", _checked_scaling(self.rope_scaling))
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            # Some published checkpoints spell "none" as -1.
+            if name == "eos_token_id" and isinstance(self.eos_token_id, list | tuple):
+                self._settle(name, tuple(integer(name, each, -1) for each in self.eos_token_id))
+            elif getattr(self, name) is not None:
+                self._settle(name, integer(name, getattr(self, name), -1))
 
-        for name in (*_SIZES, "max_position_embeddings"):
-            settle(name, integer(name, getattr(self, name), 1, _MAX_VOCABULARY if name == "vocab_size" else math.inf))
+    def window(self, layer: int) -> int | None:
+        """How many positions a token attends to in layer number `layer`, its own included; None for all."""
+        return self.sliding_window if self.layer_types is None or self.layer_types[layer] == SLIDING else None
+
+    def _settle(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_sizes(self) -> None:
+        for name in (*SIZES, "max_position_embeddings"):
+            most = _MAX_VOCABULARY if name == "vocab_size" else math.inf
+            self._settle(name, integer(name, getattr(self, name), 1, most))
         heads = self.num_attention_heads
         if self.head_dim is None and self.hidden_size % heads:
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of num_attention_heads ({heads})")
         for name, default in (("num_key_value_heads", heads), ("head_dim", self.hidden_size // heads)):
-            settle(name, default if getattr(self, name) is None else integer(name, getattr(self, name), 1))
+            self._settle(name, default if getattr(self, name) is None else integer(name, getattr(self, name), 1))
         if heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_key_value_heads ({self.num_key_value_heads}) must divide num_attention_heads ({heads})"
@@ -67,58 +116,58 @@ class Config:
             raise ValueError(
                 f"head_dim, by default hidden_size / num_attention_heads, must be even for RoPE, got {self.head_dim}"
             )
-        for name, least in (("rms_norm_eps", 0), ("rope_theta", 1), ("initializer_range", 0)):
-            settle(name, real(name, getattr(self, name), least))
-        settle("tie_word_embeddings", flag("tie_word_embeddings", self.tie_word_embeddings))
-        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            # Some published checkpoints spell "none" as -1.
-            if name == "eos_token_id" and isinstance(self.eos_token_id, list | tuple):
-                settle(name, tuple(integer(name, each, -1) for each in self.eos_token_id))
-            elif getattr(self, name) is not None:
-                settle(name, integer(name, getattr(self, name), -1))
+
+    def _check_windows(self) -> None:
+        if self.sliding_window is not None:
+            self._settle("sliding_window", integer("sliding_window", self.sliding_window, 1))
+        if (kinds := self.layer_types) is None:
+            return
+        is_list = isinstance(kinds, list | tuple) and len(kinds) == self.num_hidden_layers
+        if not is_list or any(each not in (FULL, SLIDING) for each in kinds):
+            raise ValueError(
+                f"layer_types must give {FULL!r} or {SLIDING!r} for each of the {self.num_hidden_layers} layers, "
+                f"got {describe(kinds)}"
+            )
+        if SLIDING in kinds and self.sliding_window is None:
+            raise ValueError(f"layer_types has {SLIDING!r}, so sliding_window must be given")
+        self._settle("layer_types", tuple(kinds))
 
 
-def end_tokens(ids: Any) -> tuple[int, ...]:
+def _checked_scaling(scaling: object) -> dict[str, Any]:
+    if not isinstance(scaling, Mapping):
+        raise TypeError(
+            f'rope_scaling must be a dict such as {{"rope_type": "linear", "factor": 4}}, got {describe(scaling)}'
+        )
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if not isinstance(kind, str) or kind not in _ROPE_SETTINGS:
+        raise ValueError(f'rope_scaling has the type {kind!r}; only "linear" and "llama3" are implemented')
+    names = _ROPE_SETTINGS[kind]
+    if missing := [name for name in names if name not in scaling]:
+        raise ValueError(f"rope_scaling of the type {kind!r} needs {', '.join(missing)}")
+    if unknown := [name for name in scaling if name not in ("rope_type", "type", *names)]:
+        raise ValueError(f"rope_scaling of the type {kind!r} has no setting {unknown[0]!r}")
+    checked: dict[str, Any] = {name: positive(f"rope_scaling's {name}", scaling[name]) for name in names}
+    if kind == "llama3":
+        checked[names[-1]] = integer(f"rope_scaling's {names[-1]}", scaling[names[-1]], 1)
+        if checked["high_freq_factor"] < checked["low_freq_factor"]:
+            raise ValueError("rope_scaling's high_freq_factor must be at least its low_freq_factor")
+    return {"rope_type": kind, **checked}
+
+
+def rope_frequencies(config: Config) -> np.ndarray:
+    """The radians per position by which RoPE turns each pair of a head's elements, as float64 [head_dim / 2]."""
+    frequencies = config.rope_theta ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
+    if (scaling := config.rope_scaling) is None:
+        return frequencies
+    slowed = frequencies / scaling["factor"]
+    if scaling["rope_type"] == "linear":
+        return np.asarray(slowed)
+    # Llama 3 slows the pairs that made few turns over the original context, and keeps those that made many.
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.interp(turns, (scaling["low_freq_factor"], scaling["high_freq_factor"]), (0, 1))
+    return np.asarray(kept * frequencies + (1 - kept) * slowed)
+
+
+def end_tokens(ids: int | tuple[int, ...] | None) -> tuple[int, ...]:
     """An `eos_token_id`, which may be missing, one id or several, as a tuple."""
     return () if ids is None else tuple(ids) if isinstance(ids, list | tuple) else (ids,)
-
-
-def from_json(settings: Mapping[str, Any]) -> Config:
-    """The model that a config.json describes. Whatever would be run wrongly is refused by name."""
-    if settings.get("model_type") != "llama":
-        raise ValueError(f'model_type is {settings.get("model_type")!r}; only the "llama" architecture is implemented')
-    for name, implemented in _IMPLEMENTED.items():
-        if settings.get(name) is not None and settings[name] not in implemented:
-            instead = f"only {implemented[0]!r} is implemented" if implemented else "this is not implemented"
-            raise ValueError(f"{name} is {settings[name]!r}; {instead}")
-    if missing := [name for name in _SIZES if settings.get(name) is None]:
-        raise ValueError(f"{', '.join(missing)} must be given")
-    names = [field.name for field in dataclasses.fields(Config)]
-    fields = {name: settings[name] for name in names if settings.get(name) is not None}
-    # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-    for name in ("rope_parameters", "rope_scaling"):
-        rope = settings.get(name) or {}
-        if not _is_plain_rope(rope):
-            raise ValueError(f"{name} is {rope!r}; RoPE scaling (rope_scaling) and partial RoPE are not implemented")
-        if "rope_theta" in rope:
-            fields["rope_theta"] = rope["rope_theta"]
-    return Config(**fields)
-
-
-def _is_plain_rope(rope: Any) -> bool:
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1, "factor": 1}
-    return isinstance(rope, dict) and all(key == "rope_theta" or plain.get(key) == rope[key] for key in rope)
-
-
-def to_json(config: Config, dtype: str) -> dict[str, Any]:
-    """In the spelling that transformers 4 and 5 both read."""
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        **dataclasses.asdict(config),
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "rope_scaling": None,
-        "torch_dtype": dtype,
-    }

@@ -1,92 +1,173 @@
 """The model that users hold."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench import tensor
+from workbench import _files, tensor
 from workbench._checks import UINT64_MAX, integer
 from workbench._files import PathLike
+from workbench._runtime import memory
 from workbench.device import Device, DeviceLike, resolve
-from workbench.lm import transformer
+from workbench.lm import _gates, transformer
+from workbench.lm._data.corpus import batches
+from workbench.lm._data.encoding import Data, as_corpus
+from workbench.lm._gates import Activation
 from workbench.lm._generation.generator import Generator
-from workbench.lm._ids import require_positions, token_ids
+from workbench.lm._ids import IGNORED, TextOrIds, checked_labels, require_positions, token_ids
+from workbench.lm._memory import Array, require_room
 from workbench.lm._storage import checkpoint
-from workbench.lm._weights import Weights, flat_size, initial_values
+from workbench.lm._storage.checkpoint import Description
+from workbench.lm._storage.families import MAX_LAYERS
+from workbench.lm._training import losses
+from workbench.lm._weights import Weights, flat_size, initial_weights
 from workbench.lm.config import Config
-from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
+from workbench.lm.tokenizer import ByteTokenizer
+from workbench.lm.transformer import Transformer
 from workbench.tensor._operation import FLOATS
 from workbench.tensor.storage import as_dtype
 
+_FIRST_BFLOAT16_CAPABILITY = 80
+_EVALUATION_CONTEXT = 2048
+_EVALUATION_TOKENS = 2048  # in a batch, whose logits take 1 GB with Llama 3's vocabulary
+
 
 class Model:
-    """A Llama-style model. One made from a `Config` has random weights, and reads text as UTF-8 bytes."""
+    """A Llama-style language model with random weights, which reads text as UTF-8 bytes. `load` opens a saved one.
 
-    def __init__(self, config: Config, dtype: Any = "float32", device: DeviceLike = "auto", seed: int = 0) -> None:
+    Args:
+        config: Its sizes and features.
+        dtype: "float32", "bfloat16" or "float16". The first is fastest on a CPU, and the others on a GPU.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        seed: Chooses the weights, which are the same on every device.
+        activation: A `tensor.elementwise` function of one array, to replace SiLU as the MLP's gate.
+
+    >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
+    >>> model.logits("Hello").shape
+    (5, 256)
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        dtype: Any = "float32",
+        device: DeviceLike = "auto",
+        seed: int = 0,
+        *,
+        activation: Activation | None = None,
+    ) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"config must be an lm.Config, got {type(config).__name__}; lm.load opens a saved model")
-        dtype, target = _placement(config, dtype, device)
-        values = initial_values(config, dtype, integer("seed", seed, 0, UINT64_MAX))
-        self._adopt(Weights(config, values), ByteTokenizer(), target)
+        activation, (dtype, target) = _gates.checked(activation), placement(config, dtype, device)
+        weights = initial_weights(config, dtype, integer("seed", seed, 0, UINT64_MAX))
+        self._adopt(Description(config, ByteTokenizer()), weights, target, activation)
 
-    def _adopt(self, weights: Weights, tokenizer: Tokenizer, device: Device) -> "Model":
+    @classmethod
+    def _from_saved(
+        cls, saved: Description, weights: Weights, device: Device, activation: Activation | None
+    ) -> "Model":
+        if saved.is_edited and not transformer.is_edited():
+            warnings.warn(
+                "this model was saved with a changed lm/transformer.py, and now runs without it", stacklevel=3
+            )
+        model = cls.__new__(cls)
+        model._adopt(saved, weights, device, activation)
+        return model
+
+    def _adopt(self, description: Description, weights: Weights, device: Device, activation: Activation | None) -> None:
         """Become the model with these weights, which are on the host."""
-        self.config, self.tokenizer, self.device, self.dtype = weights.config, tokenizer, device, weights.flat.dtype
-        self._weights = Weights(self.config, tensor.array(weights.flat, device=device)) if device.is_gpu else weights
-        self._generator = Generator(self._weights, device)
-        return self
+        self.config, self.tokenizer = weights.config, description.tokenizer
+        self.device, self.dtype = device, weights.flat.dtype
+        self._family, self._generation_config = description.family, description.generation
+        self._weights = Weights(self.config, memory.to_device(weights.flat, device.index)) if device.is_gpu else weights
+        self._transformer = Transformer(self._weights, device, activation)
+        self._generator = Generator(self._transformer)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Copied one by one, the weights would no longer be views of the flat array that training updates."""
-        return self.config, tensor.to_numpy(self._weights.flat), self.tokenizer, self.device.name
+        state = self.config, tensor.to_numpy(self._weights.flat), self.tokenizer, self.device.name
+        return *state, {"activation": self.activation, "family": self._family, "generation": self._generation_config}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        config, flat, tokenizer, device = state
+        config, flat, tokenizer, device, *later = state
+        extras = dict(*later)
+        activation = extras.pop("activation", None)
         # Dask and joblib hand over large arrays read-only.
-        self._adopt(Weights(config, np.require(flat, requirements="W")), tokenizer, resolve(device))
+        weights = Weights(config, np.require(flat, requirements="W"))
+        self._adopt(Description(config, tokenizer, **extras), weights, resolve(device), activation)
 
     def __repr__(self) -> str:
-        count = sum(view.size for view in self.weights().values())
-        return (
-            f"<Model: {count:,} parameters in {self.config.num_hidden_layers} layers, {self.dtype}, on {self.device}>"
-        )
+        count, layers = sum(view.size for view in self.weights().values()), self.config.num_hidden_layers
+        gate = "" if self.activation is None else f" with {self.activation.name}"
+        return f"<Model: {count:,} parameters in {layers} layers{gate}, {self.dtype}, on {self.device}>"
 
-    def weights(self) -> dict[str, Any]:
+    @property
+    def activation(self) -> Activation | None:
+        """The user's own gate of the MLP, or None for SiLU."""
+        return self._transformer.activation
+
+    def weights(self) -> dict[str, Array]:
         """The model's own arrays, under transformers' names. Writing to them changes the model."""
         return self._weights.named()
 
-    def logits(self, ids: Any) -> Any:
-        """Float32 [..., T, vocabulary] on the model's device, for a text, or for token ids [T] or [B, T]."""
+    def logits(self, ids: TextOrIds) -> Array:
+        """The scores of every possible next token, at each position.
+
+        Args:
+            ids: A text, or token ids [T] or [B, T].
+
+        Returns:
+            Float32 [T, vocabulary] or [B, T, vocabulary], on the model's device.
+        """
         checked = token_ids("ids", ids, self.tokenizer, self.config, batched=True)
         shape, length = (*checked.shape, self.config.vocab_size), checked.shape[-1]
         require_positions(self.config, "the length of ids", length)
         if not checked.size:
             return tensor.zeros(shape, "float32", self.device)
-        transformer.require_room(self.device, 4 * checked.size * shape[-1], "use fewer tokens at once")
-        table = transformer.rotations(self.config, length, self.device)
-        h = transformer.forward(
-            self._weights,
-            tensor.array(checked.reshape(-1), device=self.device),
-            transformer.scratch(self._weights, checked.size, self.device),
-            transformer.CausalAttention(self.config, checked.size // length, table),
-        )
-        return tensor.gemm(h, self._weights.head, dtype="float32").reshape(shape)
+        logits_of = losses.logits_function(self._transformer, checked.size // length, length)
+        return logits_of(tensor.array(checked.reshape(-1), device=self.device)).reshape(shape)
 
-    def gradients(self, ids: Any) -> tuple[float, dict[str, Any]]:
-        """The mean loss of predicting each token from those before it, and its float32 gradient for each weight."""
-        checked = np.atleast_2d(token_ids("ids", ids, self.tokenizer, self.config, batched=True))
-        if not checked[:, 1:].size:
+    def gradients(self, ids: TextOrIds, labels: TextOrIds | None = None) -> tuple[float, dict[str, Array]]:
+        """The mean loss of predicting each token from those before it, and its gradient.
+
+        Args:
+            ids: A text, or token ids [T] or [B, T].
+            labels: What to predict in place of `ids`, with the same shape. As in transformers, they are shifted by one
+                position for you, and -100 leaves a position out of the loss.
+
+        Returns:
+            The loss in nats per token, and a float32 gradient for each of `weights()`.
+        """
+        _gates.require_derivative(self.activation)
+        checked = token_ids("ids", ids, self.tokenizer, self.config, batched=True)
+        wanted = checked if labels is None else checked_labels(labels, checked.shape, self.config)
+        inputs, targets = np.atleast_2d(checked)[:, :-1], np.atleast_2d(wanted)[:, 1:]
+        if not targets.size:
             raise ValueError(f"ids must hold sequences of 2 or more tokens, got shape {checked.shape}")
-        inputs, targets = checked[:, :-1], checked[:, 1:]
+        if (targets == IGNORED).all():
+            raise ValueError(f"labels leaves nothing to predict: it is {IGNORED} at every position after the first")
         require_positions(self.config, "the length of ids", inputs.shape[1])
-        backpropagation = transformer.Backpropagation(self._weights, len(inputs), inputs.shape[1], self.device)
-        loss, gradients = tensor.zeros((), "float32", self.device), backpropagation.gradients
-        inputs, targets = (tensor.array(each.reshape(-1), device=self.device) for each in (inputs, targets))
-        backpropagation(inputs, targets, loss)
-        if backpropagation.gradient_scale != 1:
-            tensor.scale(gradients.flat, 1 / backpropagation.gradient_scale, out=gradients.flat)
-        return float(tensor.to_numpy(loss)), gradients.named()
+        loss, gradients = losses.loss_and_gradients(self._transformer, (inputs, targets))
+        return loss, gradients.named()
+
+    def evaluate(self, data: Data, *, context: int | None = None) -> float:
+        """The mean loss of predicting each token of some data, in nats per token. Its exponential is the perplexity.
+
+        Args:
+            data: Anything that `Trainer` takes. In a conversation, only the assistant's turns count.
+            context: Longer data is cut into windows of this many tokens. The default is 2,048, or the model's limit.
+                Give the `context` of training if that was shorter, as a model does badly beyond it.
+        """
+        if context is None:
+            context = min(_EVALUATION_CONTEXT, self.config.max_position_embeddings)
+        require_positions(self.config, "context", context := integer("context", context, 1))
+        corpus = as_corpus("data", data, self.tokenizer, self.config)
+        length = min(context, corpus.longest)
+        rows = max(1, min(_EVALUATION_TOKENS // length, corpus.window_count(length)))
+        logits_of = losses.logits_function(self._transformer, rows, length)
+        return losses.mean_loss(self._transformer, logits_of, batches(corpus, rows, length))
 
     def generate(
         self,
@@ -125,27 +206,64 @@ class Model:
         )
 
     def save(self, folder: PathLike) -> None:
-        """Write a folder that `lm.load` and transformers both open."""
+        """Write a folder that `lm.load` and transformers both open.
+
+        Args:
+            folder: Where to write. However the save ends, an earlier model there is replaced whole or not at all.
+        """
+        description, weights = self._description(), self._on_host(self._weights.flat)
         with checkpoint.writing(folder) as scratch:
-            values = Weights(self.config, tensor.to_numpy(self._weights.flat))
-            checkpoint.write(scratch, self.config, self.tokenizer, values.named())
+            checkpoint.write(scratch, description, weights)
+
+    def _description(self) -> Description:
+        gate, is_edited = _gates.gate_of(self.activation, self.device), transformer.is_edited()
+        return Description(self.config, self.tokenizer, self._family, self._generation_config, gate, is_edited)
+
+    def _on_host(self, flat: Array) -> Weights:
+        return Weights(self.config, tensor.to_numpy(flat))
 
 
-def load(folder_or_name: PathLike, dtype: Any = "float32", device: DeviceLike = "auto") -> Model:
-    """Open a Llama-architecture safetensors checkpoint: a folder, or a Hugging Face name such as "owner/model"."""
-    _placement(Config(), dtype, device)
-    folder = checkpoint.find(folder_or_name)
-    config, tokenizer = checkpoint.read_description(folder)
-    dtype, target = _placement(config, dtype, device)
-    weights = Weights(config, np.zeros(flat_size(config), dtype))
-    checkpoint.read_weights(folder, weights.named())
-    return Model.__new__(Model)._adopt(weights, tokenizer, target)
+def load(
+    folder_or_name: PathLike,
+    dtype: Any = "float32",
+    device: DeviceLike = "auto",
+    *,
+    revision: str | None = None,
+    activation: Activation | None = None,
+) -> Model:
+    """Open a safetensors checkpoint of the Llama, Mistral, Qwen2 or Qwen3 family.
+
+    Args:
+        folder_or_name: A folder, or a Hugging Face name such as "HuggingFaceTB/SmolLM2-135M-Instruct".
+        dtype: "float32", "bfloat16" or "float16", whatever the type of the stored weights.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        revision: For a Hugging Face name, the branch, tag or commit to download.
+        activation: A `tensor.elementwise` function to use as the MLP's gate. A model saved with one needs it again.
+
+    >>> config = lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
+    >>> lm.Model(config).save("tiny")
+    >>> load("tiny").config == config
+    True
+    """
+    has_activation, activation = activation is not None, _gates.checked(activation)
+    placement(Config(), dtype, device)
+    with _files.reading(checkpoint.find(folder_or_name, revision, has_activation=has_activation)) as folder:
+        saved = checkpoint.read_description(folder, has_activation=has_activation)
+        dtype, target = placement(saved.config, dtype, device)
+        weights = checkpoint.read_weights(folder, saved.config, dtype)
+    if saved.gate and _gates.differs(saved.gate, activation, target):
+        warnings.warn(f"activation is not the function that {folder} was saved with, {saved.gate.name}", stacklevel=2)
+    return Model._from_saved(saved, weights, target, activation)
 
 
-def _placement(config: Config, dtype: Any, device: DeviceLike) -> tuple[np.dtype, Device]:
+def placement(config: Config, dtype: Any, device: DeviceLike) -> tuple[np.dtype, Device]:
+    """The type and the device that a user means, once it is clear that the model can live there."""
     chosen, target = as_dtype(dtype), resolve(device)
     if chosen not in FLOATS:
         raise TypeError(f'dtype must be "float32", "bfloat16" or "float16", got {dtype!r}')
+    if chosen.name == "bfloat16" and target.is_gpu and target.capability < _FIRST_BFLOAT16_CAPABILITY:
+        raise ValueError(f'{target} cannot multiply in bfloat16; use dtype="float16" or "float32"')
     for each in {target, resolve("cpu")}:
-        transformer.require_room(each, flat_size(config) * chosen.itemsize, "choose a smaller model")
+        require_room(each, flat_size(config) * chosen.itemsize, "choose a smaller model")
+    integer("num_hidden_layers", config.num_hidden_layers, 1, MAX_LAYERS)
     return chosen, target

@@ -1,72 +1,115 @@
-"""Training a model on a text, and checkpoints from which a run goes on exactly."""
+"""Training a model, and checkpoints from which a run goes on exactly."""
 
 import dataclasses
-import json
-from pathlib import Path
+import math
+import numbers
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench import tensor
-from workbench._checks import integer
+from workbench import _files
+from workbench._checks import integer, real
 from workbench._files import PathLike
+from workbench._runtime import memory
 from workbench.device import DeviceLike
-from workbench.lm._ids import require_positions, token_ids
-from workbench.lm._storage import checkpoint
-from workbench.lm._training import corpus
-from workbench.lm._training.corpus import IGNORED, Corpus
-from workbench.lm._training.step import Settings, Stepper
+from workbench.lm import _gates
+from workbench.lm._data.corpus import batches as batches_of
+from workbench.lm._data.encoding import Data, as_corpus
+from workbench.lm._gates import Activation
+from workbench.lm._ids import require_positions
+from workbench.lm._storage import checkpoint, tensor_files, trainer_file
+from workbench.lm._training import losses
+from workbench.lm._training.settings import Settings
+from workbench.lm._training.step import Outcome, Stepper, require_room_to_train
 from workbench.lm._weights import Weights, flat_size
-from workbench.lm.model import Model, _placement
-from workbench.tensor import copy
+from workbench.lm.model import Model, placement
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
-# Everything that `resume` needs is in this one file, so one rename replaces a checkpoint as a whole.
-_STATE_FILE = "trainer.safetensors"
-_STATE_PARTS = "master", "m", "v"
-
 
 class Trainer:
-    """Trains `model` in place with AdamW, on windows of `context` tokens drawn at random from `text`.
+    """Trains a model in place with AdamW.
 
-    `text` is a string, the path of a text file, or token ids. Its last `validation` share is held out. The learning
-    rate rises to `lr` over `warmup_steps`, and falls along a cosine to `final_lr` (a tenth of `lr`) at `total_steps`.
+    Args:
+        model: A new or a loaded `Model`.
+        text: The data: a text, token ids, a list of documents or of conversations, or the path of a text file, a
+            folder, a JSON Lines file, or a .npy or .bin file of ids. In a conversation, only the assistant's turns are
+            learnt. A memory map is not copied.
+        total_steps: The length of the schedule.
+        warmup_steps: The steps over which the learning rate rises to `lr`. It then falls along a cosine.
+        batch: How many windows go through the model at once.
+        context: The number of tokens in a window.
+        lr: The highest learning rate.
+        dropout: The rate of dropout on the embeddings and on what each block adds.
+        validation: The share at the end of `text` to hold out for `evaluate`, or separate data of any form.
+        seed: Chooses the windows and the dropout masks.
+        final_lr: The learning rate from `total_steps` on; by default a tenth of `lr`.
+        weight_decay: Applies to the matrices, and not to gains and biases.
+        betas: AdamW's two decay rates.
+        clip: The limit of the gradient's norm, or None.
+        accumulate: The batches in a step. It makes the update of a batch so many times as large, in less memory.
+
+    >>> model = lm.Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
+    >>> trainer = Trainer(model, "to and fro, " * 50, total_steps=10, warmup_steps=1, batch=2, context=16, lr=1e-2)
+    >>> losses = trainer.run()["loss"]
+    >>> bool(losses.iloc[-1] < losses.iloc[0])
+    True
     """
 
     def __init__(
         self,
         model: Model,
-        text: Any,
+        text: Data,
         total_steps: int = 2000,
         warmup_steps: int = 100,
         batch: int = 64,
         context: int = 256,
         lr: float = 1e-3,
         dropout: float = 0.0,
-        validation: float = 0.1,
+        validation: float | Data = 0.1,
         seed: int = 0,
         *,
         final_lr: float | None = None,
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.99),
         clip: float | None = 1.0,
+        accumulate: int = 1,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be an lm.Model, got {type(model).__name__}")
-        given: Any = total_steps, warmup_steps, batch, context, lr, dropout, validation, seed
-        given += final_lr, weight_decay, betas, clip
-        self.model, self._settings = model, Settings(*given)
-        self._corpus = Corpus(
-            token_ids("text", corpus.read(text), model.tokenizer, model.config),
-            self._settings.context,
-            self._settings.validation,
+        is_share = validation is None or isinstance(validation, numbers.Number)
+        settings = Settings(
+            total_steps=total_steps,
+            warmup_steps=warmup_steps,
+            batch=batch,
+            context=context,
+            lr=lr,
+            dropout=dropout,
+            validation=validation if is_share else 0.0,
+            seed=seed,
+            final_lr=real("lr", lr, 0) / 10 if final_lr is None else final_lr,
+            weight_decay=weight_decay,
+            betas=betas,
+            clip=clip,
+            accumulate=accumulate,
         )
-        require_positions(model.config, "context", self._settings.context)
-        self._stepper = Stepper(model._weights, model.device, self._settings, self._corpus)
+        _gates.require_derivative(model.activation)
+        require_positions(model.config, "context", settings.context)
+        require_room_to_train(model.config, model.dtype, model.device, settings)
+        self._read_data(model, settings, text, None if is_share else validation, reads_plain_text=False)
+        self._stepper = Stepper(model._transformer, settings, self._training)
+
+    def _read_data(
+        self, model: Model, settings: Settings, text: Data, validation: Data | None, *, reads_plain_text: bool
+    ) -> None:
+        self.model, self._settings, self._reads_plain_text = model, settings, reads_plain_text
         self._divergence: str | None = None
+        corpus = as_corpus("text", text, model.tokenizer, model.config, plain_text=reads_plain_text)
+        self._training, self._held_out = corpus.split(settings.validation, settings.context)
+        self._data_digest = corpus.digest(whole=reads_plain_text)
+        if validation is not None:
+            self._held_out = as_corpus("validation", validation, model.tokenizer, model.config)
 
     def __getstate__(self) -> None:
         """A copy's recorded step would go on training the original."""
@@ -80,108 +123,154 @@ class Trainer:
         """How many steps have been taken."""
         return self._stepper.done
 
-    def run(self, steps: int | None = None) -> "pd.DataFrame":
-        """Take `steps` steps, by default those left. Returns each one's step, loss, lr and gradient_norm.
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A copy of the arguments from `total_steps` on, by name. `validation` is 0 if separate data was given."""
+        return dataclasses.asdict(self._settings)
 
-        A loss or gradient that is not finite raises FloatingPointError, and changes no weight.
+    def run(self, steps: int | None = None) -> "pd.DataFrame":
+        """Train for some steps. Ctrl-C stops between two of them.
+
+        Args:
+            steps: How many to take; by default, those left until `total_steps`.
+
+        Returns:
+            A row for each step: its `step`, `loss`, `lr` and `gradient_norm` before clipping.
+
+        Raises:
+            FloatingPointError: A loss or gradient was not finite. The weights are those from before that step.
         """
         first = self.step + 1
         last = self._settings.total_steps if steps is None else self.step + integer("steps", steps, 0)
         self._refuse_if_diverged("this run cannot go on")
-        reports = [np.empty((0, 2))]
+        outcomes: list[Outcome] = []
         while self.step < last:
-            reports.append(self._stepper.advance(last - self.step))
-            for step, (loss, norm) in enumerate(reports[-1], self.step - len(reports[-1]) + 1):
-                if not np.isfinite(loss + norm):
-                    self._divergence = f"at step {step} the loss is {loss:g} and its gradient's norm is {norm:g}"
-                    self._refuse_if_diverged("training has stopped")
+            outcomes += self._stepper.advance(last - self.step)
+            loss, norm = outcomes[-1]
+            if not math.isfinite(loss + norm):
+                self._divergence = f"at step {self.step + 1} the loss is {loss:g} and its gradient's norm is {norm:g}"
+                self._refuse_if_diverged("training has stopped")
         import pandas as pd
 
-        losses, norms = np.concatenate(reports).T
-        numbers = np.arange(first, self.step + 1)
-        rates = np.array([self._settings.learning_rate(each) for each in numbers.tolist()])
-        return pd.DataFrame({"step": numbers, "loss": losses, "lr": rates, "gradient_norm": norms})
+        taken = np.arange(first, self.step + 1)
+        rates = np.array([self._settings.learning_rate(each) for each in taken.tolist()])
+        loss_column, norm_column = np.reshape(outcomes, (-1, 2)).T
+        return pd.DataFrame({"step": taken, "loss": loss_column, "lr": rates, "gradient_norm": norm_column})
 
     def evaluate(self, batches: int | None = None) -> float:
-        """The mean loss in nats a token over the held-out text, or over at most `batches` batches spread across it."""
+        """The mean loss on the validation data, in nats per token and without dropout.
+
+        Args:
+            batches: Use at most this many batches, spread evenly over the data; by default, all of it.
+        """
         most = None if batches is None else integer("batches", batches, 1)
-        if not self._settings.validation:
-            raise ValueError("no text is held out, as this Trainer was made with validation=0")
-        total, count = 0.0, 0
-        for ids, targets in self._corpus.validation_batches(self._settings.batch, most):
-            total += self._stepper.total_loss(ids, targets)
-            count += int(np.count_nonzero(targets != IGNORED))
-        return total / count
+        if self._held_out is None:
+            raise ValueError("no text is held out: give validation= to the Trainer, or to Trainer.resume")
+        chosen = batches_of(self._held_out, self._settings.batch, self._settings.context, most)
+        return losses.mean_loss(self.model._transformer, self._stepper.backpropagation.forward, chosen)
 
     def save(self, folder: PathLike) -> None:
-        """Write a checkpoint for `Trainer.resume`. The folder is also a model for `lm.load` and transformers."""
+        """Write a checkpoint for `Trainer.resume`, which is also a model for `lm.load` and transformers.
+
+        Args:
+            folder: Where to write. However the save ends, an earlier checkpoint there is replaced whole or not at all.
+        """
+        if not self._divergence and self._stepper.has_diverged():
+            self._divergence = f"at or shortly before step {self.step} the loss or its gradient was not finite"
         self._refuse_if_diverged("nothing was saved")
         model = self.model
-        state = {part: Weights(model.config, tensor.to_numpy(getattr(self._stepper, part))) for part in _STATE_PARTS}
+        parts = {name: model._on_host(getattr(self._stepper, name)) for name in trainer_file.PARTS}
         with np.errstate(over="ignore"):
-            rounded = Weights(model.config, state["master"].flat.astype(model.dtype, copy=False))
+            rounded = Weights(model.config, parts["master"].flat.astype(model.dtype, copy=False))
         if not np.isfinite(rounded.flat).all():
             self._divergence = f"after step {self.step} some weights are infinite or NaN"
             self._refuse_if_diverged("nothing was saved")
-        description = {
-            "version": FORMAT_VERSION,
-            "step": self.step,
-            "settings": dataclasses.asdict(self._settings),
-            "text_sha256": self._corpus.digest,
-            "model": checkpoint.describe(model.config, model.tokenizer, model.dtype),
-            "tokenizer": model.tokenizer._files,
-        }
-        tensors = {f"{part}.{name}": view for part in state for name, view in state[part].named().items()}
+        description = model._description()
+        progress = self._settings, self.step, self._data_digest, self._reads_plain_text
         with checkpoint.writing(folder) as scratch:
-            checkpoint.write(scratch, model.config, model.tokenizer, rounded.named())
-            checkpoint.write_tensors(scratch / _STATE_FILE, tensors, {"workbench": json.dumps(description)})
+            checkpoint.write(scratch, description, rounded)
+            trainer_file.write(scratch, trainer_file.Record(description, model.dtype, *progress), parts)
 
     @classmethod
-    def resume(cls, folder: PathLike, text: Any, device: DeviceLike = "auto") -> "Trainer":
-        """Go on from a checkpoint, with the same text. On the same device the losses are those of an unbroken run."""
-        path = checkpoint.as_folder(folder) / _STATE_FILE
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{folder} holds no {_STATE_FILE}; Trainer.save writes one, and Model.save does not"
-            )
-        with checkpoint.open_tensors(path) as file:
-            saved = _read_description(file, path)
-            config, tokenizer = checkpoint.interpret(saved["model"], saved["tokenizer"], path)
-            dtype, target = _placement(config, saved["model"].get("torch_dtype"), device)
-            state = {part: Weights(config, np.zeros(flat_size(config), np.float32)) for part in _STATE_PARTS}
-            for part in state:
-                for name, view in state[part].named().items():
-                    checkpoint.read_tensor(file, f"{part}.{name}", view, path)
-        model = Model.__new__(Model)._adopt(Weights(config, state["master"].flat.astype(dtype)), tokenizer, target)
-        trainer = cls(model, text, **saved["settings"])
-        if trainer._corpus.digest != saved["text_sha256"]:
-            raise ValueError(
-                f"text is not the text on which {folder} was trained. To train that model on another, "
-                "give lm.load(folder) to a new Trainer"
-            )
-        for part in _STATE_PARTS:
-            copy(tensor.array(state.pop(part).flat, device=target), getattr(trainer._stepper, part))
-        trainer._stepper.done = integer("the checkpoint's step", saved["step"], 0)
+    def resume(
+        cls,
+        folder: PathLike,
+        text: Data,
+        device: DeviceLike = "auto",
+        *,
+        activation: Activation | None = None,
+        validation: Data | None = None,
+        total_steps: int | None = None,
+        lr: float | None = None,
+    ) -> "Trainer":
+        """Go on from a checkpoint. On the same device, the losses are those of an unbroken run.
+
+        Args:
+            folder: What `save` wrote.
+            text: The same data as before. A checkpoint holds only its hash.
+            device: "auto", "cpu", "cuda" or "cuda:N".
+            activation: The model's own activation, if it has one. A checkpoint holds no code.
+            validation: Separate data for `evaluate`, which a checkpoint does not hold either.
+            total_steps: A new length for the schedule. The rate becomes what that schedule has at this step.
+            lr: A new highest rate. The final rate changes in proportion.
+        """
+        with _files.reading(checkpoint.as_folder(folder)) as found:
+            if not (path := found / trainer_file.NAME).is_file():
+                raise FileNotFoundError(
+                    f"{folder} holds no {path.name}; Trainer.save writes one, and Model.save does not"
+                )
+            with tensor_files.opened(path) as file:
+                record = trainer_file.read_record(file, has_activation=activation is not None)
+                settings, config = _rescheduled(record, total_steps, lr), record.model.config
+                activation, (dtype, target) = _gates.checked(activation), placement(config, record.dtype, device)
+                _gates.require_derivative(activation)
+                if _gates.differs(record.model.gate, activation, target):
+                    name = record.model.gate.name if record.model.gate else "SiLU"
+                    raise ValueError(f"activation is not the function with which {folder} was trained, {name}")
+                require_room_to_train(config, dtype, target, settings, flat_size(config) * dtype.itemsize)
+                master = trainer_file.read_part(file, "master", config)
+                model = Model._from_saved(record.model, Weights(config, master.astype(dtype)), target, activation)
+                trainer = cls.__new__(cls)
+                trainer._read_data(
+                    model, settings, text, _separate(validation, settings), reads_plain_text=record.reads_plain_text
+                )
+                if trainer._data_digest != record.data_digest:
+                    raise ValueError(
+                        f"text is not the text on which {folder} was trained. To train that model on another, "
+                        "give lm.load(folder) to a new Trainer"
+                    )
+                stepper = trainer._stepper = Stepper(model._transformer, settings, trainer._training)
+                memory.copy_into(stepper.master, master)
+                memory.copy_into(stepper.m, trainer_file.read_part(file, "m", config))
+                memory.copy_into(stepper.v, trainer_file.read_part(file, "v", config))
+        stepper.done = record.step
         return trainer
 
     def _refuse_if_diverged(self, consequence: str) -> None:
         if self._divergence:
-            remedy = "a lower lr" + ' or dtype="bfloat16"' * (self.model.dtype == np.float16)
+            remedy = "a lower lr or a dtype with more range" if self.model.dtype == np.float16 else "a lower lr"
             raise FloatingPointError(
                 f"the loss is no longer finite, so {consequence}: {self._divergence}. "
                 f"Saved checkpoints are as they were; try {remedy}"
             )
 
 
-def _read_description(file: Any, path: Path) -> dict[str, Any]:
-    kinds = {"step": int, "settings": dict, "text_sha256": str, "model": dict, "tokenizer": dict}
-    try:
-        saved = json.loads((file.metadata() or {}).get("workbench", ""))
-    except json.JSONDecodeError:
-        saved = None
-    if isinstance(saved, dict):
-        checkpoint.require_version(saved.get("version"), FORMAT_VERSION, path)
-        is_whole = all(isinstance(saved.get(key), kind) for key, kind in kinds.items())
-        if is_whole and set(saved["settings"]) == {field.name for field in dataclasses.fields(Settings)}:
-            return saved
-    raise ValueError(f"{path} was not written by Trainer.save, or has been damaged")
+def _rescheduled(record: trainer_file.Record, total_steps: int | None, lr: float | None) -> Settings:
+    settings = record.settings
+    if total_steps is not None and total_steps != settings.total_steps:
+        settings = dataclasses.replace(settings, total_steps=total_steps)
+        if total_steps < record.step:
+            raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {record.step:,} steps")
+    if lr is not None and real("lr", lr, 0) != settings.lr:
+        final_lr = settings.final_lr * lr / settings.lr if settings.lr else lr / 10
+        settings = dataclasses.replace(settings, lr=lr, final_lr=final_lr)
+    return settings
+
+
+def _separate(validation: Data | None, settings: Settings) -> Data | None:
+    """Another share would move the end of the training data, and so every window that is drawn."""
+    if not isinstance(validation, numbers.Number):
+        return validation
+    if validation != settings.validation:
+        raise ValueError(f"validation must stay {settings.validation} when a run is resumed, or be separate data")
+    return None

@@ -18,7 +18,6 @@ from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, require
 from workbench.device import Device
 from workbench.launch import Timing
-from workbench.lm._training.corpus import Corpus
 
 
 class Workload(NamedTuple):
@@ -127,8 +126,7 @@ def training(workload: Workload, device: Device) -> Iterator[Result]:
     if pytorch.torch(device):
         from workbench.bench._peers.lm import TorchTrainer
 
-        ids, targets = np.empty((2, workload.batch, workload.context), np.int32)
-        Corpus(_tokens(workload), workload.context, 0).draw(0, 1, ids, targets)
+        ids, targets = trainer._training.draw(0, 1, workload.batch, workload.context)
         untrained = _model(workload, device)
         for peer in workload.bars:
             rival = rivals[peer] = TorchTrainer(untrained, ids, targets, compiled=peer == COMPILED)

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from workbench import lm
 from workbench.bench._peers import pytorch
-from workbench.lm import transformer
 
 # A deeper model is compiled block by block, as compiling it whole takes minutes.
 _MOST_LAYERS_COMPILED_WHOLE = 8
@@ -56,13 +55,13 @@ class TorchTrainer:
             gc.collect()
             bytes_before = torch.cuda.memory_allocated(device.name)
         self._table, self._gain = parameter(model._weights.embedding), parameter(model._weights.final_norm)
-        self._layers = [[*map(parameter, layer)] for layer in model._weights.layers]
+        self._layers = [[*map(parameter, layer[:6])] for layer in model._weights.layers]
         self._parameters = [self._table, self._gain, *(each for layer in self._layers for each in layer)]
         self._optimiser = torch.optim.AdamW(
             self._parameters, 1e-4, (0.9, 0.99), weight_decay=0.1, fused=True, capturable=compiled
         )
         self._ids, self._targets = (torch.tensor(each, dtype=torch.long, device=device.name) for each in (ids, targets))
-        angles = pytorch.as_torch(transformer.rotations(config, ids.shape[1], device))
+        angles = pytorch.as_torch(model._transformer.rotations(ids.shape[1]))
         self._cos, self._sin = angles[: ids.shape[1]].clone().unbind(1)
 
         self._block, self._head_loss, self._loss = _block, _head_loss, self._plain_loss

@@ -9,12 +9,11 @@ import numpy as np
 from workbench import launch, tensor
 from workbench._runtime import memory, streams
 from workbench._runtime.recording import run_on_host
-from workbench.device import Device
 from workbench.launch import kernel
 from workbench.lm import transformer
-from workbench.lm._weights import Weights
+from workbench.lm._memory import Allocate, allocate
 from workbench.lm.config import Config
-from workbench.lm.transformer import Allocate
+from workbench.lm.transformer import Transformer
 from workbench.tensor import copy
 from workbench.tensor.ops.rope import threaded
 from workbench_kernels.lm import cache_attention, cache_attention_cpu, projections, tokens
@@ -49,12 +48,13 @@ class Request(NamedTuple):
 class Cache:
     """Each layer's keys and values, as [B, G, capacity, d]."""
 
-    def __init__(self, weights: Weights, device: Device, sequences: int, capacity: int) -> None:
+    def __init__(self, model: Transformer, sequences: int, capacity: int) -> None:
+        self._model, weights, device = model, model.weights, model.device
         config = weights.config
         shape = 2, config.num_hidden_layers, sequences, config.num_key_value_heads, capacity, config.head_dim
         advice = "use fewer prompts or a smaller max_new_tokens"
-        self.keys, self.values = transformer.allocate(device, lambda empty: empty(shape, weights.flat.dtype), advice)
-        self.rotations = transformer.rotations(config, capacity, device)
+        self.keys, self.values = allocate(device, lambda empty: empty(shape, weights.flat.dtype), advice)
+        self.rotations = model.rotations(capacity)
         self._weights, self._device = weights, device
 
     def attend(self, sequence: int, start: int, layer: int, qkv: Any, attended: Any) -> None:
@@ -81,19 +81,20 @@ class Cache:
     def fill(self, sequence: int, ids: np.ndarray) -> None:
         if len(ids):
             attend = functools.partial(self.attend, sequence, 0)
-            arrays = transformer.scratch(self._weights, len(ids), self._device)
-            transformer.forward(self._weights, tensor.array(ids, device=self._device), arrays, attend)
+            arrays = self._model.scratch(len(ids))
+            self._model.forward(tensor.array(ids, device=self._device), arrays, attend)
 
 
-def decode_by_operations(weights: Weights, device: Device, request: Request) -> Iterator[np.ndarray]:
+def decode_by_operations(model: Transformer, request: Request) -> Iterator[np.ndarray]:
     """Each step's tokens, from the forward pass that training uses. It takes any shape, on any device."""
-    if not device.is_gpu:
+    if not model.device.is_gpu:
         # The CPU multiplies in float32, so 16-bit weights are widened once rather than at every step.
-        weights = Weights(weights.config, weights.flat.astype(np.float32, copy=False))
+        model = model.widened()
+    weights, device = model.weights, model.device
     prompts = request.prompts
     cache, arrays = (
-        Cache(weights, device, len(prompts), request.positions),
-        transformer.scratch(weights, len(prompts), device),
+        Cache(model, len(prompts), request.positions),
+        model.scratch(len(prompts)),
     )
     for sequence, prompt in enumerate(prompts):
         cache.fill(sequence, prompt[:-1])
@@ -103,10 +104,10 @@ def decode_by_operations(weights: Weights, device: Device, request: Request) -> 
 
     def step() -> None:
         attend = functools.partial(cache.attend_once_each, positions)
-        tensor.gemm(transformer.forward(weights, current, arrays, attend), weights.head, out=logits)
+        tensor.gemm(model.forward(current, arrays, attend), weights.head, out=logits)
 
     advance: Callable[[], Any] = step
-    if not device.is_gpu:
+    if not device.is_gpu and not transformer.is_edited():
         # A replay skips the checks of arguments, which would take as long as the arithmetic.
         with launch.capture(device) as graph:
             step()
@@ -126,11 +127,12 @@ def fits_fused_kernels(config: Config) -> bool:
 class GraphDecoder:
     """A decoding step as one CUDA graph of five kernels a layer. It serves one request at a time."""
 
-    def __init__(self, weights: Weights, device: Device, request: Request) -> None:
+    def __init__(self, model: Transformer, request: Request) -> None:
+        weights, device = model.weights, model.device
         config, sequences = weights.config, len(request.prompts)
         self._weights, self._device = weights, device
         self._capacity = -(-request.positions // 256) * 256
-        self._cache = Cache(weights, device, sequences, self._capacity)
+        self._cache = Cache(model, sequences, self._capacity)
         empty: Allocate = functools.partial(memory.empty, device=device.index)
         self._tokens = empty((sequences, self._capacity), np.int32)
         self._first_positions, self._prompt_ends, self._positions, self._drawn = (

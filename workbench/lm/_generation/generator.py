@@ -8,20 +8,19 @@ import numpy as np
 
 from workbench import tensor
 from workbench._checks import UINT64_MAX, integer, real
-from workbench.device import Device
 from workbench.lm._generation import decoding
 from workbench.lm._generation.decoding import GraphDecoder, Request
 from workbench.lm._ids import require_positions, token_ids
-from workbench.lm._weights import Weights
 from workbench.lm.config import end_tokens
 from workbench.lm.tokenizer import TextStream, Tokenizer
+from workbench.lm.transformer import Transformer
 
 
 class Generator:
     """What `Model.generate` and `Model.stream` call. It keeps the model's decoders between calls."""
 
-    def __init__(self, weights: Weights, device: Device) -> None:
-        self._weights, self.config, self.device = weights, weights.config, device
+    def __init__(self, model: Transformer) -> None:
+        self._model, self.config, self.device = model, model.config, model.device
         self._idle_decoders: list[GraphDecoder] = []
 
     def generate(self, tokenizer: Tokenizer, prompt: Any, *options: Any) -> Any:
@@ -71,8 +70,8 @@ class Generator:
     def _draw(self, request: Request) -> Any:
         if not request.new_tokens:
             return
-        if not (self.device.is_gpu and decoding.fits_fused_kernels(self.config)):
-            yield from decoding.decode_by_operations(self._weights, self.device, request)
+        if not (self.device.is_gpu and decoding.fits_fused_kernels(self.config) and not self._model.features()):
+            yield from decoding.decode_by_operations(self._model, request)
             return
         # The last decoder is kept for its graph. One that is in use is off the list, so streams can interleave.
         decoder = None
@@ -80,7 +79,7 @@ class Generator:
             decoder = self._idle_decoders.pop()
         if decoder is None or not decoder.serves(request):
             del decoder
-            decoder = GraphDecoder(self._weights, self.device, request)
+            decoder = GraphDecoder(self._model, request)
         try:
             yield from decoder.decode(request)
         finally:

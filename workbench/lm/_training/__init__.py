@@ -1,1 +1,1 @@
-"""What a `Trainer` is made of: its data and its optimiser step."""
+"""What a `Trainer` is made of: its settings, its loss and its optimiser step."""

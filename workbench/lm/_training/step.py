@@ -1,75 +1,49 @@
-"""One optimiser step. On a GPU it is one CUDA graph, and the host prepares later batches while it runs."""
+"""One optimiser step. On a GPU each batch is one CUDA graph, and the host prepares later batches while it runs."""
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench import launch, tensor
-from workbench._checks import UINT64_MAX, integer, real
 from workbench._runtime import memory
+from workbench._runtime.recording import run_on_host
 from workbench._threads import uninterrupted
 from workbench.device import Device
-from workbench.launch import Graph
-from workbench.lm._training.corpus import Corpus
-from workbench.lm._weights import Weights
-from workbench.lm.transformer import Backpropagation, Dropout, require_room
-from workbench.tensor import clipped_adamw_step
+from workbench.launch import Graph, kernel
+from workbench.lm import transformer
+from workbench.lm._buffers import TrainingBuffers
+from workbench.lm._data.corpus import Corpus, Examples
+from workbench.lm._ids import IGNORED
+from workbench.lm._memory import Array, allocator, bytes_needed, require_room
+from workbench.lm._training.losses import gradient_scale
+from workbench.lm._training.settings import Settings
+from workbench.lm._weights import Weights, flat_size
+from workbench.lm.config import Config
+from workbench.lm.transformer import Backpropagation, Dropout, Transformer
+from workbench_kernels.lm.divergence import latch_divergence
 
-# The host queues this many steps before it reads their losses.
-_STEPS_AHEAD = 16
-# A clip of 0 is more likely meant as None than as no learning at all.
-_LEAST_CLIP = 1e-6
+# The host queues about this many batches before it reads their losses.
+_BATCHES_AHEAD = 16
+_ADAMW_EPS = 1e-8
+_latch_divergence = kernel(latch_divergence)
 
 
-@dataclass
-class Settings:
-    """The arguments of `Trainer` that a checkpoint keeps."""
-
-    total_steps: int
-    warmup_steps: int
-    batch: int
-    context: int
-    lr: float
-    dropout: float
-    validation: float
-    seed: int
-    final_lr: float
-    weight_decay: float
-    betas: tuple[float, ...]
-    clip: float | None
-
-    def __post_init__(self) -> None:
-        for name, least in (("total_steps", 1), ("warmup_steps", 0), ("batch", 1), ("context", 1)):
-            setattr(self, name, integer(name, getattr(self, name), least))
-        self.seed = integer("seed", self.seed, 0, UINT64_MAX)
-        self.lr, self.weight_decay = real("lr", self.lr, 0), real("weight_decay", self.weight_decay, 0)
-        self.final_lr = self.lr / 10 if self.final_lr is None else real("final_lr", self.final_lr, 0)
-        self.dropout = real("dropout", self.dropout, 0, 1, below=True)
-        self.validation = real("validation", self.validation, 0, 1, below=True)
-        self.clip = None if self.clip is None else real("clip", self.clip, _LEAST_CLIP)
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise TypeError(f"betas must be a pair such as (0.9, 0.99), got {self.betas!r}")
-        self.betas = tuple(real("each of betas", each, 0, 1, below=True) for each in self.betas)
-
-    def learning_rate(self, step: int) -> float:
-        """For a step counted from 1: a straight rise, then half a cosine, and `final_lr` from `total_steps` on."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        decayed = min(1.0, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
-        return self.final_lr + (self.lr - self.final_lr) * (1 + math.cos(math.pi * decayed)) / 2
+class Outcome(NamedTuple):
+    loss: float
+    gradient_norm: float  # before clipping
 
 
 class _Feed:
-    """Everything that changes from step to step, as views of one int32 array, so that one copy uploads it."""
+    """Everything that changes from batch to batch, as views of one int32 array, so that one copy uploads it."""
 
-    _HEADER = 4
+    _HEADER = 16  # a scalar to each four words, as operations copy an array that is not on a 16-byte boundary
 
-    def __init__(self, words: Any, tokens: int) -> None:
+    def __init__(self, words: Array, tokens: int) -> None:
         self.words = words
-        self.step, self.lr = words[0:1].reshape(()), words[1:2].view(np.float32).reshape(())
+        self.step, self.batch_number = words[0:1].reshape(()), words[4:5].reshape(())
+        self.lr, self.d_loss = (words[i : i + 1].view(np.float32).reshape(()) for i in (8, 12))
         self.ids, self.targets = words[self._HEADER :].reshape(2, -1)[:, :tokens]
 
     @classmethod
@@ -77,113 +51,159 @@ class _Feed:
         return cls._HEADER + 2 * (tokens + -tokens % 4)
 
 
-class Stepper:
-    """The optimiser's state, the arrays that a step needs, and the step itself."""
+class _Report:
+    """What a batch leaves for the host, as views of one float32 array."""
 
-    def __init__(self, weights: Weights, device: Device, settings: Settings, corpus: Corpus) -> None:
-        self._weights, self._device, self._settings, self._corpus = weights, device, settings, corpus
-        size, tokens = weights.flat.size, settings.batch * settings.context
-        require_room(device, 16 * size, "choose a smaller model, as training takes 16 bytes or more a parameter")
-        self._backpropagation = Backpropagation(weights, settings.batch, settings.context, device)
-        self.master = (
-            weights.flat if weights.flat.dtype == np.float32 else tensor.array(weights.flat, "float32", device)
-        )
-        self.m, self.v = (tensor.zeros(size, "float32", device) for _ in range(2))
+    SIZE = 12
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+        self.loss, self.norm, self.verdict = (values[i : i + 1] for i in (0, 4, 8))
+
+
+def require_room_to_train(config: Config, dtype: np.dtype, device: Device, settings: Settings, extra: int = 0) -> None:
+    """For what a `Stepper` allocates, and `extra` bytes more."""
+    size = flat_size(config)
+    copies = 3 + (dtype != np.float32) + (settings.accumulate > 1)  # gradients, two moments, master weights, a total
+    state = 4 * copies * size + extra
+    require_room(device, state, f"choose a smaller model, as training adds {4 * copies} bytes for each parameter")
+    buffers = bytes_needed(functools.partial(TrainingBuffers, config, settings.batch, settings.context, dtype))
+    staged = 4 * _Feed.size(settings.batch * settings.context) * settings.accumulate
+    require_room(
+        device, state + buffers + staged, "use a smaller batch, with accumulate= to make up for it, or context"
+    )
+
+
+class Stepper:
+    """The optimiser's state, the arrays that a step needs, and the step itself.
+
+    A step is `accumulate` batches. Once a loss or a gradient has not been finite, no step changes anything.
+    """
+
+    def __init__(self, model: Transformer, settings: Settings, corpus: Corpus) -> None:
+        self._model, self._settings, self._corpus = model, settings, corpus
+        config, device, flat = model.config, model.device, model.weights.flat
+        require_room_to_train(config, model.dtype, device, settings)
+        self.master = flat if model.dtype == np.float32 else tensor.array(flat, "float32", device)
+        self.m, self.v, self._gradients = (tensor.zeros(flat.size, "float32", device) for _ in range(3))
+        self._total = self._gradients if settings.accumulate == 1 else tensor.zeros(flat.size, "float32", device)
+        buffers = TrainingBuffers(config, settings.batch, settings.context, model.dtype, allocator(device))
+        self.backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
         self.done = 0
 
+        tokens, rows = settings.batch * settings.context, settings.batch * settings.accumulate
+        self._scale = gradient_scale(model.dtype, rows * corpus.targets_per_window(settings.context))
         self._feed = _Feed(tensor.zeros(_Feed.size(tokens), "int32", device), tokens)
-        self._report = tensor.zeros(8, "float32", device)
-        self._loss, self._norm = self._report[0:1].reshape(()), self._report[4:5].reshape(())
-        sites = 2 * weights.config.num_hidden_layers + 1
-        seeds = np.random.SeedSequence(settings.seed).generate_state(sites, np.uint64).tolist()
-        self._dropout = Dropout(settings.dropout, seeds, self._feed.step)
+        self._report = _Report(tensor.zeros(_Report.SIZE, "float32", device))
+        seeds = np.random.SeedSequence(settings.seed).generate_state(2 * config.num_hidden_layers + 1, np.uint64)
+        self._dropout = Dropout(settings.dropout, seeds.tolist(), self._feed.batch_number)
 
-        self._graphs: list[Graph] = []
-        if device.is_gpu:
-            self._staged = [_Feed(row, tokens) for row in memory.pinned_empty((_STEPS_AHEAD, _Feed.size(tokens)), "i4")]
-            self._reports = memory.pinned_empty((_STEPS_AHEAD, self._report.size), np.float32)
+        self._graphs: dict[tuple[bool, bool], Graph] = {}
+        self._recorded_activation: str | None = None
+        self._steps_ahead = max(1, _BATCHES_AHEAD // settings.accumulate) if device.is_gpu else 1
+        empty, shape = memory.pinned_empty if device.is_gpu else np.empty, (self._steps_ahead, settings.accumulate)
+        self._staged_feeds = [
+            [_Feed(each, tokens) for each in step] for step in empty((*shape, _Feed.size(tokens)), "i4")
+        ]
+        self._staged_reports = [[*map(_Report, step)] for step in empty((*shape, _Report.SIZE), "f4")]
 
-    def advance(self, most: int) -> np.ndarray:
-        """Take from 1 to `most` steps. Returns a row for each: its loss, and its gradient's norm before clipping."""
-        reports = self._advance_gpu(min(most, _STEPS_AHEAD)) if self._device.is_gpu else self._advance_cpu()
-        return reports[:, ::4].astype(np.float64) / (1, self._backpropagation.gradient_scale)
-
-    def total_loss(self, ids: np.ndarray, targets: np.ndarray) -> float:
-        ids, targets = (tensor.array(each.reshape(-1), device=self._device) for each in (ids, targets))
-        self._backpropagation.total_loss(ids, targets, self._loss)
-        return float(tensor.to_numpy(self._loss))
-
-    def _advance_cpu(self) -> np.ndarray:
-        # A replay skips the checks of arguments, which would be half of a tiny model's step.
-        self._graphs = self._graphs or [self._recorded(self._differentiate), self._recorded(self._update)]
-        self._prepare(self._feed)
-        self._graphs[0].replay()
-        with uninterrupted():
-            self._graphs[1].replay()
-            self.done += 1
-        return np.asarray(self._report[None])
-
-    def _advance_gpu(self, count: int) -> np.ndarray:
-        words, report = self._feed.words, self._report
-        self._graphs = self._graphs or [self._recorded(self._differentiate, self._update)]
+    def advance(self, most: int) -> list[Outcome]:
+        """Take from 1 to `most` steps. One that is not finite is the last in the list, and does not count as done."""
+        first, is_edited = self.done, transformer.is_edited()
+        if (activation := self._model.activation) is not None and activation.digest != self._recorded_activation:
+            self._graphs, self._recorded_activation = {}, activation.digest
         # After Ctrl-C, uploads from the staging arrays may still be queued.
-        launch.synchronize(words)
-        for staged, result in zip(self._staged[:count], self._reports, strict=False):
-            self._prepare(staged)
+        launch.synchronize(self._feed.words, self._report.values)
+        shares = [self._queue_step(slot, is_edited) for slot in range(min(most, self._steps_ahead))]
+        launch.synchronize(self._report.values)
+        outcomes = []
+        for own, reports in zip(shares, self._staged_reports, strict=False):
+            loss = sum(share * report.loss.item() for share, report in zip(own, reports, strict=True))
+            outcomes.append(Outcome(loss, reports[-1].verdict.item() / self._scale))
+            if not math.isfinite(sum(outcomes[-1])):
+                self.done = first + len(outcomes) - 1
+                break
+        return outcomes
+
+    def has_diverged(self) -> bool:
+        return not np.isfinite(tensor.to_numpy(self._report.verdict)).all()
+
+    def _queue_step(self, slot: int, is_edited: bool) -> list[float]:
+        """Returns each batch's share of the step's targets."""
+        shares, last = self._stage(self._staged_feeds[slot]), self._settings.accumulate - 1
+        for index, (feed, report) in enumerate(zip(self._staged_feeds[slot], self._staged_reports[slot], strict=True)):
+            role = index == 0, index == last
+            # A replay skips the checks of arguments, but it would also skip the NumPy lines of a user's edit.
+            learn = functools.partial(self._learn, *role) if is_edited else self._graph(*role).replay
             with uninterrupted():
-                _upload(staged.words, words)
-                self._graphs[0].replay()
-                _download(report, result)
-                self.done += 1
-        launch.synchronize(report)
-        return self._reports[:count]
+                self._copy(self._feed.words, feed.words)
+                learn()
+                self._copy(report.values, self._report.values)
+                self.done += index == last
+        return shares
 
-    def _recorded(self, *parts: Callable[[], None]) -> Graph:
-        with launch.capture(self._device) as graph:
-            for part in parts:
-                part()
-        return graph
-
-    def _prepare(self, feed: _Feed) -> None:
+    def _stage(self, feeds: list[_Feed]) -> list[float]:
         settings, step = self._settings, self.done + 1
-        with np.errstate(over="ignore"):
-            feed.step[...], feed.lr[...] = step, settings.learning_rate(step)
-        shape = settings.batch, settings.context
-        self._corpus.draw(settings.seed, step, feed.ids.reshape(shape), feed.targets.reshape(shape))
+        drawn = self._corpus.draw(settings.seed, step, settings.batch * len(feeds), settings.context)
+        ids, targets = (each.reshape(len(feeds), -1) for each in drawn)
+        counts = np.count_nonzero(targets != IGNORED, axis=1)
+        shares: list[float] = (counts / counts.sum()).tolist()
+        for index, feed in enumerate(feeds):
+            feed.ids[...], feed.targets[...] = ids[index], targets[index]
+            feed.step[...], feed.batch_number[...] = step, ((step - 1) * len(feeds) + index + 1) % 2**31
+            with np.errstate(over="ignore"):
+                feed.lr[...], feed.d_loss[...] = settings.learning_rate(step), self._scale * shares[index]
+        return shares
 
-    def _differentiate(self) -> None:
-        self._backpropagation(self._feed.ids, self._feed.targets, self._loss, self._dropout)
-        tensor.gradient_norm(self._backpropagation.gradients.flat, out=self._norm)
+    def _copy(self, target: Array, source: Array) -> None:
+        (memory.copy_async if self._model.device.is_gpu else np.copyto)(target, source)
+
+    def _graph(self, is_first: bool, is_last: bool) -> Graph:
+        if (is_first, is_last) not in self._graphs:
+            with launch.capture(self._model.device) as graph:
+                self._learn(is_first, is_last)
+            self._graphs[is_first, is_last] = graph
+        return self._graphs[is_first, is_last]
+
+    def _learn(self, is_first: bool, is_last: bool) -> None:
+        """Add the gradient of the batch in the feed to the step's, and after the step's last batch, update."""
+        feed, report, accumulate = self._feed, self._report, self._settings.accumulate
+        logits, loss = self.backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
+        if accumulate > 1 and isinstance(self._corpus, Examples):
+            # The batches of a step differ in how many targets they hold, so each has a weight of its own.
+            tensor.cross_entropy(logits, feed.targets, out=loss, check=False)
+            tensor.cross_entropy_backward(feed.d_loss, logits, feed.targets, out=logits, check=False)
+        else:
+            tensor.fused_cross_entropy(logits, feed.targets, grad_scale=self._scale / accumulate, out=loss, check=False)
+        self.backpropagation.backward(feed.ids, logits, self._dropout)
+        if not is_first:
+            tensor.add(self._total, self._gradients, out=self._total)
+        elif not is_last:
+            tensor.copy(self._gradients, self._total)
+        if is_last:
+            tensor.gradient_norm(self._total, out=report.norm.reshape(()))
+        if self._model.device.is_gpu:
+            _latch_divergence.launch_async(report.loss, report.norm, report.verdict, grid=1, block=1)
+        else:
+            run_on_host(lambda: latch_divergence(report.loss, report.norm, report.verdict))
+        if is_last:
+            self._update()
 
     def _update(self) -> None:
-        settings, weights, split = self._settings, self._weights.flat, self._weights.matrix_elements
+        settings, weights, split = self._settings, self._model.weights.flat, self._model.weights.matrix_elements
         for part, decay in ((slice(split), settings.weight_decay), (slice(split, None), 0.0)):
-            clipped_adamw_step(
+            tensor.clipped_adamw_step(
                 weights[part],
-                self._backpropagation.gradients.flat[part],
+                self._total[part],
                 self.m[part],
                 self.v[part],
                 master=None if self.master is weights else self.master[part],
-                norm=self._norm,
+                norm=self._report.verdict.reshape(()),
                 limit=settings.clip or math.inf,
-                grad_scale=1 / self._backpropagation.gradient_scale,
+                grad_scale=1 / self._scale,
                 step=self._feed.step,
                 lr=self._feed.lr,
                 betas=settings.betas,
-                eps=1e-8,
+                eps=_ADAMW_EPS,
                 weight_decay=decay,
             )
-
-
-def _upload(pinned: np.ndarray, target: Any) -> None:
-    def queue(stream: Any) -> None:
-        target.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, stream)
-
-    memory.ordered("a batch's upload", queue, writes=[target], reads=[pinned])
-
-
-def _download(source: Any, pinned: np.ndarray) -> None:
-    def queue(stream: Any) -> None:
-        source.data.copy_to_host_async(pinned.ctypes.data, pinned.nbytes, stream)
-
-    memory.ordered("a loss's download", queue, writes=[source, pinned])

@@ -1,0 +1,94 @@
+"""The arrays that the forward and backward passes write, and views of them.
+
+The tokens of all sequences are stacked as rows: with B sequences of T tokens, each array is [B * T, width].
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.lm._memory import Allocate, Array
+from workbench.lm.config import Config
+
+
+class Normed(NamedTuple):
+    """The residual stream on its way into a block, and its RMSNorm."""
+
+    x: Array
+    h: Array
+
+
+class Saved(NamedTuple):
+    """What one layer's forward pass leaves for its backward pass."""
+
+    before_attention: Normed
+    qkv: Array
+    before_qk_norm: tuple[Array, ...]  # the queries and the keys as [B * T, heads, d], if the model norms them
+    attended: Array
+    before_mlp: Normed
+    gate_up: Array
+    hidden: Array
+
+
+class Activations:
+    """The arrays of a forward pass. Unless they are to be kept for a backward pass, all layers use the same ones."""
+
+    def __init__(self, config: Config, rows: int, dtype: np.dtype, empty: Allocate, *, keep: bool) -> None:
+        heads, groups, inner = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
+        normed_heads = (heads, groups) if config.qk_norm else ()
+
+        def array(*shape: int) -> Array:
+            return empty((rows, *shape), dtype)
+
+        def normed() -> Normed:
+            return Normed(array(config.hidden_size), array(config.hidden_size))
+
+        def layer() -> Saved:
+            return Saved(
+                before_attention=normed(),
+                qkv=array((heads + 2 * groups) * config.head_dim),
+                before_qk_norm=tuple(array(count, config.head_dim) for count in normed_heads),
+                attended=array(heads * config.head_dim),
+                before_mlp=normed(),
+                gate_up=array(2 * inner),
+                hidden=array(inner),
+            )
+
+        count = config.num_hidden_layers
+        self.layers = [layer() for _ in range(count)] if keep else [layer()] * count
+        self.final = normed() if keep else self.layers[0].before_attention
+        self.branch = array(config.hidden_size)  # what a block adds to the residual stream
+
+
+class TrainingBuffers:
+    """The arrays of a forward and a backward pass. The gradient of x is called d_x, and all layers share those."""
+
+    def __init__(self, config: Config, sequences: int, length: int, dtype: np.dtype, empty: Allocate) -> None:
+        rows, heads, groups = sequences * length, config.num_attention_heads, config.num_key_value_heads
+        self.sequences, self.length = sequences, length
+        self.activations = Activations(config, rows, dtype, empty, keep=True)
+        self.logits = empty((rows, config.vocab_size), dtype)
+        self.log_sum_exps = [empty((sequences, heads, length), np.float32) for _ in range(config.num_hidden_layers)]
+        self.attention_workspace = empty((sequences, heads, length), np.float32)
+        self.d_x = empty((rows, config.hidden_size), dtype)
+        self.d_qkv = empty((rows, (heads + 2 * groups) * config.head_dim), dtype)
+        self.d_attended = empty((rows, heads * config.head_dim), dtype)
+        self.d_hidden = empty((rows, config.intermediate_size), dtype)
+
+
+def by_head(config: Config, x: Array, sequences: int) -> Array:
+    """[B * T, heads * d] as a [B, heads, T, d] view."""
+    return x.reshape(sequences, x.shape[0] // sequences, -1, config.head_dim).transpose(0, 2, 1, 3)
+
+
+def split_heads(config: Config, qkv: Array, sequences: int) -> tuple[Array, Array, Array]:
+    """The queries [B, H, T, d], and the keys and values [B, G, T, d]."""
+    heads, groups = config.num_attention_heads, config.num_key_value_heads
+    packed = by_head(config, qkv, sequences)
+    return packed[:, :heads], packed[:, heads : heads + groups], packed[:, heads + groups :]
+
+
+def queries_and_keys(config: Config, qkv: Array) -> tuple[Array, Array]:
+    """As views [B * T, H, d] and [B * T, G, d]."""
+    heads, packed = config.num_attention_heads, qkv.reshape(len(qkv), -1, config.head_dim)
+    return packed[:, :heads], packed[:, heads : heads + config.num_key_value_heads]

@@ -1,0 +1,59 @@
+"""The loss over some data, and its gradient for one batch."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from workbench import tensor
+from workbench.lm._buffers import TrainingBuffers
+from workbench.lm._data.corpus import Batch
+from workbench.lm._ids import IGNORED
+from workbench.lm._memory import Array, allocate, allocator, bytes_needed, require_room
+from workbench.lm._weights import Weights
+from workbench.lm.transformer import Backpropagation, CausalAttention, Transformer
+
+LogitsOf = Callable[[Array], Array]  # from ids [B * T] to logits [B * T, vocabulary]
+
+
+def logits_function(model: Transformer, sequences: int, length: int) -> LogitsOf:
+    """For batches of one shape. Each call returns the same float32 array."""
+    rows = sequences * length
+    shape = rows, model.config.vocab_size
+    logits = allocate(model.device, lambda empty: empty(shape, np.float32), "use fewer tokens at once")
+    arrays, attention = model.scratch(rows), CausalAttention(model.config, sequences, model.rotations(length))
+    return lambda ids: model.project(model.forward(ids, arrays, attention), out=logits)
+
+
+def mean_loss(model: Transformer, logits_of: LogitsOf, batches: Iterable[Batch]) -> float:
+    total, count = 0.0, 0
+    for batch in batches:
+        ids, targets = _on_device(model, batch)
+        total += float(tensor.to_numpy(tensor.cross_entropy(logits_of(ids), targets, reduction="sum", check=False)))
+        count += int(np.count_nonzero(batch[1] != IGNORED))
+    return total / count
+
+
+def gradient_scale(dtype: np.dtype, targets: float) -> float:
+    """The gradient of a mean over so many targets is too small for float16, so it is made a sixteenth of the sum's."""
+    return targets / 16 if dtype == np.float16 else 1.0
+
+
+def loss_and_gradients(model: Transformer, batch: Batch) -> tuple[float, Weights]:
+    sequences, length = batch[0].shape
+    build = functools.partial(TrainingBuffers, model.config, sequences, length, model.dtype)
+    require_room(model.device, bytes_needed(build) + 4 * model.weights.flat.size, "use a smaller batch or context")
+    buffers, flat = build(allocator(model.device)), tensor.zeros(model.weights.flat.size, "float32", model.device)
+    gradients = Weights(model.config, flat)
+    backpropagation, (ids, targets) = Backpropagation(model, buffers, gradients), _on_device(model, batch)
+    scale = gradient_scale(model.dtype, int(np.count_nonzero(batch[1] != IGNORED)))
+    logits = backpropagation.forward(ids)
+    loss = tensor.fused_cross_entropy(logits, targets, grad_scale=scale, check=False)
+    backpropagation.backward(ids, logits)
+    if scale != 1:
+        tensor.scale(flat, 1 / scale, out=flat)
+    return float(tensor.to_numpy(loss)), gradients
+
+
+def _on_device(model: Transformer, batch: Batch) -> list[Array]:
+    return [tensor.array(each.reshape(-1), device=model.device) for each in batch]
