@@ -29,8 +29,10 @@ def is_integer(value: Any) -> bool:
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     """An integer from `low` to `high`, both included."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
     if not is_integer(value):
-        advice = " (write 10**6, not 1e6)" if isinstance(value, float) and value >= 1000 else ""
+        advice = " (write 10**6, not 1e6)" if isinstance(value, float) and 1000 <= value < math.inf else ""
         raise TypeError(f"{name} must be an integer{advice}, got {describe(value)}")
     number = operator.index(value)
     if not low <= number <= high:

@@ -195,6 +195,8 @@ def _unwrap(value: Any) -> tuple[Any, ...] | None:
     """The arguments of a Helper, if the value is a function that we can copy."""
     if hasattr(type(value), "dispatcher") and hasattr(value, "cpu_options"):
         return value.py_func, False, value.cpu_options
+    if hasattr(type(value), "on_gpu") and hasattr(value, "formula"):  # a tensor.elementwise
+        return value.formula, False
     return compat.unwrap(value)
 
 
