@@ -5,7 +5,12 @@ from numba import cuda
 
 from workbench.launch import Atomic, Const, In, kernel
 from workbench_kernels import ptx
-from workbench_kernels.mining.constants import DIAGONAL, INITIAL_CONSTANTS, PARTIAL_CONSTANTS, TERMINAL_CONSTANTS
+from workbench_kernels.mining.poseidon2.constants import (
+    DIAGONAL,
+    INITIAL_CONSTANTS,
+    PARTIAL_CONSTANTS,
+    TERMINAL_CONSTANTS,
+)
 
 P, E, HALF = np.uint64(2**64 - 2**32 + 1), np.uint64(2**32 - 1), np.uint64(32)
 FULL_CONSTANTS = np.concatenate([INITIAL_CONSTANTS, TERMINAL_CONSTANTS])

@@ -1,6 +1,6 @@
 """The hash in Python's integers, written from its definition and sharing only the constants with the product."""
 
-from workbench_kernels.mining import constants
+from workbench_kernels.mining.poseidon2 import constants
 
 P = 2**64 - 2**32 + 1
 M4 = [[2, 3, 1, 1], [1, 2, 3, 1], [1, 1, 2, 3], [3, 1, 1, 2]]
@@ -53,3 +53,8 @@ def hash_of(header, nonce, variant="current"):
 
 def lane0(digest):
     return int.from_bytes(digest.to_bytes(64, "big")[:8], "little")
+
+
+def winners_by_hashing(job, start, end):
+    nonces = range(start, end + 1)
+    return [nonce for nonce, value in zip(nonces, job.hashes(nonces, "cpu"), strict=True) if value < job.target]

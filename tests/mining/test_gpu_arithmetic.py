@@ -12,10 +12,11 @@ from tests.mining.plain_kernel import sum_lane0
 from tests.mining.reference import EDGES, P
 from workbench import mining
 from workbench.launch import Const, In, InOut, Out, kernel
-from workbench.mining import hashing
-from workbench.mining.scanners import BLOCK, CAPACITY, search_kernel
+from workbench.mining import _poseidon2
+from workbench.mining._poseidon2 import BLOCK, search_kernel
+from workbench.mining._workers import CAPACITY
 from workbench_kernels import ptx
-from workbench_kernels.mining import constants, field, permutation
+from workbench_kernels.mining.poseidon2 import constants, field, permutation
 from workbench_kernels.mining.search import UNSURE
 
 B = 2**32
@@ -131,11 +132,11 @@ def test_permutations_are_right_or_raise_the_alarm(vectors, doubles):
 
 def tuned_checksum(job, start, count, doubles):
     """The sum of lane 0 as a search sees it: the kernel's own value, or the host's where the kernel asks for that."""
-    tally, reported = np.zeros(2, np.uint64), np.zeros(CAPACITY, np.uint32)
-    midstate = tuple(hashing.midstate(job.header, start, job.variant).tolist())
+    tally, reported = np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
+    (midstate,) = job._algorithm.for_batch(job.header, start)
     arguments = midstate, start % B, count, 0, tally, reported, job.variant == "legacy", doubles, True
     search_kernel.launch(*arguments, over=min(count, 1 << 20), block=BLOCK, device="cuda")
-    redone = reported[: int(tally[0])].tolist()
+    redone = reported[: int(tally[0]), 0].tolist()
     total = int(tally[1]) + sum(reference.lane0(job.hash(start + each % UNSURE)) for each in redone)
     return total % 2**64, len(redone)
 
@@ -177,7 +178,7 @@ def test_a_billion_nonces_agree_with_the_plain_kernel(variant):
 
 @pytest.mark.parametrize("doubles", [False, True])
 def test_search_compiles_cleanly(compiles_cleanly, variant, doubles):
-    buffers = np.zeros(2, np.uint64), np.zeros(CAPACITY, np.uint32)
+    buffers = np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
     report = compiles_cleanly(
         search_kernel, (0,) * 12, 0, 0, 0, *buffers, variant == "legacy", doubles, False, allow=["double-precision"]
     )
@@ -186,4 +187,4 @@ def test_search_compiles_cleanly(compiles_cleanly, variant, doubles):
 
 def test_sponge_compiles_cleanly(compiles_cleanly):
     arguments = np.zeros((1, 32), np.uint32), 8, np.zeros((1, 8), np.uint64), np.zeros(1, np.bool_)
-    compiles_cleanly(hashing.sponge_kernel, *arguments)
+    compiles_cleanly(_poseidon2.sponge_kernel, *arguments)

@@ -5,19 +5,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numba import njit
 
 from tests.mining import reference
 from tests.mining.reference import EDGES, P
 from workbench.device import resolve
-from workbench.mining import Job, hashing
-from workbench_kernels.mining import cpu
+from workbench.mining import Job, Miner, _poseidon2
+from workbench_kernels import cpu
+from workbench_kernels.mining.poseidon2 import on_cpu
 
 HEADER = bytes(range(200, 232))
 
 
 def test_cpu_arithmetic_on_crossed_edge_values():
-    both = njit(lambda a, b: (cpu.canonical(cpu.multiply(a, b)), cpu.canonical(cpu.add(a, cpu.canonical(b)))))
+    both = cpu.compiled(
+        lambda a, b: (on_cpu.canonical(on_cpu.multiply(a, b)), on_cpu.canonical(on_cpu.add(a, on_cpu.canonical(b))))
+    )
     for a, b in itertools.product(EDGES, repeat=2):
         assert both(np.uint64(a), np.uint64(b)) == (a * b % P, (a + b) % P)
 
@@ -26,21 +28,21 @@ def test_known_permutations(vectors):
     for case in vectors("permutation")["published"] + vectors("permutation")["cases"]:
         given, expected = ([int(x, 16) for x in case[key]] for key in ("input", "output"))
         state = np.array(given, np.uint64)
-        cpu.permute(state)
+        on_cpu.permute(state)
         assert [x % P for x in state.tolist()] == reference.permute(given) == expected
 
 
 def test_known_sponges(vectors, device):
     for case in vectors("sponge")["cases"]:
         words = np.array([reference.padded(bytes.fromhex(case["message"]), case["rate"])], np.uint32)
-        assert hashing.run_sponge(words, case["rate"], resolve(device)).tobytes()[:32].hex() == case["first32"]
+        assert _poseidon2.run_sponge(words, case["rate"], resolve(device)).tobytes()[:32].hex() == case["first32"]
 
 
 def test_known_midstates(vectors):
     for case in vectors("hash_current")["midstates"]:
         high_half = int(case["nonce"], 16) >> 256 << 256
-        state = hashing.midstate(bytes.fromhex(case["header"]), high_half, "current")
-        assert [f"{x % P:016x}" for x in state.tolist()] == case["state"]
+        (state,) = _poseidon2.CURRENT.for_batch(bytes.fromhex(case["header"]), high_half)
+        assert [f"{int(x) % P:016x}" for x in state] == case["state"]
 
 
 def test_known_hashes(vectors, variant, device):
@@ -49,6 +51,17 @@ def test_known_hashes(vectors, variant, device):
         job, nonce, expected = Job(case["header"], 1, variant), int(case["nonce"], 16), int(case["hash"], 16)
         assert job.hash(nonce) == expected
         assert job.hashes([nonce], device) == [expected]
+
+
+def test_the_seal_of_a_real_block(device):
+    """Quantus Planck block 1233521."""
+    job = Job("446efb2824033ac370e424d899f895bc4b264d5f2e315266a675232a74df6620", 2**24)
+    nonce = 0xD38A3B583AA1B156D7A3BC40F90358C5
+    assert 512 - job.hash(nonce).bit_length() == 24
+    result = Miner(device).search(job, nonce - 1000, nonce + 1000)
+    assert (result.nonce, result.hash_count) == (nonce, 1001)
+    spellings = result.work, result.work.hex(), "0xd38a3b583aa1b156d7a3bc40f90358c5", f"{nonce:X}\n", np.array(5)
+    assert job.hashes(spellings, device) == [result.hash] * 4 + [job.hash(5)]
 
 
 @given(st.binary(min_size=32, max_size=32), st.integers(0, 2**512 - 1), st.sampled_from(["current", "legacy"]))
@@ -69,13 +82,14 @@ def test_nonces_may_be_numpy_integers():
 
 def test_a_hash_that_the_gpu_is_unsure_of_is_redone(monkeypatch):
     def launch(words, rate, digests, unsure, **keywords):
-        cpu.sponge(words, rate, digests)
+        on_cpu.sponge(words, rate, digests)
         unsure[:] = [False, True, False]
         digests[1] = 0
 
-    monkeypatch.setattr(hashing.sponge_kernel, "launch", launch)
+    monkeypatch.setattr(_poseidon2.sponge_kernel, "launch", launch)
+    job = Job(HEADER, 1, "legacy")
     gpu = type(resolve("cpu"))("cuda:0", "mock", 0, 1)
-    assert hashing.hashes(HEADER, [4, 5, 6], "legacy", gpu) == Job(HEADER, 1, "legacy").hashes([4, 5, 6], "cpu")
+    assert _poseidon2.LEGACY.hashes(job._puzzle(), [4, 5, 6], gpu) == job.hashes([4, 5, 6], "cpu")
 
 
 def test_known_targets(vectors):
@@ -112,7 +126,10 @@ def test_spellings_of_a_header(header):
         (lambda: Job(HEADER, 1).hash(2**512), ValueError, "nonce"),
         (lambda: Job(HEADER, 1).hashes([0, 2**512], "cpu"), ValueError, "each nonce"),
         (lambda: Job(HEADER, 1).hashes(bytes(64)), TypeError, "nonces must be integers"),
-        (lambda: Job(HEADER, 1).hash(np.arange(3)), TypeError, "nonce must be an integer, got ndarray"),
+        (lambda: Job(HEADER, 1).hash(np.arange(3)), TypeError, "nonce must be an integer, got an array"),
+        (lambda: Job(HEADER, 1).hash(bytes(32)), ValueError, "nonce must be 64 bytes.* got 32"),
+        (lambda: Job(HEADER, 1).hash("0xfg"), ValueError, "nonce must be hex text"),
+        (lambda: Job(HEADER, 1).hash("0x"), ValueError, "no digits"),
         (lambda: Job(HEADER, 1).hashes(5), TypeError, "nonces must be integers"),
     ],
 )

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from workbench.mining import Job, Miner, SearchError, SearchResult, scanners, schedule, worker
-from workbench_kernels.mining.search import UNSURE
+from tests.mining.reference import winners_by_hashing
+from workbench.mining import Job, Miner, SearchError, SearchResult, _schedule, _workers
 
 HEADER = bytes(range(32))
 LARGEST = 2**512 - 1
@@ -21,21 +21,16 @@ def several(request):
     return request.param
 
 
-def winners_by_hashing(job, start, end):
-    nonces = range(start, end + 1)
-    return [nonce for nonce, value in zip(nonces, job.hashes(nonces, "cpu"), strict=True) if value < job.target]
-
-
 def intercept(miner, index, replacement):
-    """Makes a device's scans go through `replacement(number, scan, arguments)`, where `scan()` is the real one."""
-    scanner, numbers = miner._workers[index].scanner, itertools.count()
-    real = scanner.scan
+    """Makes a device's batches go through `replacement(number, scan, arguments)`, where `scan()` is the real one."""
+    worker, numbers = miner._workers[index], itertools.count()
+    real = worker.scan
 
     def scan(*arguments):
-        is_warm_up = not arguments[2]
+        is_warm_up = arguments[0].algorithm not in worker.sizes
         return real(*arguments) if is_warm_up else replacement(next(numbers), lambda: real(*arguments), arguments)
 
-    scanner.scan = scan
+    worker.scan = scan
 
 
 def check_known(miner, case, variant):
@@ -94,16 +89,16 @@ def test_carries_into_every_limb(variant, device, bit):
 
 
 def test_more_winners_than_a_batch_can_report(device):
-    found = list(Miner(device).winners(Job(HEADER, 1), 5, 5 + 2 * scanners.CAPACITY))
-    assert [each.nonce for each in found] == list(range(5, 6 + 2 * scanners.CAPACITY))
+    found = list(Miner(device).winners(Job(HEADER, 1), 5, 5 + 2 * _workers.CAPACITY))
+    assert [each.nonce for each in found] == list(range(5, 6 + 2 * _workers.CAPACITY))
     assert found[-1] == SearchResult("found", len(found), found[-1].nonce, Job(HEADER, 1).hash(found[-1].nonce))
 
 
 def test_a_batch_that_overflows_is_split(device):
-    job, (only,) = Job(HEADER, 1), Miner(device)._workers
-    only.prepare(job)
-    count = scanners.CAPACITY + 1
-    assert only.candidates(job, 9, count) == [(9 + i, True) for i in range(count)]
+    miner, count = Miner(device), _workers.CAPACITY + 1
+    miner.search(HOPELESS, 0, 0)
+    found = miner._workers[0].candidates(Job(HEADER, 1)._puzzle(), 9, count, threading.Event())
+    assert [each.nonce for each in found] == list(range(9, 9 + count))
 
 
 def test_winners_of_an_endless_range_come_lazily(device):
@@ -164,7 +159,7 @@ def test_resuming_after_cancels_finds_the_same_winner(device):
 
 def test_cancelling_does_not_wait_for_the_compiler():
     miner, cancel, release = Miner("cpu"), threading.Event(), threading.Event()
-    miner._workers[0].prepare = lambda job: (cancel.set(), release.wait(30))
+    miner._workers[0].compile = lambda *_: (cancel.set(), release.wait(30))
     assert miner.search(HOPELESS, cancel=cancel) == SearchResult("cancelled", 0)
     release.set()
 
@@ -222,14 +217,14 @@ def test_a_failed_device_is_named_and_nothing_is_skipped(several):
 
 def test_a_device_that_cannot_start_is_named():
     miner = Miner("cpu")
-    miner._workers[0].scanner.prepare = lambda legacy: 1 / 0
+    miner._workers[0].compile = lambda *_: 1 / 0
     with pytest.raises(SearchError, match=r"cpu failed: ZeroDivisionError.*start=12"):
         miner.search(HOPELESS, 12)
 
 
 def test_a_device_that_hangs_is_given_up(monkeypatch):
     miner, release = Miner(["cpu", "cpu"], batch_size=8, threads=1), threading.Event()
-    monkeypatch.setattr(schedule, "PATIENCE_POLLS", 20)
+    monkeypatch.setattr(_schedule, "PATIENCE_POLLS", 20)
     intercept(miner, 0, lambda *_: release.wait(30) and [])
     with pytest.raises(SearchError, match=r"no answer.*start=5$"):
         miner.search(HOPELESS, 5)
@@ -238,7 +233,7 @@ def test_a_device_that_hangs_is_given_up(monkeypatch):
 
 def test_a_wrong_claim_is_an_error_but_an_alarm_is_not():
     miner = Miner("cpu")
-    intercept(miner, 0, lambda number, *_: [0 if number else UNSURE])
+    intercept(miner, 0, lambda number, *_: [_workers.Candidate(3, 0 if number else None)])
     assert miner.search(HOPELESS, 3, 3).status == "exhausted"
     with pytest.raises(SearchError, match="wrong hash for nonce 0x3"):
         miner.search(HOPELESS, 3, 3)
@@ -252,11 +247,12 @@ def test_threads_share_a_miner(several):
     assert [[nonce] for nonce in found] == [winners_by_hashing(job, 0, n) for job, n in zip(jobs, found, strict=True)]
 
 
-def test_buffers_are_reused(device):
-    miner = Miner(device, threads=1)
+@pytest.mark.gpu
+def test_buffers_are_reused():
+    miner = Miner("cuda")
     for _ in range(5):
         miner.search(HOPELESS, 0, 0)
-    assert len(miner._workers[0].scanner._spare_buffers) == 1
+    assert len(miner._workers[0]._spare_buffers) == 1
 
 
 def test_statistics_count_work_really_done(device):
@@ -273,9 +269,9 @@ def test_statistics_count_work_really_done(device):
 
 def test_batches_adapt_to_the_time_they_take():
     adapted = Miner("cpu")._workers[0]._adapted
-    assert adapted(1000, 1000, worker.BATCH_S / 8) == 8000
-    assert adapted(1000, 1000, worker.BATCH_S * 2) == 500
-    assert adapted(1000, 10, worker.BATCH_S / 2) == 1000
+    assert adapted(1000, 1000, _workers.Worker.batch_s / 8) == 8000
+    assert adapted(1000, 1000, _workers.Worker.batch_s * 2) == 500
+    assert adapted(1000, 10, _workers.Worker.batch_s / 2) == 1000
 
 
 @pytest.mark.parametrize(

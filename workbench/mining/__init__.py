@@ -1,7 +1,8 @@
-"""An exact search for the Poseidon2 proof of work of the Quantus network."""
+"""An exact proof-of-work search, for Quantus's Poseidon2, Bitcoin's SHA-256d or a hash of your own."""
 
+from workbench.mining.hashes import Hash
 from workbench.mining.job import Job
-from workbench.mining.miner import Miner, SearchResult
-from workbench.mining.schedule import SearchError
+from workbench.mining.miner import Miner
+from workbench.mining.results import SearchError, SearchResult
 
-__all__ = ["Job", "Miner", "SearchError", "SearchResult"]
+__all__ = ["Hash", "Job", "Miner", "SearchError", "SearchResult"]

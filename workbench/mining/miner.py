@@ -1,46 +1,39 @@
-"""The search engine's contract, on one device or several."""
+"""The search's contract, on one device, on several, or on a Dask cluster."""
 
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 import numba
 
+from workbench import _checks, _dask
 from workbench.device import Device, DeviceLike, resolve
-from workbench.mining.hashing import NONCE_BYTES
-from workbench.mining.job import LARGEST, Job, checked_integer
-from workbench.mining.scanners import CpuScanner, GpuScanner
-from workbench.mining.schedule import Pass
-from workbench.mining.worker import BATCH_BITS, Worker
+from workbench.mining._cluster import DaskWorker, threads_by_address
+from workbench.mining._schedule import Pass
+from workbench.mining._workers import LARGEST_BATCH, Worker, local_worker
+from workbench.mining.job import Job
+from workbench.mining.results import SearchResult, found
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_THREAD_BITS = 10
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    """`hash_count` nonces from the start were checked without a gap, so a search goes on at `start + hash_count`."""
-
-    status: Literal["found", "exhausted", "cancelled"]
-    hash_count: int
-    nonce: int | None = None
-    hash: int | None = None
-
-    @property
-    def work(self) -> bytes | None:
-        """The winner as the 64 big-endian bytes that a node expects."""
-        return None if self.nonce is None else self.nonce.to_bytes(NONCE_BYTES, "big")
+LAST_NONCE = 2**512 - 1  # as the `end` of a range, it stands for the last nonce of any hash
+_MAX_THREADS = 1023
 
 
 class Miner:
-    """Searches on a device or a list of them. Threads may share one miner.
+    """Searches for winning nonces. Threads may share one miner.
 
-    `batch_size` fixes the most nonces in a batch, which otherwise adapts to each device. `threads` is the number for
-    each "cpu" in the list; by default they share the cores.
+    Args:
+        device: A device, or a list of them. With `executor`, the one name that each worker resolves for itself.
+        batch_size: The most nonces in a batch. By default it adapts to each device.
+        threads: How many threads each "cpu" in the list has. By default they share the cores.
+        executor: A Dask `Client`, whose workers then do the searching.
+
+    >>> miner, job = mining.Miner(), mining.Job(bytes(32), difficulty=1000)
+    >>> miner.search(job).nonce
+    705
     """
 
     def __init__(
@@ -49,25 +42,40 @@ class Miner:
         *,
         batch_size: int | None = None,
         threads: int | None = None,
+        executor: Any = None,
     ) -> None:
+        if batch_size is not None:
+            batch_size = _checks.integer("batch_size", batch_size, 1, LARGEST_BATCH)
+        self._batch_size, self._executor, self._remote_device = batch_size, executor, ""
+        self._workers: list[Worker] = []
+        self.devices: tuple[Device, ...] = ()
+        if executor is not None:
+            _dask.check_client(executor)
+            if not isinstance(device, str) or threads is not None:
+                raise ValueError('with executor, each worker uses its own threads, and device is one name like "cuda"')
+            self._remote_device = device
+            return
         listed = device if isinstance(device, Sequence) and not isinstance(device, str) else [device]
         self.devices = tuple(map(resolve, listed))
         if not self.devices:
             raise ValueError('device must name at least one device, like ["cuda:0", "cpu"], got an empty list')
-        if batch_size is not None:
-            batch_size = checked_integer("batch_size", batch_size, least=1, bits=BATCH_BITS)
-        threads = _cpu_share(self.devices) if threads is None else checked_integer("threads", threads, 1, _THREAD_BITS)
-        self._workers = [
-            Worker(GpuScanner(each) if each.is_gpu else CpuScanner(each, threads), batch_size) for each in self.devices
-        ]
+        threads = _cpu_share(self.devices) if threads is None else _checks.integer("threads", threads, 1, _MAX_THREADS)
+        self._workers = [local_worker(each, threads, batch_size) for each in self.devices]
 
     def __repr__(self) -> str:
-        return f"<Miner on {', '.join(map(str, self.devices))}>"
+        return f"<Miner on {', '.join(map(str, self.devices)) or 'a Dask cluster'}>"
 
     def search(
-        self, job: Job, start: int = 0, end: int = LARGEST, cancel: threading.Event | None = None
+        self, job: Job, start: int = 0, end: int = LAST_NONCE, cancel: threading.Event | None = None
     ) -> SearchResult:
-        """The lowest winner from `start` to `end`, both included."""
+        """Find the lowest winner in a range of nonces.
+
+        Args:
+            job: What to search for.
+            start: The first nonce.
+            end: The last nonce, which is included. The default is the hash's last.
+            cancel: An event that another thread sets to end the search early.
+        """
         start, end = _checked_range(job, start, end)
         if cancel is None:
             cancel = threading.Event()
@@ -77,22 +85,40 @@ class Miner:
             return SearchResult("exhausted", 0)
         if cancel.is_set():
             return SearchResult("cancelled", 0)
-        progress = Pass(self._workers, job, start, end, all_winners=False)
+        progress = Pass(self._present_workers(), job._puzzle(), start, end, all_winners=False)
         with contextlib.closing(progress.winners(cancel.is_set)) as winners:
             for nonce, value in winners:
-                return SearchResult("found", progress.checked, nonce, value)
+                return found(progress.checked, nonce, value, job._algorithm.nonce_format)
         return SearchResult("exhausted" if start + progress.checked > end else "cancelled", progress.checked)
 
-    def winners(self, job: Job, start: int = 0, end: int = LARGEST) -> Iterator[SearchResult]:
-        """Every winner from `start` to `end`, in order. The devices work only while the next is being asked for."""
-        progress = Pass(self._workers, job, *_checked_range(job, start, end), all_winners=True)
-        return (SearchResult("found", progress.checked, *winner) for winner in progress.winners(lambda: False))
+    def winners(self, job: Job, start: int = 0, end: int = LAST_NONCE) -> Iterator[SearchResult]:
+        """Every winner from `start` to `end`, in order. The devices work only while the next is being asked for.
+
+        >>> [each.nonce for each in mining.Miner().winners(mining.Job(bytes(32), difficulty=1000), 0, 706)]
+        [705]
+        """
+        start, end = _checked_range(job, start, end)
+        progress = Pass(self._present_workers(), job._puzzle(), start, end, all_winners=True)
+        nonce_format = job._algorithm.nonce_format
+        return (found(progress.checked, *winner, nonce_format) for winner in progress.winners(lambda: False))
 
     def stats(self) -> "pd.DataFrame":
         """A row for each device, over this miner's life. Nonces evaluated past a winner or a cancel count too."""
         import pandas as pd
 
         return pd.DataFrame([worker.statistics() for worker in self._workers])
+
+    def _present_workers(self) -> list[Worker]:
+        """A cluster's workers come and go, so each search asks for them."""
+        if self._executor is None:
+            return self._workers
+        threads, known = threads_by_address(self._executor), {worker.name for worker in self._workers}
+        self._workers = self._workers + [
+            DaskWorker(self._executor, address, count, self._remote_device, self._batch_size)
+            for address, count in threads.items()
+            if address not in known
+        ]
+        return [worker for worker in self._workers if worker.name in threads]
 
 
 def _cpu_share(devices: Sequence[Device]) -> int:
@@ -105,4 +131,6 @@ def _cpu_share(devices: Sequence[Device]) -> int:
 def _checked_range(job: Job, start: int, end: int) -> tuple[int, int]:
     if not isinstance(job, Job):
         raise TypeError(f"job must be a mining.Job, got {type(job).__name__}")
-    return checked_integer("start", start), checked_integer("end", end)
+    if _checks.is_integer(end) and end == LAST_NONCE:
+        end = job.last_nonce
+    return _checks.integer("start", start, 0, job.last_nonce), _checks.integer("end", end, 0, job.last_nonce)

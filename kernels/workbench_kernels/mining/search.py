@@ -1,96 +1,87 @@
-"""The search kernel: a filter that reports every nonce of a batch that might win. The host decides about those.
+"""The search for any hash: a filter that reports every nonce of a batch that might win. The host decides about those.
 
-A batch is `count` nonces that differ only in their lowest 32 bits, from `first` on. `midstate` is the sponge with
-everything before those bits absorbed. One thread hashes one nonce at a time, as far as the hash's top 64 bits, and
-reports it if they do not exceed the target's, or if the arithmetic raised its alarm (see `field`).
+    offsets = [i for i in range(count) if top(prepared, high | (first + i)) <= target_top]
 
-`tally` is uint64[2]: how many were reported, and the checksum. `reported` is uint32[capacity]: their offsets from
-`first`, in no order, plus UNSURE after an alarm. Those that do not fit are only counted.
+A batch is `count` nonces that differ only in their lowest 32 bits, from `first` on; `high` holds their other bits.
+`top` gives the highest 64 bits of a nonce's hash. On a GPU, one thread hashes one nonce at a time.
+
+`tally[0]` counts the nonces that pass. `reported` is uint64[capacity, 2], and receives the offset and the top of each,
+in no order. Those that do not fit are only counted.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
-from workbench_kernels.mining import field
-from workbench_kernels.mining.constants import LANES
-from workbench_kernels.mining.permutation import load, permute, store
-from workbench_kernels.params import Atomic, Const, Out
+from workbench_kernels import cpu
+from workbench_kernels.params import Array, Atomic, Out
 
+Words: TypeAlias = tuple[np.uint64, ...]
+Top: TypeAlias = Callable[[Words, np.uint64], np.uint64]
+
+# A kernel adds this to an offset when it cannot vouch for its own arithmetic, and wants the host to redo that nonce.
 UNSURE = 2**31
-
-_U = np.uint64
-State = tuple[_U, _U, _U, _U, _U, _U, _U, _U, _U, _U, _U, _U]
-
-_swap_bytes = ptx.instruction("prmt.b32 $0, $1, 0, 0x0123;", "u32", "u32")
+_STRIP = 256
+_HALF = np.uint64(32)
 
 
-def _current(state: Any, block: Any, word: np.uint32, doubles: bool) -> np.uint32:
-    """The nonce's last block, and the padding."""
-    witness = np.uint32(0)
-    for step in ptx.rolled(2):
-        block[7] = word if step == 0 else np.uint32(0)
-        block[0] = block[1] = step
-        witness = permute(state, block, witness, doubles)
-    return witness
+def report(tally: Array[np.uint64], reported: Array[np.uint64], offset: np.uint32, top: np.uint64) -> None:
+    slot = cuda.atomic.add(tally, 0, 1)
+    if slot < np.uint64(len(reported)):
+        reported[slot, 0], reported[slot, 1] = offset, top
 
 
-def _legacy(state: Any, block: Any, word: np.uint32, doubles: bool) -> np.uint32:
-    """Steps 0 to 2 end the inner sponge: last block, padding, second squeeze. Steps 3 to 7 absorb its digest."""
-    witness = np.uint32(0)
-    digest = cuda.local.array(8, np.uint64)
-    for lane in ptx.unrolled(8):
-        digest[lane] = 0
-    for step in ptx.rolled(8):
-        block[0] = block[1] = step == 1 or step == 7
-        block[2] = 0
-        block[3] = word if step == 0 else np.uint32(0)
-        if step == 2 or step == 3:
-            for lane in ptx.unrolled(4):
-                digest[lane], digest[4 + lane] = digest[4 + lane], field.canonical(load(state, lane))
-        if step == 3:
-            for lane in ptx.unrolled(LANES):
-                state[0, lane] = state[1, lane] = 0
-        if 3 <= step < 7:
-            block[0], block[1] = field.words(digest[0])
-            block[2], block[3] = field.words(digest[1])
-            # The digest moves up like a queue, because registers cannot be indexed by the step.
-            for lane in ptx.unrolled(6):
-                digest[lane] = digest[lane + 2]
-        witness = permute(state, block, witness, doubles)
-    return witness
+def report_on_cpu(passed: int, reported: np.ndarray, offset: int, top: np.uint64) -> int:
+    """Returns the new count."""
+    if passed < len(reported):
+        reported[passed, 0], reported[passed, 1] = offset, top
+    return passed + 1
 
 
-def search(
-    midstate: State,
-    first: np.uint32,
-    count: np.uint32,
-    target_top: np.uint64,
-    tally: Atomic[np.uint64],
-    reported: Out[np.uint32],
-    legacy: Const[bool],
-    doubles: Const[bool],
-    checksum: Const[bool],
-) -> None:
-    """`doubles` suits cards with fast double precision. `checksum` sums lane 0 over the nonces not reported."""
-    state, block = cuda.local.array((2, LANES), np.uint32), cuda.local.array(LANES, np.uint32)
-    offset, total = np.uint32(cuda.grid(1)), np.uint64(0)
-    while offset < count:
-        for lane in ptx.unrolled(LANES):
-            store(state, lane, midstate[lane])
-            block[lane] = 0
-        word = _swap_bytes(first + offset)
-        witness = _legacy(state, block, word, doubles) if legacy else _current(state, block, word, doubles)
-        lane0 = field.canonical(load(state, 0))
-        low, high = field.words(lane0)
-        if witness == field.ALARM or field.join(_swap_bytes(high), _swap_bytes(low)) <= target_top:
-            slot = cuda.atomic.add(tally, 0, 1)
-            if slot < np.uint64(reported.size):
-                reported[slot] = offset + UNSURE * (witness == field.ALARM)
-        elif checksum:
-            total += lane0
-        offset = np.uint32(offset + cuda.gridsize(1))
-    if checksum:
-        cuda.atomic.add(tally, 1, total)
+def search_on_gpu(top: Top, words: int) -> Callable[..., None]:
+    """The kernel for a hash whose `prepared` tuple has this many words. They arrive as parameters, not in memory."""
+    prepared_type: Any = tuple[(np.uint64,) * words]  # type: ignore[misc]
+
+    def search(
+        prepared: prepared_type,
+        high: np.uint64,
+        first: np.uint32,
+        count: np.uint32,
+        target_top: np.uint64,
+        tally: Atomic[np.uint64],
+        reported: Out[np.uint64],
+    ) -> None:
+        offset = np.uint32(cuda.grid(1))
+        while offset < count:
+            value = np.uint64(top(prepared, high | np.uint32(first + offset)))
+            if value <= target_top:
+                report(tally, reported, offset, value)
+            offset = np.uint32(offset + cuda.gridsize(1))
+
+    return search
+
+
+def search_on_cpu(top: Top) -> cpu.Compiled:
+    @cpu.compiled
+    def search(prepared: Words, high: np.uint64, first: int, count: int, target_top: np.uint64, reported: Any) -> int:
+        # LLVM takes the number of SIMD lanes from the width of what a loop stores, and many hashes have 32-bit words.
+        upper, lower, passed = np.empty(_STRIP, np.uint32), np.empty(_STRIP, np.uint32), 0
+        for start in range(0, count, _STRIP):
+            length = min(_STRIP, count - start)
+            # With no branch in it, this loop becomes SIMD code that hashes several nonces at once.
+            for i in range(length):
+                value = np.uint64(top(prepared, high | np.uint32(first + start + i)))
+                upper[i], lower[i] = value >> _HALF, value
+            for i in range(length):
+                value = np.uint64(upper[i]) << _HALF | lower[i]
+                if value <= target_top:
+                    passed = report_on_cpu(passed, reported, start + i, value)
+        return passed
+
+    return search
+
+
+def top_on_cpu(top: Top) -> cpu.Compiled:
+    return cpu.compiled(lambda prepared, nonce: top(prepared, nonce))

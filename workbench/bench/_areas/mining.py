@@ -1,74 +1,112 @@
 """Hash rates through `Miner.search`, how soon a search answers, and the CPU's gain from a second core."""
 
-import statistics
+import hashlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
-from workbench.bench._results import Result, require
+import numpy as np
+
+from workbench.bench._results import NO_SLOWER, Result, h200_target, require
 from workbench.device import Device, resolve
-from workbench.launch.timing import interquartile_range
-from workbench.mining import Job, Miner
+from workbench.launch import Timing, measure_interleaved
+from workbench.mining import Hash, Job, Miner
 
-HEADER = bytes(range(32))
-START = 3**300
-HOPELESS = 2**128
-# For an H100 or H200. There the project's own miners reach 669 MH/s (inexact CUDA) and 3.4 MH/s (WGSL).
-TARGETS_MH_S = {"current": 700, "legacy": 160}
-RUN_S = 0.3
+HEADER, BITCOIN_HEADER = bytes(range(32)), bytes(range(76))
+START = 3**19
+# On an H200. The first two are the rates of our first release; plain CUDA C reaches 6,980 for sha256d.
+TARGETS_MH_S = {"current": 866 * NO_SLOWER, "legacy": 215 * NO_SLOWER, "sha256d": 6600}
+RUN_S = 0.2
 REPEATS = 7
+HASHLIB_NONCES = 100_000
 
 
-def run(device: Device) -> Iterator[Result]:
+class Search(NamedTuple):
+    call: Callable[[], object]  # it finds nothing
+    nonces: int
+
+
+class Rate(NamedTuple):
+    median: float  # MH/s
+    spread: float
+
+
+def _built_in(variant: str, device: Device) -> Iterator[Result]:
+    rate = _rates({"ours": _search(Miner(device), variant)})["ours"]
+    target = h200_target(device, TARGETS_MH_S[variant])
+    yield Result(f"{variant} hash", rate.median, "MH/s", "higher", rate.spread, **target)
+
+
+def _mix(prepared: tuple[np.uint64, ...], nonce: np.uint64) -> np.uint64:
+    """SplitMix64, standing for a hash that a user might write."""
+    x = prepared[0] + nonce * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def _own_hash(device: Device) -> Iterator[Result]:
+    rate = _rates({"ours": _search(Miner(device), Hash(_mix))})["ours"]
+    yield Result("a user's hash (SplitMix64)", rate.median, "MH/s", "higher", rate.spread)
+
+
+def _latency(device: Device) -> Iterator[Result]:
     miner = Miner(device)
-    for variant, target in TARGETS_MH_S.items():
-        (rates,) = _rates([miner], variant)
-        bar = {"baseline_name": "target", "baseline": target, "bar": 1} if device.capability == 90 else {}
-        yield Result(f"{variant} hash", statistics.median(rates), "MH/s", "higher", interquartile_range(rates), **bar)  # type: ignore[arg-type]
-
+    _search(miner, "current")
     delays = [_cancel_ms(miner, 0.05 + 0.003 * i) for i in range(REPEATS)]
     yield Result("cancelling, worst", max(delays), "ms", baseline_name="target", baseline=100, bar=1)
-    delays = [_easy_job_ms(miner, START + 1000 * i) for i in range(REPEATS)]
-    yield Result("a search at difficulty 10", statistics.median(delays), "ms", spread=interquartile_range(delays))
+    easy = Timing(tuple(_easy_job_s(miner, START + 1000 * i) for i in range(REPEATS)), device)
+    yield Result("a search at difficulty 10", easy.median_s * 1e3, "ms", spread=easy.spread_s * 1e3)
 
+
+def _two_cores(device: Device) -> Iterator[Result]:
     cpu = resolve("cpu")
-    if cpu.processors > 1:
-        one, two = _rates([Miner(cpu, threads=1), Miner(cpu, threads=2)], "current")
-        medians = statistics.median(two), statistics.median(one)
-        yield Result(
-            "two CPU cores",
-            medians[0],
-            "MH/s",
-            "higher",
-            interquartile_range(two),
-            "one core",
-            medians[1],
-            1.8,
-            cpu.model,
-        )
+    if cpu.processors < 2:
+        return
+    one, two = Miner(cpu, threads=1), Miner(cpu, threads=2)
+    for variant, peer_name, peer_search, bar in (
+        ("current", "one core", _search(one, "current"), 1.8),
+        ("sha256d", "a hashlib loop", Search(_hashlib_loop, HASHLIB_NONCES), 5),
+    ):
+        ours, peer = _rates({"ours": _search(two, variant), "peer": peer_search}).values()
+        name = f"{variant} on two CPU cores"
+        yield Result(name, ours.median, "MH/s", "higher", ours.spread, peer_name, peer.median, bar, cpu.model)
 
 
-def _rates(miners: Sequence[Miner], variant: str) -> list[list[float]]:
-    """MH/s over whole searches that find nothing, with the miners taking turns."""
-    job, counts = Job(HEADER, HOPELESS, variant), []
-    for miner in miners:
-        _check(miner, variant)
-        count = 1000
-        while (seconds := _search_s(miner, job, count)) < RUN_S / 4:
-            count *= 4
-        counts.append(int(count * RUN_S / seconds))
-    rates: list[list[float]] = [[] for _ in miners]
-    for _ in range(REPEATS):
-        for miner, count, samples in zip(miners, counts, rates, strict=True):
-            samples.append(count / _search_s(miner, job, count) / 1e6)
+def _hashlib_loop() -> None:
+    """It has the midstate too. More threads would not help, as hashlib keeps the GIL for short messages."""
+    sha256, midstate, tail = hashlib.sha256, hashlib.sha256(BITCOIN_HEADER[:64]), BITCOIN_HEADER[64:]
+    zeros = bytes(8)
+    for nonce in range(HASHLIB_NONCES):
+        inner = midstate.copy()
+        inner.update(tail + nonce.to_bytes(4, "little"))
+        if sha256(inner.digest()).digest().endswith(zeros):
+            return
+
+
+def _rates(searches: Mapping[str, Search]) -> dict[str, Rate]:
+    """By the host's clock, since a search waits for its own devices."""
+    calls, rates = {name: search.call for name, search in searches.items()}, {}
+    for name, timing in measure_interleaved(calls, repeats=REPEATS, warmup=1, device="cpu").items():
+        median = searches[name].nonces / timing.median_s / 1e6
+        rates[name] = Rate(median, median * timing.spread_s / timing.median_s)
     return rates
 
 
-def _check(miner: Miner, variant: str) -> None:
-    job, nonces = Job(HEADER, 100, variant), range(START, START + 10_000)
+def _search(miner: Miner, variant: str | Hash) -> Search:
+    """Checks the miner's winners, and sizes a hopeless search to take about RUN_S."""
+    header = BITCOIN_HEADER if variant == "sha256d" else HEADER
+    job, nonces = Job(header, 100, variant), range(START, START + 10_000)
     expected = [nonce for nonce, value in zip(nonces, job.hashes(nonces, "cpu"), strict=True) if value < job.target]
     found = [each.nonce for each in miner.winners(job, nonces[0], nonces[-1])]
     require(found == expected, f"the {variant} search's winners differ from those of hashing every nonce")
+    hopeless, count = Job(header, target=1, variant=variant), 1000
+    while (seconds := _search_s(miner, hopeless, count)) < RUN_S / 4:
+        count *= 4
+    count = min(int(count * RUN_S / seconds), job.last_nonce - START)
+    return Search(partial(_search_s, miner, hopeless, count), count)
 
 
 def _search_s(miner: Miner, job: Job, count: int) -> float:
@@ -87,18 +125,23 @@ def _cancel_ms(miner: Miner, after_s: float) -> float:
         cancel.set()
 
     threading.Timer(after_s, signal).start()
-    result = miner.search(Job(HEADER, HOPELESS), START, cancel=cancel)
+    result = miner.search(Job(HEADER, target=1), START, cancel=cancel)
     delay = time.perf_counter() - set_at[0]
     require(result.status == "cancelled", f"a cancelled search gave {result}")
     return delay * 1e3
 
 
-def _easy_job_ms(miner: Miner, start: int) -> float:
+def _easy_job_s(miner: Miner, start: int) -> float:
     job, started = Job(HEADER, 10), time.perf_counter()
     result = miner.search(job, start)
     seconds = time.perf_counter() - started
     require(result.hash is not None and result.hash < job.target, f"an easy search gave {result}")
-    return seconds * 1e3
+    return seconds
 
 
-CASES = {"all": run}
+CASES = {
+    **{variant: partial(_built_in, variant) for variant in TARGETS_MH_S},
+    "own-hash": _own_hash,
+    "latency": _latency,
+    "cpu": _two_cores,
+}

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
-from numba.extending import intrinsic, register_jitable
+from numba import types
+from numba.extending import intrinsic
 
-from workbench_kernels.mining.constants import (
+from workbench_kernels import cpu
+from workbench_kernels.mining.poseidon2.constants import (
     DIAGONAL,
     INITIAL_CONSTANTS,
     LANES,
@@ -20,9 +21,7 @@ from workbench_kernels.mining.constants import (
     TERMINAL_CONSTANTS,
     P,
 )
-
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
-_inlined = register_jitable(forceinline=True, _nrt=False)
+from workbench_kernels.mining.search import Words, report_on_cpu
 
 _P, _ZERO, _HALF = np.uint64(P), np.uint64(0), np.uint64(32)
 _LOW = np.uint64(2**32 - 1)  # a mask, and also 2^64 mod p
@@ -53,37 +52,31 @@ def swap_bytes(typing_context: Any, value: Any) -> Any:
     return value(value), lambda context, builder, signature, values: builder.bswap(values[0])
 
 
-@_inlined
 def add(a: np.uint64, b: np.uint64) -> np.uint64:
     """For `b` below p, so that the correction cannot carry again."""
     total = a + b
     return total + (_LOW if total < b else _ZERO)
 
 
-@_inlined
 def _reduce(low: np.uint64, high: np.uint64) -> np.uint64:
     top = high >> _HALF
     return add(low - top - (_LOW if low < top else _ZERO), (high & _LOW) * _LOW)
 
 
-@_inlined
 def multiply(a: np.uint64, b: np.uint64) -> np.uint64:
     return _reduce(*_multiply_add(a, b, _ZERO, _ZERO))
 
 
-@_inlined
 def canonical(element: np.uint64) -> np.uint64:
     return element - _P if element >= _P else element
 
 
-@_inlined
 def _seventh_power(x: np.uint64) -> np.uint64:
     second = multiply(x, x)
     return multiply(multiply(second, x), multiply(second, second))
 
 
-@_inlined
-def _mix_block(state: Any, first: int, shift: np.uint64) -> tuple[Any, Any, Any, Any]:
+def _mix_block(state: np.ndarray, first: int, shift: np.uint64) -> tuple[Any, Any, Any, Any]:
     """The 4 x 4 matrix on one 32-bit half of four lanes, which leaves room for the sums."""
     a, b = (state[first] >> shift) & _LOW, (state[first + 1] >> shift) & _LOW
     c, d = (state[first + 2] >> shift) & _LOW, (state[first + 3] >> shift) & _LOW
@@ -91,8 +84,7 @@ def _mix_block(state: Any, first: int, shift: np.uint64) -> tuple[Any, Any, Any,
     return total + a + b + b, total + b + c + c, total + c + d + d, total + d + a + a
 
 
-@_inlined
-def _external_layer(state: Any, layer: int) -> None:
+def _external_layer(state: np.ndarray, layer: int) -> None:
     lows = _mix_block(state, 0, _ZERO), _mix_block(state, 4, _ZERO), _mix_block(state, 8, _ZERO)
     highs = _mix_block(state, 0, _HALF), _mix_block(state, 4, _HALF), _mix_block(state, 8, _HALF)
     for row in range(4):
@@ -103,8 +95,7 @@ def _external_layer(state: Any, layer: int) -> None:
             state[4 * block + row] = add(high << _HALF, low + (high >> _HALF) * _LOW)
 
 
-@_inlined
-def _partial_round(state: Any, number: int) -> None:
+def _partial_round(state: np.ndarray, number: int) -> None:
     state[0] = _seventh_power(add(state[0], PARTIAL_CONSTANTS[number]))
     low = high = _ZERO
     # Lane 0 comes last, so that the rest is summed while its S-box is under way.
@@ -114,8 +105,8 @@ def _partial_round(state: Any, number: int) -> None:
         state[lane] = _reduce(*_multiply_add(state[lane], DIAGONAL[lane], low, high))
 
 
-@_compiled
-def permute(state: Any) -> None:
+@cpu.compiled(allocates=False)
+def permute(state: np.ndarray) -> None:
     for layer in range(2 * OUTER_ROUNDS + 1):
         if layer:
             for lane in range(LANES):
@@ -128,8 +119,8 @@ def permute(state: Any) -> None:
                 state[lane] = add(state[lane], TERMINAL_CONSTANTS[0, lane])
 
 
-@_compiled
-def absorb(state: Any, words: Any, rate: int) -> None:
+@cpu.compiled(allocates=False)
+def absorb(state: np.ndarray, words: np.ndarray, rate: int) -> None:
     """Add uint32 `words` to the state, and permute after each whole block. They may end inside a block."""
     for i in range(words.size):
         state[i % rate] = add(state[i % rate], np.uint64(words[i]))
@@ -137,16 +128,15 @@ def absorb(state: Any, words: Any, rate: int) -> None:
             permute(state)
 
 
-@_inlined
-def _squeeze(state: Any, digest: Any) -> None:
+def _squeeze(state: np.ndarray, digest: np.ndarray) -> None:
     for lane in range(8):
         if lane == 4:
             permute(state)
         digest[lane] = canonical(state[lane % 4])
 
 
-@_compiled
-def sponge(words: Any, rate: int, digests: Any) -> None:
+@cpu.compiled
+def sponge(words: np.ndarray, rate: int, digests: np.ndarray) -> None:
     """From padded uint32[messages, blocks * rate] to uint64[messages, 8]."""
     for row in range(len(words)):
         state = np.zeros(LANES, np.uint64)
@@ -154,8 +144,8 @@ def sponge(words: Any, rate: int, digests: Any) -> None:
         _squeeze(state, digests[row])
 
 
-@_compiled
-def search(midstate: Any, first: int, count: int, target_top: np.uint64, legacy: bool, reported: Any) -> int:
+@cpu.compiled
+def search(midstate: Words, first: int, count: int, target_top: np.uint64, reported: np.ndarray, legacy: bool) -> int:
     """The filter that `workbench_kernels.mining.search` describes. Returns how many nonces passed it."""
     rate = 4 if legacy else 8
     state, digest = np.empty(LANES, np.uint64), np.empty(8, np.uint64)
@@ -173,8 +163,7 @@ def search(midstate: Any, first: int, count: int, target_top: np.uint64, legacy:
             state.fill(0)
             absorb(state, digest_words, rate)
             absorb(state, padding, rate)
-        if swap_bytes(canonical(state[0])) <= target_top:
-            if passed < reported.size:
-                reported[passed] = offset
-            passed += 1
+        top = swap_bytes(canonical(state[0]))
+        if top <= target_top:
+            passed = report_on_cpu(passed, reported, offset, top)
     return passed

@@ -4,14 +4,18 @@ Rounds are loops, so that the code stays in the instruction cache. Each round en
 inside sums that it makes anyway; `_fold_constants` works out what those must be.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.mining import constants, field
-from workbench_kernels.mining.constants import LANES, OUTER_ROUNDS, PARTIAL_ROUNDS, P
+from workbench_kernels.mining.poseidon2 import constants, field
+from workbench_kernels.mining.poseidon2.constants import LANES, OUTER_ROUNDS, PARTIAL_ROUNDS, P
+from workbench_kernels.params import Array
+
+State: TypeAlias = Array[np.uint32]  # [2, 12]: the low and the high word of each lane
+Limbs: TypeAlias = Array[np.uint64]  # [2, 12]: see `field`
 
 
 def _fold_constants() -> tuple[np.ndarray, np.ndarray]:
@@ -49,15 +53,15 @@ def _cube_and_fourth(x: np.uint64, witness: np.uint32) -> tuple[np.uint64, np.ui
     return third, fourth, field.larger(field.larger(field.larger(witness, seen2), seen3), seen4)
 
 
-def load(state: Any, lane: int) -> np.uint64:
+def load(state: State, lane: int) -> np.uint64:
     return field.join(state[0, lane], state[1, lane])
 
 
-def store(state: Any, lane: int, element: np.uint64) -> None:
+def store(state: State, lane: int, element: np.uint64) -> None:
     state[0, lane], state[1, lane] = field.words(element)
 
 
-def _mix_block(limbs: Any, first: int, doubles: bool) -> None:
+def _mix_block(limbs: Limbs, first: int, doubles: bool) -> None:
     """The external layer's 4 x 4 matrix, on four lanes from `first`."""
     for limb in ptx.unrolled(2):
         a, b, c, d = ptx.take(limbs, limb * LANES + first, 4)
@@ -70,22 +74,26 @@ def _mix_block(limbs: Any, first: int, doubles: bool) -> None:
         limbs[limb, first + 3] = field.add_limb_twice(abcdd, a, doubles)
 
 
-def _join_blocks(state: Any, limbs: Any, layer: np.uint32, doubles: bool) -> None:
+def _add_two(limbs: Limbs, limb: int, lane: int, first: np.uint64, second: np.uint64, doubles: bool) -> None:
+    limbs[limb, lane] = field.add_limb(field.add_limb(limbs[limb, lane], first, doubles), second, doubles)
+
+
+def _join_blocks(state: State, limbs: Limbs, layer: np.uint32, doubles: bool) -> None:
     """The rest of the external layer: the sums across blocks, the next constants, and one reduction a lane."""
     added = cuda.const.array_like(_TO_LANES)
     for row in ptx.unrolled(4):
         for limb in ptx.unrolled(2):
             total = field.add_limb(limbs[limb, row], limbs[limb, 4 + row], doubles)
             total = field.add_limb(total, limbs[limb, 8 + row], doubles)
-            for block in ptx.unrolled(3):
-                lane = 4 * block + row
-                mixed = field.add_limb(limbs[limb, lane], total, doubles)
-                limbs[limb, lane] = field.add_limb(mixed, added[layer, lane, limb], doubles)
+            # Written out, because the compiler for sm_100 and later leaves a third nested loop rolled.
+            _add_two(limbs, limb, row, total, added[layer, row, limb], doubles)
+            _add_two(limbs, limb, 4 + row, total, added[layer, 4 + row, limb], doubles)
+            _add_two(limbs, limb, 8 + row, total, added[layer, 8 + row, limb], doubles)
     for lane in ptx.unrolled(LANES):
         store(state, lane, field.reduce_limbs(limbs[0, lane], limbs[1, lane]))
 
 
-def _partial_round(state: Any, number: np.uint32, witness: np.uint32) -> np.uint32:
+def _partial_round(state: State, number: np.uint32, witness: np.uint32) -> np.uint32:
     third, fourth, witness = _cube_and_fourth(load(state, 0), witness)
     seventh, seen = field.reduce(*field.product(third, fourth))
     store(state, 0, seventh)
@@ -105,7 +113,7 @@ def _partial_round(state: Any, number: np.uint32, witness: np.uint32) -> np.uint
     return witness
 
 
-def permute(state: Any, block: Any, witness: np.uint32, doubles: bool) -> np.uint32:
+def permute(state: State, block: Array[np.uint32], witness: np.uint32, doubles: bool) -> np.uint32:
     """Add `block`, uint32[12], to the state and permute it. The result is right unless the witness is `field.ALARM`."""
     limbs = cuda.local.array((2, LANES), np.uint64)
     for lane in ptx.unrolled(LANES):

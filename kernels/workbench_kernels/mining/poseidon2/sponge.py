@@ -8,9 +8,9 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.mining import field
-from workbench_kernels.mining.constants import LANES
-from workbench_kernels.mining.permutation import load, permute, store
+from workbench_kernels.mining.poseidon2 import field
+from workbench_kernels.mining.poseidon2.constants import LANES
+from workbench_kernels.mining.poseidon2.permutation import load, permute, store
 from workbench_kernels.params import In, Out
 
 

@@ -6,38 +6,30 @@ one place that knows how far the unbroken run of checked nonces reaches.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import queue
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-from workbench.device import DeviceError
-from workbench.mining.job import Job
-from workbench.mining.scanners import CAPACITY
-from workbench.mining.worker import TOP_SHIFT, Worker
+from workbench.launch import CompileError
+from workbench.mining._algorithm import Puzzle
+from workbench.mining._workers import CAPACITY, Candidate, Worker
+from workbench.mining.results import SearchError, how_to_resume
+from workbench_kernels.arithmetic import ceil_div
 
 _POLL_S = 0.005
 _DRAIN_S = 0.06
 # A batch that is still out after this many idle polls has hung. Unlike a clock, polls stand still in a suspended job.
 PATIENCE_POLLS = 12_000
+_PROBES = 8
 _MAX_WAITING = 1024  # finished batches kept behind an unfinished one
 
 
-class SearchError(DeviceError):
-    """A device failed. Every nonce before `resume` has been checked, and there were `hash_count` of them."""
-
-    def __init__(self, device: str, cause: str, resume: int, hash_count: int) -> None:
-        super().__init__(device, cause, resume, hash_count)
-        self.device, self.resume, self.hash_count = device, resume, hash_count
-
-    def __str__(self) -> str:
-        return f"{self.device} failed: {self.args[1]}. {_advice(self.resume, self.hash_count)}"
-
-
-@dataclass
+@dataclasses.dataclass
 class _Task:
     """A batch, or a device's preparation. Not a Future: Ctrl-C inside `futures.wait` can leave one locked for ever."""
 
@@ -60,19 +52,20 @@ class _Task:
 class Pass:
     """`checked` is the length of the unbroken run of nonces from `start` that are settled."""
 
-    def __init__(self, workers: Sequence[Worker], job: Job, start: int, end: int, *, all_winners: bool) -> None:
-        self._workers, self._job, self._start, self._end = workers, job, start, end
+    def __init__(self, workers: Sequence[Worker], puzzle: Puzzle, start: int, end: int, *, all_winners: bool) -> None:
+        self._workers, self._puzzle, self._start, self._end = workers, puzzle, start, end
         self._next = start
         self._batches: collections.deque[_Task] = collections.deque()
         self._running: list[_Task] = []
         self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_failing = False
+        self._ended = threading.Event()
         self.checked = 0
-        self._concurrency = sum(worker.scanner.concurrency for worker in workers)
+        self._concurrency = sum(worker.concurrency for worker in workers)
         # Going far past the first winner is waste; for all winners, a batch's must fit into its buffer.
-        nonces_a_win = 2**512 // (job.target + 1)
-        useful = nonces_a_win * CAPACITY // 4 if all_winners else nonces_a_win * 2 // self._concurrency
-        self._longest = min(useful, -((start - end - 1) // self._concurrency))
+        nonces_per_win = 2**puzzle.algorithm.bits // (puzzle.target + 1)
+        useful = nonces_per_win * CAPACITY // 4 if all_winners else nonces_per_win * 2 // self._concurrency
+        self._longest = min(useful, ceil_div(max(end - start + 1, 0), self._concurrency))
 
     def winners(self, is_cancelled: Callable[[], bool]) -> Generator[tuple[int, int], None, None]:
         """Each winner and its hash. Ends with the range, or on a cancel."""
@@ -91,9 +84,10 @@ class Pass:
                 if idle_polls > PATIENCE_POLLS:
                     raise self._error(self._batches[0].worker, f"no answer in {PATIENCE_POLLS * _POLL_S:.0f} s")
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(_advice(self._start + self.checked, self.checked))
+            interrupt.add_note(how_to_resume(self._start + self.checked, self.checked))
             raise
         finally:
+            self._ended.set()
             pool.shutdown(wait=False)
             deadline = time.monotonic() + _DRAIN_S
             while not all(batch.is_done for batch in self._running) and time.monotonic() < deadline:
@@ -107,15 +101,27 @@ class Pass:
         return False
 
     def _prepare(self, pool: ThreadPoolExecutor, is_cancelled: Callable[[], bool]) -> bool:
-        for worker in self._workers:
-            if self._job.variant not in worker.sizes:
-                preparing = _Task(worker, functools.partial(worker.prepare, self._job))
-                pool.submit(preparing.run, self._finished)
-                while not self._poll():
-                    if is_cancelled():
-                        return False
-                self._result(preparing)
+        """Workers that are new to the hash compile side by side. Returns False on a cancel."""
+        unready = [worker for worker in self._workers if self._puzzle.algorithm not in worker.sizes]
+        tasks = [_Task(worker, functools.partial(self._get_ready, worker)) for worker in unready]
+        for task in tasks:
+            pool.submit(task.run, self._finished)
+        for task in tasks:
+            while not task.is_done:
+                if not self._poll() and is_cancelled():
+                    return False
+            self._result(task)
         return True
+
+    def _get_ready(self, worker: Worker) -> None:
+        """A wrong hash function might never give a candidate, so a few nonces are checked whatever their hashes."""
+        self._puzzle.hash(0)
+        size = worker.compile(self._puzzle, self._ended)
+        everything = dataclasses.replace(self._puzzle, target=2**self._puzzle.algorithm.bits - 1)
+        count = min(_PROBES, self._puzzle.algorithm.nonce_format.last + 1)
+        for candidate in worker.scan(everything, 0, count, self._ended) or ():
+            self._confirmed(worker, candidate)
+        worker.begin(self._puzzle.algorithm, size)
 
     def _hand_out(self, pool: ThreadPoolExecutor) -> None:
         running = []
@@ -126,13 +132,13 @@ class Pass:
                 self._is_failing = True
         self._running = running
         for worker in self._workers:
-            for _ in range(worker.scanner.concurrency - sum(batch.worker is worker for batch in running)):
+            for _ in range(worker.concurrency - sum(batch.worker is worker for batch in running)):
                 if self._is_failing or self._next > self._end or len(self._batches) >= _MAX_WAITING:
                     return
-                size = min(worker.sizes[self._job.variant], max(self._longest, worker.scanner.smallest))
+                size = min(worker.sizes[self._puzzle.algorithm], max(self._longest, worker.smallest))
                 # The kernels vary only the lowest 32 bits, so a batch ends before they carry.
                 end = min(self._next + size - 1, self._next | 0xFFFFFFFF, self._end)
-                call = functools.partial(worker.candidates, self._job, self._next, end - self._next + 1)
+                call = functools.partial(worker.candidates, self._puzzle, self._next, end - self._next + 1, self._ended)
                 batch = _Task(worker, call, end)
                 pool.submit(batch.run, self._finished)
                 self._batches.append(batch)
@@ -140,25 +146,28 @@ class Pass:
                 self._next = end + 1
 
     def _settle(self, batch: _Task) -> Iterator[tuple[int, int]]:
-        job = self._job
-        for nonce, is_sure in self._result(batch):
-            value = job.hash(nonce)
-            # A device that invents winners may also miss them.
-            if is_sure and value >> TOP_SHIFT > job.target >> TOP_SHIFT:
-                raise self._error(batch.worker, f"it gave a wrong hash for nonce {nonce:#x}")
-            if value < job.target:
-                self.checked = nonce - self._start + 1
-                yield nonce, value
+        for candidate in self._result(batch):
+            if (value := self._confirmed(batch.worker, candidate)) < self._puzzle.target:
+                self.checked = candidate.nonce - self._start + 1
+                yield candidate.nonce, value
         self.checked = batch.end - self._start + 1
 
+    def _confirmed(self, worker: Worker, candidate: Candidate) -> int:
+        """The host's own hash. A device that disagrees with it may also miss winners."""
+        value = self._puzzle.hash(candidate.nonce)
+        if candidate.top not in (None, top := self._puzzle.top_of(value)):
+            cause = (
+                f"it gave a wrong hash for nonce {candidate.nonce:#x}, which begins {top:#x}, not {candidate.top:#x}"
+            )
+            raise self._error(worker, ". ".join(filter(None, [cause, self._puzzle.algorithm.mismatch_advice])))
+        return value
+
     def _result(self, task: _Task) -> Any:
+        if isinstance(task.error, CompileError | SearchError):
+            raise task.error
         if task.error is not None:
             raise self._error(task.worker, f"{type(task.error).__name__}: {task.error}") from task.error
         return task.result
 
     def _error(self, worker: Worker, cause: str) -> SearchError:
-        return SearchError(worker.scanner.device.name, cause, self._start + self.checked, self.checked)
-
-
-def _advice(resume: int, checked: int) -> str:
-    return f"{checked:,} nonces were checked; resume the search with start={resume}"
+        return SearchError(worker.name, cause, self._start + self.checked, self.checked)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from workbench_kernels import ptx
-from workbench_kernels.mining.constants import P
+from workbench_kernels.mining.poseidon2.constants import P
 
 ALARM = np.uint32(0xFFFFFFFF)
 _P = np.uint64(P)
