@@ -1,4 +1,4 @@
-"""Spikes as text: tables as people and spreadsheets save them, and KNP's one line a step."""
+"""Spikes as text: tables as people, spreadsheets, NEST and BMTK save them, and KNP's one line a step."""
 
 import array
 import csv
@@ -6,18 +6,25 @@ import itertools
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 
+from workbench.spiking import _spike_times
 from workbench.spiking._limits import MAX_STEP
 
 _HEADER_LINES = 100  # titles and notes may take this many lines
 _SEPARATORS = "\t;,| "
+_NEST_ROUNDING_MS = 0.0005  # it prints three decimals
 _COLUMNS = {
     "trial": re.compile(r"trials?(id|index|no|number)?"),
     "step": re.compile(r"(time)?steps?(id|index|no|number)?|timestamps?"),
-    "neuron": re.compile(r"(input|(input)?line|neuron|node|channel)s?(ids?|index|no|number)?"),
+    "time": re.compile(r"(spike)?times?(ms|s)?"),
+    "neuron": re.compile(r"(input|(input)?line|neuron|node|channel|sender|gid)s?(ids?|index|no|number)?"),
+    "population": re.compile(r"populations?"),
 }
+_UNIT = re.compile(r"(?<![a-zµ])(ms|s)[)\]]?$")
+_MS_PER_UNIT = {"ms": 1.0, "s": 1000.0}
 _COMMENT = re.compile(r"#+\s|#$")  # not a spreadsheet's #N/A or ####
 _NUMBER = re.compile(r"\+?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s'’_]\d{3})+([.,]0*)?|[1-9]\d{0,2}(,\d{3}){2,}|[1-9]\d{0,2}(\.\d{3}){2,}")
@@ -25,28 +32,82 @@ _GROUPED_WITH_DECIMALS = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.0+|(\.\d{3})+,0+)"
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
-def from_table(text: str, *, needs_header: bool) -> np.ndarray:
+class _Layout(NamedTuple):
+    skipped: int  # the lines above the first row
+    separator: str
+    columns: dict[str, int]  # by the names of _COLUMNS; it has "step" or "time", but not both
+    names: list[str]  # the header's cells, if there is one
+    ms_per_unit: float = 1.0
+    is_nest: bool = False
+
+
+def from_table(text: str, *, needs_header: bool, time_per_step: float, population: str | None) -> np.ndarray:
     """Rows of [step, neuron] or [trial, step, neuron]. Without a header, the columns are taken in that order."""
     lines = text.split("\n")
-    if header := _find_header(lines):
-        skipped, separator, columns = header
-        names = next(_cells([lines[skipped - 1].lstrip("#")], separator))[1]
-    elif needs_header:
-        raise ValueError(
-            'it has no header with "step" and "neuron", so it may be a table (format="csv") or '
-            'KNP\'s one line of indices a step (format="text"); say which'
-        )
-    else:
-        skipped, separator, columns, names = *_find_bare_columns(lines), []
-    values = array.array("q")
-    for number, cells in _cells(lines[skipped:], separator, skipped):
-        if cells == names:
-            continue
-        width = len(names) or columns[-1] + 1
-        if len(cells) <= max(columns) or any(cells[width:]):
-            raise ValueError(f"line {number} does not have the table's {width} columns: {lines[number - 1][:80]!r}")
-        values.extend(_whole(cells[column], number) for column in columns)
-    return np.array(values, np.int64).reshape(-1, len(columns))
+    if (layout := _find_header(lines)) is None:
+        if needs_header:
+            raise ValueError(
+                'it has no header with "step" and "neuron", so it may be a table (format="csv"), NEST\'s senders and '
+                'times (format="nest") or KNP\'s one line of indices a step (format="text"); say which'
+            )
+        layout = _find_bare_columns(lines)
+    return _read_rows(lines, layout, time_per_step, population)
+
+
+def from_nest(text: str, time_per_step: float) -> np.ndarray:
+    """NEST 2 wrote senders and times without a header."""
+    lines = text.split("\n")
+    layout = _find_header(lines) or _Layout(0, " ", {"time": 1, "neuron": 0}, [], is_nest=True)
+    return _read_rows(lines, layout, time_per_step, None)
+
+
+def choose_population(names: list[str], wanted: str | None) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or names[0]
+    listed = ", ".join(map(repr, names[:20])) or "none"
+    problem = "say which with population=" if wanted is None else f"there is no {wanted!r}"
+    raise ValueError(f"its populations are {listed}; {problem}")
+
+
+def _read_rows(lines: list[str], layout: _Layout, time_per_step: float, population: str | None) -> np.ndarray:
+    columns = layout.columns
+    if "time" not in columns and time_per_step != 1 and not layout.is_nest:
+        raise ValueError("time_per_step is for files that hold times, and this one holds steps")
+    counted = [columns[name] for name in ("trial", "step", "neuron") if name in columns]
+    values, times, populations = array.array("q"), array.array("d"), []
+    for number, cells in _rows(lines, layout):
+        values.extend(_whole(cells[column], number) for column in counted)
+        if "time" in columns:
+            times.append(_time(cells[columns["time"]], number, layout.separator) * layout.ms_per_unit)
+        if "population" in columns:
+            populations.append(cells[columns["population"]])
+    rows = np.array(values, np.int64).reshape(-1, len(counted))
+    if "time" in columns:
+        printed_error = _NEST_ROUNDING_MS if layout.is_nest and time_per_step > 4 * _NEST_ROUNDING_MS else 0
+        rows = np.insert(rows, -1, _spike_times.steps_ending_at(np.array(times), time_per_step, printed_error), axis=1)
+    elif layout.is_nest:
+        rows[:, -2] -= 1  # its time_step counts to the end of the step
+    if populations or (population is not None and rows.size):
+        rows = rows[np.array(populations) == choose_population(list(dict.fromkeys(populations)), population)]
+    return rows
+
+
+def _rows(lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each row of spikes, with its line's number. Anything that might be one, but is not clearly so, is refused."""
+    used = set(layout.columns.values())
+    width = len(layout.names) or max(used) + 1
+    for number, cells in _cells(lines[layout.skipped :], layout.separator, layout.skipped, strict=True):
+        if _COMMENT.match(cells[0]):
+            if 0 not in used and len(cells) > max(used) and _NUMBER.fullmatch(cells[layout.columns["neuron"]]):
+                raise ValueError(f"line {number} may be a comment or a spike; remove the line or its #")
+        elif cells != layout.names:
+            unexpected = cells[width:] if layout.names else [cell for i, cell in enumerate(cells) if i not in used]
+            if len(cells) <= max(used) or any(unexpected):
+                expected = len(layout.names) or len(used)
+                raise ValueError(
+                    f"line {number} does not have the table's {expected} columns: {lines[number - 1][:80]!r}"
+                )
+            yield number, cells
 
 
 def from_knp_text(text: str) -> np.ndarray:
@@ -59,52 +120,104 @@ def from_knp_text(text: str) -> np.ndarray:
     return np.array(rows, np.int64).reshape(-1, 2)
 
 
-def _cells(lines: list[str], separator: str, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """Each line's number and its cells, leaving out empty rows and comments."""
+def _cells(lines: list[str], separator: str, skipped: int = 0, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and its cells, leaving out empty rows. Without `strict`, comments are left out too."""
     if separator == " ":
         lines = [" ".join(line.split()) for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not _COMMENT.match(cells[0]) and cells != ["\x1a"]:
+            # A quoted note may span lines, but a stray quote would swallow the rows after it in the same way.
+            if strict and any(_looks_like_row(line, separator) for line in lines[first + 1 : reader.line_num]):
+                raise ValueError(f"line {skipped + first + 1} opens a quote that takes in the rows after it")
+            cells, first = [cell.strip() for cell in row], reader.line_num
+            if any(cells) and (strict or not _COMMENT.match(cells[0])) and cells != ["\x1a"]:
                 yield skipped + reader.line_num, cells
     except csv.Error as error:
-        raise ValueError(f"line {skipped + reader.line_num}: {error}") from None
+        raise ValueError(f"line {skipped + first + 1}: {error}") from None
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[int]] | None:
-    """The header's line number, the separator, and the positions of the columns."""
+def _looks_like_row(line: str, separator: str) -> bool:
+    return sum(bool(_NUMBER.fullmatch(cell.strip(' "'))) for cell in line.split(separator)) >= 2
+
+
+def _roles(cells: list[str]) -> dict[str, list[int]]:
+    """The cells that could head each of the columns."""
+    words = [re.sub(r"\(.*?\)|\[.*?\]|[^a-z]", "", cell.lower()) for cell in cells]
+    found = {name: [i for i, word in enumerate(words) if form.fullmatch(word)] for name, form in _COLUMNS.items()}
+    return {name: places for name, places in found.items() if places}
+
+
+def _find_header(lines: list[str]) -> _Layout | None:
     # Spaces come last, and only above a row of numbers, because a title may well mention steps and neurons.
     for separator, (number, line) in itertools.product(_SEPARATORS, enumerate(lines[:_HEADER_LINES], 1)):
         for _, cells in _cells([line.lstrip("#")], separator):
-            words = [re.sub(r"\(.*?\)|\[.*?\]|[^a-z]", "", cell.lower()) for cell in cells]
-            found = {
-                name: [i for i, word in enumerate(words) if form.fullmatch(word)] for name, form in _COLUMNS.items()
-            }
+            found = _roles(cells)
+            if "neuron" not in found or not found.keys() & {"step", "time"}:
+                continue
             below = next(_cells(lines[number : number + _HEADER_LINES], separator), (0, cells))[1]
-            if found["step"] and found["neuron"] and (separator != " " or len(below) == len(cells)):
-                if twice := [name for name, places in found.items() if len(places) > 1]:
-                    both = " and ".join(repr(cells[i]) for i in found[twice[0]])
-                    raise ValueError(f"line {number}: {both} could each be the {twice[0]}; rename or remove one")
-                return number, separator, [places[0] for places in found.values() if places]
+            if separator == " " and len(below) != len(cells):
+                continue
+            for above, earlier in _cells(lines[: number - 1], separator):
+                if len(earlier) == len(cells) and all(map(_NUMBER.fullmatch, earlier)):
+                    raise ValueError(f"line {above} looks like a spike, but stands above the header in line {number}")
+            return _layout_of(number, separator, cells, found)
     return None
 
 
-def _find_bare_columns(lines: list[str]) -> tuple[int, str, list[int]]:
-    """As `_find_header`. A title is one cell; more may be a header that was not understood, and are not skipped."""
+def _layout_of(number: int, separator: str, cells: list[str], found: dict[str, list[int]]) -> _Layout:
+    if "step" in found:
+        found.pop("time", None)
+    for name, places in found.items():
+        if len(places) > 1:
+            both = " and ".join(repr(cells[i]) for i in places)
+            raise ValueError(f"line {number}: {both} could each be the {name}; rename or remove one")
+    columns = {name: places[0] for name, places in found.items()}
+    when = columns["step"] if "step" in columns else columns["time"]
+    heading, is_nest = cells[when].lower(), cells[columns["neuron"]] == "sender"
+    unit = _UNIT.search(heading)
+    is_sonata = heading == "timestamps" and "population" in columns
+    if "step" in columns and not (is_sonata or (unit and "stamp" in heading)):
+        return _Layout(number, separator, columns, cells, is_nest=is_nest and heading == "time_step")
+    if not (unit or is_sonata):
+        raise ValueError(f'line {number}: {cells[when]!r} may hold steps or times; call it "step" or "time_ms"')
+    columns.pop("step", None)
+    return _Layout(number, separator, columns | {"time": when}, cells, _MS_PER_UNIT[unit[1] if unit else "ms"], is_nest)
+
+
+def _find_bare_columns(lines: list[str]) -> _Layout:
+    """A title is one cell; more may be a header that was not understood, and are not skipped."""
     for separator in _SEPARATORS:
         for number, cells in _cells(lines[:_HEADER_LINES], separator):
-            columns = [i for i, cell in enumerate(cells) if cell]
-            if len(columns) in (2, 3) and any(_NUMBER.fullmatch(cells[i]) for i in columns):
-                return number - 1, separator, columns
-            if len(columns) > 1 or not cells[columns[0]][0].isalpha():
+            places = [i for i, cell in enumerate(cells) if cell]
+            if len(places) in (2, 3) and any(_NUMBER.fullmatch(cells[i]) for i in places):
+                _refuse_unknown_header(lines[: number - 1], separator, len(places))
+                columns = dict(zip(["trial", "step", "neuron"][-len(places) :], places, strict=True))
+                return _Layout(number - 1, separator, columns, [])
+            if len(places) > 1 or not cells[places[0]][0].isalpha():
                 break
     first = next((line for line in lines if line.strip()), "")
     raise ValueError(
         'a table of spikes has a header with "step" and "neuron" (or "line"), or only two or three columns of numbers; '
         + (f"this one begins {first[:80]!r}" if first else "this file is empty")
     )
+
+
+def _refuse_unknown_header(above: list[str], separator: str, width: int) -> None:
+    """np.savetxt writes its header as a comment, and it may give the columns another order than we assume."""
+    for number, line in enumerate(above, 1):
+        words = [word for word in re.split(f"[#{_SEPARATORS}]", line) if word]
+        if len(words) == width and (_roles(words) or (separator != " " and separator in line.strip(separator))):
+            raise ValueError(f'line {number} may name the columns, but not as "step" and "neuron": {line[:80]!r}')
+
+
+def _time(cell: str, line: int, separator: str) -> float:
+    # Where semicolons part the cells, a point may well part thousands.
+    if _AMBIGUOUS.fullmatch(cell) and (separator == ";" or "," in cell):
+        raise ValueError(f"line {line}: the mark in {cell!r} may part thousands or decimals; add a fourth decimal")
+    if not _NUMBER.fullmatch(cell):
+        raise ValueError(f"line {line}: times are numbers from 0, got {cell[:40]!r}")
+    return float(cell.replace(",", "."))
 
 
 def _whole(cell: str, line: int) -> int:

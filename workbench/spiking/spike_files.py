@@ -1,15 +1,17 @@
-"""Files of one population's or input's spikes: KNP's HDF5, JSON and text, and tables as spreadsheets save them."""
+"""Files of spikes: tables, standard SONATA, NEST's text, and KNP's HDF5, JSON and text."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench._files import PathLike, read_text, replacing
+from workbench import _checks
+from workbench._files import PathLike, as_path, read_text, replacing
 from workbench.spiking import _hdf5 as hdf5
 from workbench.spiking import _limits as limits
-from workbench.spiking import _spike_tables
+from workbench.spiking import _spike_tables, _spike_times
 from workbench.spiking._inputs import spike_rows
 
 if TYPE_CHECKING:
@@ -18,71 +20,112 @@ if TYPE_CHECKING:
 _MAGIC, _VERSION = 2682, [0, 1]
 _MAX_TEXT_BYTES = 128 << 20
 _MAX_SPIKES = 1 << 28
+_FORMATS = "csv", "sonata", "nest", "hdf5", "json", "text"
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".json": "json", ".csv": "csv"}
+_SONATA_SORTINGS = {"none": 0, "by_id": 1, "by_time": 2}
 _INDEX = limits.Range(0, limits.MAX_STEP, np.int64)
 
 
-def read_spikes(path: PathLike, *, format: str | None = None, time_per_step: float = 1.0) -> "pd.DataFrame":
-    """The columns `step` and `neuron`, after `trial` if a table has it, sorted. They can be an input of `run`.
+def read_spikes(
+    path: PathLike, *, format: str | None = None, time_per_step: float = 1.0, population: str | None = None
+) -> "pd.DataFrame":
+    """Read the spikes of one population or input, in the form that `Simulator.run` takes as an input.
 
-    `format` is "hdf5", "json", "csv", or "text" for KNP's one line of indices a step; the first three are recognised.
-    An HDF5 file's timestamps are divided by `time_per_step`.
+    Args:
+        path: The file.
+        format: "csv", "sonata" or "nest", or KNP's "hdf5", "json" or "text". It is usually told from the content.
+        time_per_step: The length of a step, for a file that holds times. For SONATA and NEST it is in ms.
+        population: Which population to read, if the file holds several.
+
+    Returns:
+        The columns `step` and `neuron`, after `trial` if a table has it, sorted.
+
+    >>> _ = Path("spikes.csv").write_text("neuron;time (ms)\\n3;0,2\\n1;0,1")
+    >>> spiking.read_spikes("spikes.csv", time_per_step=0.1).values.tolist()
+    [[0, 1], [1, 3]]
     """
     import pandas as pd
 
-    path, time_per_step = Path(path), limits.positive("time_per_step", time_per_step)
-    if format not in (None, "hdf5", "json", "csv", "text"):
-        raise ValueError(f'format must be "hdf5", "json", "csv" or "text", got {format!r}')
+    path, time_per_step = as_path(path), _checks.positive("time_per_step", time_per_step)
+    if format is not None and format not in _FORMATS:
+        raise ValueError(f"format must be one of {', '.join(map(repr, _FORMATS))}, got {format!r}")
     with path.open("rb") as file:
         head = file.read(4)
     if head == b"PK\x03\x04":
         raise ValueError(f"{path} is a workbook or an archive; save the sheet as CSV")
-    if format == "hdf5" or (format is None and (head == b"\x89HDF" or _SUFFIXES.get(path.suffix.lower()) == "hdf5")):
+    looks_like_hdf5 = head == b"\x89HDF" or _SUFFIXES.get(path.suffix.lower()) == "hdf5"
+    if format in ("hdf5", "sonata") or (format is None and looks_like_hdf5):
         with hdf5.reading(path) as file:
-            rows = _from_hdf5(file, time_per_step)
+            rows = _from_hdf5(file, format == "sonata", time_per_step, population)
     else:
         # Excel's plain CSV is in Windows's code page, and only the digits matter here.
         text = read_text(path, _MAX_TEXT_BYTES, fallback="cp1252")
-        looks_like_json = text.lstrip()[:1] in ("{", "[") or path.suffix.lower() == ".json"
         try:
-            if time_per_step != 1:
-                raise ValueError("time_per_step is for HDF5 files; other formats hold steps")
-            if format == "json" or (format is None and looks_like_json):
-                rows = _from_json(text)
-            elif format == "text":
-                rows = _spike_tables.from_knp_text(text)
-            else:
-                rows = _spike_tables.from_table(
-                    text, needs_header=format is None and path.suffix.lower() not in (".csv", ".tsv")
-                )
+            rows = _from_text(text, format, path.suffix.lower(), time_per_step, population)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
     return pd.DataFrame(_sorted(rows), columns=["trial", "step", "neuron"][-rows.shape[1] :])
 
 
-def write_spikes(path: PathLike, spikes: Any, *, time_per_step: float = 1.0) -> None:
-    """Write a DataFrame of spikes, or rows of [step, neuron], as the suffix says: KNP's .h5 or .json, or .csv.
+def write_spikes(path: PathLike, spikes: Any, *, time_per_step: float = 1.0, population: str | None = None) -> None:
+    """Write spikes as a table (.csv), as standard SONATA (.h5), or in one of KNP's forms (.h5 or .json).
 
-    Only CSV holds trials. An HDF5 file's timestamps are the steps times `time_per_step`.
+    Args:
+        path: The file. An .h5 file is standard SONATA if its populations are named, and otherwise KNP's.
+        spikes: A DataFrame of spikes, or rows of [step, neuron]; only a table can also hold trials. For SONATA, it may
+            be a dict of those by population.
+        time_per_step: The length of a step, for an .h5 file. For SONATA it is in ms.
+        population: The name to store the spikes under in a SONATA file.
+
+    >>> spiking.write_spikes("spikes.h5", [[0, 3], [7, 1]], time_per_step=0.1, population="thalamus")
+    >>> spiking.read_spikes("spikes.h5", time_per_step=0.1).values.tolist()
+    [[0, 3], [7, 1]]
     """
-    format, time_per_step = _SUFFIXES.get(Path(path).suffix.lower()), limits.positive("time_per_step", time_per_step)
-    if format is None:
-        raise ValueError(f"path must end in one of {', '.join(_SUFFIXES)}, got {Path(path).name!r}")
-    if format != "hdf5" and time_per_step != 1:
-        raise ValueError("time_per_step is for HDF5 files; other formats hold steps")
-    batched = (
-        "trial" in spikes.columns if hasattr(spikes, "columns") else limits.as_array("spikes", spikes).shape[1:] == (3,)
-    )
-    if batched and format != "csv":
-        raise ValueError("KNP's spike files hold one trial: pick one and drop the trial column, or write a .csv")
-    rows = _sorted(limits.integers("spikes", spike_rows("spikes", spikes, batched=batched), _INDEX))
+    path, time_per_step = as_path(path), _checks.positive("time_per_step", time_per_step)
+    if (format := _SUFFIXES.get(path.suffix.lower())) is None:
+        raise ValueError(f"path must end in one of {', '.join(_SUFFIXES)}, got {path.name!r}")
+    is_sonata = population is not None or isinstance(spikes, Mapping)
+    if format != "hdf5" and (time_per_step != 1 or is_sonata):
+        raise ValueError("time_per_step and populations are for HDF5 files; other formats hold one population's steps")
     with replacing(path) as temporary:
-        if format == "hdf5":
-            _to_hdf5(temporary, rows, time_per_step)
+        if is_sonata:
+            _to_sonata(temporary, spikes if population is None else {population: spikes}, time_per_step)
+        elif format == "hdf5":
+            _to_knp_hdf5(temporary, _rows_of(spikes), time_per_step)
         elif format == "json":
-            temporary.write_text(json.dumps(_as_json(rows)) + "\n")
+            temporary.write_text(json.dumps(_as_json(_rows_of(spikes))) + "\n")
         else:
-            np.savetxt(temporary, rows, "%d", ",", header="trial," * batched + "step,neuron", comments="")
+            rows = _rows_of(spikes, allow_trials=True)
+            header = ",".join(["trial", "step", "neuron"][-rows.shape[1] :])
+            np.savetxt(temporary, rows, "%d", ",", header=header, comments="")
+
+
+def _rows_of(spikes: Any, *, allow_trials: bool = False) -> np.ndarray:
+    is_table = hasattr(spikes, "columns")
+    batched = "trial" in spikes.columns if is_table else limits.as_array("spikes", spikes).shape[1:] == (3,)
+    if batched and not allow_trials:
+        raise ValueError("this format holds one trial: pick one and drop the trial column, or write a .csv")
+    return _sorted(limits.integers("spikes", spike_rows("spikes", spikes, batched=batched), _INDEX))
+
+
+def _from_text(text: str, format: str | None, suffix: str, time_per_step: float, population: str | None) -> np.ndarray:
+    if format is None and (text.lstrip()[:1] in ("{", "[") or suffix == ".json"):
+        format = "json"
+    if format == "nest" or (format is None and suffix == ".gdf"):
+        _refuse_population(population)
+        return _spike_tables.from_nest(text, time_per_step)
+    if format in ("json", "text"):
+        _refuse_population(population)
+        if time_per_step != 1:
+            raise ValueError("time_per_step is for files that hold times, and this one holds steps")
+        return _from_json(text) if format == "json" else _spike_tables.from_knp_text(text)
+    needs_header = format is None and suffix not in (".csv", ".tsv")
+    return _spike_tables.from_table(text, needs_header=needs_header, time_per_step=time_per_step, population=population)
+
+
+def _refuse_population(population: str | None) -> None:
+    if population is not None:
+        raise ValueError(f"it names no populations, so population={population!r} cannot be chosen")
 
 
 def _sorted(rows: np.ndarray) -> np.ndarray:
@@ -103,33 +146,48 @@ def _pairs(steps: Any, neurons: Any) -> np.ndarray:
     return np.column_stack([steps, neurons])
 
 
-def _steps(timestamps: np.ndarray, time_per_step: float) -> np.ndarray:
-    """Truncates, as KNP does, except where only float32's rounding put a timestamp short of its step."""
-    ratios = timestamps.astype(float) / time_per_step
-    nearest = np.rint(ratios)
-    products = np.float32(nearest * time_per_step), np.float32(nearest) * np.float32(time_per_step)
-    return np.where((timestamps == products[0]) | (timestamps == products[1]), nearest, np.floor(ratios))
-
-
-def _from_hdf5(file: Any, time_per_step: float) -> np.ndarray:
-    _check_magic(file.attrs.get("magic"))
+def _from_hdf5(file: Any, is_sonata: bool, time_per_step: float, population: str | None) -> np.ndarray:
+    """KNP's datasets lie in /spikes or /spikes/internal, and standard SONATA's in a group for each population."""
     group = hdf5.member(file, "spikes")
-    group = group.get("internal", group)
+    if "timestamps" in group:
+        _refuse_population(population)
+    else:
+        name = _spike_tables.choose_population(list(group), population)
+        group, is_sonata = group[name], is_sonata or name != "internal"
     count = hdf5.length(group, "timestamps", _MAX_SPIKES)
+    unit = hdf5.text(group["timestamps"].attrs.get("units", ""))
+    times = hdf5.column(group, "timestamps", count)
     neurons = hdf5.column(group, "gids" if "gids" in group else "node_ids", count)
-    return _pairs(_steps(hdf5.column(group, "timestamps", count), time_per_step), neurons)
+    if not (is_sonata or unit == "ms"):
+        _check_magic(file.attrs.get("magic"))
+        return _pairs(_spike_times.steps_starting_at(times, time_per_step), neurons)
+    if unit not in ("", "ms"):
+        raise ValueError(f"SONATA's timestamps are in ms, but {group.name}/timestamps has the units {unit!r}")
+    return _pairs(_spike_times.steps_ending_at(times, time_per_step), neurons)
 
 
-def _to_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
-    timestamps = (rows[:, 0] * time_per_step).astype("<f4")
-    if (lost := rows[_steps(timestamps, time_per_step) != rows[:, 0], 0]).size:
-        raise ValueError(f"KNP's float32 timestamps cannot hold step {lost[0]:,}; write a .json or .csv file")
-    with hdf5.h5py().File(path, "w") as file:
+def _to_knp_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
+    timestamps = _spike_times.knp_timestamps(rows[:, 0], time_per_step)
+    with hdf5.writing(path) as file:
         file.attrs["magic"], file.attrs["version"] = np.int32(_MAGIC), np.array(_VERSION, "<i4")
         group = file.create_group("spikes")
         group.attrs["sorting"] = "by_timestamps"
-        group["node_ids"], group["timestamps"] = rows[:, 1].astype("<i8"), timestamps
-        group["timestamps"].attrs["units"] = "step"
+        hdf5.add(group, "node_ids", rows[:, 1].astype("<i8"))
+        hdf5.add(group, "timestamps", timestamps).attrs["units"] = "step"
+
+
+def _to_sonata(path: Path, populations: Mapping[str, Any], time_per_step: float) -> None:
+    with hdf5.writing(path) as file:
+        file.attrs["magic"], file.attrs["version"] = np.uint32(_MAGIC), np.array(_VERSION, "<u4")
+        parent = file.create_group("spikes")
+        for name, spikes in populations.items():
+            if not isinstance(name, str) or name in ("", ".", "timestamps") or set(name) & {"/", "\0"}:
+                raise ValueError(f"a population's name in a SONATA file must be text without a slash, got {name!r}")
+            rows, group = _rows_of(spikes), parent.create_group(name)
+            sorting = hdf5.h5py().enum_dtype(_SONATA_SORTINGS, basetype="u1")
+            group.attrs.create("sorting", _SONATA_SORTINGS["by_time"], dtype=sorting)
+            hdf5.add(group, "node_ids", rows[:, 1].astype("<u8"))
+            hdf5.add(group, "timestamps", (rows[:, 0] + 1) * time_per_step).attrs["units"] = "ms"
 
 
 def _from_json(text: str) -> np.ndarray:
@@ -137,7 +195,7 @@ def _from_json(text: str) -> np.ndarray:
         content = json.loads(text)
         magic = {each["name"]: each["value"] for each in content["attributes"]}.get("magic")
         lists = [content["spikes"][name]["value"] for name in ("timestamps", "node_ids")]
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
     except (KeyError, TypeError):
         raise ValueError(
