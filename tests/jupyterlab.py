@@ -30,9 +30,10 @@ def serving(folder, home, python=sys.executable):
     notices.parent.mkdir(parents=True, exist_ok=True)
     notices.write_text('{"fetchNews": "false"}')
     places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | places
     command = [python, "-m", "workbench", "lab", folder, "--no-browser", "--LabApp.expose_app_in_browser=True"]
     with (home / "server.log").open("w") as log:
-        server = subprocess.Popen([*command, *_OFFLINE], env=os.environ | places, stdout=log, stderr=log, cwd=home)
+        server = subprocess.Popen([*command, *_OFFLINE], env=environment, stdout=log, stderr=log, cwd=home)
     try:
         deadline = time.monotonic() + PATIENCE_S
         while "is running at" not in (said := (home / "server.log").read_text()):

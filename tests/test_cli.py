@@ -51,6 +51,7 @@ def started(monkeypatch):
     """The command lines that would have become JupyterLab."""
     commands = []
     monkeypatch.setattr(os, "execv", lambda program, command: commands.append(command))
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(Path("runtime").absolute()))
     monkeypatch.setattr(subprocess, "call", commands.append)
     return commands
 

@@ -1,6 +1,9 @@
 """Execute notebooks and store them ready to commit: pictures kept and made small, widgets and timings gone.
 
 python tools/notebooks.py [NOTEBOOK ...] [--pictures FOLDER] [--no-execute]
+
+A line under the title says on which device the saved outputs were made. A cell that is tagged "no-saved-output" is
+stored without its output, and one that is tagged "checks" is stored collapsed.
 """
 
 import argparse
@@ -18,36 +21,52 @@ from nbclient.exceptions import CellExecutionError
 from PIL import Image
 
 from workbench._files import replacing
+from workbench.device import Device, resolve
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+DEVICE_NOTE = "*The saved outputs were made on {}. Run the notebook to get your own.*"
 METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
 }
 
 
-def execute(notebook: Any) -> None:
+def execute(notebook: nbformat.NotebookNode) -> None:
     """In an empty folder, so that no stored run is reused and none is left behind."""
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, timeout=1800, kernel_name="python3", resources={"metadata": {"path": folder}})
         client.execute()
+    name_the_device(notebook, resolve("auto"))
 
 
-def clean(notebook: Any) -> None:
+def name_the_device(notebook: nbformat.NotebookNode, device: Device) -> None:
+    first = next(cell for cell in notebook.cells if cell.cell_type == "markdown")
+    title, _, text = first.source.partition("\n")
+    paragraphs = [each for each in text.strip("\n").split("\n\n") if not each.startswith(DEVICE_NOTE.partition("{")[0])]
+    where = f"a GPU ({device.model})" if device.is_gpu else f"a CPU ({device.model}), with no GPU"
+    first.source = "\n\n".join(filter(None, [title, DEVICE_NOTE.format(where), *paragraphs]))
+
+
+def clean(notebook: nbformat.NotebookNode) -> None:
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
-        cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if cell.metadata.get("tags") else {})
+        tags = cell.metadata.get("tags", [])
+        cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
         if cell.cell_type != "code":
             continue
-        cell.outputs = [output for output in cell.outputs if _shows_without_a_kernel(output)]
-        for data in (output.get("data", {}) for output in cell.outputs):
+        if "checks" in tags:
+            cell.metadata["jupyter"] = {"source_hidden": True}
+        cell.outputs = [] if "no-saved-output" in tags else list(filter(_shows_without_a_kernel, cell.outputs))
+        for output in cell.outputs:
+            data = output.get("data", {})
             data.pop(WIDGET_VIEW, None)
             if "image/png" in data:
                 data["image/png"] = base64.b64encode(_small(base64.b64decode(data["image/png"]))).decode()
+                output.metadata["needs_background"] = "light"  # which `workbench lab` adapts to the dark theme
 
 
-def _shows_without_a_kernel(output: Any) -> bool:
+def _shows_without_a_kernel(output: nbformat.NotebookNode) -> bool:
     data = output.get("data", {})
     return WIDGET_VIEW not in data or "image/png" in data
 
@@ -63,7 +82,7 @@ def _small(png: bytes) -> bytes:
     return smaller.getvalue()
 
 
-def pictures(notebook: Any) -> list[bytes]:
+def pictures(notebook: nbformat.NotebookNode) -> list[bytes]:
     bundles = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     return [base64.b64decode(bundle["image/png"]) for bundle in bundles if "image/png" in bundle]
 

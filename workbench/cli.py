@@ -17,9 +17,6 @@ from workbench import bench, experiments
 from workbench._complaints import USERS_ERRORS, complain
 from workbench._files import replacing
 
-_PACKAGE = Path(__file__).resolve().parent
-_WORKING_FOLDER = "workbench-notebooks"
-_FIRST_NOTEBOOK = "00_start_here.ipynb"
 _DEVICE_HELP = "auto (the default), cpu, cuda or cuda:N"
 
 
@@ -63,7 +60,7 @@ def _parser() -> _Parser:
         "folder",
         nargs="?",
         metavar="FOLDER",
-        help=f"where to work (default: ./{_WORKING_FOLDER}, or a checkout's own notebooks). "
+        help="where to work (default: ./workbench-notebooks, or the checkout itself). "
         "Notebooks that are missing there are copied in; none is ever overwritten",
     )
     lab.add_argument("--no-browser", action="store_true", help="only print the address")
@@ -82,6 +79,14 @@ def _parser() -> _Parser:
     run.add_argument("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="set parameters")
     run.add_argument("--device", metavar="D", help=_DEVICE_HELP)
     run.add_argument("--directory", default="runs", metavar="DIR", help="where runs are stored (default: runs)")
+    run.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="RUN",
+        help="continue a stopped or killed run from its checkpoint, with its parameters (default: the newest run)",
+    )
     run.set_defaults(act=_run, usage=run.format_help)
 
     timing = commands.add_parser("bench", help="check and time the kernels")
@@ -110,6 +115,7 @@ def _bench(options: argparse.Namespace) -> int:
     if options.list:
         print("\n".join(bench.cases(options.areas or bench.AREAS)))
         return 0
+    options.json = options.json and options.json.expanduser()
     if options.json:  # found out now, and not after minutes of timing
         nearest = next(folder for folder in options.json.absolute().parents if folder.exists())
         if options.json.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -118,37 +124,12 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _lab(options: argparse.Namespace) -> int:
-    packaged = _PACKAGE / "notebooks"
-    source = packaged if packaged.is_dir() else _PACKAGE.parent / "notebooks"
-    default = Path(_WORKING_FOLDER) if source == packaged else source
-    folder = (Path(options.folder).expanduser() if options.folder else default).absolute()
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"FOLDER must be a folder, but {folder} is a file")
-    copied = _copy_missing_notebooks(source, folder)
-    print(f"Working in {folder}" + (f" ({copied} notebooks copied in)" if copied else ""), flush=True)
+    from workbench._jupyter import folder, server
 
-    settings = {"--ip": options.ip, "--port": options.port, "--ServerApp.root_dir": folder}
-    if (folder / _FIRST_NOTEBOOK).exists():
-        settings["--LabApp.default_url"] = f"/lab/tree/{_FIRST_NOTEBOOK}"
-    passed = {argument.partition("=")[0] for argument in options.for_jupyter}
-    command = [sys.executable, "-m", "jupyterlab"]
-    command += [f"{name}={value}" for name, value in settings.items() if value is not None and name not in passed]
-    command += ["--no-browser"] if options.no_browser else []
-    if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in passed:
-        command.append("--allow-root")  # GPU containers seldom have another user
-    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")  # or another environment's "python3" kernel may be chosen
-    if sys.platform == "win32":
-        return subprocess.call([*command, *options.for_jupyter])
-    os.execv(sys.executable, [*command, *options.for_jupyter])
-
-
-def _copy_missing_notebooks(source: Path, folder: Path) -> int:
-    folder.mkdir(parents=True, exist_ok=True)
-    missing = [path for path in sorted(source.glob("*.ipynb")) if not os.path.lexists(folder / path.name)]
-    for path in missing:
-        with replacing(folder / path.name) as temporary:
-            shutil.copyfile(path, temporary)
-    return len(missing)
+    working = folder.prepare(options.folder)
+    copied = f" ({working.copied} notebooks copied in)" if working.copied else ""
+    print(f"Working in {working.notebooks}{copied}", flush=True)
+    return server.serve(working, options.ip, options.port, not options.no_browser, options.for_jupyter)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -156,22 +137,27 @@ def _run(options: argparse.Namespace) -> int:
 
     if options.name is None and options.set and "=" not in options.set[-1]:  # `run --set seed=1 spiking`
         options.name = options.set.pop()
+    if options.name is None and isinstance(options.resume, str) and not Path(options.resume).is_dir():
+        options.name, options.resume = options.resume, True  # `run --resume train`
     if options.help:
         print(options.usage(), end="")
         if options.name:
             print(f"\n{lab.describe(_find_experiment(options.name))}")
         return 0
-    return lab.main(_find_experiment(options.name), options.set, device=options.device, directory=options.directory)
+    experiment = _find_experiment(options.name)
+    return lab.main(experiment, options.set, device=options.device, directory=options.directory, resume=options.resume)
 
 
 def _find_experiment(name: str | None) -> Any:
+    from workbench._files import as_path
+
     if name in experiments.__all__:
         return getattr(experiments, name)
     file, _, function = (name or "").rpartition(":")
     if not file.endswith(".py"):
         problem = f"there is no experiment {name!r}" if name else "name an experiment"
         raise ValueError(f"{problem}; choose from {', '.join(experiments.__all__)}, or give FILE.py:FUNCTION")
-    path = Path(file).expanduser().absolute()
+    path = as_path(file).absolute()
     spec = importlib.util.spec_from_file_location(path.stem, path)
     if not (path.is_file() and spec and spec.loader):
         raise ValueError(f"there is no file {file!r}")

@@ -1,17 +1,18 @@
 import pytest
 
-from workbench.lab import _figures
-from workbench.lab._widgets import job
+from workbench.lab import _figures, _signals
+from workbench.lab._illustrator import Illustrator
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    job._stop_all()
+    _signals.stop_background_runs()
 
 
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing is most of the cost of a small run."""
     monkeypatch.setattr(_figures, "render", lambda *arguments: b"")
+    monkeypatch.setattr(Illustrator, "draw", lambda *arguments, **options: None)

@@ -48,14 +48,13 @@ FILLING = """
 """
 
 
-@pytest.mark.parametrize("killer", ["SIGKILL", "SIGTERM"])
-def test_a_killed_run_keeps_its_rows_and_says_so(killer):
+def test_a_killed_run_keeps_its_rows_and_says_so():
     process = start_python(HANGING)
     try:
         child = int(wait_until(lambda: Path("child").exists() and Path("child").read_text()))
         assert lab.runs()["status"].tolist() == ["running"]
     finally:
-        process.send_signal(getattr(signal, killer))
+        process.kill()
         process.wait()
     try:
         [row] = lab.runs().itertuples()
@@ -89,6 +88,6 @@ def test_leaving_python_stops_a_panels_run():
 
         panel = lab.panel(endless)
         panel.start()
-        wait_until(lambda: panel._picture.value)
+        wait_until(lambda: panel._picture.png)
     """)
     assert lab.runs()["status"].tolist() == ["stopped"]

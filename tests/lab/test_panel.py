@@ -8,7 +8,7 @@ import pytest
 from tests.lab.samples import PATIENCE_S, decay, endless, fragile, wait_until
 from tests.lab.test_parameters import Mode, everything
 from workbench import lab
-from workbench.lab._widgets.job import Origin
+from workbench.lab._widgets.cells import Origin
 
 
 def inside(widget):
@@ -33,12 +33,13 @@ def picture_of(box):
 def test_each_parameter_gets_a_fitting_control():
     panel = lab.panel(everything)
     assert {name: type(named(panel, name)).__name__ for name in panel.params} == {
-        **{"count": "IntText", "rate": "FloatSlider", "plain": "FloatText", "flag": "Checkbox", "text": "Combobox"},
+        **{"flag": "Checkbox", "text": "Combobox"},
         **dict.fromkeys(("kind", "mode", "device"), "Dropdown"),
-        **dict.fromkeys(("size", "note", "layers"), "Text"),
+        **dict.fromkeys(("count", "rate", "plain", "size", "note", "layers"), "Text"),
     }
-    for name, value in {"size": "1e3", "layers": "(4, 5)", "text": "a.txt", "mode": Mode.EXACT}.items():
+    for name, value in {"size": "1e3", "layers": "(4, 5)", "text": "a.txt"}.items():
         named(panel, name).value = value
+    named(panel, "mode").label = "EXACT"
     assert [panel.params[name] for name in ("size", "layers", "text")] == [1000, (4, 5), Path("a.txt")]
     assert panel.params["mode"] is Mode.EXACT
 
@@ -62,7 +63,7 @@ def test_a_file_box_suggests_what_is_in_the_folder():
 
 def test_start_runs_with_the_controls_values():
     panel = lab.panel(decay, {"steps": 3})
-    named(panel, "rate").value = 0.5
+    named(panel, "rate").value = "0.5"
     named(panel, "Start").click()
     run = panel.wait(PATIENCE_S)
     assert (run.status, run.params, len(run.metrics)) == ("finished", {"rate": 0.5, "steps": 3, "seed": 0}, 3)
@@ -206,7 +207,7 @@ class TestBrowser:
         figure = Figure()
         monkeypatch.setattr(lab._figures, "render", lambda draw, *rest: draw(figure) or b"")
         lab.browser()
-        assert [line.get_label() for line in figure.axes[0].lines] == ["rate=0.3", "rate=0.2", "rate=0.1"]
+        assert [line.get_label() for line in figure.axes[0].lines] == ["#3  rate=0.3", "#2  rate=0.2", "#1  rate=0.1"]
 
     def test_it_loads_parameters_into_a_given_panel_or_a_new_one(self):
         panel = lab.panel(decay)
@@ -214,7 +215,7 @@ class TestBrowser:
         assert panel.params == {"rate": 0.3, "steps": 9, "seed": 0}
         browser = lab.browser()
         named(browser, "Load into a panel").click()
-        assert named(browser, "rate").value == 0.3
+        assert named(browser, "rate").value == "0.3"
 
     def test_refresh_finds_new_runs_and_names_damaged_ones(self):
         browser = lab.browser("later")

@@ -37,6 +37,8 @@ def everything(
     [
         ("count", " 1e6 ", 1_000_000),
         ("count", "1_000", 1000),
+        ("count", "1,000,000", 1_000_000),
+        ("rate", "1,500.5", 1500.5),
         ("count", "18446744073709551615", 2**64 - 1),
         ("count", "0xff", 255),
         ("size", "Auto", None),
@@ -61,7 +63,9 @@ def test_typed_text_takes_the_parameters_type(name, text, value):
     ("name", "text", "wanted"),
     [
         ("count", "2.5", "a whole number"),
-        ("count", "1,000", "a whole number"),
+        ("count", "1,00", "a whole number"),
+        ("rate", "1,500", "a number"),
+        ("rate", "1e999", "a number"),
         ("count", "", "a whole number"),
         ("count", "1e999999", "a whole number"),
         ("rate", "0,5", "a number"),

@@ -54,7 +54,7 @@ def test_thinning_keeps_the_ends_and_the_extremes(length, seed):
 
 @pytest.mark.parametrize("rows", [[{"word": "a"}], [{"y": 1}], [{"x": 0, "y": np.inf}], [{"x": 0, "y": 1}, {"y": "a"}]])
 def test_the_plain_figure_copes_with_any_rows(rows):
-    assert _figures.render(None, pd.DataFrame(rows), {}).startswith(b"\x89PNG")
+    assert _figures.render(_figures.plain_drawing({}), pd.DataFrame(rows), {}).startswith(b"\x89PNG")
 
 
 def test_a_first_column_of_text_is_not_the_x_axis(ax):

@@ -26,7 +26,7 @@ def test_a_run_is_stored_in_plain_files_and_loads_again():
     run = lab.run(decay, {"rate": 0.5, "seed": 2**63 + 1})
     assert sorted(path.name for path in run.path.iterdir()) == ["figure.png", "metrics.jsonl", "run.json"]
     record = json.loads((run.path / "run.json").read_text())
-    assert (record["version"], record["seed"], record["versions"]["numpy"]) == (1, 2**63 + 1, np.__version__)
+    assert (record["version"], record["seed"], record["versions"]["numpy"]) == (2, 2**63 + 1, np.__version__)
     assert Image.open(run.path / "figure.png").width > 500
     for each in (run, lab.load(str(run.path))):
         assert (each.status, each.params) == ("finished", {"rate": 0.5, "steps": 5, "seed": 2**63 + 1})
@@ -197,7 +197,7 @@ def test_the_table_of_runs_keeps_clashing_names_apart(no_pictures):
         lambda text: "[]",
         lambda text: "\0" * 100,
         lambda text: text.replace('"finished"', "3"),
-        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"version": 1', '"version": 3'),
     ],
 )
 def test_a_damaged_record_does_not_hide_the_other_runs(damage):

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench.lab.definition import Artifact, experiment, status
+from workbench.lab.definition import Artifact, Checkpoint, experiment, last_checkpoint, status
 from workbench.lab.parameters import Range
 from workbench.lab.running import run
-from workbench.lab.stored import Run, load, runs
+from workbench.lab.stored import Run, latest, load, runs
 from workbench.lab.sweeps import sweep
 from workbench.lab.terminal import describe, main
 
@@ -17,11 +17,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Artifact",
+    "Checkpoint",
     "Range",
     "Run",
     "browser",
     "describe",
     "experiment",
+    "last_checkpoint",
+    "latest",
     "load",
     "main",
     "panel",

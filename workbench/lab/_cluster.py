@@ -10,23 +10,39 @@ import contextlib
 import pickle
 import secrets
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Generator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from workbench._extras import require
-from workbench._files import replacing
-from workbench.lab._recording import Recording, describe
+from workbench._files import replacing_files
+from workbench.lab import _wording
+from workbench.lab._recording import Recording
+from workbench.lab._reuse import DeviceModels
+from workbench.lab._storage import provenance, sources
 from workbench.lab._storage.provenance import Request
-from workbench.lab._storage.writer import RunWriter, new_folder
-from workbench.lab.definition import underlying
+from workbench.lab._storage.writer import RunWriter
+from workbench.lab.definition import module_of
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _LARGEST_SENT_FILE_BYTES = 256 << 20
 
 # On a worker: the sweeps whose client has given up. Dask itself cannot stop a task that has begun.
 _abandoned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class _Point:
+    params: bytes  # pickled
+    key: str
+    inputs: dict[str, str]
+    figures: bool
+    sweep_id: str
 
 
 def check_client(executor: object) -> None:
@@ -35,7 +51,20 @@ def check_client(executor: object) -> None:
         raise TypeError(f"executor must be a Dask Client (dask.distributed.Client) or None, not {executor!r}")
 
 
-def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[Path, None, None]:
+def device_models(client: "Client") -> DeviceModels:
+    """Asks the workers, once for each value of the `device` parameter."""
+    known: dict[str, set[str | None]] = {}
+
+    def models_for(chosen_device: Any) -> set[str | None]:
+        if repr(chosen_device) not in known:
+            places = client.run(provenance.place, chosen_device, on_error="ignore").values()
+            known[repr(chosen_device)] = {place.get("device_model") for place in places}
+        return known[repr(chosen_device)]
+
+    return models_for
+
+
+def run_all(client: "Client", requests: list[Request], directory: Path, figures: bool) -> Generator[Path, None, None]:
     """Store each request's run as it comes back, and yield its path."""
     if not requests:
         return
@@ -52,8 +81,9 @@ def run_all(client: Any, requests: list[Request], directory: Path) -> Generator[
         for batch in batches:
             for request in batch:
                 copies = {name: sent[path] for name, path in _files_named(request).items() if path in sent}
-                arguments = function, _pickled(request.params, request), copies, request.key, request.inputs, sweep_id
-                waiting[client.submit(_run_point, *arguments, key=f"point-{secrets.token_hex(8)}")] = request
+                point = _Point(_pickled(request.params, request), request.key, request.inputs, figures, sweep_id)
+                future = client.submit(_run_point, function, copies, point, key=f"point-{secrets.token_hex(8)}")
+                waiting[future] = request
             for future in distributed.as_completed(list(waiting), loop=client.loop):
                 try:
                     name, files = future.result()
@@ -88,7 +118,7 @@ def _files_named(request: Request) -> dict[str, Path]:
 def _pickled(value: Any, request: Request) -> bytes:
     """Code from a notebook, or from a file that is not installed, travels whole, since workers cannot import it."""
     cloudpickle = require("cloudpickle", "dask")
-    module = sys.modules.get(getattr(underlying(request.function), "__module__", ""))
+    module = sys.modules.get(module_of(request.function))
     if module and _is_loose(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
         cloudpickle.register_pickle_by_value(module)
         try:
@@ -104,27 +134,24 @@ def _pickled(value: Any, request: Request) -> bytes:
         ) from None
 
 
-def _is_loose(module: Any) -> bool:
-    installed = [str(Path(__file__).parent.parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+def _is_loose(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
-    return file is not None and not any(Path(file).is_relative_to(folder) for folder in installed)
+    return file is not None and not sources.is_installed(file) and not module.__name__.startswith("workbench.")
 
 
-def _run_point(
-    function: bytes, params: bytes, copies: dict[str, bytes], key: str, inputs: dict[str, str], sweep_id: str
-) -> tuple[str, dict[str, bytes | None]]:
+def _run_point(function: bytes, copies: dict[str, bytes], point: _Point) -> tuple[str, dict[str, bytes | None]]:
     """On a worker: the run's folder name, and its contents by relative path, with None for a folder."""
     own_folder = require("distributed", "dask").get_worker().local_directory  # Dask clears it after a worker dies
     with tempfile.TemporaryDirectory(prefix="workbench-", dir=own_folder) as scratch:
-        request = Request(pickle.loads(function), pickle.loads(params), key, inputs)
+        request = Request(pickle.loads(function), pickle.loads(point.params), point.key, point.inputs)
         for name, content in copies.items():
             if not request.params[name].exists():
                 copy = request.stand_ins[name] = Path(tempfile.mkdtemp(dir=scratch), request.params[name].name)
                 copy.write_bytes(content)
-        recording = Recording(request, Path(scratch))
+        recording = Recording(request, Path(scratch), figures=point.figures)
 
         def stop_if_abandoned() -> None:
-            recording.stop_requested = sweep_id in _abandoned
+            recording.stop_requested = point.sweep_id in _abandoned
 
         folder = recording.play_point(stop_if_abandoned)
         return folder.name, {
@@ -138,17 +165,16 @@ def _abandon(sweep_id: str) -> None:
 
 
 def _store_files(name: str, files: dict[str, bytes | None], directory: Path) -> Path:
-    with new_folder(directory, name) as folder:
+    with replacing_files(directory / name) as folder:
         for relative, content in files.items():
             if content is None:
                 (folder / relative).mkdir(parents=True, exist_ok=True)
             else:
-                with replacing(folder / relative) as temporary:
-                    temporary.write_bytes(content)
+                (folder / relative).write_bytes(content)
     return directory / name
 
 
 def _store_failure(request: Request, error: Exception, directory: Path) -> Path:
     writer = RunWriter(directory, request.first_record())
-    writer.close("failed", describe(error), duration_s=0.0)
+    writer.close("failed", _wording.error_line(error), duration_s=0.0)
     return writer.path

@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import textwrap
 import threading
 from typing import Any
 
@@ -10,12 +11,14 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from workbench.lab import plots
-from workbench.lab.definition import Draw
+from workbench.lab import _fonts, plots
+from workbench.lab.definition import Draw, Labels, Row
 
 SIZE_INCHES = (9.0, 3.6)
 _DOTS_PER_INCH = 110
 _MOST_PLOTS = 9
+# Tells JupyterLab that a picture is drawn for white paper, which lets `workbench lab` adapt it to the dark theme.
+DISPLAY_METADATA = {"needs_background": "light"}
 
 # Matplotlib's text layout keeps state that two threads must not share.
 _drawing = threading.RLock()
@@ -28,27 +31,37 @@ class _StyledFigure(Figure):
         return plots.styled(super().add_subplot(*args, **kwargs))
 
 
-def render(draw: Draw | None, metrics: Any, latest_row: dict[str, Any]) -> bytes:
+def compose(draw: Draw, metrics: pd.DataFrame, latest_row: Row) -> Figure:
     with _drawing:
         figure = _StyledFigure(SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained", facecolor="white")
-        canvas = FigureCanvasAgg(figure)
-        (draw or _draw_metrics)(figure, metrics, latest_row)
+        FigureCanvasAgg(figure)
+        draw(figure, metrics, latest_row)
+        return figure
+
+
+def to_png(figure: Figure) -> bytes:
+    with _drawing:
+        _fonts.cover(figure)
         png = io.BytesIO()
-        canvas.print_png(png, pil_kwargs={"compress_level": 2})
+        FigureCanvasAgg(figure).print_png(png, pil_kwargs={"compress_level": 2})
         return png.getvalue()
+
+
+def render(draw: Draw, metrics: pd.DataFrame, latest_row: Row) -> bytes:
+    return to_png(compose(draw, metrics, latest_row))
 
 
 @functools.cache
 def warm_up() -> None:
     """Load fonts and the PNG writer now, or the first frame would take longer than Stop may."""
-    render(None, pd.DataFrame(), {})
+    render(plain_drawing({}), pd.DataFrame(), {})
 
 
-def numeric_columns(metrics: Any) -> list[str]:
+def numeric_columns(metrics: pd.DataFrame) -> list[str]:
     return list(metrics.select_dtypes(["number", "bool"]))
 
 
-def x_axis(metrics: Any) -> tuple[str, Any]:
+def x_axis(metrics: pd.DataFrame) -> tuple[str, Any]:
     """The first column, or the row number if that column is text or the only number."""
     numeric = numeric_columns(metrics)
     if len(numeric) > 1 and numeric[0] == metrics.columns[0]:
@@ -56,15 +69,19 @@ def x_axis(metrics: Any) -> tuple[str, Any]:
     return "row", metrics.index
 
 
-def y_columns(metrics: Any) -> list[str]:
+def y_columns(metrics: pd.DataFrame) -> list[str]:
     numeric = numeric_columns(metrics)
     return numeric[1:] if len(numeric) > 1 and numeric[0] == metrics.columns[0] else numeric
 
 
-def _draw_metrics(figure: Figure, metrics: Any, latest_row: dict[str, Any]) -> None:
-    """One plot a metric, since their scales have nothing to do with each other."""
+def plain_drawing(labels: Labels) -> Draw:
+    return functools.partial(_draw_metrics, labels=labels)
+
+
+def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels: Labels) -> None:
+    """One plot per metric, since their scales have nothing to do with each other."""
     x_name, x = x_axis(metrics)
-    names = y_columns(metrics)[:_MOST_PLOTS]
+    names = [name for name in y_columns(metrics) if labels.get(name, name) is not None][:_MOST_PLOTS]
     if not names:
         figure.text(0.5, 0.5, "No numbers to plot", ha="center", color="grey")
         return
@@ -74,6 +91,6 @@ def _draw_metrics(figure: Figure, metrics: Any, latest_row: dict[str, Any]) -> N
     for index, name in enumerate(names):
         ax = figure.add_subplot(rows, columns, index + 1)
         plots.curve(ax, x, metrics[name], color=f"C{index}")
-        plots.label(ax, x_name, name)
+        plots.label(ax, labels.get(x_name) or x_name, textwrap.fill(labels.get(name) or name, 36 if rows == 1 else 22))
         if columns == 3:
             ax.locator_params(axis="x", nbins=4)

@@ -3,49 +3,68 @@
 import contextlib
 import numbers
 import reprlib
+import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.lab import definition
+from workbench.lab import _wording, definition, stored
+from workbench.lab._continuing import Continuation
+from workbench.lab._illustrator import STORED_EVERY_S, Illustrator
+from workbench.lab._storage import layout, provenance, sources
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.table import Table
 from workbench.lab._storage.writer import RunWriter
-from workbench.lab.definition import Artifact
+from workbench.lab.definition import Artifact, Checkpoint, Row
+from workbench_kernels.interrupts import uninterrupted
 
-_STORE_FIGURE_EVERY_S = 20.0
 _METRIC_TYPES = frozenset((int, float, str, bool))
 
 
 class Recording:
     """One run in the making. `play` does the work; any thread may read the attributes or set `stop_requested`."""
 
-    def __init__(self, request: Request, directory: Path, draw_every_s: float | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        directory: Path,
+        *,
+        earlier: Continuation | None = None,
+        figures: bool = True,
+        is_live: bool = False,
+    ) -> None:
         self.request = request
+        self.earlier = earlier
+        self.illustrator = Illustrator(request.function, is_live)
         self.path: Path | None = None
         self.place: dict[str, Any] = {}
         self.status = "running"
         self.message = ""  # what lab.status last said
         self.progress: float | None = None
         self.rows = 0
-        self.last: dict[str, Any] = {}
-        self.png: bytes | None = None
-        self.error: str | None = None
+        self.last: Row = {}
+        self.has_begun = False  # whether the experiment has yielded anything
+        self.is_in_a_step = False  # whether the experiment's own code is running
+        self.has_checkpoint = False
+        self.has_ended = threading.Event()
         # Failures are kept as text, because an exception keeps its frames' device arrays alive.
+        self.error: str | None = None
         self.traceback: str | None = None
-        self.figure_error: str | None = None
         self.stop_requested = False
+        self.is_signalled = False  # whether Ctrl-C or SIGTERM requested the stop
         self._directory = directory
-        self._draw_every_s = draw_every_s or _STORE_FIGURE_EVERY_S
+        self._draws = figures
+        self._on_change: Callable[[], object] = lambda: None
         self._began = time.monotonic()
         self._ended: float | None = None
-        self._next_draw = self._next_store = self._began + (0 if draw_every_s else _STORE_FIGURE_EVERY_S)
-        self._is_drawn = True
+        self._figure_due = self._began + STORED_EVERY_S
+        self._was_asked_for_checkpoint = False
         self._table = Table()
-        self._latest: dict[str, Any] = {}
-        self._last_artifacts: dict[str, Artifact] = {}
+        self._latest: Row = {}
+        self._standing: dict[str, Artifact] = {}  # those to write at the end, and some of them periodically
+        self._saved_at: dict[str, float] = {}
+        self._saved_since_step: set[str] = set()
 
     @property
     def elapsed_s(self) -> float:
@@ -53,27 +72,36 @@ class Recording:
 
     def play(self, on_change: Callable[[], object] = lambda: None) -> None:
         """Run to the end, calling `on_change` after each row and message. A failure is stored and then raised."""
-        writer = None
-        status = "failed"
+        self._on_change = on_change
+        writer, status = None, "failed"
         try:
-            self.place = self.request.place()
-            writer = RunWriter(self._directory, self.request.first_record() | self.place)
+            self.place = provenance.place(self.request.params.get("device"))
+            writer = RunWriter(self._directory, self._first_record())
             self.path = writer.path
-            status = self._consume(writer, on_change)
+            status = self._consume(writer)
         except KeyboardInterrupt:
             status = "stopped"
             raise
         except BaseException as error:
-            self.error, self.traceback = describe(error), _traceback(error)
+            self.traceback = _wording.users_traceback(error)
+            if self.is_signalled and self.is_in_a_step:  # libraries turn an interrupt into errors of their own
+                status = "stopped"
+                raise KeyboardInterrupt from error
+            self.error = _wording.error_line(error)
             raise
         finally:
-            self._ended = time.monotonic()
+            self._ended, self.is_in_a_step = time.monotonic(), False
             try:
                 if writer:
                     self._close(writer, status)
+            except Exception as error:
+                if self.error is None:  # otherwise the first failure is the one to report
+                    status, self.error = "failed", _wording.error_line(error)
+                    raise
             finally:
-                self._table, self._latest, self._last_artifacts = Table(), {}, {}
+                self._table, self._latest, self._standing = Table(), {}, {}
                 self.status = status
+                self.has_ended.set()
 
     def play_point(self, on_change: Callable[[], object]) -> Path:
         """Play as one point of a sweep, where a failure is a result like any other, so long as it could be stored."""
@@ -85,30 +113,51 @@ class Recording:
         assert self.path
         return self.path
 
-    def _consume(self, writer: RunWriter, on_change: Callable[[], object]) -> str:
-        def listen(message: str) -> None:
-            self.message = message
-            on_change()
+    def hear_status(self, message: str) -> None:
+        self.message = message
+        self._on_change()
 
+    def hand_over_checkpoint(self) -> Path | None:
+        self._was_asked_for_checkpoint = True
+        return self.earlier.checkpoint if self.earlier else None
+
+    def _first_record(self) -> layout.Record:
+        record = self.request.first_record() | self.place
+        if self.earlier:
+            run = self.earlier.run
+            record["continues"] = run.path.name
+            is_same = all(stored.detail(run, field) == record.get(field) for field in ("key", "device_model", "inputs"))
+            if not is_same or sources.Present().changed_since(stored.detail(run, "sources") or {}):
+                record["key"] += "-changed-midway"  # so that no sweep takes it for a run of these parameters alone
+        return record
+
+    def _consume(self, writer: RunWriter) -> str:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(definition.status_listener.reset, definition.status_listener.set(listen))
+            cleanup.callback(definition.current_host.reset, definition.current_host.set(self))
+            self.is_in_a_step = True
             rows = self._begin()
             cleanup.callback(getattr(rows, "close", lambda: None))
             status = "stopped"
             while not self.stop_requested:
+                self._saved_since_step.clear()
+                self.is_in_a_step = True
                 try:
                     row = next(rows)
                 except StopIteration:
                     status = "finished"
                     break
+                self.is_in_a_step = False
+                self._join_earlier_run(writer)
                 self._take(row, writer)
-                on_change()
-                if time.monotonic() >= self._next_draw and not self.stop_requested:
-                    self._draw()
-                    if time.monotonic() >= self._next_store:
-                        self._store_figure(writer)
-            for artifact in reversed(self._last_artifacts.values()):  # one that fails must not cost the others
-                cleanup.callback(writer.save_artifact, artifact)
+                self._on_change()
+                if self._draws and self.illustrator.is_due and not self.stop_requested:
+                    self._draw(writer)
+            self.is_in_a_step = False
+            if status == "finished":
+                self._join_earlier_run(writer)
+            for artifact in reversed(self._standing.values()):
+                if artifact.filename not in self._saved_since_step:
+                    cleanup.callback(self._save, artifact, writer)  # one that fails must not cost the others
         return status
 
     def _begin(self) -> Iterator[Any]:
@@ -122,6 +171,20 @@ class Recording:
             name = definition.name_of(self.request.function)
             raise TypeError(f"an experiment must `yield` dicts, but {name} returned {reprlib.repr(rows)}")
         return iter(rows)
+
+    def _join_earlier_run(self, writer: RunWriter) -> None:
+        """This waits for the first new row, so that an experiment that refuses to continue leaves no copies."""
+        is_first, self.has_begun = not self.has_begun, True
+        if not (is_first and self.earlier):
+            return
+        if not self._was_asked_for_checkpoint:
+            name = definition.name_of(self.request.function)
+            raise ValueError(f"{name} cannot continue a run: it must call lab.last_checkpoint() before its first row")
+        for metrics in self.earlier.rows():
+            self._append(metrics, writer)
+        for artifact in self.earlier.artifacts():
+            writer.save_artifact(artifact)
+        self.has_checkpoint = True
 
     def _take(self, row: Any, writer: RunWriter) -> None:
         if type(row) is not dict and not isinstance(row, Mapping):
@@ -138,61 +201,66 @@ class Recording:
         if isinstance(progress, str):
             raise TypeError(f"progress is reserved for a number from 0 to 1, not {progress!r}")
         if metrics:
-            writer.append(metrics)
-            self._table.append(metrics)
-            self.last = self.last | metrics  # a new dict, as another thread may be reading the old one
-            self.rows += 1
+            self._append(metrics, writer)
         if progress is not None:
             self.progress = min(1.0, max(0.0, progress))
-        for artifact in artifacts:
-            if artifact.at_end:
-                self._last_artifacts[artifact.filename] = artifact
-            else:
-                writer.save_artifact(artifact)
+        if artifacts or self._standing:
+            self._save_those_due(artifacts, writer)
         self._latest.update(row)
-        self.message, self._is_drawn = "", False
+        self.message = ""
 
-    def _draw(self) -> None:
-        """A figure that fails does not end the run: the plain plot of the metrics stands in for it."""
-        own = definition.figure_of(self.request.function)
-        if self._is_drawn or not (self.rows or own):
-            return
-        from workbench.lab import _figures
+    def _append(self, metrics: Row, writer: RunWriter) -> None:
+        writer.append(metrics)
+        self._table.append(metrics)
+        self.last = self.last | metrics  # a new dict, as another thread may be reading the old one
+        self.rows += 1
 
-        began, self.figure_error = time.monotonic(), None
-        for draw in dict.fromkeys((own, None)):
+    def _save_those_due(self, yielded: list[Artifact], writer: RunWriter) -> None:
+        for artifact in yielded:
+            if isinstance(artifact, Checkpoint):  # a run has one state, whatever it was called before
+                self._standing = {name: old for name, old in self._standing.items() if not isinstance(old, Checkpoint)}
+            if artifact.at_end or artifact.every_s is not None:
+                self._standing[artifact.filename] = artifact
+            else:
+                self._save(artifact, writer)
+        for name, artifact in self._standing.items():
+            if artifact.every_s is not None and (
+                name not in self._saved_at or time.monotonic() - self._saved_at[name] >= artifact.every_s
+            ):
+                self._save(artifact, writer)
+                self._saved_since_step.add(name)
+
+    def _save(self, artifact: Artifact, writer: RunWriter) -> None:
+        writer.save_artifact(artifact)
+        self._saved_at[artifact.filename] = time.monotonic()
+        if isinstance(artifact, Checkpoint):
+            self.has_checkpoint = True
+
+    def _draw(self, writer: RunWriter, *, is_last: bool = False) -> None:
+        if self._latest and (self.rows or definition.figure_of(self.request.function)):
+            self.illustrator.draw(self._table.frame, self._latest, is_last=is_last)
+        if self.illustrator.png and (is_last or time.monotonic() >= self._figure_due):
+            self._figure_due = time.monotonic() + STORED_EVERY_S
             try:
-                self.png = _figures.render(draw, self._table.frame(), dict(self._latest))
-                break
-            except Exception as error:
-                self.figure_error = self.figure_error or _traceback(error)
-        self._is_drawn = True
-        self._next_draw = began + max(self._draw_every_s, (time.monotonic() - began) / _drawing_share(self.elapsed_s))
-
-    def _store_figure(self, writer: RunWriter) -> None:
-        self._next_store = time.monotonic() + _STORE_FIGURE_EVERY_S
-        try:
-            if self.png:
-                writer.save_figure(self.png)
-        except OSError as error:
-            self.figure_error = describe(error)
+                writer.save_figure(self.illustrator.png)
+            except OSError as error:
+                self.illustrator.error = _wording.error_line(error)
 
     def _close(self, writer: RunWriter, status: str) -> None:
         try:
-            self._draw()
-            self._store_figure(writer)
+            if self._draws:
+                self._draw(writer, is_last=True)
         finally:
-            details = {"traceback": self.traceback, "figure_error": self.figure_error}
-            try:
-                writer.close(status, self.error, self.elapsed_s, rows=self.rows, last=self.last, **details)
-            except OSError:
-                if self.error is None:  # otherwise the first failure is the one to report
-                    raise
-
-
-def _drawing_share(elapsed_s: float) -> float:
-    """Drawing holds the experiment up. It may take half the time at first, when someone is watching; later, a tenth."""
-    return max(0.1, 5 / max(elapsed_s, 10))
+            with uninterrupted():
+                writer.close(
+                    status,
+                    self.error,
+                    self.elapsed_s,
+                    last=self.last,
+                    traceback=self.traceback,
+                    figure_error=self.illustrator.error,
+                    sources=sources.in_use(home=definition.module_of(self.request.function)),
+                )
 
 
 def _as_metric(value: Any) -> float | str | None:
@@ -204,15 +272,3 @@ def _as_metric(value: Any) -> float | str | None:
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else None
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def _traceback(error: BaseException) -> str:
-    """The traceback from where the user's code begins."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))

@@ -1,18 +1,44 @@
-"""Numbers and times as people read them."""
+"""Numbers, times and errors as people read them."""
 
+import enum
 import math
-from typing import Any
+import traceback
+import unicodedata
+
+from workbench.lab.definition import Labels, Row
+
+_CONTROLS = ("Cc", "Cs", "Zl", "Zp")  # Unicode's categories: controls, surrogates, line and paragraph breaks
+_DIRECTION_OVERRIDES = "\u202d\u202e"
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
+    """A measurement to four digits. A whole number keeps all of its own, since it may be a seed or a nonce."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
+    if isinstance(value, int):
+        return f"{value:,}" if abs(value) < 1e15 else str(value)
+    if math.isnan(value):
+        return "–"
     if 1e7 <= abs(value) < 1e15:
         scaled, prefix = with_prefix(value)
         return f"{scaled:.4g} {prefix}"
-    if isinstance(value, int):
-        return f"{value:,}" if abs(value) < 1e15 else str(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def setting(value: object) -> str:
+    """A parameter's value on one line, with all its digits."""
+    if value is None:
+        return "auto"
+    return " ".join((value.name if isinstance(value, enum.Enum) else str(value)).split())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def labelled(values: Row, labels: Labels) -> list[tuple[str, object]]:
+    """Each metric that is meant to be shown, under its label."""
+    return [(labels.get(name) or name, value) for name, value in values.items() if labels.get(name, name) is not None]
 
 
 def with_prefix(value: float) -> tuple[float, str]:
@@ -29,5 +55,27 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor or fail to encode. Newlines and tabs stay."""
-    return "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in text)
+    """`text` with a replacement mark for each character that could move a terminal's cursor or fail to encode.
+
+    Newlines, tabs and the letters of every script stay.
+
+    >>> lab.plots.printable("Привет\\x1b[2J")
+    'Привет�[2J'
+    """
+
+    def is_control(letter: str) -> bool:
+        return (unicodedata.category(letter) in _CONTROLS and letter not in "\n\t") or letter in _DIRECTION_OVERRIDES
+
+    return "".join("\ufffd" if is_control(letter) else letter for letter in text)
+
+
+def error_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from where the user's code begins."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))

@@ -2,32 +2,45 @@
 
 import ast
 import contextlib
+import dataclasses
 import decimal
 import enum
 import inspect
 import math
 import numbers
 import os
+import re
 import reprlib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
+from workbench._files import as_path
 from workbench.device import Device
-from workbench.lab.definition import Experiment, check_experiment, name_of, underlying
+from workbench.lab.definition import Experiment, Params, check_experiment, name_of, underlying
 
 REQUIRED = inspect.Parameter.empty
 
 _FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_GROUPED_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_WIDER_KIND: dict[frozenset[type], type] = {frozenset({int, float}): float, frozenset({str, Path}): Path}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
 @dataclass(frozen=True)
 class Range:
-    """Makes a number a slider: `rate: Annotated[float, Range(0, 1)]`. Values beyond its ends are still accepted."""
+    """Gives a number, or a pair of numbers, a slider from `low` to `high` beside its box.
+
+    The slider moves by `step`, which with `log=True` is in powers of ten. It limits nothing: a value between its steps
+    or beyond its ends can be typed, and runs as it is.
+
+    >>> from typing import Annotated
+    >>> def train(lr: Annotated[float, lab.Range(1e-5, 1, log=True), "the learning rate"] = 3e-4):
+    ...     yield {"lr": lr}
+    """
 
     low: float
     high: float
@@ -55,6 +68,9 @@ class Parameter:
     choices: tuple[Any, ...] = ()
     range: Range | None = None
     help: str = ""
+    other_classes: tuple[type, ...] = ()  # whose instances are accepted beside the choices
+    nesting: int = 0  # 1 if one value is a tuple or list of numbers, 2 if it is a tuple of those, and so on
+    item_kind: type | None = None  # int or float, where the annotation gives the type of those numbers
 
     @property
     def wanted(self) -> str:
@@ -70,6 +86,8 @@ class Parameter:
             value = value.item()
         if value is None and self.optional:
             return None
+        if isinstance(value, self.other_classes) and not isinstance(value, str | int | float | None):
+            return value
         if self.choices:
             for choice in self.choices:
                 if value == choice or (isinstance(choice, enum.Enum) and value == choice.name):
@@ -79,7 +97,7 @@ class Parameter:
         if self.kind is float and is_number:
             return float(value)
         if self.kind is Path and isinstance(value, str | os.PathLike):
-            return Path(value).expanduser()
+            return as_path(value)
         if not self.annotated or self.kind is object or (isinstance(value, self.kind) and self.kind is not int):
             return value
         if self.kind is int and is_number and value % 1 == 0:
@@ -110,7 +128,9 @@ class Parameter:
         if self.kind is Path:
             return word
         if self.kind in (int, float):
-            return _read_number(word, whole=self.kind is int)
+            return read_number(word, whole=self.kind is int)
+        if _GROUPED_NUMBER.fullmatch(word) and not self.nesting:  # Python would read 1,000 as the tuple (1, 0)
+            return read_number(word, whole="." not in word)
         try:
             return ast.literal_eval(word)
         except (ValueError, SyntaxError):
@@ -122,11 +142,14 @@ class Parameter:
         return f"{self.name} must be {self.wanted}, not {reprlib.repr(value)}"
 
 
-def _read_number(word: str, whole: bool) -> float:
+def read_number(word: str, whole: bool) -> float:
     if word.lower().startswith("0x"):
         return int(word, 16)
+    # Where a fraction would fit, 1,500 might be one and a half.
+    if _GROUPED_NUMBER.fullmatch(word) and (whole or word.count(",") > 1 or "." in word):
+        word = word.replace(",", "")
     exact = decimal.Decimal(word)  # so that 1e6 is a whole number, and a 64-bit seed keeps its last digits
-    if exact.is_nan():
+    if exact.is_nan() or (exact.is_finite() and not whole and math.isinf(float(exact))):
         raise ValueError
     is_whole = exact.is_finite() and exact.adjusted() < 400 and exact == exact.to_integral_value()
     return int(exact) if whole and is_whole else float(exact)
@@ -137,6 +160,23 @@ def as_text(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return value.name
     return "" if value is REQUIRED else str(value)
+
+
+def has_literal(value: Any) -> bool:
+    """Whether typing the value's repr gives the value."""
+    if not isinstance(value, int | float | complex | str | bytes | list | tuple | dict | set | None):
+        return False
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return False
+
+
+def nesting_of(value: Any) -> int:
+    """0 for a number, 1 for a tuple or list of numbers, and so on."""
+    if isinstance(value, list | tuple):
+        return 1 + max(map(nesting_of, value), default=0)
+    return getattr(value, "ndim", 0)
 
 
 class Signature:
@@ -161,12 +201,12 @@ class Signature:
         choices = f"choose from {', '.join(self.parameters)}" if self.parameters else "it takes none"
         raise ValueError(f"{self.name} has no parameter {name!r}; {choices}")
 
-    def check(self, params: Mapping[str, Any] | None) -> dict[str, Any]:
+    def check(self, params: Params | None) -> dict[str, Any]:
         if params is not None and not isinstance(params, Mapping):
             raise TypeError(f"params must be a dict of names and values, not {reprlib.repr(params)}")
         return {name: self[name].check(value) for name, value in (params or {}).items()}
 
-    def complete(self, params: Mapping[str, Any] | None) -> dict[str, Any]:
+    def complete(self, params: Params | None) -> dict[str, Any]:
         """The checked values with the defaults filled in, in the signature's order."""
         values = {name: each.default for name, each in self.parameters.items()} | self.check(params)
         if missing := [name for name, value in values.items() if value is REQUIRED]:
@@ -183,22 +223,25 @@ def _describe(declared: inspect.Parameter, namespace: dict[str, Any]) -> Paramet
     if not annotated and default is not None and default is not REQUIRED:
         alternatives = [type(default)]
     kinds = {_kind(each) for each in alternatives}
-    kind = (
-        float if kinds == {int, float} else Path if kinds == {str, Path} else kinds.pop() if len(kinds) == 1 else object
-    )
-    choices = [_choices(each) for each in alternatives]
+    kind = kinds.pop() if len(kinds) == 1 else _WIDER_KIND.get(frozenset(kinds), object)
+    choices = [choice for each in alternatives for choice in _choices(each)]
+    others = [each for each in alternatives if not _choices(each)]
+    is_a_list = bool(choices) and all(map(_cannot_be_typed, others))
     parameter = Parameter(
         declared.name,
         default,
         kind,
         annotated,
         optional,
-        choices=sum(choices, ()) if all(choices) else (),
+        choices=tuple(choices) if is_a_list else (),
+        other_classes=tuple(others) if is_a_list else (),
         range=next((note for note in notes if isinstance(note, Range)), None),
         help=next((note for note in notes if isinstance(note, str)), ""),
+        nesting=_nesting(alternatives, default),
+        item_kind=_item_kind(alternatives),
     )
     with contextlib.suppress(TypeError, ValueError):  # `rate: float = 1` and rate=1.0 are the same run
-        object.__setattr__(parameter, "default", parameter.check(default))
+        return dataclasses.replace(parameter, default=parameter.check(default))
     return parameter
 
 
@@ -229,6 +272,27 @@ def _kind(annotation: Any) -> type:
     if base in (bool, int, float, str):
         return base
     return Path if isinstance(base, type) and issubclass(base, PurePath | os.PathLike) else object
+
+
+def _nesting(alternatives: list[Any], default: Any) -> int:
+    """Zero unless every alternative is a sequence."""
+
+    def declared(annotation: Any) -> int:
+        if (typing.get_origin(annotation) or annotation) not in (tuple, list, Sequence):
+            return 0
+        return 1 + max(map(declared, typing.get_args(annotation)), default=0)
+
+    least = min(map(declared, alternatives), default=0)
+    return max(least, nesting_of(default)) if least else 0
+
+
+def _item_kind(alternatives: list[Any]) -> type | None:
+    items = {item for each in alternatives for item in typing.get_args(each) if item in (int, float)}
+    return float if float in items else int if items else None
+
+
+def _cannot_be_typed(annotation: Any) -> bool:
+    return isinstance(annotation, type) and _kind(annotation) is object and annotation not in (Any, list, tuple, dict)
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:

@@ -4,34 +4,78 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.typing import ColorType
+from numpy.typing import ArrayLike
 
-from workbench.lab import _wording
+from workbench.lab import _fonts, _wording
 from workbench.lab._wording import printable
+from workbench_kernels.arithmetic import ceil_div
 
-__all__ = ["curve", "hash_rate", "label", "legend", "loss_curve", "printable", "raster", "styled"]
+__all__ = ["curve", "hash_rate", "label", "legend", "loss_curve", "printable", "raster", "styled", "use_style"]
 
 _CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
-_INK = "#444b54"
+_LONGEST_LABEL = 80
+_INK, _FRAME, _GRID = "#444b54", "#aab1ba", "#e9ecf0"
+
+# A DataFrame, a dict of equal columns, or a plain sequence where the function says so.
+Data = Any
+
+
+def use_style() -> None:
+    """Make pyplot's figures match the laboratory's, for the rest of this session.
+
+    They get a light frame, a layout in which labels do not overlap, and any installed fonts that are needed
+    for Chinese and other scripts. In `workbench lab` they then follow the dark theme, and scroll in a narrow window.
+
+    >>> import matplotlib
+    >>> with matplotlib.rc_context():
+    ...     lab.plots.use_style()
+    """
+    matplotlib.rcParams.update(
+        {
+            "figure.figsize": (7, 3.2),
+            "figure.constrained_layout.use": True,
+            "figure.facecolor": (1, 1, 1, 0),  # IPython then marks the picture as one that is drawn for white paper
+            "savefig.facecolor": "white",
+            "font.family": ["sans-serif", *_fonts.fallback_families()],
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.edgecolor": _FRAME,
+            "axes.axisbelow": True,
+            "axes.formatter.useoffset": False,
+            "axes.titlesize": 11,
+            "grid.color": _GRID,
+            "legend.frameon": False,
+            **dict.fromkeys(("xtick.color", "ytick.color"), _FRAME),
+            **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), _INK),
+            **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 9),
+        }
+    )
 
 
 def raster(
-    spikes: Any,
+    spikes: Data,
     ax: Axes | None = None,
     *,
     step_ms: float | None = None,
     neurons: int | None = None,
-    color: Any = "C0",
+    color: ColorType = "C0",
 ) -> Axes:
     """A dot for each spike, from columns `step` and `neuron` or an [n, 2] array of them.
 
     `step_ms` puts the x-axis in milliseconds, and `neurons` fixes the y-axis. More than 100,000 spikes are
     drawn as an image of their density, in which even a lone spike shows.
+
+    >>> lab.plots.raster({"step": [3, 5, 9], "neuron": [0, 2, 1]}, step_ms=0.1).get_xlabel()
+    'time (ms)'
     """
     if not isinstance(spikes, pd.DataFrame | Mapping):
         pairs = np.asarray(spikes)
@@ -54,12 +98,12 @@ def raster(
     return label(ax, "time (ms)" if step_ms else "step", "neuron")
 
 
-def _density(ax: Axes, steps: np.ndarray, rows: np.ndarray, step_ms: float, color: Any) -> None:
+def _density(ax: Axes, steps: np.ndarray, rows: np.ndarray, step_ms: float, color: ColorType) -> None:
     def binned(values: np.ndarray, pixels: float) -> tuple[np.ndarray, int, np.ndarray]:
         """Bins of whole numbers, no smaller than a pixel: each value's, their number, and the outer edges."""
         low, span = values.min(), int(np.ptp(values)) + 1
-        width = -(-span // max(1, int(0.9 * pixels)))
-        count = -(-span // width)
+        width = ceil_div(span, max(1, int(0.9 * pixels)))
+        count = ceil_div(span, width)
         return ((values - low) // width).astype(np.int64), count, low - 0.5 + np.array([0, count * width])
 
     (x, columns, x_edges), (y, lines, y_edges) = binned(steps, ax.bbox.width), binned(rows, ax.bbox.height)
@@ -69,8 +113,14 @@ def _density(ax: Axes, steps: np.ndarray, rows: np.ndarray, step_ms: float, colo
     ax.imshow(pixels, extent=(*x_edges * step_ms, *y_edges), origin="lower", aspect="auto", interpolation="nearest")
 
 
-def loss_curve(metrics: Any, ax: Axes | None = None, *, unit: str = "nats a token") -> Axes:
-    """Every column with "loss" in its name, against the first column. A plain sequence is one loss a step."""
+def loss_curve(metrics: Data, ax: Axes | None = None, *, unit: str = "nats a token") -> Axes:
+    """Every column with "loss" in its name, against the first column. A plain sequence is one loss per step.
+
+    `unit` goes on the y-axis.
+
+    >>> lab.plots.loss_curve([5.5, 3.1, 2.4], unit="bits").get_ylabel()
+    'loss (bits)'
+    """
     table = _as_table(_as_columns(metrics, "step", "loss"), "metrics")
     names = [name for name in table if "loss" in str(name).lower()]
     if not names and len(table):
@@ -84,8 +134,12 @@ def loss_curve(metrics: Any, ax: Axes | None = None, *, unit: str = "nats a toke
     return label(ax, x_name, f"loss ({unit})" if unit else "loss")
 
 
-def hash_rate(metrics: Any, ax: Axes | None = None) -> Axes:
-    """The column `hashes_per_s` against the first column, from zero and in a fitting unit, with its median."""
+def hash_rate(metrics: Data, ax: Axes | None = None) -> Axes:
+    """The column `hashes_per_s` against the first column, from zero and in a fitting unit, with its median.
+
+    >>> lab.plots.hash_rate({"seconds": [1, 2], "hashes_per_s": [2e6, 3e6]}).get_ylabel()
+    'hash rate (MH/s)'
+    """
     table = _as_table(_as_columns(metrics, "batch", "hashes_per_s"), "metrics", "hashes_per_s")
     rates = table["hashes_per_s"].to_numpy(float)
     known = rates[np.isfinite(rates) & (rates > 0)]
@@ -102,23 +156,41 @@ def hash_rate(metrics: Any, ax: Axes | None = None) -> Axes:
     return label(ax, "time (s)" if x_name == "seconds" else x_name, f"hash rate ({prefix}H/s)")
 
 
-def styled(ax: Any) -> Any:
+def styled(ax: Axes) -> Axes:
+    """Give `ax` the laboratory's light frame and grid, and return it. The axes of a run's figure have them already.
+
+    >>> from matplotlib.figure import Figure
+    >>> ax = lab.plots.styled(Figure().subplots())
+    """
     if ax.name == "rectilinear":
         ax.spines[["top", "right"]].set_visible(False)
-        ax.spines[["left", "bottom"]].set_color("#aab1ba")
-        ax.tick_params(color="#aab1ba", labelcolor=_INK, labelsize=9)
-        ax.grid(color="#e9ecf0", linewidth=0.8)
+        ax.spines[["left", "bottom"]].set_color(_FRAME)
+        ax.tick_params(color=_FRAME, labelcolor=_INK, labelsize=9)
+        ax.grid(color=_GRID, linewidth=0.8)
         ax.set_axisbelow(True)
     return ax
 
 
 def label(ax: Axes, x: str, y: str) -> Axes:
-    ax.set_xlabel(printable(str(x))[:60], parse_math=False)
-    ax.set_ylabel(printable(str(y))[:60], parse_math=False)
+    """Label the axes of `ax` with the texts `x` and `y`, in which a dollar sign is not mathematics, and return it.
+
+    >>> from matplotlib.figure import Figure
+    >>> lab.plots.label(Figure().subplots(), "time (s)", "cost ($)").get_ylabel()
+    'cost ($)'
+    """
+    ax.set_xlabel(printable(str(x))[:_LONGEST_LABEL], parse_math=False)
+    ax.set_ylabel(printable(str(y))[:_LONGEST_LABEL], parse_math=False)
     return ax
 
 
 def legend(ax: Axes, **options: Any) -> None:
+    """A legend of the labelled lines in `ax`, with their labels as plain text. `options` go to `ax.legend`.
+
+    >>> from matplotlib.figure import Figure
+    >>> ax = Figure().subplots()
+    >>> line = lab.plots.curve(ax, [0, 1], [1, 0], label="falling")
+    >>> lab.plots.legend(ax, loc="lower left")
+    """
     # Named lines are passed by hand: Matplotlib would hide a user's name that begins with an underscore.
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
     options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}
@@ -127,22 +199,29 @@ def legend(ax: Axes, **options: Any) -> None:
         text.set(text=printable(str(line.get_label())), parse_math=False)
 
 
-def curve(ax: Axes, x: Any, y: Any, **style: Any) -> Any:
-    """A line through the values that are there, with dots when they are few."""
+def curve(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
+    """Draw a line in `ax` through the finite points of `x` and `y` (both [n]), and return it.
+
+    Few points get dots. Many are thinned to about 2,000, keeping the peaks. `style` goes to `ax.plot`.
+
+    >>> from matplotlib.figure import Figure
+    >>> lab.plots.curve(Figure().subplots(), [0, 1, 2], [5, np.nan, 3], color="C1").get_ydata()
+    array([5., 3.])
+    """
     x, y = thinned(np.asarray(x, float), np.asarray(y, float))
-    return ax.plot(x, y, marker="o" if len(y) <= 25 else "", markersize=3.5, linewidth=1.5, **style)[0]
+    return ax.plot(x, y, **{"marker": "o" if len(y) <= 25 else "", "markersize": 3.5, "linewidth": 1.5} | style)[0]
 
 
 def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The finite points; of many, the ends and each stretch's lowest and highest, which draw the same picture."""
+    """The finite points; of many, the ends and each bin's lowest and highest, which draw the same picture."""
     finite = np.isfinite(x) & np.isfinite(y)
     x, y = x[finite], y[finite]
     if len(y) <= 2 * _CURVE_BINS:
         return x, y
-    width = -(-len(y) // _CURVE_BINS)
-    stretches = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
+    width = ceil_div(len(y), _CURVE_BINS)
+    bins = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
     starts = np.arange(0, len(y), width)
-    kept = np.unique(np.concatenate([[0, len(y) - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))
+    kept = np.unique(np.concatenate([[0, len(y) - 1], starts + bins.argmin(1), starts + bins.argmax(1)]))
     return x[kept], y[kept]
 
 
@@ -156,7 +235,7 @@ def _axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def _as_columns(data: Any, x_name: str, y_name: str) -> Any:
+def _as_columns(data: Data, x_name: str, y_name: str) -> Data:
     if isinstance(data, pd.Series):
         return {x_name: data.index, y_name: data.to_numpy()}
     if isinstance(data, list | tuple | np.ndarray) and np.ndim(data) == 1 and np.asarray(data).dtype != object:
@@ -164,7 +243,7 @@ def _as_columns(data: Any, x_name: str, y_name: str) -> Any:
     return data
 
 
-def _as_table(data: Any, argument: str, *needed: str) -> Any:
+def _as_table(data: Data, argument: str, *needed: str) -> pd.DataFrame:
     try:
         table = pd.DataFrame(data)
     except (ValueError, TypeError) as error:
@@ -177,7 +256,7 @@ def _as_table(data: Any, argument: str, *needed: str) -> Any:
     return table
 
 
-def _first_column(table: Any, plotted: list[str], otherwise: str) -> tuple[str, Any]:
+def _first_column(table: pd.DataFrame, plotted: list[str], otherwise: str) -> tuple[str, Any]:
     if table.columns.empty or table.columns[0] in plotted or pd.api.types.is_string_dtype(table.iloc[:, 0].dropna()):
         return otherwise, table.index
     return table.columns[0], table.iloc[:, 0]

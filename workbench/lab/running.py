@@ -4,55 +4,80 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from workbench import _checks
 from workbench._files import PathLike
-from workbench.lab import _wording
+from workbench.lab import _continuing, _signals, _wording
+from workbench.lab._continuing import Continuation, Resume
 from workbench.lab._recording import Recording
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import as_directory
-from workbench.lab.definition import Experiment, name_of
+from workbench.lab.definition import Experiment, Params, labels_of, name_of
 from workbench.lab.parameters import Signature
 from workbench.lab.stored import Run, read_whole
 
 
 def run(
     experiment: Experiment,
-    params: Mapping[str, Any] | None = None,
+    params: Params | None = None,
     *,
     directory: PathLike = "runs",
     progress: bool = True,
+    figures: bool = True,
+    resume: Resume = False,
 ) -> Run:
-    """Run an experiment, storing it in `directory` as it goes. A failure, or Ctrl-C, is stored and then raised."""
-    recording = prepare(experiment, params, directory)
+    """Run `experiment` with `params` to its end, storing it in `directory` as it goes, and return the Run.
+
+    `progress=False` hides the progress bar, and `figures=False` draws no figure. A failure is stored and then raised.
+    Ctrl-C and SIGTERM wait for the current step, save the artefacts as Stop does, and then take effect.
+
+    `resume` continues an earlier run from its `lab.Checkpoint`: give the Run or its folder, or True for the newest
+    one. The earlier run's parameters apply, except for those in `params`.
+
+    >>> def decay(rate: float = 0.5):
+    ...     for step in range(3):
+    ...         yield {"step": step, "left": rate**step}
+    >>> lab.run(decay, {"rate": 0.1}, progress=False).metrics["left"].round(3).tolist()
+    [1.0, 0.1, 0.01]
+    """
+    recording = prepare(experiment, params, directory, figures=_checks.flag("figures", figures), resume=resume)
     try:
-        return read_whole(play(recording, progress))
+        with _signals.stopping(recording):
+            path = play(recording, progress)
     except BaseException as error:
         if recording.path:
-            error.add_note(f"The run so far is stored in {recording.path}")
+            advice = "; continue it with resume=True" if recording.has_checkpoint else ""
+            error.add_note(f"The run so far is stored in {recording.path}{advice}")
         raise
+    return read_whole(path)
 
 
-def prepare(experiment: Experiment, params: Mapping[str, Any] | None, directory: PathLike) -> Recording:
-    [request] = Request.of(experiment, Signature(experiment).complete(params))
-    return Recording(request, as_directory(directory))
+def prepare(
+    experiment: Experiment, params: Params | None, directory: PathLike, *, figures: bool, resume: Resume
+) -> Recording:
+    signature, folder, earlier = Signature(experiment), as_directory(directory), None
+    if resume is not False and resume is not None:
+        earlier = Continuation.of(_continuing.find(experiment, resume, folder))
+        params = _continuing.params_for(earlier.run, experiment, params, at_hand={})
+    [request] = Request.of(experiment, signature.complete(params))
+    return Recording(request, folder, earlier=earlier, figures=figures)
 
 
 def play(recording: Recording, progress: bool = True) -> Path:
     with ProgressBar(name_of(recording.request.function), shown=progress) as bar:
         recording.play(lambda: bar.follow(recording))
-        bar.show(1.0, latest_numbers(recording))
-    if recording.figure_error:
-        warnings.warn(f"the run is stored, but its figure failed:\n{recording.figure_error}", stacklevel=3)
+        bar.show(1.0 if recording.status == "finished" else recording.progress or 0.0, latest_numbers(recording))
+    if failure := recording.illustrator.error:
+        warnings.warn(f"the run is stored, but its figure failed:\n{failure}", stacklevel=3)
     assert recording.path
     return recording.path
 
 
 def latest_numbers(recording: Recording) -> str:
-    numbers = [f"{name} {_wording.number(value)}" for name, value in recording.last.items() if type(value) is not str]
-    return ", ".join(numbers[:4])
+    shown = _wording.labelled(recording.last, labels_of(recording.request.function))
+    return ", ".join([f"{name} {_wording.number(value)}" for name, value in shown if type(value) is not str][:4])
 
 
 class ProgressBar:

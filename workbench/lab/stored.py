@@ -1,91 +1,119 @@
 """Reading stored runs: one as a Run, or a folder of them as a table."""
 
-import json
-import os
-import reprlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from workbench._files import PathLike, read_text
-from workbench.lab._storage import layout, liveness
+from workbench._files import PathLike, as_path
+from workbench.lab._storage import artifacts, layout, liveness, reader
 from workbench.lab._storage.table import Table
 from workbench.lab._storage.writer import as_directory
+from workbench.lab.definition import Experiment, Labels, Params, Row, check_experiment, name_of
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 OWN_COLUMNS = ("experiment", "status", "error", "started", "duration_s", "ran_on", "path")
 
-_RECORD_LIMIT_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 20
-_REQUIRED_FIELDS = {"experiment": str, "status": str, "started": str, "params": dict}
-_OPTIONAL_FIELDS = {
-    **dict.fromkeys(("last", "versions", "inputs"), dict),
-    **dict.fromkeys(("key", "error", "module", "device"), str),
-    "duration_s": int | float,
-    **dict.fromkeys(("metrics_bytes", "rows"), int),
-}
-
 
 class Run:
-    """A stored run, as it was when loaded: `lab.load(run.path)` gives a newer view of one that is still going.
+    """The run stored in the folder `path`, as it was when loaded. `lab.load(run.path)` gives a newer view.
 
-    `params` includes the defaults; `device` is where it ran; `versions` are its libraries'; `error` is None unless it
-    failed or was interrupted.
+    `experiment` is its function's name, and `params` includes the defaults. `status` is "running", "finished",
+    "stopped", "failed" or "interrupted", and `error` says why for the last two. `device` is where it ran, and
+    `versions` are those of its libraries. In a notebook, a Run shows its figure.
+
+    >>> def squares(count: int = 3):
+    ...     for n in range(count):
+    ...         yield {"n": n, "square": n * n}
+    >>> run = lab.run(squares, progress=False, figures=False)
+    >>> run.status, run.params, run.metrics["square"].tolist()
+    ('finished', {'count': 3}, [0, 1, 4])
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        self._record = record = _read_record(self.path)
+        self.path = as_path(path)
+        record = reader.read_record(self.path)
         if record["status"] == "running" and not liveness.is_held(self.path / layout.METRICS):
-            self._record = record = _read_record(self.path)  # it may have ended between the two looks
+            record = reader.read_record(self.path)  # it may have ended between the two looks
             if record["status"] == "running":
                 record.update(status="interrupted", error="its process died before the run ended")
+        if record["status"] not in ("running", "finished"):
+            artifacts.tidy(self.path)
+        self._record = record
         self.experiment: str = record["experiment"]
         self.params: dict[str, Any] = record["params"]
         self.status: str = record["status"]
         self.error: str | None = record.get("error")
         self.device: str | None = record.get("device")
         self.versions: dict[str, str] = record.get("versions") or {}
-        self._metrics: Any = None
+        self._metrics: DataFrame | None = None
 
     @property
-    def metrics(self) -> Any:
+    def metrics(self) -> "DataFrame":
         """The rows, as a DataFrame whose first column is the x-axis."""
         if self._metrics is None:
             self._metrics = self._read_metrics()
         return self._metrics
 
-    def _read_metrics(self) -> Any:
-        table, path, damaged = Table(), self.path / layout.METRICS, 0
-        for row in _read_rows(path):
+    def artifact(self, filename: str) -> Path:
+        """The path of the artefact `filename`, once its files have been compared with their checksums.
+
+        Raises ValueError if one is missing or has changed (JSON files may be edited). `run.path / filename` is the
+        same path, unchecked.
+        """
+        listed = reader.saved_artifacts(reader.read_record(self.path))
+        for name, versions in listed.items():
+            if filename == name or filename in versions[-1].top_level_names():
+                made = artifacts.verified(self.path, versions).top_level_names()
+                return self.path / (made[0] if made and filename not in made else filename)
+        present = sorted(path.name for path in self.path.glob("[!.]*") if path.name not in layout.OWN_FILES)
+        if filename not in present:
+            choices = f"choose from {', '.join(present)}" if present else "it has none"
+            raise FileNotFoundError(f"{self.path} has no artefact {filename!r}; {choices}")
+        return self.path / filename  # from version 1 of the format, which has no checksums
+
+    def _read_metrics(self) -> "DataFrame":
+        table, rows, damaged = Table(), reader.Rows(self.path), 0
+        for row in rows:
             if row is None:
                 damaged += 1
             else:
                 table.append(row)
         frame = table.frame()
         if damaged:
-            warnings.warn(f"{path}: left out {damaged:,} damaged line(s)", stacklevel=4)
+            warnings.warn(f"{rows.path}: left out {damaged:,} damaged line(s)", stacklevel=4)
         elif (written := detail(self, "rows")) not in (None, len(frame)):
-            warnings.warn(f"{path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=4)
+            warnings.warn(f"{rows.path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=4)
+        elif detail(self, "metrics_crc32") not in (None, rows.crc32):
+            warnings.warn(f"{rows.path} is damaged or was changed: it does not match its checksum", stacklevel=4)
         return frame
 
     def __repr__(self) -> str:
         return f"<Run of {self.experiment}: {self.status}, on {self.device or 'no device'}>"
 
-    def _repr_png_(self) -> bytes | None:
-        from workbench.lab import _figures
+    def _repr_png_(self) -> tuple[bytes, dict[str, str]] | None:
+        from workbench.lab import _figures  # Matplotlib takes a second to import
 
         if (self.path / layout.FIGURE).is_file():
-            return (self.path / layout.FIGURE).read_bytes()
-        return _figures.render(None, self.metrics, {}) if len(self.metrics) else None
+            return (self.path / layout.FIGURE).read_bytes(), _figures.DISPLAY_METADATA
+        if len(self.metrics):
+            return _figures.render(_figures.plain_drawing(labels(self)), self.metrics, {}), _figures.DISPLAY_METADATA
+        return None
 
 
 def load(path: PathLike) -> Run:
-    """The run stored in a folder."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be one run's folder, not {reprlib.repr(path)}")
-    folder = Path(path).expanduser().absolute()
+    """The run stored in the folder `path`, as the `path` column of `lab.runs` or `lab.sweep` names it.
+
+    >>> def once():
+    ...     yield {"answer": 42}
+    >>> path = lab.run(once, progress=False, figures=False).path
+    >>> lab.load(path).metrics["answer"].tolist()
+    [42]
+    """
+    folder = as_path(path).absolute()
     if folder.name in layout.OWN_FILES and folder.is_file():
         folder = folder.parent
     if not folder.exists():
@@ -95,6 +123,32 @@ def load(path: PathLike) -> Run:
     return read_whole(folder)
 
 
+def latest(experiment: Experiment | str | None = None, directory: PathLike = "runs") -> Run:
+    """The newest run in `directory` that has any rows: the way back to your work after a restart.
+
+    `experiment`, a function or its name, keeps to the runs of that experiment.
+
+    >>> def once():
+    ...     yield {"answer": 42}
+    >>> _ = lab.run(once, progress=False, figures=False)
+    >>> lab.latest("once").metrics["answer"].tolist()
+    [42]
+    """
+    if experiment is not None and not isinstance(experiment, str):
+        check_experiment(experiment)
+        experiment = name_of(experiment)
+    folder = as_directory(directory)
+    found = [run for run in scan_and_warn(folder) if last_values(run)]
+    if matching := [run for run in found if experiment in (None, run.experiment)]:
+        return read_whole(matching[-1].path)
+    others = ", ".join(dict.fromkeys(run.experiment for run in found))
+    raise FileNotFoundError(
+        f"{folder} has no run of {experiment!r} with any rows; it has runs of {others}"
+        if others
+        else f"{folder} has no run with any rows yet"
+    )
+
+
 def read_whole(folder: Path) -> Run:
     """With its rows read now, as the folder may grow or go before they are wanted. Listings leave them unread."""
     run = Run(folder)
@@ -102,22 +156,33 @@ def read_whole(folder: Path) -> Run:
     return run
 
 
-def runs(directory: PathLike = "runs") -> Any:
-    """A DataFrame of the runs in a folder, oldest first: status, path, parameters and each metric's last value.
+def runs(directory: PathLike = "runs") -> "DataFrame":
+    """A DataFrame of the runs in `directory`, oldest first: status, path, parameters and each metric's last value.
 
     A run that cannot be read is left out, with a warning that says why.
+
+    >>> def double(x: int = 1):
+    ...     yield {"y": 2 * x}
+    >>> _ = lab.run(double, {"x": 4}, progress=False, figures=False)
+    >>> lab.runs()[["status", "x", "y"]]
+         status  x  y
+    0  finished  4  8
     """
-    found, problems = scan(as_directory(directory))
-    for problem in problems:
-        warnings.warn(f"left out a run: {problem}", stacklevel=2)
-    table = tabulate(found)
+    table = tabulate(scan_and_warn(as_directory(directory)))
     return table[[*OWN_COLUMNS, *(name for name in table if name not in OWN_COLUMNS)]]
 
 
-def scan(directory: Path) -> tuple[list[Run], list[str]]:
-    """The readable runs, oldest first, and what is wrong with the others."""
+def scan_and_warn(directory: Path) -> list[Run]:
+    found, problems = scan(directory)
+    for problem in problems:
+        warnings.warn(f"left out a run: {problem}", stacklevel=3)
+    return found
+
+
+def scan(directory: Path, folders: Iterable[Path] | None = None) -> tuple[list[Run], list[str]]:
+    """The readable runs (of all in `directory`, unless `folders` are given), oldest first, and the others' faults."""
     found, problems = [], []
-    for folder in sorted(directory.iterdir()) if directory.is_dir() else []:
+    for folder in sorted(directory.glob("*") if folders is None else folders):
         try:
             if folder.name.startswith(".") or not folder.is_dir():
                 continue
@@ -139,21 +204,25 @@ def detail(run: Run, field: str) -> Any:
     return run._record.get(field)
 
 
+def labels(run: Run) -> Labels:
+    return detail(run, "labels") or {}
+
+
 def is_whole(run: Run) -> bool:
     """Whether the metrics file is there, and no shorter than it was when the run ended."""
     path = run.path / layout.METRICS
     return path.is_file() and path.stat().st_size >= (detail(run, "metrics_bytes") or 0)
 
 
-def last_values(run: Run) -> dict[str, Any]:
+def last_values(run: Run) -> Row:
     """Each metric's last value: from the record or, for a run that never wrote them there, from its last megabyte."""
     if detail(run, "last") is None:
-        rows = _read_rows(run.path / layout.METRICS, tail_bytes=_BLOCK_BYTES)
+        rows = reader.Rows(run.path, tail_bytes=reader.BLOCK_BYTES)
         run._record["last"] = {name: value for row in rows if row for name, value in row.items()}
     return run._record["last"]
 
 
-def tabulate(found: list[Run], params: Iterable[dict[str, Any]] | None = None) -> Any:
+def tabulate(found: list[Run], params: Iterable[Params] | None = None) -> "DataFrame":
     """One row a run: parameters (the stored ones, unless given), then last values, then what the laboratory knows."""
     import pandas as pd
 
@@ -184,64 +253,9 @@ def tabulate(found: list[Run], params: Iterable[dict[str, Any]] | None = None) -
     )
 
 
-def _column(values: list[Any]) -> Any:
+def _column(values: list[Any]) -> "Series":
     import pandas as pd
 
     # A gap would turn whole numbers into floats, which round a 64-bit seed.
     too_long = any(isinstance(value, int) and abs(value) > 2**53 for value in values)
     return pd.Series(values, dtype=object if too_long else None)
-
-
-def _read_record(folder: Path) -> dict[str, Any]:
-    path = folder / layout.RECORD
-    try:
-        record = json.loads(read_text(path, _RECORD_LIMIT_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(record, dict) or record.get("format") != layout.FORMAT or type(record.get("version")) is not int:
-        raise ValueError(f"{path} is not the record of a run: it lacks the format {layout.FORMAT!r} or its version")
-    if record["version"] > layout.VERSION:
-        raise ValueError(
-            f"{path} is in version {record['version']} of the format, and this gpu-workbench reads up to version "
-            f"{layout.VERSION}: upgrade it"
-        )
-    present = {name: kind for name, kind in _OPTIONAL_FIELDS.items() if record.get(name) is not None}
-    for name, kind in (_REQUIRED_FIELDS | present).items():
-        if not isinstance(record.get(name), kind):  # type: ignore[arg-type]
-            raise ValueError(f"{path} is damaged: its {name} is {reprlib.repr(record.get(name))}")
-    if record["status"] not in layout.STATUSES:
-        raise ValueError(f"{path} is damaged: its status is {record['status']!r}, not one of {layout.STATUSES}")
-    try:
-        datetime.fromisoformat(record["started"]).astimezone()
-    except (ValueError, OverflowError, OSError):
-        raise ValueError(f"{path} is damaged: it started at {record['started']!r}, which is not a time") from None
-    return record
-
-
-def _read_rows(path: Path, tail_bytes: int | None = None) -> Iterator[dict[str, Any] | None]:
-    """Each row, or None for a damaged line. A last line that was cut short is a row that never arrived."""
-    try:
-        file = path.open("rb")
-    except OSError:
-        return
-    with file:
-        size = os.fstat(file.fileno()).st_size
-        if tail_bytes and size > tail_bytes:
-            file.seek(size - tail_bytes)
-            file.readline()
-        while file.tell() < size and (block := file.readlines(_BLOCK_BYTES)):  # a live run's file keeps growing
-            lines = [line for line in block if not line.isspace()]
-            if lines and not lines[-1].endswith(b"\n") and _parse(lines[-1]) is None:
-                lines.pop()
-                size = 0
-            rows = _parse(b"[%b]" % b",".join(lines))  # five times quicker than line by line
-            if rows is None or len(rows) != len(lines):
-                rows = map(_parse, lines)
-            yield from (row if isinstance(row, dict) else None for row in rows)
-
-
-def _parse(text: bytes) -> Any:
-    try:
-        return json.loads(text.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
-        return None

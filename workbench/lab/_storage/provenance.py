@@ -1,24 +1,20 @@
 """What a run records about itself before its first row."""
 
-import contextlib
-import enum
+import functools
 import importlib.metadata
 import os
 import platform
-import reprlib
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from workbench import device
-from workbench.lab._storage import identity, layout
-from workbench.lab.definition import Experiment, name_of, underlying
+from workbench.lab._storage import identity, layout, values
+from workbench.lab.definition import Experiment, labels_of, module_of, name_of
 
 _LIBRARIES = ("workbench", "numpy", "numba", "numba_cuda", "cupy", "scipy", "pandas", "matplotlib", "torch")
-_LONGEST_STORED_LIST = 1000
 
 
 @dataclass(frozen=True)
@@ -40,54 +36,47 @@ class Request:
             for each in points
         ]
 
-    def first_record(self) -> dict[str, Any]:
+    def first_record(self) -> layout.Record:
         """The contents of run.json, but for the device, which only the machine that does the work can tell."""
-        params = {name: plain(value) for name, value in self.params.items()}
+        params = {name: values.plain(value) for name, value in self.params.items()}
         return {
             "format": layout.FORMAT,
             "version": layout.VERSION,
             "experiment": name_of(self.function),
-            "module": getattr(underlying(self.function), "__module__", None),
+            "module": module_of(self.function),
             "key": self.key,
             "inputs": self.inputs,
             "status": "running",
             "started": datetime.now(UTC).isoformat(timespec="microseconds"),
             "params": params,
+            "param_forms": values.forms(self.function, self.params),
+            "labels": dict(labels_of(self.function)),
             "seed": params.get("seed"),
             "versions": _versions(),
         }
 
-    def place(self) -> dict[str, Any]:
-        """Where this process runs the request: on its `device` parameter or, without one, on what "auto" means."""
-        facts = {"host": platform.node(), "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        try:
-            chosen = device.resolve(self.params.get("device") or "auto")
-        except (device.DeviceError, ValueError, TypeError):  # the experiment's to refuse: it may mean another library's
-            return facts
-        return {"device": chosen.name, "device_model": chosen.model, **facts}
+
+def place(chosen_device: Any) -> dict[str, Any]:
+    """Where this process runs an experiment with that `device` parameter; with None, on what "auto" means."""
+    facts = {"host": platform.node(), "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    try:
+        chosen = device.resolve(chosen_device or "auto")
+    except (device.DeviceError, ValueError, TypeError):  # the experiment's to refuse: it may mean another library's
+        return facts
+    return {"device": chosen.name, "device_model": chosen.model, **facts}
 
 
-def plain(value: Any) -> Any:
-    """A parameter as JSON can hold it; what JSON cannot is kept as a short description."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, list | tuple) and len(value) <= _LONGEST_STORED_LIST:
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping) and len(value) <= _LONGEST_STORED_LIST:
-        return {str(key): plain(item) for key, item in value.items()}
-    if type(value).__module__ == "numpy" and getattr(value, "size", float("inf")) <= _LONGEST_STORED_LIST:
-        return plain(value.tolist())
-    return getattr(value, "__qualname__", None) or reprlib.repr(value)
+@functools.cache
+def _installed_version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            loaded = getattr(sys.modules.get(name), "__version__", None)
-            versions[name] = str(loaded or importlib.metadata.version(name))
+        if version := getattr(sys.modules.get(name), "__version__", None) or _installed_version(name):
+            versions[name] = str(version)
     return versions

@@ -1,82 +1,98 @@
 """The live panel: controls, Start and Stop, progress and a picture that follows the run."""
 
-import base64
+import contextlib
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
+from IPython.display import DisplayHandle, display
 
 from workbench._files import PathLike
-from workbench.lab import _figures, _wording
+from workbench.lab import _continuing, _figures, _painter, _signals, _wording, stored
+from workbench.lab._continuing import Continuation
 from workbench.lab._recording import Recording
+from workbench.lab._storage import values
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import as_directory
-from workbench.lab._widgets import markup
-from workbench.lab._widgets.controls import control_for
-from workbench.lab._widgets.job import Job, Origin, stop_replaced
+from workbench.lab._widgets import markup, report
+from workbench.lab._widgets.cells import Origin, Whereabouts
+from workbench.lab._widgets.controls import Control
+from workbench.lab._widgets.job import Job
 from workbench.lab._widgets.urgent_button import UrgentButton
-from workbench.lab.definition import Experiment, summary_of
-from workbench.lab.parameters import Signature
-from workbench.lab.stored import Run, read_whole
-
-_DRAW_EVERY_S = 0.3
+from workbench.lab.definition import Experiment, Params, labels_of, summary_of
+from workbench.lab.parameters import Signature, has_literal
+from workbench.lab.stored import Run
 
 # The newest panel of each experiment, by name, which is where the browser finds a function that is not importable.
 latest_panels: "weakref.WeakValueDictionary[str, Panel]" = weakref.WeakValueDictionary()
 
+_UNREADABLE = object()  # stands for the value of a box whose text is mistyped
 
-def panel(experiment: Experiment, params: Mapping[str, Any] | None = None, *, directory: PathLike = "runs") -> "Panel":
-    """Controls from the experiment's signature (set to `params` at first), Start, Stop, progress and a live plot.
+
+def panel(experiment: Experiment, params: Params | None = None, *, directory: PathLike = "runs") -> "Panel":
+    """A live panel for `experiment`: a control for each parameter (set to `params` at first), Start, Stop and a plot.
 
     Show it as a cell's last value. Every run is stored in `directory`. Running the cell again stops its earlier job.
+    The panel's `start`, `stop`, `resume`, `wait` and `params` do from code what its widgets do.
+
+    >>> def double(x: int = 1):
+    ...     yield {"y": 2 * x}
+    >>> panel = lab.panel(double, {"x": 4})
+    >>> panel.wait().metrics["y"].tolist()
+    [8]
     """
-    origin = Origin.here(Signature(experiment).name)
-    made = Panel(experiment, params, as_directory(directory), origin)
-    stop_replaced(origin)
-    return made
+    return Panel(experiment, params, as_directory(directory), Origin.here(Signature(experiment).name))
 
 
 class Panel(widgets.VBox):
-    """What `lab.panel` returns. `start`, `stop`, `wait` and `params` do from code what its widgets do."""
+    """What `lab.panel` returns. `start`, `stop`, `resume`, `wait` and `params` do from code what its widgets do."""
 
-    def __init__(
-        self, experiment: Experiment, params: Mapping[str, Any] | None, directory: Path, origin: Origin | None
-    ) -> None:
-        self._experiment, self._directory, self._origin = experiment, directory, origin
+    def __init__(self, experiment: Experiment, params: Params | None, directory: Path, origin: Origin) -> None:
+        self._experiment, self._directory = experiment, directory
         self._signature = signature = Signature(experiment)
-        values = {name: each.default for name, each in signature.parameters.items()} | signature.check(params)
-        self._controls = {name: control_for(signature[name], value) for name, value in values.items()}
+        initial = {name: each.default for name, each in signature.parameters.items()} | signature.check(params)
         self._job: Job | None = None
-        self._outputs: list[Any] = []
+        self._outputs: list[DisplayHandle] = []
         self._showing = threading.RLock()
+        self._continuable: Run | None = None
+        self._when_offered: Params = {}  # the controls' values when Continue was offered
 
         self._start = widgets.Button(description="Start", icon="play", button_style="primary", layout={"width": "96px"})
         self._stop = UrgentButton(self.stop, description="Stop", icon="stop", disabled=True, layout={"width": "96px"})
-        self._start.on_click(self._on_start)
-        self._status = widgets.HTML(markup.status_line("ready", []), layout={"flex": "1"})
+        self._continue = widgets.Button(description="Continue", icon="step-forward", layout={"width": "108px"})
+        self._start.on_click(lambda _: self._press(self.start))
+        self._continue.on_click(lambda _: self._press(self.resume))
+        self._status = widgets.HTML(markup.status_line("ready", []), layout={"flex": "1 1 200px"})
         self._progress = widgets.FloatProgress(min=0, max=1)
         self._empty = widgets.HTML(markup.element("div", "empty", "Press Start, and the picture appears here"))
-        self._picture = widgets.Image(format="png", layout={"display": "none"}).add_class("wb-picture")
-        self._problem, self._values, self._footer = (widgets.HTML(layout={"display": "none"}) for _ in range(3))
+        self._picture = markup.Picture()
+        self._offer, self._hint, self._problem, self._values, self._footer = (
+            widgets.HTML(layout={"display": "none"}) for _ in range(5)
+        )
+        self._controls = {name: Control(signature[name], value, self._show_hint) for name, value in initial.items()}
         super().__init__(
             [
                 widgets.HTML(markup.heading(signature.name, summary_of(experiment))),
                 widgets.GridBox([each.box for each in self._controls.values()]).add_class("wb-controls"),
-                widgets.HBox([self._start, self._stop, self._status]).add_class("wb-actions"),
+                widgets.HBox([self._start, self._stop, self._continue, self._status]).add_class("wb-actions"),
                 self._progress,
+                self._offer,
+                self._hint,
                 self._problem,
                 self._empty,
                 self._picture,
                 self._values,
-                self._footer,
+                self._footer.add_class("wb-kept"),
             ]
         )
         self.add_class("wb-card")
+        self._whereabouts = Whereabouts(self, origin)
+        self._offer_to_continue(_continuing.newest_with_checkpoint(experiment, directory, quickly=True))
         latest_panels[signature.name] = self
+        _signals.guard_background_runs()
         _figures.warm_up()
 
     @property
@@ -85,7 +101,7 @@ class Panel(widgets.VBox):
         return {name: control.get() for name, control in self._controls.items()}
 
     @params.setter
-    def params(self, params: Mapping[str, Any]) -> None:
+    def params(self, params: Params) -> None:
         checked = self._signature.check(params)
         if extra := checked.keys() - self._controls.keys():
             raise ValueError(f"this panel has no control {min(extra)!r}; choose from {', '.join(self._controls)}")
@@ -95,16 +111,29 @@ class Panel(widgets.VBox):
     def start(self) -> None:
         """Begin a run with the controls' values and return at once. Does nothing while one is going."""
         with self._showing:
-            if self._job and not self._job.has_ended.is_set():
+            if not self._is_running:
+                self._begin(self.params, earlier=None)
+
+    def resume(self) -> None:
+        """Continue the latest run from its checkpoint and return at once. Does nothing while a run is going.
+
+        The controls take that run's values, except for those that you have changed since.
+        """
+        with self._showing:
+            if self._is_running:
                 return
-            [request] = Request.of(self._experiment, self._signature.complete(self.params))
-            self._job = Job(Recording(request, self._directory, _DRAW_EVERY_S), self._origin, self._refresh)
-            self._refresh(self._job)
-            self._job.start()
+            if self._job:
+                self._refresh(self._job)
+            run = _continuing.find(self._experiment, self._continuable or True, self._directory)
+            changes = {name: self.params[name] for name in self._changed_since(self._when_offered)}
+            params = _continuing.params_for(run, self._experiment, changes, at_hand=self.params)
+            earlier = Continuation.of(run)
+            self.params = {name: value for name, value in params.items() if name in self._controls}
+            self._begin(self.params | params, earlier)
 
     def stop(self) -> None:
         """Ask for no more rows and return at once. The run is stored as "stopped" when its current step ends."""
-        if self._job and not self._job.has_ended.is_set():
+        if self._job and self._is_running:
             self._job.recording.stop_requested = True
             self._refresh(self._job)
 
@@ -122,98 +151,134 @@ class Panel(widgets.VBox):
                 raise TimeoutError(f"{self._signature.name} is still running after {timeout} s")
         except KeyboardInterrupt:
             self.stop()
+            if recording.has_begun:  # so that the next cell finds the artefacts; a second interrupt does not wait
+                job.is_shown.wait()
             raise
         self._update_outputs()  # programs that execute notebooks hear only the cell that is running
         if recording.error:
             raise RuntimeError(f"{self._signature.name} failed: {recording.error}\n\n{recording.traceback or ''}")
-        if recording.figure_error:
-            raise RuntimeError(
-                f"the run is stored in {recording.path}, but its figure failed:\n{recording.figure_error}"
-            )
+        if failure := recording.illustrator.error:
+            raise RuntimeError(f"the run is stored in {recording.path}, but its figure failed:\n{failure}")
         assert recording.path
-        return read_whole(recording.path)
+        return stored.read_whole(recording.path)
 
     def close(self) -> None:
+        """Stop any run, and take the panel off the page."""
         if getattr(self, "_job", None):
             self.stop()
         super().close()
 
-    def _on_start(self, button: object) -> None:
+    @property
+    def _is_running(self) -> bool:
+        return self._job is not None and not self._job.has_ended
+
+    @property
+    def _can_be_stopped(self) -> bool:
+        return self._job is not None and not (self._job.has_ended or self._job.recording.stop_requested)
+
+    def _begin(self, params: Params, earlier: Continuation | None) -> None:
+        [request] = Request.of(self._experiment, self._signature.complete(params))
+        self._job = Job(Recording(request, self._directory, earlier=earlier, is_live=True), self._refresh)
+        self._job.start()
+        self._refresh(self._job)
+
+    def _press(self, action: Callable[[], None]) -> None:
         try:
-            self.start()
-        except (ValueError, TypeError) as error:
+            action()
+        except (ValueError, TypeError, OSError) as error:
             markup.put(self._problem, markup.problem(str(error)))
+
+    def _load(self, run: Run) -> dict[str, str]:
+        """Set the controls to a stored run's values, and return the reason for each that could not be set."""
+        restored, refused = values.restore(run._record, self._experiment, at_hand=self._readings())
+        for name, value in restored.items():
+            if name in self._controls:
+                self._controls[name].set(value)
+            else:
+                refused[name] = f"this panel has no control {name!r}"
+        self._offer_to_continue(run)
+        return refused
+
+    def _readings(self) -> dict[str, Any]:
+        readings = dict.fromkeys(self._controls, _UNREADABLE)
+        for name, control in self._controls.items():
+            with contextlib.suppress(ValueError):
+                readings[name] = control.get()
+        return readings
+
+    def _changed_since(self, earlier: Params) -> list[str]:
+        return [name for name, now in self._readings().items() if not _is_same(now, earlier.get(name, now))]
+
+    def _offer_to_continue(self, run: Run | None, when_offered: Params | None = None) -> None:
+        if run is not None and _continuing.checkpoint_name(run) is None:
+            run = None
+        self._continuable, self._when_offered = run, self._readings() if when_offered is None else when_offered
+        offer = ""
+        if run and run.status not in ("running", "finished") and not self._is_running:
+            offer = f"Continue takes up the {run.status} run of {stored.started_at(run):%d %b %H:%M} at its checkpoint."
+        markup.put(self._offer, offer and markup.element("div", "help", offer))
+        self._continue.layout.display = None if offer else "none"
+
+    def _show_hint(self) -> None:
+        """Say so when the picture is not of the values in the controls."""
+        if self._job is None:
+            return
+        used = self._job.recording.request.params
+        was = ", ".join(f"{name} = {_wording.setting(used[name])}" for name in self._changed_since(used))
+        advice = "Press Stop and then Start" if self._is_running else "Press Start"
+        hint = f"Not applied yet: the run below has {was}. {advice} to use the new values."
+        markup.put(self._hint, markup.element("div", "hint", hint) if was else "")
 
     def _refresh(self, job: Job) -> None:
         with self._showing:
-            if job is not self._job:
+            if job is not self._job or job.is_concluded:
                 return
-            recording, has_ended = job.recording, job.has_ended.is_set()
-            if recording.png:
-                markup.put(self._picture, recording.png)
-            elif has_ended:
-                markup.put(self._picture, b"")
-            self._picture.layout.visibility = None if recording.png else "hidden"  # the last run's keeps its room
-            waiting = not (has_ended or self._picture.value)
-            markup.put(self._empty, markup.element("div", "empty", "Waiting for the first row") if waiting else "")
-            markup.put(self._values, markup.latest_values(recording.last))
-            markup.put(self._problem, _problems(recording))
-            markup.put(self._footer, _whereabouts(recording))
+            recording, has_ended, png = job.recording, job.has_ended, job.recording.illustrator.png
+            if png or has_ended:
+                self._picture.show(png or b"")
+            self._picture.layout.visibility = None if png else "hidden"  # the last run's keeps its room
+            is_waiting = not (has_ended or self._picture.png)
+            markup.put(self._empty, markup.element("div", "empty", "Waiting for the first row") if is_waiting else "")
+            markup.put(self._values, markup.latest_values(recording.last, labels_of(self._experiment)))
+            markup.put(self._problem, report.problems(recording))
+            markup.put(self._footer, report.footer(recording))
+            self._show_hint()
             self._progress.value = 1.0 if recording.status == "finished" else recording.progress or 0.0
-            self._start.disabled, self._stop.disabled = not has_ended, has_ended or recording.stop_requested
-            self._status.value = _status_line(job, has_ended)
             if has_ended:
+                self._offer_what_is_left(recording)
+            else:
+                self._offer_to_continue(None)
+            self._start.disabled, self._stop.disabled = not has_ended, has_ended or recording.stop_requested
+            self._status.value = report.status(job, has_ended)
+            if has_ended:
+                job.is_concluded = True
                 self._update_outputs()
 
+    def _offer_what_is_left(self, recording: Recording) -> None:
+        if recording.has_checkpoint and recording.path:
+            with contextlib.suppress(OSError, ValueError):
+                self._offer_to_continue(Run(recording.path), recording.request.params)
+        elif recording.earlier:  # it was refused or stopped before its first row, so the user may try again
+            run = recording.earlier.run
+            self._offer_to_continue(run, values.restore(run._record, self._experiment, self._readings())[0])
+
     def _ipython_display_(self) -> None:
-        if handle := display(self._bundle(), raw=True, display_id=True):
+        self._whereabouts.note_display()
+        _painter.start()
+        if handle := display(self._bundle(), metadata=_figures.DISPLAY_METADATA, raw=True, display_id=True):
             self._outputs.append(handle)
 
     def _update_outputs(self) -> None:
         for handle in self._outputs:
-            handle.update(self._bundle(), raw=True)
+            handle.update(self._bundle(), metadata=_figures.DISPLAY_METADATA, raw=True)
 
     def _bundle(self) -> dict[str, Any]:
-        """The widget, with its picture beside it: all that a saved notebook can show without this kernel."""
-        bundle = {**(self._repr_mimebundle_() or {}), "text/plain": repr(self)}
-        if self._picture.value:
-            bundle["image/png"] = base64.b64encode(self._picture.value).decode()
-        return bundle
+        return {**(self._repr_mimebundle_() or {}), **self._picture.saved_copy(), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
         return f"<Panel for {self._signature.name}: run this cell in JupyterLab to use it>"
 
 
-def _status_line(job: Job, has_ended: bool) -> str:
-    recording = job.recording
-    facts = [_wording.duration(recording.elapsed_s)]
-    if "device" in recording.place:
-        facts.append(f"{recording.place['device']} ({recording.place['device_model']})")
-    if has_ended:
-        return markup.status_line(recording.status, facts)
-    is_compiling = job.is_compiling()
-    if recording.stop_requested:
-        return markup.status_line("stopping", [f"when {'compiling' if is_compiling else 'this step'} ends", *facts])
-    if recording.progress is not None:
-        facts.insert(0, f"{recording.progress:.0%}")
-    return markup.status_line("compiling" if is_compiling else "running", [*filter(None, [recording.message]), *facts])
-
-
-def _problems(recording: Recording) -> str:
-    if recording.error:
-        return markup.problem(recording.error, recording.traceback)
-    if recording.figure_error:
-        reason = recording.figure_error.strip().splitlines()[-1]
-        return markup.problem(f"The figure failed, which does not harm the run. {reason}", recording.figure_error)
-    return ""
-
-
-def _whereabouts(recording: Recording) -> str:
-    if recording.path is None:
-        return ""
-    path = recording.path
-    try:
-        path = path.relative_to(Path.cwd())
-    except (ValueError, OSError):
-        path = recording.path
-    return markup.element("div", "help", f"{recording.rows:,} row{'s' * (recording.rows != 1)} stored in {path}")
+def _is_same(one: Any, other: Any) -> bool:
+    is_comparable = type(one) is type(other) and (isinstance(one, Path) or (has_literal(one) and has_literal(other)))
+    return one is other or (is_comparable and one == other)

@@ -1,0 +1,1 @@
+"""`workbench lab`: the working folder, and JupyterLab's settings for it."""

@@ -1,0 +1,55 @@
+"""Finding fonts for the letters that Matplotlib's own lacks, such as Chinese, Japanese or Hindi ones."""
+
+import contextlib
+import functools
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
+
+_DEFAULT_FAMILY = "DejaVu Sans"
+_SCRIPT_SAMPLES = "中あ한กअ"  # Chinese, Japanese, Korean, Thai and Devanagari
+
+
+def cover(figure: Figure) -> None:
+    """Add installed fonts to each text that needs them. A letter that no font has is written as its code, U+4E2D."""
+    for text in figure.findobj(Text):
+        if not (content := text.get_text()).isascii():
+            families = {letter: _family_with(letter) for letter in content if not letter.isascii()}
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, families.values())])))
+            missing = {ord(letter): f"[U+{ord(letter):04X}]" for letter, family in families.items() if not family}
+            text.set_text(content.translate(missing))
+
+
+def fallback_families() -> list[str]:
+    """Installed families that between them write the most used scripts."""
+    return list(dict.fromkeys(filter(None, map(_family_with, _SCRIPT_SAMPLES))))
+
+
+@functools.cache
+def _family_with(letter: str) -> str | None:
+    for family, file in _installed():
+        with contextlib.suppress(OSError, RuntimeError):  # a font that was removed, or one made of bitmaps
+            if _opened(file).get_char_index(ord(letter)):
+                return family
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _opened(file: str) -> FT2Font:
+    return FT2Font(file)
+
+
+@functools.cache
+def _installed() -> list[tuple[str, str]]:
+    """Each family with one of its files: Matplotlib's default first, and then those without serifs."""
+    manager = font_manager.fontManager
+    # Matplotlib lists the fonts once and keeps that list on disk, so it overlooks any that were installed since.
+    for file in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
+        with contextlib.suppress(Exception):
+            manager.addfont(file)
+    upright = [font for font in manager.ttflist if font.style == "normal" and font.weight in (400, "normal")]
+    # "Last Resort" has a box for every letter.
+    files = {font.name: font.fname for font in upright if "lastresort" not in font.name.replace(" ", "").lower()}
+    return sorted(files.items(), key=lambda item: (item[0] != _DEFAULT_FAMILY, "Sans" not in item[0], item[0]))

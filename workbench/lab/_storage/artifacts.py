@@ -1,0 +1,113 @@
+"""A run's artefacts: putting one in place in a single step, and telling later whether it is as it was saved.
+
+run.json lists each artefact with the checksums of its files. Just before a new version takes its place, the list is
+given both versions, so whenever the process is killed, the files on disk match one of them.
+"""
+
+import contextlib
+import shutil
+import stat
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from workbench._files import reading, replacing_files
+from workbench.lab._storage import layout
+
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One version of an artefact."""
+
+    crc32: dict[str, int]  # by each file's path inside the run's folder
+    rows: int  # how many rows the run had when it was saved
+    is_checkpoint: bool
+
+    @classmethod
+    def from_json(cls, entry: object) -> "Saved":
+        match entry:
+            case {"crc32": dict(crc32), "rows": int(rows), "is_checkpoint": bool(is_checkpoint)} if rows >= 0:
+                if all(map(_stays_inside, crc32)):
+                    return cls(crc32, rows, is_checkpoint)
+        raise ValueError("an artefact needs its crc32, rows and is_checkpoint, and files inside the run's folder")
+
+    def top_level_names(self) -> list[str]:
+        return list(dict.fromkeys(PurePosixPath(file).parts[0] for file in self.crc32))
+
+
+def _stays_inside(file: str) -> bool:
+    parts = PurePosixPath(file.replace("\\", "/")).parts
+    return bool(parts) and ".." not in parts and not parts[0].startswith("/") and not parts[0].endswith(":")
+
+
+def checksums(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): _crc32(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _crc32(path: Path) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            crc32 = zlib.crc32(block, crc32)
+    return crc32
+
+
+def move_in(scratch: Path, run_folder: Path) -> None:
+    """Let the files and folders in `scratch` replace those of the same names in the run."""
+    for path in scratch.rglob("*"):
+        if not path.is_symlink():  # a copy of a read-only file could not be flushed to the disk
+            path.chmod(path.stat().st_mode | stat.S_IWUSR)
+    made = list(scratch.iterdir())
+    for path in made:
+        target = run_folder / path.name
+        if target.is_dir() and not path.is_dir():
+            shutil.rmtree(target)
+        elif target.is_file() and path.is_dir():
+            target.unlink()
+    for folder in filter(Path.is_dir, made):
+        _replace_folder(folder, run_folder / folder.name)
+    if files := [path for path in made if path.is_file()]:
+        with replacing_files(run_folder) as staging:
+            for file in files:
+                file.rename(staging / file.name)
+
+
+def _replace_folder(new: Path, target: Path) -> None:
+    """The save is committed inside the folder itself, where `lm.load` and its like will finish one that was killed."""
+    subfolders = {path.relative_to(new) for path in new.rglob("*") if path.is_dir()}
+    with replacing_files(target, replaces=["**/*"]) as staging:
+        for path in list(new.iterdir()):
+            path.rename(staging / path.name)
+    for path in sorted(target.rglob("*"), reverse=True):
+        if path.is_dir() and path.relative_to(target) not in subfolders:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
+def tidy(run_folder: Path) -> None:
+    """Finish the saves that a killed process had committed, and remove those that it had only begun."""
+    with contextlib.suppress(OSError):  # the run may lie where it cannot be changed
+        shutil.rmtree(run_folder / layout.SCRATCH, ignore_errors=True)
+        visible = [path for path in run_folder.iterdir() if not path.name.startswith(".")]
+        for folder in [run_folder, *(path for path in visible if path.is_dir() and not path.is_symlink())]:
+            for unfinished in folder.glob(".saving-*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
+            with reading(folder):
+                pass
+
+
+def verified(run_folder: Path, versions: list[Saved]) -> Saved:
+    """The version that is on disk. Raises ValueError if a file is missing or, unless it is JSON, has changed."""
+    files = {file for version in versions for file in version.crc32}
+    found = {file: _crc32(run_folder / file) for file in files if (run_folder / file).is_file()}
+    for version in reversed(versions):
+        if version.crc32.items() <= found.items():
+            return version
+    for file, crc32 in versions[-1].crc32.items():
+        if file not in found:
+            raise ValueError(f"{run_folder / file} was saved with the run, but is missing")
+        if found[file] != crc32 and not file.endswith(".json"):  # settings are there to be edited
+            raise ValueError(f"{run_folder / file} is damaged or was changed: it does not match its checksum")
+    return versions[-1]

@@ -1,0 +1,102 @@
+"""Following the notebook's cells, so that a running job always has a Stop button.
+
+Running the cell that made a panel again stops the panel's job, even if the cell now fails. A running panel that is
+out of sight for any other reason is shown again under the next cell that runs.
+"""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from IPython import get_ipython
+from IPython.display import display
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a panel was made. The cell and its execution are known only to front ends that name their cells."""
+
+    experiment: str
+    cell: str | None = None
+    execution: str | None = None
+
+    @classmethod
+    def here(cls, experiment: str) -> "Origin":
+        shell = get_ipython()
+        request: Any = shell.get_parent() if hasattr(shell, "get_parent") else {}
+        return cls(experiment, request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id"))
+
+    def replaces(self, other: "Origin") -> bool:
+        if self.execution is not None and self.execution == other.execution:
+            return False
+        return self.cell == other.cell if self.cell and other.cell else self.experiment == other.experiment
+
+
+class Whereabouts:
+    """Where one panel was made, and where it can be seen."""
+
+    def __init__(self, panel: Any, origin: Origin) -> None:
+        self.panel, self.origin = panel, origin
+        self.is_replaced = False
+        self.successor: Whereabouts | None = None  # the panel of the same experiment that took its place
+        self.shown_in: set[str | None] = set()
+        self._is_on_screen = False  # this also knows of a panel that is shown inside another widget
+        for earlier in list(_all):
+            if origin.replaces(earlier.origin) and earlier.successor is None:
+                earlier.replace()
+                if earlier.origin.experiment == origin.experiment:
+                    earlier.successor = self
+        _all.add(self)
+        panel._view_count = 0  # asks the front end to count its views
+        panel.observe(self._count_views, "_view_count")
+        _follow_cells()
+
+    def replace(self) -> None:
+        self.is_replaced = True
+        self.panel.stop()
+
+    def current_panel(self) -> Any:
+        """This panel or the one that has taken its place; None if its cell was run again and made none."""
+        newest = self
+        while newest.successor:
+            newest = newest.successor
+        return None if newest.is_replaced and not newest.is_in_sight else newest.panel
+
+    def note_display(self) -> None:
+        self.shown_in.add(Origin.here("").cell)
+
+    @property
+    def is_in_sight(self) -> bool:
+        return bool(self.shown_in) or self._is_on_screen
+
+    def _count_views(self, change: Any) -> None:
+        self._is_on_screen = bool(change.new)
+        if not change.new and not self.is_replaced:  # its output was cleared, or its cell deleted
+            self.shown_in.clear()
+
+
+_all: "weakref.WeakSet[Whereabouts]" = weakref.WeakSet()
+
+
+@functools.cache
+def _follow_cells() -> None:
+    if hasattr(shell := get_ipython(), "kernel"):
+        shell.events.register("pre_run_cell", _before_cell)
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _before_cell(request: Any) -> None:
+    if cell := getattr(request, "cell_id", None):
+        for each in list(_all):
+            if cell in each.shown_in:
+                each.shown_in.discard(cell)
+                each._is_on_screen = False
+            if each.origin.cell == cell and not each.is_replaced:
+                each.replace()
+
+
+def _after_cell(result: object) -> None:
+    for each in list(_all):
+        if each.panel._can_be_stopped and not each.is_in_sight:
+            display(each.panel)

@@ -1,0 +1,114 @@
+"""The browser's list of runs: which runs a filter keeps, and the line that each one gets."""
+
+import contextlib
+import operator
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.lab import _wording, stored
+from workbench.lab.parameters import read_number
+from workbench.lab.stored import Run
+
+_COMPARISONS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "==": operator.eq,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_SIGN = "|".join(_COMPARISONS)
+_TERM = r"""(?:"[^"]*"|'[^']*'|\[[^\]]*\]|\([^)]*\)|\S)+"""  # spaces end a term, except in quotes or brackets
+_LONGEST_SETTING = 40
+_MOST_RESULTS = 6
+
+
+def filtered(runs: list[Run], text: str) -> list[Run]:
+    """The runs that meet every term: a comparison with a parameter or last value, or a word to look for."""
+    facts = {run: stored.last_values(run) | run.params for run in runs}
+    names = dict.fromkeys(name for each in facts.values() for name in each)
+    for run in runs:
+        facts[run].setdefault("status", run.status)
+    for term in re.findall(_TERM, re.sub(rf"\s*({_SIGN})\s*", r"\1", text)):
+        if comparison := re.fullmatch(rf"(.+?)({_SIGN})(.*?),?", term):
+            name, sign, wanted = comparison.groups()
+            if names and name not in (*names, "status"):
+                raise ValueError(f"These runs have no {name!r}; choose from {', '.join(names)}")
+            runs = [run for run in runs if name in facts[run] and _holds(facts[run][name], sign, wanted)]
+        else:
+            runs = [run for run in runs if term.strip("'\",").lower() in _searched_text(run)]
+    return runs
+
+
+def _searched_text(run: Run) -> str:
+    settings = " ".join(f"{name}={_wording.setting(value)}" for name, value in run.params.items())
+    return f"{run.path.name} {run.status} {run.device or ''} {run.error or ''} {settings}".lower()
+
+
+def _holds(value: Any, sign: str, wanted: str) -> bool:
+    compare, asks_for_order = _COMPARISONS[sign], sign not in ("=", "==", "!=")
+    wanted = wanted.strip("'\"").lower()
+    if value is None:  # which controls show as "auto", and which is neither above nor below anything
+        return not asks_for_order and compare(wanted in ("auto", "none", ""), True)
+    number = None
+    with contextlib.suppress(ValueError, ArithmeticError):
+        number = read_number(wanted, whole=True)
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if number is None and asks_for_order:
+            raise ValueError(f"The filter compares a number with {wanted!r}; write it like loss<0.5")
+        return compare(value, number)
+    if asks_for_order and number is not None:
+        return False
+    if isinstance(value, list):
+        return compare(re.sub(r"[][() ]", "", str(value).lower()), re.sub(r"[][() ]", "", wanted))
+    return compare(str(value).lower(), wanted)
+
+
+def differences(runs: list[Run]) -> list[str]:
+    """For each run, the parameters in which these runs differ."""
+    names = dict.fromkeys(name for run in runs for name in run.params)
+    varying = [name for name in names if len({repr(run.params.get(name)) for run in runs}) > 1]
+    shortened = {name: _without_common_start([run.params.get(name) for run in runs]) for name in varying}
+    return [" ".join(f"{name}={shortened[name][row]}" for name in varying) for row in range(len(runs))]
+
+
+def _without_common_start(values: list[Any]) -> list[str]:
+    """Long texts, such as paths, are shortened to the part where they begin to differ."""
+    texts = [_wording.setting(value) for value in values]
+    long = [text for text in texts if len(text) > _LONGEST_SETTING]
+    first_difference = next((at for at, letters in enumerate(itertools.zip_longest(*long)) if len(set(letters)) > 1), 0)
+    start = max(0, first_difference - _LONGEST_SETTING // 4)
+
+    def shortened(text: str) -> str:
+        end = start + _LONGEST_SETTING
+        return f"{'…' if start else ''}{text[start:end]}{'…' if len(text) > end else ''}"
+
+    return [shortened(text) if len(text) > _LONGEST_SETTING else text for text in texts]
+
+
+def lines(runs: list[Run], numbers: Mapping[str, int]) -> list[str]:
+    """Aligned columns. The results come before the parameters, of which there may be any number."""
+    columns = [
+        [f"#{numbers[run.path.name]}" for run in runs],
+        [when(run) for run in runs],
+        [run.status for run in runs],
+        [" ".join((run.error or "").split())[:60] or _results(run) for run in runs],
+        differences(runs),
+    ]
+    widths = [max(map(len, column), default=0) for column in columns]
+    return [_wording.printable("  ".join(map(str.ljust, row, widths))) for row in zip(*columns, strict=True)]
+
+
+def _results(run: Run) -> str:
+    """Under the names that the filter takes."""
+    labels = stored.labels(run)
+    last = {name: value for name, value in stored.last_values(run).items() if labels.get(name, name) is not None}
+    numbers = [f"{name} {_wording.number(value)}" for name, value in last.items() if type(value) is not str]
+    return ", ".join(numbers[:_MOST_RESULTS])
+
+
+def when(run: Run) -> str:
+    return f"{stored.started_at(run):%d %b %H:%M:%S}"
