@@ -4,8 +4,6 @@ import argparse
 import importlib.util
 import inspect
 import os
-import shutil
-import subprocess
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,7 +13,6 @@ from typing import Any, NoReturn
 import workbench
 from workbench import bench, experiments
 from workbench._complaints import USERS_ERRORS, complain
-from workbench._files import replacing
 
 _DEVICE_HELP = "auto (the default), cpu, cuda or cuda:N"
 

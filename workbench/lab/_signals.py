@@ -90,9 +90,7 @@ def _take_over(numbers: list[int], handler: Any) -> dict[int, Any]:
 
 
 def _say(text: str, end: str = "\n") -> None:
-    with contextlib.suppress(
-        Exception
-    ):  # the terminal may be gone, or in the midst of another print
+    with contextlib.suppress(Exception):  # the terminal may be gone, or in the midst of another print
         sys.stdout.flush()
         print(text, end=end, file=sys.stderr, flush=True)
 

@@ -10,6 +10,7 @@ of this process, so that no other process mistakes those runs for runs of the ed
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import secrets
 import site
@@ -21,10 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-import workbench
-import workbench_kernels
-
-_PACKAGES = {module.__name__: Path(module.__path__[0]) for module in (workbench, workbench_kernels)}
+_PACKAGES = {name: Path(importlib.import_module(name).__path__[0]) for name in ("workbench", "workbench_kernels")}
 _NEVER_SHAPE_A_RESULT = {f"workbench.{part}" for part in ("lab", "cli", "doctor", "_jupyter", "_complaints")}
 _SCRIPTS = ("__main__", "__mp_main__")
 

@@ -1,8 +1,8 @@
 """The browser's list of runs: which runs a filter keeps, and the line that each one gets."""
 
 import contextlib
-import operator
 import itertools
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
