@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from workbench._checks import describe
 from workbench_kernels.interrupts import uninterrupted
 
 if sys.platform != "win32":
@@ -35,7 +34,7 @@ _MARKS = {
 def as_path(path: PathLike, name: str = "path") -> Path:
     """A path that a user gave, with a leading ~ meaning their home."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, got {describe(path)}")
+        raise TypeError(f"{name} must be a path, got {type(path).__name__} {path!r:.60}")
     return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own method raises for a file named "~draft")
 
 
