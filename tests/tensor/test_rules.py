@@ -1,7 +1,5 @@
 """The rules that hold for every elementwise and row operation."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -9,9 +7,7 @@ from tests.tensor import cases
 from tests.tensor.cases import CASES, LAYOUTS, ROW_CASES, assert_same_bits
 from tests.tensor.reference import DTYPES, normal
 from workbench import launch, tensor
-from workbench.device import resolve
 from workbench.tensor import copy
-from workbench.tensor._operation import Operation
 
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -39,15 +35,6 @@ def test_wide_rows(name, width, dtype, device):
 @pytest.mark.parametrize("name", ["add_rmsnorm", "rmsnorm_backward_with_residual", "softmax", "cross_entropy_backward"])
 def test_rows_too_wide_for_shared_memory(name, device):
     cases.check(name, cases.inputs(name, (2, 500_003), "float32", device))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["rmsnorm_backward_with_residual", "softmax"])
-@pytest.mark.parametrize("width", [9001, 30001])
-def test_wide_rows_as_on_a_card_with_no_clusters_and_little_shared_memory(name, width, monkeypatch):
-    older = dataclasses.replace(resolve("cuda"), capability=86, max_shared_bytes=99 * 1024)
-    monkeypatch.setattr(Operation, "device", older)
-    cases.check(name, cases.inputs(name, (11, width), "float32", "cuda"))
 
 
 @each_case

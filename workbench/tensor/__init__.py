@@ -1,14 +1,16 @@
 """Array operations for neural networks. A NumPy array runs on the CPU, and a CuPy array on its GPU."""
 
-from workbench.tensor._data_errors import check
-from workbench.tensor._operation import copy
+from workbench.tensor._dtypes import FLOATS
+from workbench.tensor.data_errors import DataErrors, check
+from workbench.tensor.formulas import Elementwise, elementwise
+from workbench.tensor.operation import Operation, as_rows, profiled
 from workbench.tensor.ops.adamw import adamw_step, clipped_adamw_step
 from workbench.tensor.ops.argmax import argmax
+from workbench.tensor.ops.arithmetic import add, multiply, scale
 from workbench.tensor.ops.attention import attention, attention_backward
 from workbench.tensor.ops.clipping import clip_gradients, gradient_norm
 from workbench.tensor.ops.cross_entropy import cross_entropy, cross_entropy_backward, fused_cross_entropy
 from workbench.tensor.ops.dropout import dropout, dropout_backward
-from workbench.tensor.ops.elementwise import add, multiply, scale
 from workbench.tensor.ops.embedding import embedding, embedding_backward
 from workbench.tensor.ops.gemm import gemm, gemm_backward
 from workbench.tensor.ops.rmsnorm import add_rmsnorm, rmsnorm, rmsnorm_backward
@@ -23,14 +25,22 @@ from workbench.tensor.ops.swiglu import (
     swiglu,
     swiglu_backward,
 )
-from workbench.tensor.storage import array, to_numpy, zeros
+from workbench.tensor.rows import RowKernel
+from workbench.tensor.storage import array, as_dtype, copy, to_numpy, zeros
 
 __all__ = [
+    "FLOATS",
+    "DataErrors",
+    "Elementwise",
+    "Operation",
+    "RowKernel",
     "adamw_step",
     "add",
     "add_rmsnorm",
     "argmax",
     "array",
+    "as_dtype",
+    "as_rows",
     "attention",
     "attention_backward",
     "check",
@@ -41,6 +51,7 @@ __all__ = [
     "cross_entropy_backward",
     "dropout",
     "dropout_backward",
+    "elementwise",
     "embedding",
     "embedding_backward",
     "fused_cross_entropy",
@@ -52,6 +63,7 @@ __all__ = [
     "multiply",
     "packed_swiglu",
     "packed_swiglu_backward",
+    "profiled",
     "rmsnorm",
     "rmsnorm_backward",
     "rope",

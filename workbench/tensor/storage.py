@@ -7,23 +7,37 @@ import numpy as np
 
 from workbench import _checks
 from workbench._checks import describe
-from workbench._runtime import arrays, memory, streams
+from workbench._runtime import arrays, memory, recording, streams
 from workbench._runtime.recording import run_on_host
-from workbench.device import DeviceLike, resolve
-from workbench.tensor._operation import BF16, F32, FLOATS, I32, copy
-from workbench.tensor.ops.elementwise import cast
+from workbench.device import Device, DeviceLike, resolve
+from workbench.tensor import _copying
+from workbench.tensor._copying import fill_zeros
+from workbench.tensor._dtypes import BF16, F32, FLOATS, I32, Array, DTypeLike, Stream
+from workbench.tensor.operation import Operation
+from workbench.tensor.ops.arithmetic import cast
+
+__all__ = ["array", "as_dtype", "copy", "fill_zeros", "to_numpy", "zeros"]
 
 _NARROWED = {np.dtype(np.float64): F32, np.dtype(np.int64): I32}
 
 
-def array(data: Any, dtype: Any = None, device: DeviceLike = "auto") -> Any:
+def array(data: Any, dtype: DTypeLike = None, device: DeviceLike = "auto") -> Array:
     """A C-contiguous copy of `data`: a NumPy array on the CPU, a CuPy array on a GPU.
 
-    Without `dtype` it keeps the data's, except that float64 becomes float32 and int64 becomes int32.
+    Args:
+        data: An array of any library and device, a number, or nested lists of numbers.
+        dtype: By default the data's, except that float64 becomes float32 and int64 becomes int32.
+        device: Where the copy is to be.
+
+    A graph makes the copy again at each replay. It reads `data` anew if that is an array on the graph's device, and
+    otherwise uses the values that it had when it was recorded.
+
+    >>> tensor.array([[1, 2, 3]], "bfloat16").shape
+    (1, 3)
     """
     target = resolve(device)
-    source = arrays.as_array(data)
-    source = _from_python(data) if source is None else source
+    given = arrays.as_array(data)
+    source = _from_python(data) if given is None else given
     if not _is_real(source.dtype):
         raise TypeError(f"data must hold real numbers, got {source.dtype}")
     native = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
@@ -32,42 +46,68 @@ def array(data: Any, dtype: Any = None, device: DeviceLike = "auto") -> Any:
         return _copy_on_gpu(source)
     if arrays.gpu_index(source) == target.index and wanted in FLOATS and source.dtype in FLOATS:
         return cast(source, wanted)
-    host = _converted(to_numpy(source) if arrays.on_gpu(source) else source, wanted)
-    if not target.is_gpu:
-        return host
-    with streams.using(target.index) as stream:
-        made = memory.empty(host.shape, wanted, target.index)
-        made.set(host)
-        stream.synchronize()
+    host = to_numpy(source) if arrays.on_gpu(source) else source
+    if target.is_gpu:
+        return _uploaded(_converted(host, wanted), target.index)
+    if recording.simulated_recording() is None:
+        return _converted(host, wanted)
+    # An earlier step of the graph may not have written the source yet, so its range is checked only at replays.
+    made = _converted(host, wanted, check=given is None)
+    run_on_host(lambda: np.copyto(made, _converted(host, wanted)))
     return made
 
 
-def zeros(shape: int | tuple[int, ...], dtype: Any = "float32", device: DeviceLike = "auto") -> Any:
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "float32", device: DeviceLike = "auto") -> Array:
+    """A new array of zeros with this `shape` and `dtype`, on `device`. A graph clears it again at each replay.
+
+    >>> tensor.to_numpy(tensor.zeros((1, 2), "int32"))
+    array([[0, 0]], dtype=int32)
+    """
     target, wanted = resolve(device), as_dtype(dtype)
     extents = tuple(_checks.integer("shape", each, 0) for each in (shape if np.iterable(shape) else [shape]))
-    if not target.is_gpu:
-        return np.zeros(extents, wanted)
-    if math.prod(extents) * wanted.itemsize > target.memory_bytes:
-        raise MemoryError(f"shape {extents} of {wanted} needs more than the {target.memory_bytes:,} bytes of {target}")
-    made = memory.empty(extents, wanted, target.index)
-    fill_zeros(made)
+    _refuse_excess(extents, wanted, target)
+    made = memory.empty(extents, wanted, target.index) if target.is_gpu else np.zeros(extents, wanted)
+    if target.is_gpu or recording.simulated_recording() is not None:
+        fill_zeros(made)
     return made
 
 
-def to_numpy(x: Any) -> np.ndarray:
-    """A NumPy copy of an array from any device, once the work that writes it has ended."""
+def to_numpy(x: Array) -> np.ndarray:
+    """A NumPy copy of the array `x` from any device, once the work that writes it has ended.
+
+    >>> tensor.to_numpy(tensor.array([1.5]))
+    array([1.5], dtype=float32)
+    """
     source = arrays.as_array(x)
     if source is None:
         raise TypeError(f"x must be an array, got {describe(x)}")
-    if not arrays.on_gpu(source):
-        memory.wait_for_host_writes(None)
-        return np.array(source, order="C")
-    source = source if source.flags.c_contiguous else _copy_on_gpu(source)
-    memory.synchronize(source, write=False)
-    return np.asarray(source.get())
+    return memory.to_host(_copy_on_gpu(source) if arrays.on_gpu(source) and not source.flags.c_contiguous else source)
 
 
-def as_dtype(dtype: Any) -> np.dtype:
+def copy(source: Array, target: Array, *, stream: Stream = None) -> None:
+    """Copy `source` to `target`, which has its device, shape and type. The two may have any strides, and may overlap.
+
+    Unlike an assignment, this is ordered with other operations, and a graph records it on the CPU too.
+
+    >>> target = tensor.zeros((2, 2))
+    >>> tensor.copy(tensor.array([1.0, 2.0]), target[:, 0])
+    >>> tensor.to_numpy(target).tolist()
+    [[1.0, 0.0], [2.0, 0.0]]
+    """
+    with Operation("copy", source, stream) as op:
+        dtypes = (getattr(arrays.as_array(source), "dtype", F32),)
+        source = op.input("source", source, dtypes, usable=lambda _: True)
+        _copying.copy(source, op.output("target", target, source.shape, source.dtype, usable=lambda _: True))
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype:
+    """The NumPy dtype for a name such as "bfloat16", or for a NumPy or PyTorch dtype.
+
+    >>> tensor.as_dtype("bfloat16") in tensor.FLOATS
+    True
+    """
+    if isinstance(dtype, np.dtype) and dtype in FLOATS:
+        return dtype
     name = str(dtype).removeprefix("torch.")
     try:
         found = BF16 if name == "bfloat16" else np.dtype(name if str(dtype).startswith("torch.") else dtype)
@@ -78,12 +118,20 @@ def as_dtype(dtype: Any) -> np.dtype:
     return found
 
 
-def fill_zeros(x: Any) -> None:
-    """For a C-contiguous array."""
-    if isinstance(x, np.ndarray):
-        run_on_host(lambda: x.fill(0))
-    elif x.size:
-        memory.clear(x)
+def _refuse_excess(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> None:
+    if device.is_gpu and math.prod(shape) * dtype.itemsize > device.memory_bytes:
+        raise MemoryError(f"shape {shape} of {dtype} needs more than the {device.memory_bytes:,} bytes of {device}")
+
+
+def _uploaded(values: np.ndarray, gpu: int) -> Array:
+    if not recording.is_capturing():
+        return memory.to_device(values, gpu)
+    # On a stream of its own the upload is no part of the capture. What is recorded is a copy of it.
+    with streams.using(gpu), streams.cupy().cuda.Stream(non_blocking=True) as stream:
+        constant = memory.lasting_empty(values.shape, values.dtype, gpu)
+        constant.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
+        stream.synchronize()
+    return _copy_on_gpu(constant)
 
 
 def _is_real(dtype: np.dtype) -> bool:
@@ -100,15 +148,15 @@ def _from_python(data: Any) -> np.ndarray:
     return found
 
 
-def _copy_on_gpu(source: Any) -> Any:
+def _copy_on_gpu(source: Array) -> Array:
     made = memory.empty(source.shape, source.dtype, source.data.device_id)
-    copy(source, made)
+    _copying.copy(source, made)
     return made
 
 
-def _converted(source: np.ndarray, wanted: np.dtype) -> np.ndarray:
+def _converted(source: np.ndarray, wanted: np.dtype, check: bool = True) -> np.ndarray:
     memory.wait_for_host_writes(None)
-    if wanted.kind in "iu" and source.size and not np.can_cast(source.dtype, wanted):
+    if check and wanted.kind in "iu" and source.size and not np.can_cast(source.dtype, wanted):
         limits = np.iinfo(wanted)
         for extreme in (source.min().item(), source.max().item()):
             if not limits.min <= extreme <= limits.max:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numba import cuda
-from numba.extending import register_jitable
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Const, In, InOut, Out
@@ -40,7 +39,6 @@ class Settings(NamedTuple):
     limit: np.float32
 
 
-@register_jitable(error_model="numpy")
 def _factors(settings: Any, step: Any, lr: Any, norm: Any) -> Any:
     """What multiplies the gradient, the weight, m and v.
 
@@ -55,7 +53,6 @@ def _factors(settings: Any, step: Any, lr: Any, norm: Any) -> Any:
     return of_gradient, _ONE + lr * settings.weight_growth, of_m, of_v
 
 
-@register_jitable(forceinline=True, error_model="numpy")
 def _updated(w: Any, g: Any, m: Any, v: Any, settings: Any, factors: Any) -> Any:
     of_gradient, of_weight, of_m, of_v = factors
     g *= of_gradient
@@ -64,12 +61,10 @@ def _updated(w: Any, g: Any, m: Any, v: Any, settings: Any, factors: Any) -> Any
     return w * of_weight + of_m * m / (math.sqrt(v * of_v) + settings.eps), m, v
 
 
-@register_jitable
 def is_allowed(step: Any, lr: Any) -> Any:
     return step >= _ONE and lr >= np.float32(0)
 
 
-@register_jitable
 def current(live: Any, fixed: Any) -> Any:
     if live is None:
         return fixed

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numba import cuda
-from numba.extending import register_jitable
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import block_sum
@@ -19,7 +18,6 @@ from workbench_kernels.tensor.cpu_math import cpu_sum
 T = TypeVar("T")
 
 
-@register_jitable(error_model="numpy")
 def clip_factor(norm: Any, limit: Any) -> Any:
     """NaN for a norm that is NaN, as in PyTorch."""
     factor = limit / (norm + np.float32(1e-6))

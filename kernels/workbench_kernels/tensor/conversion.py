@@ -3,11 +3,9 @@
 They round to nearest, ties to even, like NumPy's casts, but are SIMD code. Arrays are flat.
 """
 
-from typing import Any
-
 import numpy as np
-from numba.extending import register_jitable
 
+from workbench_kernels.params import Float32, Word
 from workbench_kernels.tensor.cpu_math import cpu_loop
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -16,13 +14,11 @@ _REBIAS = (127 - 15) << 23
 _LEAST_NORMAL, _TOO_LARGE = 0x38800000, 0x477FF000
 
 
-@register_jitable(forceinline=True)
-def _bits(value: Any) -> Any:
+def _bits(value: Float32) -> Word:
     return np.float32(value).view(np.uint32)
 
 
-@register_jitable(forceinline=True)
-def _float(bits: Any) -> Any:
+def _float(bits: Word) -> Float32:
     return np.uint32(bits).view(np.float32)
 
 

@@ -29,7 +29,7 @@ def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callabl
         def call(*arguments: Any) -> None:
             if not compiled:
                 named = zip(inspect.signature(function).parameters, map(typeof, arguments), strict=True)
-                compiled.append(dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
+                compiled.append(dispatcher.dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
             compiled[0](*arguments)
 
         return call

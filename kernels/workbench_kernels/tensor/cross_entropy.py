@@ -1,20 +1,25 @@
-"""Cross-entropy of logits [rows, V] and integer targets [rows]. A team of threads owns a row (see rows.py).
+"""Cross-entropy of logits [rows, V] and integer targets [rows].
 
-One kernel gives the losses and, from the same reading of the logits, their gradient or the log-probabilities. Small
-kernels of one block count the targets before it and add the losses up after it.
+    losses = -log_softmax(logits)[np.arange(rows), targets]
+    gradient = softmax(logits) - np.eye(V)[targets]
+
+Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). One kernel gives the losses and, from
+the same reading of the logits, their gradient or the log-probabilities. Small kernels of one block count the targets
+before it and add the losses up after it.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import block_sum
-from workbench_kernels.params import In, Out, Shared
+from workbench_kernels.params import Array, Float32, In, Index, Out, Shared
 from workbench_kernels.tensor import cpu_math, rows, softmax
 from workbench_kernels.tensor.cpu_math import cpu_loop
+from workbench_kernels.tensor.gpu_math import exp
 from workbench_kernels.tensor.softmax import MINUS_INFINITY, ZERO
 
 T = TypeVar("T")
@@ -52,7 +57,7 @@ def add_losses(losses: In[np.float32], count: In[np.float32] | None, out: Out[np
         out[0] = total / _element(count, 0)
 
 
-def _element(array: Any, index: Any) -> Any:
+def _element(array: Array | None, index: Index) -> Float32:
     """An array of one element stands for every row, and a missing one for ones."""
     if array is None:
         return np.float32(1)
@@ -69,54 +74,61 @@ def cross_entropy(
     log_probs: Out[LogProb] | None,
     ignored: int,
     scale: np.float32,
-    team: rows.Team,
-    stash: Shared[T],
+    layout: rows.Layout,
+    buffer: Shared[T],
 ) -> None:
     """gradient = (p - onehot) * scale * d_loss / count. It may be the logits themselves."""
-    row = rows.locate(logits, team, rows.first_group(team))
-    rows.fetch(logits, stash, row, MINUS_INFINITY)
+    row = rows.locate(logits, layout)
+    rows.fetch(logits, buffer, row)
     target = np.int64(targets[min(row.number, targets.size - 1)])
     is_scored = target != ignored and 0 <= target < logits.shape[1]
     weight = scale * _element(d_loss, row.number) / _element(count, 0)
     chosen = ZERO
     if is_scored and rows.is_leader(row):
         chosen = ptx.load_floats(logits, row.number * logits.shape[1] + target, 1)[0]
-    # That logit must be read before another thread overwrites it. Larger teams meet in the reduction.
+    # That logit must be read before another thread overwrites it. Several warps meet in the reduction.
     cuda.syncwarp()
-    rows.await_stash()
-    largest, total = softmax.statistics(logits, stash, team, row)
+    rows.wait()
+    largest, total = softmax.statistics(logits, buffer, row)
     if rows.is_leader(row):
         unscored = ZERO if target == ignored else _NAN
         losses[row.number] = math.log(total) - (chosen - largest) if is_scored else unscored
     if log_probs is not None:
-        softmax.write_probabilities(logits, stash, row, largest, total, True, log_probs)
+        softmax.write_probabilities(logits, buffer, row, largest, total, True, log_probs)
     if gradient is not None:
-        _write_gradient(logits, stash, row, largest, total, target if is_scored else -1, weight, gradient)
+        _write_gradient(logits, buffer, row, largest, total, target if is_scored else -1, weight, gradient)
 
 
 def _write_gradient(
-    logits: Any, stash: Any, row: Any, largest: Any, total: Any, target: Any, weight: Any, gradient: Any
+    logits: Array,
+    buffer: Array,
+    row: rows.Row,
+    largest: Float32,
+    total: Float32,
+    target: Index,
+    weight: Float32,
+    gradient: Array,
 ) -> None:
     results = cuda.local.array(ptx.vector_length(logits), np.float32)
     share = np.float32(1) / total
-    place = row.first
-    while place < row.end:
-        xs = rows.read(logits, stash, row, place, MINUS_INFINITY)
-        spot = np.uint32(target - row.column - place)
+    for pack in ptx.rolled(row.packs):
+        xs = rows.read(logits, buffer, row, pack, MINUS_INFINITY)
+        in_pack = np.uint32(target - row.column - rows.offset_of(row, pack))
         if target < 0:
             for i in ptx.unrolled(len(xs)):
                 results[i] = ZERO
-        elif spot < np.uint32(len(xs)):
+        elif in_pack < np.uint32(len(xs)):
             for i in ptx.unrolled(len(xs)):
-                results[i] = (softmax.exp(xs[i] - largest) * share - np.float32(spot == i)) * weight
+                results[i] = (exp(xs[i] - largest) * share - np.float32(in_pack == i)) * weight
         else:
             for i in ptx.unrolled(len(xs)):
-                results[i] = softmax.exp(xs[i] - largest) * (share * weight)
-        rows.write(gradient, logits, row, place, results)
-        place = rows.after(row, place)
+                results[i] = exp(xs[i] - largest) * (share * weight)
+        rows.write(gradient, logits, row, pack, results)
 
 
-def count_targets_on_cpu(targets: np.ndarray, vocabulary: int, ignored: int, count: Any, flag: Any) -> None:
+def count_targets_on_cpu(
+    targets: np.ndarray, vocabulary: int, ignored: int, count: np.ndarray, flag: np.ndarray
+) -> None:
     counted = targets[targets != np.int64(ignored)]
     count[0] = counted.size
     if counted.size and not 0 <= counted.min() <= counted.max() < vocabulary:

@@ -1,7 +1,11 @@
-"""Kernels that apply a formula to each element: here addition and multiplication, and in swiglu.py the activations.
+"""The GPU kernel and the CPU loop that apply any formula to each element of some arrays.
 
-A thread takes `packs` packs of `vector` elements, and asks for them all before it uses the first. The arrays are flat,
-or are [rows, D] views whose rows are contiguous; either way they hold whole, aligned packs.
+    for i in range(size):
+        outputs[0][i], outputs[1][i], ... = formula((inputs[0][i], inputs[1][i], ...), numbers)
+
+The formula takes and gives tuples of float32. On a GPU a thread owns `packs` packs of `vector` elements, and asks for
+them all before it uses the first. The arrays are flat, or are [rows, D] views whose rows are contiguous; either way
+they hold whole, aligned packs.
 """
 
 from collections.abc import Callable
@@ -10,77 +14,102 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
-from workbench_kernels.params import Const, In, Out, Strided
+from workbench_kernels import cpu, ptx
+from workbench_kernels.params import Array, Const, In, Index, Out, Pack, Strided
+from workbench_kernels.tensor import cpu_math
+from workbench_kernels.tensor.cpu_math import STRIP
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+Formula = Callable[[Pack, Pack], Pack]
 
-def _offset(array: Any, shape: Any, position: Any) -> Any:
+
+def gpu_kernel(formula: Formula, input_count: int, output_count: int, number_count: int) -> Callable[..., None]:
+    """The annotated function for `launch.kernel`."""
+
+    def each_element(inputs: Any, outputs: Any, numbers: Any, vector: Const[int], packs: Const[int]) -> None:
+        shape, size = inputs[0].shape, inputs[0].size
+        # Blocks go backwards, to start on what the last kernel left in the cache: 2% of a small training step (H100).
+        block = cuda.gridDim.x - 1 - cuda.blockIdx.x
+        start = (block * packs * cuda.blockDim.x + cuda.threadIdx.x) * vector
+        xs = cuda.local.array((packs, vector, input_count), np.float32)
+        ys = cuda.local.array((packs, output_count, vector), np.float32)
+        for pack in ptx.unrolled(packs):
+            # Past the end a thread reads the last pack again, because a branch here would make the loads wait.
+            position = min(start + pack * cuda.blockDim.x * vector, size - vector)
+            for k in ptx.unrolled(input_count):
+                loaded = ptx.load_floats(inputs[k], _offset(inputs[k], shape, position), vector)
+                for i in ptx.unrolled(vector):
+                    xs[pack, i, k] = loaded[i]
+        for pack in ptx.unrolled(packs):
+            for i in ptx.unrolled(vector):
+                results = formula(ptx.take(xs, (pack * vector + i) * input_count, input_count), numbers)
+                for k in ptx.unrolled(output_count):
+                    ys[pack, k, i] = results[k]
+        for pack in ptx.unrolled(packs):
+            position = start + pack * cuda.blockDim.x * vector
+            if position < size:
+                for k in ptx.unrolled(output_count):
+                    results_of_pack = ptx.take(ys, (pack * output_count + k) * vector, vector)
+                    ptx.store_floats(outputs[k], _offset(outputs[k], shape, position), results_of_pack)
+
+    each_element.__annotations__.update(
+        inputs=_tuple_of(Annotated[In[T], Strided], input_count),
+        outputs=_tuple_of(Annotated[Out[U], Strided], output_count),
+        numbers=_tuple_of(np.float32, number_count),
+    )
+    return each_element
+
+
+def _tuple_of(annotation: object, count: int) -> object:
+    return tuple[(annotation,) * count]  # type: ignore[misc]
+
+
+def _offset(array: Array, shape: tuple[Index, ...], position: Index) -> Index:
     if len(shape) == 1:
         return position
     row = np.int64(np.uint64(position) // np.uint64(shape[-1]))
     return position + row * (array.strides[0] // ptx.item_bytes(array) - shape[-1])
 
 
-def _load(array: Any, shape: Any, position: Any, scalar: Any, vector: Any, registers: Any) -> None:
-    if array is None:
-        for i in ptx.unrolled(vector):
-            registers[i] = scalar
-    else:
-        values = ptx.load_floats(array, _offset(array, shape, position), vector)
-        for i in ptx.unrolled(vector):
-            registers[i] = values[i]
+def cpu_function(formula: Formula, input_count: int, output_count: int) -> Callable[..., None]:
+    """A loop over contiguous float32 [rows, D] arrays, of which it takes `width` columns from each one's first on."""
+    elements = _reader(input_count)
 
-
-def _store(array: Any, shape: Any, position: Any, vector: Any, registers: Any) -> None:
-    if array is not None:
-        ptx.store_floats(array, _offset(array, shape, position), ptx.take(registers, 0, vector))
-
-
-def each_element(formula: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[..., None]:
-    """The kernel for `first, second = formula(a, b, c)` in float32. A missing input is `scalar` everywhere."""
-
-    def apply(
-        a: Annotated[In[T], Strided],
-        b: Annotated[In[T], Strided] | None,
-        c: Annotated[In[T], Strided] | None,
-        first: Annotated[Out[U], Strided],
-        second: Annotated[Out[U], Strided] | None,
-        scalar: np.float32,
-        vector: Const[int],
-        packs: Const[int],
+    def each_element(
+        inputs: tuple[np.ndarray, ...],
+        input_columns: tuple[int, ...],
+        outputs: tuple[np.ndarray, ...],
+        output_columns: tuple[int, ...],
+        width: int,
+        numbers: Pack,
+        ys: np.ndarray,
     ) -> None:
-        # Blocks go backwards, to start on what the last kernel left in the cache: 2% of a small training step (H100).
-        block = cuda.gridDim.x - 1 - cuda.blockIdx.x
-        start = (block * packs * cuda.blockDim.x + cuda.threadIdx.x) * vector
-        xs, ys = cuda.local.array((packs, vector), np.float32), cuda.local.array((packs, vector), np.float32)
-        zs = cuda.local.array((packs, vector), np.float32)
-        for pack in ptx.unrolled(packs):
-            # Past the end a thread reads the last pack again, because a branch here would make the loads wait.
-            position = min(start + pack * cuda.blockDim.x * vector, a.size - vector)
-            _load(a, a.shape, position, scalar, vector, xs[pack])
-            _load(b, a.shape, position, scalar, vector, ys[pack])
-            _load(c, a.shape, position, scalar, vector, zs[pack])
-        for pack in ptx.unrolled(packs):
-            for i in ptx.unrolled(vector):
-                xs[pack, i], ys[pack, i] = formula(xs[pack, i], ys[pack, i], zs[pack, i])
-        for pack in ptx.unrolled(packs):
-            position = start + pack * cuda.blockDim.x * vector
-            if position < a.size:
-                _store(first, a.shape, position, vector, xs[pack])
-                _store(second, a.shape, position, vector, ys[pack])
+        for row in range(len(inputs[0])):
+            for start in range(0, width, STRIP):
+                count = min(STRIP, width - start)
+                for j in range(count):
+                    results = formula(elements(inputs, input_columns, row, start + j), numbers)
+                    for k in range(output_count):
+                        ys[np.uint64(k * STRIP + j)] = results[k]
+                for k in range(output_count):
+                    first = output_columns[k] + start
+                    cpu_math.copy(ys[k * STRIP :], outputs[k][row, first : first + count])
 
-    apply.__name__ = formula.__name__
-    return apply
+    # Counting references to the arrays would keep the loop scalar, so the caller brings the buffer.
+    loop = cpu.compiled(fastmath={"contract"}, allocates=False)(each_element)
+    return lambda *arguments: loop(*arguments, np.empty(output_count * STRIP, np.float32))
 
 
-@each_element
-def add(a: Any, b: Any, _: Any) -> Any:
-    return a + b, _
+def _reader(count: int) -> Callable[..., Pack]:
+    """A function that gives an element of each of `count` arrays. Numba can build a tuple only piece by piece."""
+    if count == 0:
+        return lambda arrays, columns, row, j: ()
+    last, earlier = count - 1, _reader(count - 1)
 
+    def elements(arrays: tuple[np.ndarray, ...], columns: tuple[int, ...], row: Index, j: Index) -> Pack:
+        # A signed index might count from the end, and the test for that would keep the loop scalar.
+        return earlier(arrays, columns, row, j) + (arrays[last][np.uint64(row), np.uint64(columns[last] + j)],)  # noqa: RUF005
 
-@each_element
-def multiply(a: Any, b: Any, _: Any) -> Any:
-    return a * b, _
+    return elements

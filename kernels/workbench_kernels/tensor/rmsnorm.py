@@ -1,21 +1,27 @@
-"""RMSNorm of x [rows, D] with a weight [D], forward and backward. A team of threads owns a row (see rows.py).
+"""RMSNorm of x [rows, D] with a weight w [D], forward and backward.
 
-    c = 1 / sqrt(mean(x^2) + eps);  h = x c;  y = h w
-    g = dy w;  dx = c (g - h mean(g h));  dw = the sum over rows of dy h
+    c = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+    h = x * c
+    y = h * w
+    g = dy * w
+    dx = c * (g - h * (g * h).mean(-1, keepdims=True))
+    dw = (dy * h).sum(0)
 
-Going backward, a block works through many groups of rows and keeps its part of dw, and a second kernel adds the parts
-up. Floating-point atomics would be shorter, but would give other bits at each run.
+Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). Going backward, a thread owns the same
+columns in many rows. It keeps their weights and its part of dw in registers, and fetches the next row while it works on
+this one. A second kernel adds the parts up; floating-point atomics would be shorter, but would give other bits at each
+run.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import WARP, warp_sum
-from workbench_kernels.params import In, InOut, Out, Shared
-from workbench_kernels.tensor import rows, teams
+from workbench_kernels.params import Array, Const, Float32, In, Index, Out, Pack, Registers, Shared
+from workbench_kernels.tensor import rows
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
 
 T = TypeVar("T")
@@ -23,18 +29,7 @@ W = TypeVar("W")
 
 _ZERO = np.float32(0)
 _PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
-_reciprocal_root = ptx.instruction("rsqrt.approx.f32 $0, $1;", "f32", "f32")
-
-
-def _read_sum(x: Any, x_stash: Any, branch: Any, branch_stash: Any, row: Any, place: Any, sums: Any) -> Any:
-    """A pack of x or of x + branch, rounded as it would be by an addition of its own."""
-    xs = rows.read(x, x_stash, row, place, _ZERO)
-    if branch is None:
-        return xs
-    branches = rows.read(branch, branch_stash, row, place, _ZERO)
-    for i in ptx.unrolled(len(xs)):
-        sums[i] = xs[i] + branches[i]
-    return ptx.unpack(x, ptx.pack(x, ptx.take(sums, 0, ptx.vector_length(x))))
+_PARTS_IN_FLIGHT = 8
 
 
 def rmsnorm(
@@ -44,35 +39,44 @@ def rmsnorm(
     total: Out[T] | None,
     y: Out[T],
     eps: np.float32,
-    team: rows.Team,
-    x_stash: Shared[T],
-    branch_stash: Shared[T],
+    layout: rows.Layout,
+    x_buffer: Shared[T],
+    branch_buffer: Shared[T],
 ) -> None:
     """With a `branch`, total = x + branch and y is the norm of that."""
-    row = rows.locate(x, team, rows.first_group(team))
-    rows.fetch(x, x_stash, row, _ZERO)
+    row = rows.locate(x, layout)
+    rows.fetch(x, x_buffer, row)
     if branch is not None:
-        rows.fetch(branch, branch_stash, row, _ZERO)
-    rows.await_stash()
+        rows.fetch(branch, branch_buffer, row)
+    rows.wait()
     results = cuda.local.array(ptx.vector_length(x), np.float32)
     squares = _ZERO
-    place = row.first
-    while place < row.end:
-        xs = _read_sum(x, x_stash, branch, branch_stash, row, place, results)
+    for pack in ptx.rolled(row.packs):
+        xs = _read_sum(x, x_buffer, branch, branch_buffer, row, pack, results)
         for i in ptx.unrolled(len(xs)):
             squares += xs[i] * xs[i]
-        place = rows.after(row, place)
-    c = _reciprocal_root(teams.total(team, squares) * ptx.reciprocal(np.uint32(x.shape[1])) + eps)
-    place = row.first
-    while place < row.end:
-        ws = rows.read_columns(weight, x, row, place)
-        xs = _read_sum(x, x_stash, branch, branch_stash, row, place, results)
+    c = ptx.reciprocal_root(rows.total(row, squares) * ptx.reciprocal(np.uint32(x.shape[1])) + eps)
+    for pack in ptx.rolled(row.packs):
+        ws = rows.read_columns(weight, x, row, pack)
+        xs = _read_sum(x, x_buffer, branch, branch_buffer, row, pack, results)
         if total is not None:
-            rows.write(total, x, row, place, results)
+            rows.write(total, x, row, pack, results)
         for i in ptx.unrolled(len(xs)):
             results[i] = xs[i] * c * ws[i]
-        rows.write(y, x, row, place, results)
-        place = rows.after(row, place)
+        rows.write(y, x, row, pack, results)
+
+
+def _read_sum(
+    x: Array, x_buffer: Array, branch: Array | None, branch_buffer: Array, row: rows.Row, pack: Index, sums: Registers
+) -> Pack:
+    """A pack of x or of x + branch, rounded as it would be by an addition of its own."""
+    xs = rows.read(x, x_buffer, row, pack, _ZERO)
+    if branch is None:
+        return xs
+    branches = rows.read(branch, branch_buffer, row, pack, _ZERO)
+    for i in ptx.unrolled(len(xs)):
+        sums[i] = xs[i] + branches[i]
+    return ptx.unpack(x, ptx.pack(x, ptx.take(sums, 0, ptx.vector_length(x))))
 
 
 def rmsnorm_backward(
@@ -80,99 +84,154 @@ def rmsnorm_backward(
     x: In[T],
     residual: In[T] | None,
     weight: In[W],
+    sums: In[np.float32] | None,
     dx: Out[T],
     dw_parts: Out[np.float32],
-    dw_overflow: InOut[np.float32] | None,
     eps: np.float32,
-    team: rows.Team,
-    dy_stash: Shared[T],
-    x_stash: Shared[T],
-    residual_stash: Shared[T],
-    dw_stash: Shared[np.float32],
+    packs: Const[int],
+    layout: rows.Layout,
+    dy_buffer: Shared[T],
+    x_buffer: Shared[T],
+    residual_buffer: Shared[T],
 ) -> None:
-    """dx, plus `residual` if there is one, and a row of `dw_parts` for each cluster.
+    """dx, plus `residual` if there is one, and this block's row of `dw_parts`.
 
-    All the rows of one team must be aligned alike, so that a thread keeps its columns. A block whose rows are not held
-    keeps its sums in a row of `dw_overflow`.
+    A thread has at most `packs` packs, and each buffer has room for two rows. A row that is too wide for one block is
+    shared by several, which take its `sums` from `row_sums`.
     """
     vector = ptx.vector_length(x)
-    dw = dw_stash if dw_overflow is None else dw_overflow[cuda.blockIdx.x]
-    dxs, dws = cuda.local.array(vector, np.float32), cuda.local.array(vector, np.float32)
-    threads = cuda.blockDim.x * cuda.blockDim.y
-    for slot in range(4 * (cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x), dw.size, 4 * threads):
-        ptx.store_floats(dw, slot, (_ZERO, _ZERO, _ZERO, _ZERO))
-    cuda.syncthreads()
+    ws, dws = cuda.local.array((packs, vector), np.float32), cuda.local.array((packs, vector), np.float32)
+    dxs = cuda.local.array(vector, np.float32)
+    row = rows.locate(x, layout)
+    _fetch_inputs(dy, x, residual, dy_buffer, x_buffer, residual_buffer, row)
+    for pack in ptx.unrolled(packs):
+        for i in ptx.unrolled(vector):
+            ws[pack, i] = dws[pack, i] = _ZERO
+        if pack < row.packs:
+            loaded = rows.read_columns(weight, x, row, pack)
+            for i in ptx.unrolled(vector):
+                ws[pack, i] = loaded[i]
     per_column = ptx.reciprocal(np.uint32(x.shape[1]))
-    group = rows.first_group(team)
-    while group * cuda.blockDim.y < x.shape[0]:
-        row = rows.locate(x, team, group)
-        rows.fetch(dy, dy_stash, row, _ZERO)
-        rows.fetch(x, x_stash, row, _ZERO)
-        if residual is not None:
-            rows.fetch(residual, residual_stash, row, _ZERO)
-        rows.await_stash()
+    both_places = np.uint32((2 * cuda.threadIdx.y + cuda.blockDim.y) * layout.pitch)
+    while row.number - cuda.threadIdx.y < x.shape[0]:
+        following = rows.further(x, row, dw_parts.shape[0] * cuda.blockDim.y, both_places - row.in_buffer)
+        _fetch_inputs(dy, x, residual, dy_buffer, x_buffer, residual_buffer, following)
+        ptx.await_older_copies()
         squares, products = _ZERO, _ZERO
-        place = row.first
-        while place < row.end:
-            ws = rows.read_columns(weight, x, row, place)
-            dys, xs = rows.read(dy, dy_stash, row, place, _ZERO), rows.read(x, x_stash, row, place, _ZERO)
-            for i in ptx.unrolled(vector):
-                squares += xs[i] * xs[i]
-                products += dys[i] * ws[i] * xs[i]
-            place = rows.after(row, place)
-        squares, products = teams.totals(team, squares, products)
-        c = _reciprocal_root(squares * per_column + eps)
+        if sums is None:
+            for pack in ptx.unrolled(packs):
+                if pack < row.packs:
+                    dys, xs = rows.read(dy, dy_buffer, row, pack, _ZERO), rows.read(x, x_buffer, row, pack, _ZERO)
+                    for i in ptx.unrolled(vector):
+                        squares += xs[i] * xs[i]
+                        products += dys[i] * ws[pack, i] * xs[i]
+            squares, products = rows.totals(row, squares, products)
+        else:
+            squares, products = ptx.load_floats(sums, 2 * min(row.number, x.shape[0] - 1), 2)
+        c = ptx.reciprocal_root(squares * per_column + eps)
         mean_gh = products * per_column * c
-        place = row.first
-        while place < row.end:
-            ws, so_far = rows.read_columns(weight, x, row, place), ptx.load_floats(dw, rows.slot_of(row, place), vector)
-            dys, xs = rows.read(dy, dy_stash, row, place, _ZERO), rows.read(x, x_stash, row, place, _ZERO)
-            for i in ptx.unrolled(vector):
-                h = xs[i] * c
-                dxs[i] = c * (dys[i] * ws[i] - h * mean_gh)
-                dws[i] = so_far[i] + dys[i] * h
-            if residual is not None:
-                residuals = rows.read(residual, residual_stash, row, place, _ZERO)
+        for pack in ptx.unrolled(packs):
+            if pack < row.packs:
+                dys, xs = rows.read(dy, dy_buffer, row, pack, _ZERO), rows.read(x, x_buffer, row, pack, _ZERO)
                 for i in ptx.unrolled(vector):
-                    dxs[i] += residuals[i]
-            ptx.store_floats(dw, rows.slot_of(row, place), ptx.take(dws, 0, vector))
-            rows.write(dx, x, row, place, dxs)
-            place = rows.after(row, place)
-        group += dw_parts.shape[0]
+                    h = xs[i] * c
+                    dxs[i] = c * (dys[i] * ws[pack, i] - h * mean_gh)
+                    dws[pack, i] += dys[i] * h
+                if residual is not None:
+                    residuals = rows.read(residual, residual_buffer, row, pack, _ZERO)
+                    for i in ptx.unrolled(vector):
+                        dxs[i] += residuals[i]
+                rows.write(dx, x, row, pack, dxs)
+        row = following
+    # Two rows of the narrowest type make room for one of float32.
+    shared = ptx.view(dy_buffer, 0, cuda.blockDim.y * layout.pitch, np.float32)
     cuda.syncthreads()
-    _add_teams(dw, vector, team, dw_parts)
+    for pack in ptx.unrolled(packs):
+        if rows.offset_of(row, pack) < layout.pitch:
+            place = cuda.threadIdx.y * layout.pitch + rows.offset_of(row, pack)
+            ptx.store_floats(shared, place, ptx.take(dws[pack], 0, vector))
+    cuda.syncthreads()
+    _add_block_rows(shared, vector, layout, dw_parts)
 
 
-def _add_teams(dw: Any, vector: Any, team: Any, dw_parts: Any) -> None:
-    part, width = rows.first_group(team), dw_parts.shape[1]
-    start = np.int64(rows.rank_in_cluster(team) * team.segment)
+def _fetch_inputs(
+    dy: Array,
+    x: Array,
+    residual: Array | None,
+    dy_buffer: Array,
+    x_buffer: Array,
+    residual_buffer: Array,
+    row: rows.Row,
+) -> None:
+    rows.fetch(dy, dy_buffer, row)
+    rows.fetch(x, x_buffer, row)
+    if residual is not None:
+        rows.fetch(residual, residual_buffer, row)
+    ptx.commit_copies()
+
+
+def _add_block_rows(shared: Array, vector: Index, layout: rows.Layout, dw_parts: Array) -> None:
+    """Add up the parts of dw that a block's `blockDim.y` rows of threads have left in shared memory."""
+    part, width = np.int64(np.uint32(cuda.blockIdx.x) >> layout.log2_blocks), dw_parts.shape[1]
+    start = np.int64(rows.first_column(layout))
     column = start + cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x
-    while column < min(width, start + np.int64(team.segment)):
+    while column < min(width, start + np.int64(layout.segment)):
         total = _ZERO
-        for member in range(cuda.blockDim.y):
-            lead = (part * cuda.blockDim.y + member) * width & (vector - 1)
-            total += dw[np.uint32(member * team.pitch + lead + column - start)]
+        for y in range(cuda.blockDim.y):
+            begin = (part * cuda.blockDim.y + y) * width & (vector - 1)
+            total += shared[np.uint32(y * layout.pitch + begin + column - start)]
         dw_parts[part, column] = total
         column += cuda.blockDim.x * cuda.blockDim.y
 
 
-def add_parts(parts: In[np.float32], out: Out[np.float32]) -> None:
-    """The sum over rows of [rows, D]. A block of 32 x 32 threads takes 32 columns."""
+def row_sums(
+    dy: In[T],
+    x: In[T],
+    weight: In[W],
+    sums: Out[np.float32],
+    layout: rows.Layout,
+    dy_buffer: Shared[T],
+    x_buffer: Shared[T],
+) -> None:
+    """sums[row] = (x * x).sum(), (dy * w * x).sum()"""
+    row = rows.locate(x, layout)
+    rows.fetch(dy, dy_buffer, row)
+    rows.fetch(x, x_buffer, row)
+    rows.wait()
+    squares, products = _ZERO, _ZERO
+    for pack in ptx.rolled(row.packs):
+        ws = rows.read_columns(weight, x, row, pack)
+        dys, xs = rows.read(dy, dy_buffer, row, pack, _ZERO), rows.read(x, x_buffer, row, pack, _ZERO)
+        for i in ptx.unrolled(len(xs)):
+            squares += xs[i] * xs[i]
+            products += dys[i] * ws[i] * xs[i]
+    both = rows.totals(row, squares, products)
+    if rows.is_leader(row):
+        ptx.store_floats(sums, 2 * row.number, both)
+
+
+def add_parts(parts: In[T], out: Out[W]) -> None:
+    """out = parts.sum(0), for parts [rows, D]. A block of 32 x 32 threads takes 32 columns."""
     tile = cuda.shared.array((WARP, _PADDED_WARP), np.float32)
+    loaded = cuda.local.array(_PARTS_IN_FLIGHT, np.float32)
     lane, warp, start = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WARP
+    count, column = parts.shape[0], min(start + lane, out.size - 1)
     total = _ZERO
-    if start + lane < out.size:
-        for row in range(warp, parts.shape[0], WARP):
-            total += parts[row, start + lane]
+    for first in range(warp, count, WARP * _PARTS_IN_FLIGHT):
+        # Past the end a thread reads the last row again, because a branch would make each load wait for the last.
+        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
+            loaded[i] = ptx.load_floats(parts, min(first + i * WARP, count - 1) * out.size + column, 1)[0]
+        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
+            total += loaded[i] if first + i * WARP < count else _ZERO
     tile[warp, lane] = total
     cuda.syncthreads()
     total = warp_sum(tile[lane, warp])
     if lane == 0 and start + warp < out.size:
-        out[start + warp] = total
+        ptx.store_floats(out, start + warp, (total,))
 
 
 @cpu_sum
-def _scale_on_cpu(x: np.ndarray, eps: np.float32) -> Any:
+def _scale_on_cpu(x: np.ndarray, eps: np.float32) -> Float32:
     squares = 0.0
     for j in range(len(x)):
         squares += x[j] * x[j]
@@ -180,7 +239,7 @@ def _scale_on_cpu(x: np.ndarray, eps: np.float32) -> Any:
 
 
 @cpu_sum
-def _mean_product_on_cpu(dy: np.ndarray, weight: np.ndarray, x: np.ndarray) -> Any:
+def _mean_product_on_cpu(dy: np.ndarray, weight: np.ndarray, x: np.ndarray) -> Float32:
     products = 0.0
     for j in range(len(x)):
         products += dy[j] * weight[j] * x[j]

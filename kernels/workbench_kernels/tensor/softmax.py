@@ -1,101 +1,100 @@
-"""Softmax and log-softmax of [rows, D], forward and backward. A team of threads owns a row (see rows.py).
+"""Softmax and log-softmax of x [rows, D], forward and backward.
 
-The first pass finds the maximum m and the sum Z of exp(x - m) together, rescaling Z whenever m rises. The two are never
-added: m + log Z would lose log Z when m is large.
+    m = x.max(-1, keepdims=True)
+    Z = np.exp(x - m).sum(-1, keepdims=True)
+    p = np.exp(x - m) / Z                       dx = p * (dy - (dy * p).sum(-1, keepdims=True))
+    log_p = (x - m) - np.log(Z)                 dx = dy - np.exp(log_p) * dy.sum(-1, keepdims=True)
+
+Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). The first pass is an online softmax:
+it finds m and Z together, and rescales Z whenever m rises. The second pass writes the results. m and log Z are never
+added, because a large m would swallow log Z.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Const, In, Out, Shared
-from workbench_kernels.tensor import cpu_math, rows, teams
+from workbench_kernels.collectives import Pair, subwarp_max, subwarp_sum
+from workbench_kernels.params import Array, Const, Float32, In, Index, Out, Shared
+from workbench_kernels.tensor import cpu_math, rows
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
+from workbench_kernels.tensor.gpu_math import exp
 
 T = TypeVar("T")
 
 ZERO, MINUS_INFINITY = np.float32(0), np.float32(-np.inf)
-_LOG2_E = np.float32(math.log2(math.e))
 # The maximum starts at the lowest finite number, so a run of -inf adds exp(-inf) = 0 and not exp(-inf + inf) = NaN.
 # A row of nothing else has Z = 0, which makes its results NaN.
 _LOWEST = np.finfo(np.float32).min
 
 
-def exp(x: Any) -> Any:
-    return ptx.exp2(x * _LOG2_E)
+def softmax(x: In[T], y: Out[T], log: Const[bool], layout: rows.Layout, buffer: Shared[T]) -> None:
+    row = rows.locate(x, layout)
+    rows.fetch(x, buffer, row)
+    rows.wait()
+    largest, total = statistics(x, buffer, row)
+    write_probabilities(x, buffer, row, largest, total, log, y)
 
 
-def _merge(pair: Any, lanes: Any) -> Any:
-    largest = teams.lane_max(pair[0], lanes)
-    return largest, teams.lane_sum(pair[1] * exp(pair[0] - largest), lanes)
-
-
-def statistics(x: Any, stash: Any, team: Any, row: Any) -> Any:
-    """m and Z of a row that has been fetched."""
+def statistics(x: Array, buffer: Array, row: rows.Row) -> Pair:
+    """m and Z, first of this thread's packs and then of the row."""
     largest, total = _LOWEST, ZERO
-    place = row.first
-    while place < row.end:
-        xs = rows.read(x, stash, row, place, MINUS_INFINITY)
+    for pack in ptx.rolled(row.packs):
+        xs = rows.read(x, buffer, row, pack, MINUS_INFINITY)
         before, of_pack = largest, ZERO
         for i in ptx.unrolled(len(xs)):
             largest = ptx.maximum(largest, xs[i])
         for i in ptx.unrolled(len(xs)):
             of_pack += exp(xs[i] - largest)
         total = total * exp(before - largest) + of_pack
-        place = rows.after(row, place)
-    return teams.combine(team, _merge, (largest, total))
+    return rows.reduce(row, _merge, (largest, total), (_LOWEST, ZERO))
 
 
-def write_probabilities(x: Any, stash: Any, row: Any, largest: Any, total: Any, log: Any, y: Any) -> None:
+def _merge(mine: Pair, lanes: Index) -> Pair:
+    """The m and Z of several threads: each rescales its Z to the common m."""
+    own_largest, own_total = mine
+    largest = subwarp_max(own_largest, lanes)
+    return largest, subwarp_sum(own_total * exp(own_largest - largest), lanes)
+
+
+def write_probabilities(
+    x: Array, buffer: Array, row: rows.Row, largest: Float32, total: Float32, log: bool, y: Array
+) -> None:
     ys = cuda.local.array(ptx.vector_length(x), np.float32)
     log_total, share = math.log(total), np.float32(1) / total
-    place = row.first
-    while place < row.end:
-        xs = rows.read(x, stash, row, place, MINUS_INFINITY)
+    for pack in ptx.rolled(row.packs):
+        xs = rows.read(x, buffer, row, pack, MINUS_INFINITY)
         for i in ptx.unrolled(len(xs)):
             ys[i] = xs[i] - largest - log_total if log else exp(xs[i] - largest) * share
-        rows.write(y, x, row, place, ys)
-        place = rows.after(row, place)
-
-
-def softmax(x: In[T], y: Out[T], log: Const[bool], team: rows.Team, stash: Shared[T]) -> None:
-    row = rows.locate(x, team, rows.first_group(team))
-    rows.fetch(x, stash, row, MINUS_INFINITY)
-    rows.await_stash()
-    largest, total = statistics(x, stash, team, row)
-    write_probabilities(x, stash, row, largest, total, log, y)
+        rows.write(y, x, row, pack, ys)
 
 
 def softmax_backward(
-    dy: In[T], y: In[T], dx: Out[T], log: Const[bool], team: rows.Team, dy_stash: Shared[T], y_stash: Shared[T]
+    dy: In[T], y: In[T], dx: Out[T], log: Const[bool], layout: rows.Layout, dy_buffer: Shared[T], y_buffer: Shared[T]
 ) -> None:
-    row = rows.locate(y, team, rows.first_group(team))
-    rows.fetch(dy, dy_stash, row, ZERO)
-    rows.fetch(y, y_stash, row, ZERO)
-    rows.await_stash()
+    row = rows.locate(y, layout)
+    rows.fetch(dy, dy_buffer, row)
+    rows.fetch(y, y_buffer, row)
+    rows.wait()
     total = ZERO
-    place = row.first
-    while place < row.end:
-        dys, ys = rows.read(dy, dy_stash, row, place, ZERO), rows.read(y, y_stash, row, place, ZERO)
+    for pack in ptx.rolled(row.packs):
+        dys, ys = rows.read(dy, dy_buffer, row, pack, ZERO), rows.read(y, y_buffer, row, pack, ZERO)
         for i in ptx.unrolled(len(ys)):
             total += dys[i] if log else dys[i] * ys[i]
-        place = rows.after(row, place)
-    total = teams.total(team, total)
+    total = rows.total(row, total)
     dxs = cuda.local.array(ptx.vector_length(y), np.float32)
-    place = row.first
-    while place < row.end:
-        dys, ys = rows.read(dy, dy_stash, row, place, ZERO), rows.read(y, y_stash, row, place, ZERO)
+    for pack in ptx.rolled(row.packs):
+        dys, ys = rows.read(dy, dy_buffer, row, pack, ZERO), rows.read(y, y_buffer, row, pack, ZERO)
         for i in ptx.unrolled(len(ys)):
             dxs[i] = dys[i] - exp(ys[i]) * total if log else ys[i] * (dys[i] - total)
-        rows.write(dx, y, row, place, dxs)
-        place = rows.after(row, place)
+        rows.write(dx, y, row, pack, dxs)
 
 
 @cpu_sum
-def statistics_on_cpu(x: np.ndarray) -> Any:
+def statistics_on_cpu(x: np.ndarray) -> Pair:
     """m and Z of one row."""
     largest, total = cpu_math.largest(x), 0.0
     for j in range(len(x)):
@@ -118,7 +117,7 @@ def softmax_on_cpu(x: np.ndarray, y: np.ndarray, log: bool) -> None:
 
 
 @cpu_sum
-def _weighted_sum(dy: np.ndarray, y: np.ndarray, log: bool) -> Any:
+def _weighted_sum(dy: np.ndarray, y: np.ndarray, log: bool) -> Float32:
     total = 0.0
     for j in range(len(y)):
         total += dy[j] if log else dy[j] * y[j]

@@ -8,15 +8,15 @@ from workbench import _checks
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.tensor._operation import F32, IDS, Operation, as_rows
-from workbench.tensor._rows import MAX_WIDTH, RowKernel, Shape
 from workbench.tensor.ops.argmax import checked_logits
+from workbench.tensor.rows import MAX_WIDTH, RowKernel
 from workbench_kernels.tensor import cross_entropy as kernels
 from workbench_kernels.tensor.cross_entropy import THREADS
 from workbench_kernels.tensor.softmax import softmax_on_cpu
 
 Reduction = Literal["mean", "sum", "none"]
 
-_cross_entropy = RowKernel(kernels.cross_entropy, Shape())
+_cross_entropy = RowKernel(kernels.cross_entropy)
 _count_targets = kernel(kernels.count_targets, max_threads=THREADS)
 _add_losses = kernel(kernels.add_losses, max_threads=THREADS)
 
@@ -121,7 +121,7 @@ class _Call:
         losses = op.empty(targets.shape, F32) if loss is None or is_reduced else loss.reshape(-1)
         if targets.size and op.on_gpu:
             operands = targets, d_loss, count, losses, gradient, log_probs
-            _cross_entropy.over_rows(op, logits, *operands, self._ignored, scale)
+            _cross_entropy.launch(op, logits, *operands, self._ignored, scale)
         elif targets.size:
             weights = op.empty(targets.shape, F32)
             factors = np.float32(scale), 1 if d_loss is None else d_loss

@@ -3,11 +3,11 @@
 from typing import Any
 
 from workbench.tensor._operation import Operation, as_rows
-from workbench.tensor._rows import RowKernel, Shape
+from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import softmax as kernels
 
-_forward = RowKernel(kernels.softmax, Shape())
-_backward = RowKernel(kernels.softmax_backward, Shape())
+_forward = RowKernel(kernels.softmax)
+_backward = RowKernel(kernels.softmax_backward)
 
 
 def softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -35,7 +35,7 @@ def _normalised(name: str, x: Any, log: bool, out: Any, stream: Any) -> Any:
         x = op.input("x", x, min_rank=1)
         y = op.output("out", out, x.shape, x.dtype, may_be=[x])
         if x.size and op.on_gpu:
-            _forward.over_rows(op, as_rows(x), as_rows(y), log)
+            _forward.launch(op, as_rows(x), as_rows(y), log)
         elif x.size:
             op.in_pieces(kernels.softmax_on_cpu, [as_rows(x), as_rows(y)], log)
         return op.result(y)
@@ -47,7 +47,7 @@ def _gradient(name: str, dy: Any, y: Any, log: bool, out: Any, stream: Any) -> A
         dy = op.input("dy", dy, (y.dtype,), y.shape)
         dx = op.output("out", out, y.shape, y.dtype, may_be=[dy, y])
         if y.size and op.on_gpu:
-            _backward.over_rows(op, as_rows(dy), as_rows(y), as_rows(dx), log, stashes=(True, True))
+            _backward.launch(op, as_rows(dy), as_rows(y), as_rows(dx), log)
         elif y.size:
             op.in_pieces(kernels.softmax_backward_on_cpu, [as_rows(dy), as_rows(y), as_rows(dx)], log)
         return op.result(dx)

@@ -1,103 +1,107 @@
-"""The activations SiLU and SwiGLU."""
+"""The activations SiLU and SwiGLU, and any activation as the gate of a packed projection."""
 
+import math
 from typing import Any
 
-from workbench.launch import kernel
-from workbench.tensor import _flat
-from workbench.tensor._operation import Operation, as_rows
-from workbench.tensor.ops.elementwise import queue_elementwise, queue_packs, rows_of_packs
-from workbench_kernels.tensor import swiglu as kernels
-
-_forward = kernel(kernels.swiglu, max_threads=_flat.THREADS)
-_backward = kernel(kernels.swiglu_backward, max_threads=_flat.THREADS)
+from workbench._checks import describe
+from workbench.tensor._mapping import Columns
+from workbench.tensor.formulas import Elementwise, elementwise
+from workbench.tensor.operation import Operation, as_rows
 
 
-def silu(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """x / (1 + exp(-x)). `out` may be x."""
-    with Operation("silu", x, stream) as op:
-        x = op.input("x", x)
-        y = op.output("out", out, x.shape, x.dtype, may_be=[x])
-        if op.on_gpu:
-            queue_elementwise(_forward, [x], [y])
-        else:
-            op.in_pieces(kernels.swiglu_on_cpu, _flat.flattened(x, None, y))
-        return op.result(y)
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+def _silu_derivative(x: float) -> float:
+    s = _sigmoid(x)
+    return s * (1 + x * (1 - s))
+
+
+@elementwise(derivative=_silu_derivative)
+def silu(x: float) -> float:
+    """x / (1 + exp(-x)), for an array of any shape. `out` may be x.
+
+    >>> tensor.to_numpy(tensor.silu(tensor.array([0.0, 1.0]))).round(3)
+    array([0.   , 0.731], dtype=float32)
+    """
+    return x * _sigmoid(x)
+
+
+@elementwise(derivative=lambda x, u: (u * _silu_derivative(x), silu(x)))
+def swiglu(x: float, u: float) -> float:
+    """silu(x) * u, rounded once, for arrays of one shape and type. `out` may be x or u.
+
+    >>> tensor.to_numpy(tensor.swiglu(tensor.array([1.0]), tensor.array([2.0]))).round(3)
+    array([1.462], dtype=float32)
+    """
+    return silu(x) * u
 
 
 def silu_backward(dy: Any, x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """The gradient of `silu`'s x. `out` may be dy or x."""
-    with Operation("silu_backward", x, stream) as op:
-        x = op.input("x", x)
-        dy = op.input("dy", dy, (x.dtype,), x.shape)
-        dx = op.output("out", out, x.shape, x.dtype, may_be=[dy, x])
-        if op.on_gpu:
-            queue_elementwise(_backward, [dy, x], [dx])
-        else:
-            op.in_pieces(kernels.swiglu_backward_on_cpu, _flat.flattened(dy, x, None, dx, None))
-        return op.result(dx)
+    """The gradient of `silu`'s x, given the gradient `dy` of its result. `out` may be dy or x.
 
-
-def swiglu(x: Any, u: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """silu(x) * u, rounded once. `out` may be x or u."""
-    with Operation("swiglu", x, stream) as op:
-        x = op.input("x", x, usable=rows_of_packs)
-        u = op.input("u", u, (x.dtype,), x.shape, usable=rows_of_packs)
-        y = op.output("out", out, x.shape, x.dtype, may_be=[x, u])
-        if op.on_gpu:
-            queue_elementwise(_forward, [x, u], [y])
-        else:
-            op.in_pieces(kernels.swiglu_on_cpu, _flat.flattened(x, u, y))
-        return op.result(y)
+    >>> tensor.to_numpy(tensor.silu_backward(tensor.array([1.0]), tensor.array([0.0])))
+    array([0.5], dtype=float32)
+    """
+    return silu.backward(dy, x, out=out, stream=stream)
 
 
 def swiglu_backward(dy: Any, x: Any, u: Any, *, out: Any = None, stream: Any = None) -> tuple[Any, Any]:
-    """The gradients (dx, du). `out` is such a pair, and each may be one of the inputs."""
-    with Operation("swiglu_backward", x, stream) as op:
-        x = op.input("x", x, usable=rows_of_packs)
-        u = op.input("u", u, (x.dtype,), x.shape, usable=rows_of_packs)
-        dy = op.input("dy", dy, (x.dtype,), x.shape)
-        dx, du = op.outputs(out, "dx", "du")
-        dx = op.output("dx", dx, x.shape, x.dtype, may_be=[dy, x, u])
-        du = op.output("du", du, x.shape, x.dtype, may_be=[dy, x, u])
-        if op.on_gpu:
-            queue_elementwise(_backward, [dy, x, u], [dx, du])
-        else:
-            op.in_pieces(kernels.swiglu_backward_on_cpu, _flat.flattened(dy, x, u, dx, du))
-        return op.result(dx), op.result(du)
+    """The gradients (dx, du) of `swiglu`, given that of its result. `out` is such a pair, and each may be an input.
+
+    >>> dx, du = tensor.swiglu_backward(tensor.array([1.0]), tensor.array([0.0]), tensor.array([4.0]))
+    >>> tensor.to_numpy(dx), tensor.to_numpy(du)
+    (array([2.], dtype=float32), array([0.], dtype=float32))
+    """
+    dx, du = swiglu.backward(dy, x, u, out=out, stream=stream)
+    return dx, du
 
 
-def packed_swiglu(gate_up: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """`swiglu` of the two halves of [..., 2 D], as one matrix product leaves them."""
+def packed_swiglu(gate_up: Any, *, activation: Elementwise = silu, out: Any = None, stream: Any = None) -> Any:
+    """activation(gate) * up, where `gate_up` [..., 2 D] holds both halves as one matrix product leaves them.
+
+    `activation` is any `tensor.elementwise` of one array. The result is [..., D].
+
+    >>> relu = tensor.elementwise(lambda x: max(x, 0))
+    >>> tensor.to_numpy(tensor.packed_swiglu(tensor.array([2.0, -1.0, 3.0, 3.0]), activation=relu))
+    array([6., 0.], dtype=float32)
+    """
     with Operation("packed_swiglu", gate_up, stream) as op:
-        gate_up, shape = _checked_packed(op, gate_up)
+        gate_up, shape = _checked(op, gate_up, activation)
         y = op.output("out", out, shape, gate_up.dtype)
-        if y.size and op.on_gpu:
-            queue_packs(_forward, _halves(gate_up), [as_rows(y)], _flat.vector_of_rows(y))
-        elif y.size:
-            op.in_pieces(kernels.packed_swiglu_on_cpu, [as_rows(gate_up), as_rows(y)])
+        if y.size:
+            activation._current().gated.run_on_columns(op, _halves(gate_up), [Columns(as_rows(y), 0)], shape[-1])
         return op.result(y)
 
 
-def packed_swiglu_backward(dy: Any, gate_up: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """The gradient of `packed_swiglu`'s input, which `out` may be."""
+def packed_swiglu_backward(
+    dy: Any, gate_up: Any, *, activation: Elementwise = silu, out: Any = None, stream: Any = None
+) -> Any:
+    """The gradient of `packed_swiglu`'s `gate_up` [..., 2 D], given `dy` [..., D]. `out` may be gate_up.
+
+    >>> tensor.to_numpy(tensor.packed_swiglu_backward(tensor.array([1.0]), tensor.array([0.0, 4.0])))
+    array([2., 0.], dtype=float32)
+    """
     with Operation("packed_swiglu_backward", gate_up, stream) as op:
-        gate_up, shape = _checked_packed(op, gate_up)
+        gate_up, shape = _checked(op, gate_up, activation)
+        mapping = activation._differentiable().gated_backward
         dy = op.input("dy", dy, (gate_up.dtype,), shape)
         gradient = op.output("out", out, gate_up.shape, gate_up.dtype, may_be=[gate_up])
-        if dy.size and op.on_gpu:
-            queue_packs(_backward, [as_rows(dy), *_halves(gate_up)], _halves(gradient), _flat.vector_of_rows(dy))
-        elif dy.size:
-            op.in_pieces(kernels.packed_swiglu_backward_on_cpu, [as_rows(dy), as_rows(gate_up), as_rows(gradient)])
+        if dy.size:
+            mapping.run_on_columns(op, [Columns(as_rows(dy), 0), *_halves(gate_up)], _halves(gradient), shape[-1])
         return op.result(gradient)
 
 
-def _checked_packed(op: Operation, gate_up: Any) -> tuple[Any, tuple[int, ...]]:
+def _checked(op: Operation, gate_up: Any, activation: Any) -> tuple[Any, tuple[int, ...]]:
+    if not isinstance(activation, Elementwise) or activation.arrays != 1:
+        raise TypeError(f"{op.name}: activation must be a tensor.elementwise of one array, got {describe(activation)}")
     gate_up = op.input("gate_up", gate_up, min_rank=1)
     if gate_up.shape[-1] % 2:
         raise ValueError(f"{op.name}: gate_up must have an even last axis, got shape {gate_up.shape}")
     return gate_up, (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
 
 
-def _halves(packed: Any) -> list[Any]:
-    rows, width = as_rows(packed), packed.shape[-1] // 2
-    return [rows[:, :width], rows[:, width:]]
+def _halves(packed: Any) -> list[Columns]:
+    rows = as_rows(packed)
+    return [Columns(rows, 0), Columns(rows, rows.shape[1] // 2)]

@@ -1,0 +1,63 @@
+"""A formula as each device runs it: in float32 throughout, and with that device's quick forms of math's functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from workbench_kernels import cpu, dependencies, literals, ptx
+from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels.params import Float32
+from workbench_kernels.tensor import cpu_math, gpu_math
+
+Function = Callable[..., Any]
+
+
+def _maximum(a: Float32, b: Float32) -> Float32:
+    return np.float32(a if a > b or a != a else b)
+
+
+def _minimum(a: Float32, b: Float32) -> Float32:
+    return np.float32(a if a < b or a != a else b)
+
+
+def _where(condition: bool, a: Float32, b: Float32) -> Float32:
+    return np.float32(a if condition else b)
+
+
+def _of_float32(function: Function) -> Function:
+    return lambda x: function(np.float32(x))
+
+
+@functools.cache
+def _replacements(quick_forms: ModuleType) -> dict[int, Any]:
+    """By the id of what they replace. NumPy's functions would be slow, or not compile at all, for single numbers."""
+    found: dict[Any, Any] = {np.maximum: _maximum, np.minimum: _minimum, np.where: _where, np.abs: abs}
+    for name in "exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "cos":
+        function = _of_float32(getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
+        found |= {getattr(library, name): function for library in (math, np) if hasattr(library, name)}
+    replacements: dict[int, Any] = {id(old): new for old, new in found.items()}
+    for library in math, np:
+        stand_in = replacements[id(library)] = ModuleType(f"quick_{library.__name__}")
+        public = {name: each for name, each in vars(library).items() if not name.startswith("_")}
+        vars(stand_in).update({name: replacements.get(id(each), each) for name, each in public.items()})
+    return replacements
+
+
+def converted(snapshot: Snapshot, on_gpu: bool) -> Function:
+    """A copy of a function and its helpers for one device. Later edits do not reach it."""
+    replacements = _replacements(gpu_math if on_gpu else cpu_math)
+
+    def wrap(helper: Helper, copy: FunctionType) -> Function:
+        if helper.options is not None:
+            return cpu.Compiled(copy, helper.options)
+        literals.mark(copy, np.float32, fast_division=True)
+        return ptx.inline(copy) if helper.inline and helper is not snapshot.root else copy
+
+    copy: Function = dependencies.private_copy(
+        snapshot.root, {}, wrap, lambda value: replacements.get(id(value), value)
+    )
+    return copy

@@ -1,0 +1,86 @@
+"""Running one function of float32 tuples over arrays, on either device. See `workbench_kernels.tensor.elementwise`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench._runtime.arrays import ArrayInfo
+from workbench.launch import Kernel, kernel
+from workbench.tensor import _flat
+from workbench.tensor._dtypes import ALIGNMENT
+from workbench.tensor.operation import Operation, as_rows
+from workbench_kernels.tensor import elementwise as kernels
+from workbench_kernels.tensor.elementwise import Formula
+
+_PACKS_OF_ONE_INPUT = 2  # so that a thread has as many bytes in flight as with two inputs
+
+
+class Columns(NamedTuple):
+    """Some columns of a contiguous [rows, D] array, such as half of a packed projection."""
+
+    array: Any
+    first: int
+
+
+class Mapping:
+    """`formula(on_gpu)` makes the function for one device, when that device first needs it."""
+
+    def __init__(self, name: str, formula: Callable[[bool], Formula], inputs: int, outputs: int, numbers: int) -> None:
+        self._name, self._formula, self._counts = name, formula, (inputs, outputs, numbers)
+
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        function = kernels.gpu_kernel(self._formula(True), *self._counts)
+        function.__name__ = self._name
+        return kernel(function, max_threads=_flat.THREADS)
+
+    @functools.cached_property
+    def _loop(self) -> Callable[..., None]:
+        return kernels.cpu_function(self._formula(False), *self._counts[:2])
+
+    def run(self, op: Operation, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float] = ()) -> None:
+        """For arrays of one shape that are contiguous or, as inputs, satisfy `has_rows_of_packs`."""
+        count = len(inputs)
+        if not op.on_gpu:
+            loop, zeros, scalars = self._loop, (0,) * (count + len(outputs)), tuple(map(np.float32, numbers))
+
+            def call(*pieces: np.ndarray) -> None:
+                rows = tuple(each.reshape(1, -1) for each in pieces)
+                loop(rows[:count], zeros[:count], rows[count:], zeros[count:], pieces[0].size, scalars)
+
+            op.in_pieces(call, _flat.flattened(*inputs, *outputs))
+        elif all(each.flags.c_contiguous for each in inputs):
+            for arrays, vector, _ in _flat.whole_and_rest(*inputs, *outputs):
+                self._queue(arrays[:count], arrays[count:], numbers, vector)
+        else:
+            self._queue([*map(as_rows, inputs)], [*map(as_rows, outputs)], numbers, _flat.vector_length(*inputs))
+
+    def run_on_columns(self, op: Operation, inputs: Sequence[Columns], outputs: Sequence[Columns], width: int) -> None:
+        """For `width` columns of each array. None may be empty."""
+        count, both = len(inputs), [*inputs, *outputs]
+        if op.on_gpu:
+            views = [array[:, first : first + width] for array, first in both]
+            self._queue(views[:count], views[count:], (), _flat.vector_of_rows(views[0]))
+            return
+        loop, firsts = self._loop, tuple(each.first for each in both)
+
+        def call(*pieces: np.ndarray) -> None:
+            loop(pieces[:count], firsts[:count], pieces[count:], firsts[count:], width, ())
+
+        op.in_pieces(call, [each.array for each in both])
+
+    def _queue(self, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float], vector: int) -> None:
+        packs = _PACKS_OF_ONE_INPUT if len(inputs) == 1 else 1
+        shape = _flat.thread_a_pack(inputs[0].size, vector * packs)
+        self._kernel.launch_async(tuple(inputs), tuple(outputs), tuple(numbers), vector, packs, **shape)
+
+
+def has_rows_of_packs(info: ArrayInfo) -> bool:
+    """Whether this is a slice of the last axis, such as half of a packed projection, that a GPU can read uncopied."""
+    shape, strides, itemsize = info.shape, info.strides, info.dtype.itemsize
+    if info.device is None or len(shape) < 2 or strides[-1] != itemsize or 0 in shape:
+        return False
+    evenly_spaced = all(strides[i] == strides[i + 1] * shape[i + 1] for i in range(len(shape) - 2))
+    return evenly_spaced and all(each % ALIGNMENT == 0 for each in (info.pointer, strides[-2], shape[-1] * itemsize))

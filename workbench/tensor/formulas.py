@@ -1,0 +1,213 @@
+"""Operations made from a formula for one element."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, overload
+
+from workbench import _checks
+from workbench._checks import describe
+from workbench.tensor._formula import Formula
+from workbench.tensor._mapping import has_rows_of_packs
+from workbench.tensor.operation import Operation
+
+Function = Callable[..., Any]
+
+_RESERVED = "out", "stream"
+_KEYWORDS = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in ("out", "stream")]
+
+
+class Elementwise:
+    """An operation that applies a formula to each element of its arrays. `tensor.elementwise` makes one.
+
+    It is called with the formula's own arguments and, like every operation, with `out=` and `stream=`.
+
+    Attributes:
+        name: The formula's name, which errors and profiles use.
+        formula: The function for one element.
+        derivative: The function that gives its partial derivatives, or None.
+
+    >>> isinstance(tensor.silu, tensor.Elementwise), tensor.swiglu.arrays
+    (True, 2)
+    """
+
+    def __init__(self, formula: Function, derivative: Function | None = None) -> None:
+        self.formula, self.derivative = _checked_formula(formula), _checked_derivative(derivative, formula)
+        self.name = self.formula.__name__.strip("<>")
+        self._latest: tuple[Formula, Function, Function | None] | None = None
+        functools.update_wrapper(self, self.formula, ("__module__", "__name__", "__qualname__", "__doc__"), ())
+        parameters = inspect.signature(self.formula).parameters.values()
+        self.__signature__ = inspect.Signature(
+            [*(each.replace(annotation=each.empty) for each in parameters), *_KEYWORDS]
+        )
+
+    def __repr__(self) -> str:
+        return f"<elementwise {self.name}{self.__signature__}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """The built-in ones keep their identity. A notebook's travel by value, without what has been compiled."""
+        is_built_in = self.__module__.startswith("workbench.tensor.")
+        return self.__qualname__ if is_built_in else (Elementwise, (self.formula, self.derivative))  # type: ignore[attr-defined]
+
+    def __call__(self, /, *arguments: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        formula = self._current()
+        arguments = self._bind(formula, arguments, named)
+        with Operation(self.name, _first_array(arguments), stream) as op:
+            arrays, scalars, is_array = _operands(op, formula, arguments)
+            y = op.output("out", out, arrays[0].shape, arrays[0].dtype, may_be=arrays)
+            formula.forward(is_array).run(op, arrays, [y], scalars)
+            return op.result(y)
+
+    def backward(self, dy: Any, /, *arguments: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        """The gradients of the arrays among the formula's arguments: one array, or a tuple if there are several.
+
+        Args:
+            dy: The gradient of the result, with its shape and type.
+            arguments: Those of the forward call.
+            out: An array for each gradient, as a tuple if there are several. Each may be one of the inputs.
+            stream: The stream to queue the work on.
+        """
+        formula = self._differentiable()
+        arguments = self._bind(formula, arguments, named)
+        with Operation(f"{self.name}_backward", _first_array(arguments), stream) as op:
+            arrays, scalars, is_array = _operands(op, formula, arguments)
+            shape, dtype = arrays[0].shape, arrays[0].dtype
+            inputs = [op.input("dy", dy, (dtype,), shape, usable=has_rows_of_packs), *arrays]
+            names = [f"d{name}" for name, each in zip(formula.names, is_array, strict=True) if each]
+            given = {"out": out} if len(names) == 1 else dict(zip(names, op.outputs(out, *names), strict=True))
+            gradients = [op.output(name, each, shape, dtype, may_be=inputs) for name, each in given.items()]
+            formula.backward(is_array).run(op, inputs, gradients, scalars)
+            return op.result(gradients[0]) if len(names) == 1 else tuple(map(op.result, gradients))
+
+    @property
+    def arrays(self) -> int:
+        """How many of the formula's parameters have no default, and so may be arrays."""
+        return self._current().required
+
+    @property
+    def digest(self) -> str:
+        """A hash of the formula, its derivative and everything that they use. It changes with any edit to those."""
+        return self._current().digest
+
+    @property
+    def on_gpu(self) -> Function:
+        """The formula as a float32 function for a `@kernel` to call. After an edit it is a new function."""
+        return self._current().scalar(True)
+
+    @property
+    def on_cpu(self) -> Function:
+        """Like `on_gpu`, for a compiled CPU loop."""
+        return self._current().scalar(False)
+
+    def _current(self) -> Formula:
+        latest = self._latest
+        if latest and latest[1] is self.formula and latest[2] is self.derivative and latest[0].is_current():
+            return latest[0]
+        found = Formula(self.name, _checked_formula(self.formula), _checked_derivative(self.derivative, self.formula))
+        if latest and latest[0].digest == found.digest:
+            latest[0].renew(found)
+            found = latest[0]
+        self._latest = found, self.formula, self.derivative
+        return found
+
+    def _differentiable(self) -> Formula:
+        if self.derivative is None:
+            raise TypeError(f"{self.name} has no backward pass. Give it one with @tensor.elementwise(derivative=...)")
+        return self._current()
+
+    def _bind(self, formula: Formula, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if not named and formula.required <= len(arguments) <= len(formula.names):
+            return arguments + formula.defaults[len(arguments) - formula.required :]
+        try:
+            bound = formula.signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise TypeError(f"{self.name}({', '.join(formula.names)}): {error}") from None
+        bound.apply_defaults()
+        return bound.args
+
+
+@overload
+def elementwise(formula: Function, /, *, derivative: Function | None = None) -> Elementwise: ...
+@overload
+def elementwise(*, derivative: Function | None = None) -> Callable[[Function], Elementwise]: ...
+def elementwise(formula: Function | None = None, /, *, derivative: Function | None = None) -> Any:
+    """Turn a formula for one element into an operation on arrays, compiled for the GPU and for the CPU.
+
+    Args:
+        formula: A function of numbers that returns a number. It may use `math`, `min`, `max`, `abs`, `if`, helper
+            functions and other elementwise operations, and it is worked out in float32, literals included. In a call,
+            each argument is an array or a number, and the arrays have one shape and type. A parameter with a default is
+            always a number.
+        derivative: A function of the same parameters, which `backward` needs. It returns the partial derivative for
+            each parameter that has no default, as a tuple if there are several.
+
+    >>> @tensor.elementwise(derivative=lambda x: 2 * max(x, 0))
+    ... def relu2(x):
+    ...     return max(x, 0) ** 2
+    >>> x = tensor.array([-1.0, 3.0])
+    >>> tensor.to_numpy(relu2(x)), tensor.to_numpy(relu2.backward(tensor.array([1.0, 1.0]), x))
+    (array([0., 9.], dtype=float32), array([0., 6.], dtype=float32))
+    """
+    return (
+        functools.partial(Elementwise, derivative=derivative) if formula is None else Elementwise(formula, derivative)
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _first_array(arguments: Sequence[Any]) -> Any:
+    return next((each for each in arguments if not _is_number(each)), arguments[0])
+
+
+def _operands(
+    op: Operation, formula: Formula, arguments: Sequence[Any]
+) -> tuple[list[Any], list[float], tuple[bool, ...]]:
+    """The checked arrays, the checked numbers, and which of the arguments are the arrays."""
+    is_array = [i < formula.required and not _is_number(each) for i, each in enumerate(arguments)]
+    if not any(is_array):
+        raise TypeError(f"{op.name}: {formula.names[0]} must be an array, got {describe(arguments[0])}")
+    arrays: list[Any] = []
+    scalars = []
+    for name, value, wanted in zip(formula.names, arguments, is_array, strict=True):
+        if not wanted:
+            scalars.append(_checks.real(name, value))
+        elif arrays:
+            arrays.append(op.input(name, value, (arrays[0].dtype,), arrays[0].shape, usable=has_rows_of_packs))
+        else:
+            arrays.append(op.input(name, value, usable=has_rows_of_packs))
+    return arrays, scalars, tuple(is_array)
+
+
+def _plain_function(role: str, value: Any) -> Any:
+    function = value.formula if isinstance(value, Elementwise) else getattr(value, "py_func", value)
+    if not isinstance(function, FunctionType):
+        raise TypeError(f"elementwise: the {role} must be a Python function or a lambda, got {describe(value)}")
+    return function
+
+
+def _checked_formula(formula: Any) -> Any:
+    function = _plain_function("formula", formula)
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or parameters[0].default is not inspect.Parameter.empty:
+        raise TypeError(f"elementwise: {function.__name__} needs at least one parameter with no default")
+    for each in parameters:
+        if each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) or each.name in _RESERVED:
+            rule = "must be positional and not named out or stream"
+            raise TypeError(f"elementwise: the parameters of {function.__name__} {rule}, got '{each}'")
+        if each.default is not each.empty:
+            _checks.real(f"elementwise: the default of {each.name}", each.default)
+    return function
+
+
+def _checked_derivative(derivative: Any, formula: Any) -> Any:
+    if derivative is None:
+        return None
+    function, wanted = _plain_function("derivative", derivative), inspect.signature(_plain_function("formula", formula))
+    if function.__code__.co_argcount != len(wanted.parameters):
+        got = inspect.signature(function)
+        raise TypeError(f"elementwise: the derivative must take the formula's parameters {wanted}, but takes {got}")
+    return function

@@ -1,0 +1,98 @@
+"""Launching RMSNorm's backward kernel, whose blocks all run at once and each work through many rows."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.device import Device
+from workbench.launch import kernel
+from workbench.tensor._dtypes import ALIGNMENT, F32
+from workbench.tensor.operation import Operation
+from workbench.tensor.rows import BLOCK_OVERHEAD_BYTES, LEAST_THREADS_PER_ROW, RowKernel, power_of_two
+from workbench_kernels.arithmetic import ceil_div, round_up
+from workbench_kernels.collectives import WARP
+from workbench_kernels.tensor import rmsnorm as kernels
+from workbench_kernels.tensor.rows import Layout
+
+# A thread keeps two floats for each of its columns, which takes up to 128 registers. A multiprocessor holds 512 such.
+_COLUMNS_PER_THREAD, _MAX_THREADS = (32, 24, 16), 512
+_BUFFERED_ROWS = 2
+
+_backward = kernel(kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1)
+_row_sums = RowKernel(kernels.row_sums)
+_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP)
+
+
+class _Plan(NamedTuple):
+    packs: int  # per thread
+    layout: Layout
+    block: tuple[int, int]  # threads per row, and rows
+    blocks_per_row: int
+    parts: int  # of dw
+    buffer_length: int
+
+
+def queue(op: Operation, dy: Any, x: Any, residual: Any, weight: Any, dx: Any, dweight: Any, eps: np.float32) -> None:
+    """For [rows, D] arrays that are not empty; `residual` may be None."""
+    rows, width = x.shape
+    plan = _plan(op.device, rows, width, x.itemsize, 2 if residual is None else 3)
+    parts, sums = op.empty((plan.parts, width), F32), None
+    if plan.blocks_per_row > 1:
+        sums = op.empty((rows, 2), F32)
+        _row_sums.launch(op, dy, x, weight, sums)
+    buffers = plan.buffer_length, plan.buffer_length, 0 if residual is None else plan.buffer_length
+    arguments = dy, x, residual, weight, sums, dx, parts, eps, plan.packs, plan.layout, *buffers
+    _backward.launch_async(*arguments, grid=plan.parts * plan.blocks_per_row, block=plan.block, allow_aliasing=True)
+    add_rows(parts, dweight)
+
+
+def add_rows(parts: Any, out: Any) -> None:
+    """out = parts.sum(0), for up to some thousands of rows."""
+    _add_parts.launch_async(parts, out, grid=ceil_div(out.size, WARP), block=(WARP, WARP))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> _Plan:
+    vector = ALIGNMENT // itemsize
+    unaligned = width % vector != 0
+    spare = 1 if unaligned else 0  # a row that starts within a pack can reach into one more
+    pack_bytes, room = _BUFFERED_ROWS * inputs * ALIGNMENT, device.max_shared_bytes - BLOCK_OVERHEAD_BYTES
+    max_packs = min(_MAX_THREADS * max(_COLUMNS_PER_THREAD) // vector, room // pack_bytes) - spare
+    blocks_per_row = power_of_two(ceil_div(width, max_packs * vector))
+    segment_packs = ceil_div(width, blocks_per_row * vector)
+    pitch_packs = segment_packs + spare
+    packs, threads = _share_out(pitch_packs, vector)
+    block_rows = 1
+    if threads <= WARP:
+        # Large blocks leave few parts to add up.
+        fitting = min(_MAX_THREADS // threads, room // (pitch_packs * pack_bytes), ceil_div(rows, device.processors))
+        block_rows = max(WARP // threads, power_of_two(fitting + 1) // 2)
+    by_registers = _MAX_THREADS // (threads * block_rows)
+    by_memory = device.max_shared_bytes // (block_rows * pitch_packs * pack_bytes + BLOCK_OVERHEAD_BYTES)
+    resident = device.processors * max(1, min(by_registers, by_memory))
+    # With a multiple of `step` parts, the rows that a thread works on are a whole number of packs apart.
+    step = vector // math.gcd(vector, width * block_rows)
+    groups = ceil_div(rows, block_rows)
+    rounds = ceil_div(groups, max(step, resident // (blocks_per_row * step) * step))
+    return _Plan(
+        packs=packs,
+        layout=Layout(blocks_per_row.bit_length() - 1, segment_packs * vector, pitch_packs * vector, unaligned, True),  # type: ignore[arg-type]
+        block=(threads, block_rows),
+        blocks_per_row=blocks_per_row,
+        parts=min(groups, round_up(ceil_div(groups, rounds), step)),
+        buffer_length=_BUFFERED_ROWS * block_rows * pitch_packs * vector,
+    )
+
+
+def _share_out(row_packs: int, vector: int) -> tuple[int, int]:
+    """Packs per thread, and threads per row: as few idle places as can be, and no barriers if a warp is enough."""
+    choices = []
+    for columns in _COLUMNS_PER_THREAD:
+        packs = columns // vector
+        needed = ceil_div(row_packs, packs)
+        threads = round_up(needed, WARP) if needed > WARP else max(LEAST_THREADS_PER_ROW, power_of_two(needed))
+        if threads <= _MAX_THREADS:
+            choices.append((packs, threads))
+    return min(choices, key=lambda choice: (choice[1] > WARP, math.prod(choice)))

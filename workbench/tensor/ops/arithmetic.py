@@ -1,0 +1,55 @@
+"""Addition, multiplication and scaling."""
+
+from typing import Any
+
+from workbench.tensor._mapping import Mapping
+from workbench.tensor.formulas import elementwise
+from workbench.tensor.operation import Operation
+
+
+@elementwise(derivative=lambda a, b: (1, 1))
+def add(a: float, b: float) -> float:
+    """a + b, for two arrays of one shape and type, or an array and a number. `out` may be a or b.
+
+    The gradient of the sum goes to both unchanged.
+
+    >>> tensor.to_numpy(tensor.add(tensor.array([1.0, 2.0]), tensor.array([3.0, 4.0])))
+    array([4., 6.], dtype=float32)
+    """
+    return a + b
+
+
+@elementwise(derivative=lambda a, b: (b, a))
+def multiply(a: float, b: float) -> float:
+    """a * b, for two arrays of one shape and type, or an array and a number. `out` may be a or b.
+
+    >>> tensor.to_numpy(tensor.multiply(tensor.array([1.0, 2.0]), tensor.array([3.0, 4.0])))
+    array([3., 8.], dtype=float32)
+    """
+    return a * b
+
+
+@elementwise(derivative=lambda x, factor: (factor, x))
+def scale(x: float, factor: float) -> float:
+    """x * factor, for an array of any shape and a number, which is taken in float32. `out` may be x.
+
+    >>> tensor.to_numpy(tensor.scale(tensor.array([1.0, 2.0]), 0.5))
+    array([0.5, 1. ], dtype=float32)
+    """
+    return x * factor
+
+
+def _unchanged(elements: Any, numbers: Any) -> Any:
+    return elements
+
+
+_cast = Mapping("cast", lambda on_gpu: _unchanged, inputs=1, outputs=1, numbers=0)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """A float array as a new one of another float type."""
+    with Operation("array", x) as op:
+        x = op.input("data", x)
+        y = op.empty(x.shape, dtype)
+        _cast.run(op, [x], [y])
+        return y
