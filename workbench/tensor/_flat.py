@@ -3,30 +3,31 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workbench.tensor._operation import ALIGNMENT
+from workbench.tensor._dtypes import ALIGNMENT, Array
+from workbench_kernels.arithmetic import ceil_div
 
 THREADS = 256
 
 
-def flattened(*arrays: Any) -> list[Any]:
-    return [None if each is None else each.reshape(-1) for each in arrays]
+def flattened(*arrays: Array) -> list[Array]:
+    return [each if each is None or each.ndim == 1 else each.reshape(-1) for each in arrays]
 
 
-def vector_length(*arrays: Any) -> int:
+def vector_length(*arrays: Array) -> int:
     """How many elements make 16 bytes of the widest of these arrays."""
     return ALIGNMENT // int(max(each.itemsize for each in arrays if each is not None))
 
 
-def vector_of_rows(array: Any) -> int:
+def vector_of_rows(array: Array) -> int:
     """The same for a kernel whose packs must not cross from one row to the next."""
     vector = vector_length(array)
     return 1 if array.shape[-1] % vector else vector
 
 
-def whole_and_rest(*arrays: Any) -> Iterator[tuple[Sequence[Any], int, int]]:
+def whole_and_rest(*arrays: Array) -> Iterator[tuple[Sequence[Array], int, int]]:
     """Contiguous arrays of one size as flat whole packs, and then the few elements left over.
 
-    Each comes as (arrays, elements a pack, position of the first element). So no kernel needs code for a ragged end.
+    Each comes as (arrays, elements per pack, position of the first element). So no kernel needs code for a ragged end.
     """
     flat, vector = flattened(*arrays), vector_length(*arrays)
     size = flat[0].size
@@ -37,6 +38,6 @@ def whole_and_rest(*arrays: Any) -> Iterator[tuple[Sequence[Any], int, int]]:
         yield [None if each is None else each[whole:] for each in flat], 1, whole
 
 
-def thread_a_pack(size: int, vector: int) -> dict[str, Any]:
+def thread_per_pack(size: int, vector: int) -> dict[str, Any]:
     """The keywords of a launch."""
-    return {"grid": -(-size // (vector * THREADS)), "block": THREADS, "allow_aliasing": True}
+    return {"grid": ceil_div(size, vector * THREADS), "block": THREADS, "allow_aliasing": True}

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench._runtime.arrays import ArrayInfo
 from workbench.launch import Kernel, kernel
 from workbench.tensor import _flat
-from workbench.tensor._dtypes import ALIGNMENT
+from workbench.tensor._dtypes import ALIGNMENT, Array
 from workbench.tensor.operation import Operation, as_rows
 from workbench_kernels.tensor import elementwise as kernels
 from workbench_kernels.tensor.elementwise import Formula
@@ -20,7 +20,7 @@ _PACKS_OF_ONE_INPUT = 2  # so that a thread has as many bytes in flight as with 
 class Columns(NamedTuple):
     """Some columns of a contiguous [rows, D] array, such as half of a packed projection."""
 
-    array: Any
+    array: Array
     first: int
 
 
@@ -40,7 +40,9 @@ class Mapping:
     def _loop(self) -> Callable[..., None]:
         return kernels.cpu_function(self._formula(False), *self._counts[:2])
 
-    def run(self, op: Operation, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float] = ()) -> None:
+    def run(
+        self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], numbers: Sequence[float] = ()
+    ) -> None:
         """For arrays of one shape that are contiguous or, as inputs, satisfy `has_rows_of_packs`."""
         count = len(inputs)
         if not op.on_gpu:
@@ -71,9 +73,9 @@ class Mapping:
 
         op.in_pieces(call, [each.array for each in both])
 
-    def _queue(self, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float], vector: int) -> None:
+    def _queue(self, inputs: Sequence[Array], outputs: Sequence[Array], numbers: Sequence[float], vector: int) -> None:
         packs = _PACKS_OF_ONE_INPUT if len(inputs) == 1 else 1
-        shape = _flat.thread_a_pack(inputs[0].size, vector * packs)
+        shape = _flat.thread_per_pack(inputs[0].size, vector * packs)
         self._kernel.launch_async(tuple(inputs), tuple(outputs), tuple(numbers), vector, packs, **shape)
 
 

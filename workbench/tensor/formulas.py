@@ -9,9 +9,10 @@ from typing import Any, overload
 
 from workbench import _checks
 from workbench._checks import describe
+from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._formula import Formula
 from workbench.tensor._mapping import has_rows_of_packs
-from workbench.tensor.operation import Operation
+from workbench.tensor.operation import Operation, profiled
 
 Function = Callable[..., Any]
 
@@ -51,7 +52,8 @@ class Elementwise:
         is_built_in = self.__module__.startswith("workbench.tensor.")
         return self.__qualname__ if is_built_in else (Elementwise, (self.formula, self.derivative))  # type: ignore[attr-defined]
 
-    def __call__(self, /, *arguments: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+    @profiled
+    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Any:
         formula = self._current()
         arguments = self._bind(formula, arguments, named)
         with Operation(self.name, _first_array(arguments), stream) as op:
@@ -60,7 +62,8 @@ class Elementwise:
             formula.forward(is_array).run(op, arrays, [y], scalars)
             return op.result(y)
 
-    def backward(self, dy: Any, /, *arguments: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+    @profiled
+    def backward(self, dy: Array, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Any:
         """The gradients of the arrays among the formula's arguments: one array, or a tuple if there are several.
 
         Args:

@@ -16,7 +16,7 @@ from workbench.device import Device
 from workbench.tensor import _observing as observing
 from workbench.tensor import data_errors
 from workbench.tensor._copying import address, copy
-from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, Stream
+from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
 from workbench.tensor._widening import call_widened
 
 P = ParamSpec("P")
@@ -122,7 +122,7 @@ class Operation:
         name: str,
         value: Array | None,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: DTypeLike,
         *,
         may_be: Sequence[Array] = (),
         keep: bool = False,
@@ -153,8 +153,8 @@ class Operation:
         self, name: str, value: Array, dtypes: Sequence[np.dtype] = FLOATS, shape: Sequence[int] | None = None
     ) -> Array:
         """An array to read and write."""
-        info = self.inspect(name, value, dtypes, shape)
-        return self.output(name, value, info.shape, info.dtype, keep=True)
+        array, _ = self._checked(name, value, dtypes, shape, None)
+        return self.output(name, value, array.shape, array.dtype, keep=True)
 
     def outputs(self, out: Sequence[Array | None] | None, *names: str) -> Sequence[Array | None]:
         """Take apart the `out=` of an operation with several results: one array or None for each of `names`."""
@@ -171,7 +171,7 @@ class Operation:
                 return each.given
         return working
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """Uninitialised scratch memory on the operation's device."""
         made = np.empty(shape, dtype) if self.gpu is None else memory.empty(tuple(shape), dtype, self.gpu)
         self._made.append(made)
@@ -182,6 +182,11 @@ class Operation:
         if isinstance(value, np.generic) or not hasattr(value, "shape") or arrays.gpu_index(value) != self.gpu:
             return None
         return self.input(name, value, dtypes, (), usable=lambda _: True).reshape(1)
+
+    def dtype_of(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.dtype:
+        """Which of `dtypes` an array has, for an output whose type the caller may choose."""
+        dtype: np.dtype = self._checked(name, value, dtypes, None, None)[0].dtype
+        return dtype
 
     def inspect(
         self, name: str, value: Array, dtypes: Sequence[np.dtype] = FLOATS, shape: Sequence[int] | None = None

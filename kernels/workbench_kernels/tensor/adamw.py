@@ -1,23 +1,31 @@
-"""AdamW on flat arrays, in place. A thread takes `vector` elements.
+"""AdamW on flat arrays, in place.
+
+    m = b1 * m + (1 - b1) * g
+    v = b2 * v + (1 - b2) * g * g
+    w = w * (1 - lr * weight_decay) - lr * (m / (1 - b1**t)) / (np.sqrt(v / (1 - b2**t)) + eps)
+
+A thread owns `vector` neighbouring elements of each array.
 
 The step and the learning rate may be in device memory, so each thread works the bias corrections out for itself. It
 takes 1 - b^t as -expm1(t log b), with log b from the host's float64: 1 - 0.999^t in float32 would keep four digits.
 """
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Const, In, InOut, Out
+from workbench_kernels.params import Array, Const, Float32, In, InOut, Out
 from workbench_kernels.tensor.clipping import clip_factor
 from workbench_kernels.tensor.cpu_math import cpu_loop
 
 G = TypeVar("G")
 P = TypeVar("P")
 Step = TypeVar("Step")
+
+Factors = tuple[Float32, ...]
 
 _ONE = np.float32(1)
 
@@ -39,7 +47,7 @@ class Settings(NamedTuple):
     limit: np.float32
 
 
-def _factors(settings: Any, step: Any, lr: Any, norm: Any) -> Any:
+def _factors(settings: Settings, step: Float32, lr: Float32, norm: Array | np.ndarray | None) -> Factors:
     """What multiplies the gradient, the weight, m and v.
 
     They carry their signs, so that no product is subtracted. The assembler fuses such a pair in some forms of the
@@ -53,7 +61,9 @@ def _factors(settings: Any, step: Any, lr: Any, norm: Any) -> Any:
     return of_gradient, _ONE + lr * settings.weight_growth, of_m, of_v
 
 
-def _updated(w: Any, g: Any, m: Any, v: Any, settings: Any, factors: Any) -> Any:
+def _updated(
+    w: Float32, g: Float32, m: Float32, v: Float32, settings: Settings, factors: Factors
+) -> tuple[Float32, ...]:
     of_gradient, of_weight, of_m, of_v = factors
     g *= of_gradient
     m = settings.first.kept * m + settings.first.added * g
@@ -61,11 +71,11 @@ def _updated(w: Any, g: Any, m: Any, v: Any, settings: Any, factors: Any) -> Any
     return w * of_weight + of_m * m / (math.sqrt(v * of_v) + settings.eps), m, v
 
 
-def is_allowed(step: Any, lr: Any) -> Any:
+def is_allowed(step: Float32, lr: Float32) -> bool:
     return step >= _ONE and lr >= np.float32(0)
 
 
-def current(live: Any, fixed: Any) -> Any:
+def current(live: Array | None, fixed: Float32) -> Float32:
     if live is None:
         return fixed
     return np.float32(live[0])
@@ -108,11 +118,13 @@ def adamw(
             ptx.store_floats(rounded, position, ptx.take(results[0], 0, vector))
 
 
-def factors_on_cpu(settings: Settings, step: np.float32, lr: np.float32, norm: np.ndarray | None) -> Any:
+def factors_on_cpu(settings: Settings, step: np.float32, lr: np.float32, norm: np.ndarray | None) -> Factors:
     return tuple(map(np.float32, _factors(settings, step, lr, norm)))
 
 
 @cpu_loop
-def adamw_on_cpu(w: np.ndarray, grad: np.ndarray, m: np.ndarray, v: np.ndarray, settings: Any, factors: Any) -> None:
+def adamw_on_cpu(
+    w: np.ndarray, grad: np.ndarray, m: np.ndarray, v: np.ndarray, settings: Settings, factors: Factors
+) -> None:
     for j in range(len(w)):
         w[j], m[j], v[j] = _updated(w[j], grad[j], m[j], v[j], settings, factors)

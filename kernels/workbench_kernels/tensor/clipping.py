@@ -1,24 +1,27 @@
 """The L2 norm of flat arrays, and scaling them down to a limit.
 
-Each block adds up the squares of every `gridDim.x`-th stretch of an array, and one block then adds up those parts, so
-the order of the sum is fixed.
+    norm = np.sqrt(sum((x * x).sum() for x in arrays))
+    x *= min(1, limit / (norm + 1e-6))
+
+The grid strides over an array, a pack of 16 bytes per thread at a time, and each block leaves one partial sum. A single
+block then adds those up, so the order of the sum is fixed.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import block_sum
-from workbench_kernels.params import Const, In, InOut, Out
+from workbench_kernels.params import Const, Float32, In, InOut, Out
 from workbench_kernels.tensor.cpu_math import cpu_sum
 
 T = TypeVar("T")
 
 
-def clip_factor(norm: Any, limit: Any) -> Any:
+def clip_factor(norm: Float32, limit: Float32) -> Float32:
     """NaN for a norm that is NaN, as in PyTorch."""
     factor = limit / (norm + np.float32(1e-6))
     return np.float32(1) if factor > np.float32(1) else factor

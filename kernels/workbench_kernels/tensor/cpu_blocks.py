@@ -23,13 +23,13 @@ def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callabl
     """Like `cpu_loop`, which would compile again for each mix of contiguous, strided and read-only arguments."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        dispatcher = cpu_loop(function)
+        loop = cpu_loop(function)
         compiled: list[Any] = []
 
         def call(*arguments: Any) -> None:
             if not compiled:
                 named = zip(inspect.signature(function).parameters, map(typeof, arguments), strict=True)
-                compiled.append(dispatcher.dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
+                compiled.append(loop.dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
             compiled[0](*arguments)
 
         return call

@@ -1,10 +1,14 @@
-"""Dropout of a flat array. A thread takes `vector` elements.
+"""Dropout of a flat array.
+
+    y = np.where(random_words < rate * 2**32, 0, x / (1 - rate))
+
+A thread owns `vector` neighbouring elements.
 
 Element i is dropped when word i % 4 of Philox(seed, counter, i // 4) is under a threshold, so the mask is the same on
 every device and for every type, and need not be stored.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
@@ -47,7 +51,13 @@ def dropout(
 
 @cpu_loop
 def dropout_on_cpu(
-    x: np.ndarray, y: np.ndarray, counter: Any, seed: Any, threshold: Any, factor: Any, first: int
+    x: np.ndarray,
+    y: np.ndarray,
+    counter: np.uint64,
+    seed: np.uint64,
+    threshold: np.uint32,
+    factor: np.float32,
+    first: int,
 ) -> None:
     """`first` is a multiple of 4."""
     words = np.empty(STRIP, np.uint32)

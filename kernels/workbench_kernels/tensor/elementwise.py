@@ -9,7 +9,7 @@ they hold whole, aligned packs.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import numpy as np
 from numba import cuda
@@ -28,7 +28,9 @@ Formula = Callable[[Pack, Pack], Pack]
 def gpu_kernel(formula: Formula, input_count: int, output_count: int, number_count: int) -> Callable[..., None]:
     """The annotated function for `launch.kernel`."""
 
-    def each_element(inputs: Any, outputs: Any, numbers: Any, vector: Const[int], packs: Const[int]) -> None:
+    def each_element(
+        inputs: tuple[Array, ...], outputs: tuple[Array, ...], numbers: Pack, vector: Const[int], packs: Const[int]
+    ) -> None:
         shape, size = inputs[0].shape, inputs[0].size
         # Blocks go backwards, to start on what the last kernel left in the cache: 2% of a small training step (H100).
         block = cuda.gridDim.x - 1 - cuda.blockIdx.x

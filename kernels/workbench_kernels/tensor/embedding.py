@@ -1,19 +1,23 @@
 """Embedding: the rows of a table [V, D] that integer ids [N] name, and the table's gradient.
 
+    y = table[ids]
+    np.add.at(d_table, ids, dy)
+
 The gradient of row v is the sum of dy over the positions whose id is v. To fix the order of that sum without atomics,
 the positions are sorted as keys (id << 32 | position): each tile by counting, and then the tiles are merged by binary
 searches. A common id makes a long run of keys, so the runs are cut at every CHUNK-th key and summed in two stages.
 Except in the sorts, a thread takes `vector` columns of one row.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP, warp_sum
-from workbench_kernels.params import Const, In, InOut, Out
+from workbench_kernels.params import Array, Const, Count, In, Index, InOut, Out, Registers, Word64
 from workbench_kernels.tensor.cpu_math import cpu_loop
 
 T = TypeVar("T")
@@ -24,7 +28,7 @@ _POSITION = 0xFFFFFFFF
 _BATCH = 8  # rows that a thread asks for before it adds the first
 
 
-def _row_and_column(width: Any, vector: Any) -> Any:
+def _row_and_column(width: Count, vector: Count) -> tuple[Index, Index]:
     position = np.uint64((cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x) * vector)
     row = np.int64(position // np.uint64(width))
     return row, np.int64(position) - row * width
@@ -44,7 +48,7 @@ def gather(table: In[T], ids: In[Id], y: Out[T], flag: Out[np.int32], vector: Co
             ptx.store_floats(y, row * width + column + i, (np.float32(0),))
 
 
-def _clamped(token: Any, vocabulary: Any) -> Any:
+def _clamped(token: Index, vocabulary: Count) -> Index:
     """An id outside the table becomes `vocabulary`, which sorts last."""
     return np.uint32(min(np.uint64(np.int64(token)), np.uint64(vocabulary)))
 
@@ -67,7 +71,7 @@ def sort_tiles(ids: In[Id], vocabulary: int, tiles: Out[np.int64], flag: Out[np.
             flag[0] = 1
 
 
-def _first_at_least(keys: Any, low: Any, high: Any, key: Any) -> Any:
+def _first_at_least(keys: Array, low: Index, high: Index, key: Word64) -> Index:
     while low < high:
         middle = (low + high) >> 1
         if keys[np.uint32(middle)] < key:
@@ -93,7 +97,9 @@ def merge_tiles(tiles: In[np.int64], keys: Out[np.int64]) -> None:
         keys[count] = key
 
 
-def _add_rows(source: Any, keys: Any, start: Any, end: Any, column: Any, vector: Any, sums: Any) -> None:
+def _add_rows(
+    source: Array, keys: Array | None, start: Index, end: Index, column: Index, vector: Count, sums: Registers
+) -> None:
     """Add rows `start` to `end` of `source` or, given `keys`, the rows that those keys name."""
     loaded = cuda.local.array((_BATCH, vector), np.float32)
     for first in range(start, end, _BATCH):
@@ -142,7 +148,7 @@ def add_runs(
     for i in ptx.unrolled(vector):
         sums[i] = 0
     _add_rows(dy, keys, start, min(end, chunk_end), column, vector, sums)
-    _add_rows(parts, None, next_chunk, (end + CHUNK - 1) // CHUNK, column, vector, sums)
+    _add_rows(parts, None, next_chunk, ceil_div(end, CHUNK), column, vector, sums)
     for i in ptx.unrolled(vector):
         sums[i] += before[i]
     ptx.store_floats(d_table, token * width + column, ptx.take(sums, 0, vector))

@@ -1,19 +1,19 @@
-"""Copying between two arrays of one shape and any strides, an element a thread.
+"""Copying between two arrays of one shape and any strides, `target[...] = source`. A thread owns one element.
 
 Offsets are 64-bit throughout, so a small view may span any amount of memory.
 """
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import In, Out, Strided
+from workbench_kernels.params import Array, In, Index, Out, Strided
 
 T = TypeVar("T")
 
 
-def _offset(array: Any, position: Any) -> Any:
+def _offset(array: Array, position: Index) -> Index:
     """How many elements lie between the first and the one at `position` in row-major order."""
     offset = 0
     for axis in ptx.unrolled(array.ndim - 1):

@@ -2,13 +2,11 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from workbench.device import Device
 from workbench.launch import kernel
-from workbench.tensor._dtypes import ALIGNMENT, F32
+from workbench.tensor._dtypes import ALIGNMENT, F32, Array
 from workbench.tensor.operation import Operation
 from workbench.tensor.rows import BLOCK_OVERHEAD_BYTES, LEAST_THREADS_PER_ROW, RowKernel, power_of_two
 from workbench_kernels.arithmetic import ceil_div, round_up
@@ -34,7 +32,9 @@ class _Plan(NamedTuple):
     buffer_length: int
 
 
-def queue(op: Operation, dy: Any, x: Any, residual: Any, weight: Any, dx: Any, dweight: Any, eps: np.float32) -> None:
+def queue(
+    op: Operation, dy: Array, x: Array, residual: Array, weight: Array, dx: Array, dweight: Array, eps: float
+) -> None:
     """For [rows, D] arrays that are not empty; `residual` may be None."""
     rows, width = x.shape
     plan = _plan(op.device, rows, width, x.itemsize, 2 if residual is None else 3)
@@ -48,7 +48,7 @@ def queue(op: Operation, dy: Any, x: Any, residual: Any, weight: Any, dx: Any, d
     add_rows(parts, dweight)
 
 
-def add_rows(parts: Any, out: Any) -> None:
+def add_rows(parts: Array, out: Array) -> None:
     """out = parts.sum(0), for up to some thousands of rows."""
     _add_parts.launch_async(parts, out, grid=ceil_div(out.size, WARP), block=(WARP, WARP))
 

@@ -10,7 +10,8 @@ from workbench._checks import describe
 from workbench._runtime import recording
 from workbench.launch import kernel
 from workbench.tensor import _flat
-from workbench.tensor._operation import F32, INTEGERS, Operation
+from workbench.tensor._dtypes import F32, INTEGERS, Array, Stream
+from workbench.tensor.operation import Operation, profiled
 from workbench.tensor.ops.clipping import checked_limit
 from workbench_kernels.tensor import adamw as kernels
 
@@ -18,51 +19,76 @@ _MAX_STEP = 2**63 - 1
 _adamw = kernel(kernels.adamw, max_threads=_flat.THREADS)
 
 
+@profiled
 def adamw_step(
-    param: Any,
-    grad: Any,
-    m: Any,
-    v: Any,
+    param: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
     *,
-    step: Any,
-    lr: Any = 1e-3,
+    step: Array | int,
+    lr: Array | float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.01,
-    master: Any = None,
-    stream: Any = None,
+    master: Array = None,
+    stream: Stream = None,
 ) -> None:
-    """Update `param` and the float32 moments `m` and `v` in place. `step` counts from 1; `grad` is any float type.
+    """One step of `torch.optim.AdamW`, which updates `param`, `m`, `v` and `master` in place.
 
-    A 16-bit `param` needs `master`, its float32 copy, which is what is updated; `param` becomes that, rounded. `step`
-    and `lr` may be 0-d arrays on the same device, which a replayed graph reads anew.
+    Args:
+        param: The weights, of any shape and float type.
+        grad: Their gradient, of any float type.
+        m, v: The float32 moments, which start as zeros.
+        step: Counts from 1. Like `lr`, it may be a 0-d array on the device, which a replayed graph reads anew.
+        lr, betas, eps, weight_decay: As in PyTorch.
+        master: The float32 copy that a 16-bit `param` needs. It is what is updated, and `param` becomes that, rounded.
+        stream: The stream to queue the work on.
+
+    >>> param, m, v = tensor.array([1.0]), tensor.zeros(1), tensor.zeros(1)
+    >>> tensor.adamw_step(param, tensor.array([0.5]), m, v, step=1, lr=0.1, weight_decay=0)
+    >>> tensor.to_numpy(param).round(3)
+    array([0.9], dtype=float32)
     """
     settings = _settings(betas, eps, weight_decay, 1.0, math.inf)
     _step(param, grad, m, v, master, step, lr, None, settings, stream)
 
 
+@profiled
 def clipped_adamw_step(
-    param: Any,
-    grad: Any,
-    m: Any,
-    v: Any,
+    param: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
     *,
-    norm: Any,
+    norm: Array,
     limit: float,
-    step: Any,
-    lr: Any,
-    betas: Any,
+    step: Array | int,
+    lr: Array | float,
+    betas: tuple[float, float],
     eps: float,
     weight_decay: float,
     grad_scale: float = 1.0,
-    master: Any = None,
-    stream: Any = None,
+    master: Array = None,
+    stream: Stream = None,
 ) -> None:
-    """`adamw_step` on `grad_scale` * grad, clipped by `grad_scale` * norm. Does nothing if the norm is not finite."""
+    """`adamw_step` and `clip_gradients` in one pass, which leaves `grad` as it is.
+
+    The step uses `grad_scale` * grad, clipped so that `grad_scale` * `norm` would be at most `limit`. `norm` is the 0-d
+    `gradient_norm` of all the model's gradients. If it is not finite, nothing is changed.
+
+    >>> param, grad, m, v = tensor.array([1.0]), tensor.array([np.inf]), tensor.zeros(1), tensor.zeros(1)
+    >>> settings = dict(step=1, lr=0.1, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
+    >>> tensor.clipped_adamw_step(param, grad, m, v, norm=tensor.gradient_norm(grad), limit=1.0, **settings)
+    >>> tensor.to_numpy(param)
+    array([1.], dtype=float32)
+    """
     _step(param, grad, m, v, master, step, lr, norm, _settings(betas, eps, weight_decay, grad_scale, limit), stream)
 
 
-def _settings(betas: Any, eps: float, weight_decay: float, grad_scale: float, limit: float) -> kernels.Settings:
+def _settings(
+    betas: tuple[float, float], eps: float, weight_decay: float, grad_scale: float, limit: float
+) -> kernels.Settings:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"betas must be a pair such as (0.9, 0.999), got {describe(betas)}")
     first, second = (_decay(_checks.real(f"betas[{i}]", each, 0, 1, below=True)) for i, each in enumerate(betas))
@@ -76,7 +102,16 @@ def _decay(beta: float) -> kernels.Decay:
 
 
 def _step(
-    param: Any, grad: Any, m: Any, v: Any, master: Any, step: Any, lr: Any, norm: Any, settings: Any, stream: Any
+    param: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    master: Array,
+    step: Array | int,
+    lr: Array | float,
+    norm: Array,
+    settings: kernels.Settings,
+    stream: Stream,
 ) -> None:
     with Operation("adamw_step", param, stream) as op:
         given = op.inspect("param", param)
@@ -96,11 +131,11 @@ def _step(
         flag = op.error_flag("step must be at least 1 and lr at least 0, and one is not", False) if is_live else None
         if op.on_gpu:
             for arrays, vector, _ in _flat.whole_and_rest(w, grad, m, v, rounded):
-                shape = _flat.thread_a_pack(arrays[0].size, vector)
+                shape = _flat.thread_per_pack(arrays[0].size, vector)
                 _adamw.launch_async(*arrays, live_step, live_lr, norm, flag, step, lr, settings, vector, **shape)
             return
 
-        def update(w: Any, grad: Any, m: Any, v: Any, rounded: Any) -> None:
+        def update(w: Array, grad: Array, m: Array, v: Array, rounded: Array) -> None:
             now = kernels.current(live_step, step), kernels.current(live_lr, lr)
             if not kernels.is_allowed(*now):
                 flag[0] = 1  # type: ignore[index]
@@ -112,7 +147,7 @@ def _step(
         op.in_pieces(update, _flat.flattened(w, grad, m, v, rounded))
 
 
-def _live_or_fixed(op: Operation, name: str, value: Any, dtypes: Any) -> tuple[Any, Any]:
+def _live_or_fixed(op: Operation, name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> tuple[Array, Any]:
     """An array for the kernel to read, and a stand-in; or None and a number that can be checked at once."""
     if isinstance(value, np.ndarray) and value.shape == () and not op.on_gpu and not recording.is_capturing():
         return None, value[()]

@@ -1,7 +1,6 @@
 """Addition, multiplication and scaling."""
 
-from typing import Any
-
+from workbench.tensor._dtypes import Array, DTypeLike
 from workbench.tensor._mapping import Mapping
 from workbench.tensor.formulas import elementwise
 from workbench.tensor.operation import Operation
@@ -39,14 +38,17 @@ def scale(x: float, factor: float) -> float:
     return x * factor
 
 
-def _unchanged(elements: Any, numbers: Any) -> Any:
-    return elements
+_cast = Mapping("cast", lambda on_gpu: lambda elements, numbers: elements, inputs=1, outputs=1, numbers=0)
+_fill = Mapping("fill", lambda on_gpu: lambda elements, numbers: numbers, inputs=1, outputs=1, numbers=1)
 
 
-_cast = Mapping("cast", lambda on_gpu: _unchanged, inputs=1, outputs=1, numbers=0)
+def ones(op: Operation, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    made = op.empty(shape, dtype)
+    _fill.run(op, [made], [made], [1.0])
+    return made
 
 
-def cast(x: Any, dtype: Any) -> Any:
+def cast(x: Array, dtype: DTypeLike) -> Array:
     """A float array as a new one of another float type."""
     with Operation("array", x) as op:
         x = op.input("data", x)

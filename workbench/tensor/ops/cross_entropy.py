@@ -1,13 +1,14 @@
 """Cross-entropy of logits and integer targets."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from workbench import _checks
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
-from workbench.tensor._operation import F32, IDS, Operation, as_rows
+from workbench.tensor._dtypes import F32, IDS, Array, Stream
+from workbench.tensor.operation import Operation, as_rows, profiled
 from workbench.tensor.ops.argmax import checked_logits
 from workbench.tensor.rows import MAX_WIDTH, RowKernel
 from workbench_kernels.tensor import cross_entropy as kernels
@@ -21,44 +22,63 @@ _count_targets = kernel(kernels.count_targets, max_threads=THREADS)
 _add_losses = kernel(kernels.add_losses, max_threads=THREADS)
 
 
+@profiled
 def cross_entropy(
-    logits: Any,
-    targets: Any,
+    logits: Array,
+    targets: Array,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
-    log_probs: Any = None,
+    log_probs: Array = None,
     *,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     check: bool = True,
-) -> Any:
-    """-log softmax(logits)[target] in float32, for logits [..., V] and targets [...].
+) -> Array:
+    """The loss -log softmax(logits)[target], in float32.
 
-    The mean is over the rows whose target is not `ignore_index`. `log_probs` is an array like the logits (or float32),
-    which is filled with their log-softmax.
+    Args:
+        logits: [..., V].
+        targets: [...], int32 or int64, each from 0 to V - 1 or `ignore_index`.
+        ignore_index: Rows with this target have loss 0, and do not count towards the mean.
+        reduction: "mean" or "sum" for a 0-d result, or "none" for a loss per row.
+        log_probs: An array like the logits, or float32, to fill with their log-softmax.
+        out: The array for the loss.
+        stream: The stream to queue the work on.
+        check: Whether to wait and raise if a target is out of range. Otherwise `tensor.check` does.
+
+    >>> loss = tensor.cross_entropy(tensor.zeros((3, 2)), tensor.array([0, 1, -100]))
+    >>> round(float(tensor.to_numpy(loss)), 3)
+    0.693
     """
     with Operation("cross_entropy", logits, stream) as op:
         call = _Call(op, logits, targets, ignore_index, reduction)
         loss = op.output("out", out, call.loss_shape, F32)
         if log_probs is not None:
-            dtype = op.inspect("log_probs", log_probs, (call.logits.dtype, F32)).dtype
+            dtype = op.dtype_of("log_probs", log_probs, (call.logits.dtype, F32))
             log_probs = op.output("log_probs", log_probs, call.logits.shape, dtype, may_be=[call.logits])
         call.run(check, loss, log_probs=log_probs)
         return op.result(loss)
 
 
+@profiled
 def cross_entropy_backward(
-    d_loss: Any,
-    logits: Any,
-    targets: Any,
+    d_loss: Array | float,
+    logits: Array,
+    targets: Array,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     *,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     check: bool = True,
-) -> Any:
-    """The gradient of the logits, which `out` may be. `d_loss` is a number, or a float32 array shaped like the loss."""
+) -> Array:
+    """The gradient of the logits [..., V] of `cross_entropy`, whose other arguments this shares.
+
+    `d_loss` is a number, or a float32 array shaped like the loss. `out` may be the logits.
+
+    >>> tensor.to_numpy(tensor.cross_entropy_backward(1.0, tensor.zeros((1, 2)), tensor.array([0])))
+    array([[-0.5,  0.5]], dtype=float32)
+    """
     with Operation("cross_entropy_backward", logits, stream) as op:
         call = _Call(op, logits, targets, ignore_index, reduction)
         if hasattr(d_loss, "shape") and not isinstance(d_loss, np.generic):
@@ -70,18 +90,27 @@ def cross_entropy_backward(
         return op.result(gradient)
 
 
+@profiled
 def fused_cross_entropy(
-    logits: Any,
-    targets: Any,
+    logits: Array,
+    targets: Array,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     *,
     grad_scale: float = 1.0,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     check: bool = True,
-) -> Any:
-    """`cross_entropy`, which also replaces the logits by `grad_scale` times their gradient, in one reading of them."""
+) -> Array:
+    """`cross_entropy`, which also replaces the logits [..., V] by `grad_scale` times their gradient.
+
+    It reads the logits once and needs no second array of their size. The other arguments are `cross_entropy`'s.
+
+    >>> logits = tensor.zeros((1, 2))
+    >>> loss = tensor.fused_cross_entropy(logits, tensor.array([0]))
+    >>> tensor.to_numpy(logits)
+    array([[-0.5,  0.5]], dtype=float32)
+    """
     grad_scale = _checks.real("grad_scale", grad_scale)
     with Operation("fused_cross_entropy", logits, stream) as op:
         call = _Call(op, logits, targets, ignore_index, reduction)
@@ -94,7 +123,7 @@ def fused_cross_entropy(
 class _Call:
     """The checked arguments that the three forms share."""
 
-    def __init__(self, op: Operation, logits: Any, targets: Any, ignore_index: int, reduction: Reduction) -> None:
+    def __init__(self, op: Operation, logits: Array, targets: Array, ignore_index: int, reduction: Reduction) -> None:
         if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
             raise ValueError(f'{op.name}: reduction must be "mean", "sum" or "none", got {reduction!r}')
         self._op, self._reduction = op, reduction
@@ -106,11 +135,11 @@ class _Call:
     def run(
         self,
         check: bool,
-        loss: Any,
+        loss: Array,
         *,
-        gradient: Any = None,
-        log_probs: Any = None,
-        d_loss: Any = None,
+        gradient: Array = None,
+        log_probs: Array = None,
+        d_loss: Array = None,
         scale: float = 1.0,
     ) -> None:
         op, logits, targets = self._op, as_rows(self.logits), self._targets
@@ -135,7 +164,7 @@ class _Call:
         elif is_reduced:
             op.on_cpu(kernels.add_losses_on_cpu, losses, count, loss.reshape(1))
 
-    def _count(self, check: bool) -> Any:
+    def _count(self, check: bool) -> Array:
         op, vocabulary = self._op, self.logits.shape[-1]
         message = f"targets must be from 0 to {vocabulary - 1}, or ignore_index ({self._ignored}), and one is not"
         count, flag = op.empty((1,), F32), op.error_flag(message, check)

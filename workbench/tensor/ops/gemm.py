@@ -1,46 +1,100 @@
 """Matrix products in the form of a linear layer: cuBLAS on a GPU, and NumPy's BLAS on the CPU."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from workbench import _checks
+from workbench._runtime import streams
 from workbench._runtime.recording import run_on_host
 from workbench.tensor import _blas, _cublas
-from workbench.tensor._operation import F32, Operation
-from workbench.tensor.storage import as_dtype, fill_zeros
+from workbench.tensor._copying import copy, fill_zeros
+from workbench.tensor._cublas import Product
+from workbench.tensor._dtypes import BF16, F32, Array, DTypeLike, Stream
+from workbench.tensor.operation import Operation
+from workbench.tensor.ops.arithmetic import cast, ones
+from workbench.tensor.storage import as_dtype
+
+_FIRST_BFLOAT16_CAPABILITY = 80
 
 
-def gemm(a: Any, b: Any, *, dtype: Any = None, tf32: bool = False, out: Any = None, stream: Any = None) -> Any:
-    """a @ b.T, for a [..., K] and b [N, K], summed in float32.
+def gemm(
+    a: Array,
+    b: Array,
+    *,
+    bias: Array = None,
+    dtype: DTypeLike = None,
+    tf32: bool = False,
+    out: Array = None,
+    stream: Stream = None,
+) -> Array:
+    """a @ b.T + bias, summed in float32 and rounded once.
 
-    The result has the inputs' type, or is float32 if `dtype` or `out` is. `tf32` lets a GPU round float32 inputs to 11
-    bits, which is several times faster.
+    Args:
+        a: [..., K].
+        b: [N, K], of a's type.
+        bias: [N], of a's type, or None.
+        dtype: The type of the result [..., N]: the inputs' or float32. By default it is `out`'s, or else the inputs'.
+        tf32: Lets a GPU round float32 inputs to 11 bits, which is several times faster.
+        out: The array for the result.
+        stream: The stream to queue the work on.
+
+    >>> tensor.to_numpy(tensor.gemm(tensor.array([[1.0, 2.0]]), tensor.array([[3.0, 4.0], [0.0, 1.0]])))
+    array([[11.,  2.]], dtype=float32)
     """
     with Operation("gemm", a, stream) as op:
         a, b = _checked(op, a, b)
+        bias = None if bias is None else op.input("bias", bias, (a.dtype,), b.shape[:1])
         c = _result(op, "out", out, (*a.shape[:-1], len(b)), a.dtype, dtype)
-        _multiply(op, _matrix(a), b, _matrix(c), False, True, tf32)
+        if bias is not None and c.size:
+            copy(_repeated(bias if bias.dtype == c.dtype else cast(bias, c.dtype), len(_matrix(c))), _matrix(c))
+        _multiply(op, _matrix(a), b, _matrix(c), Product(flip_b=True, add=bias is not None, tf32=tf32))
         return op.result(c)
 
 
 def gemm_backward(
-    dc: Any, a: Any, b: Any, *, tf32: bool = False, out: Any = None, stream: Any = None
-) -> tuple[Any, Any]:
-    """The gradients (da, db) = (dc @ b, dc.T @ a). `out` is such a pair, and either may be float32."""
+    dc: Array,
+    a: Array,
+    b: Array,
+    *,
+    d_bias: Array = None,
+    accumulate: bool = False,
+    tf32: bool = False,
+    out: tuple[Array, Array] | None = None,
+    stream: Stream = None,
+) -> tuple[Array, Array]:
+    """The gradients (da, db) = (dc @ b, dc.T @ a) of `gemm`.
+
+    Args:
+        dc: The gradient of the result, [..., N].
+        a, b, tf32: As in the forward call.
+        d_bias: An array [N] to fill with the bias's gradient, or None.
+        accumulate: Whether to add to db and `d_bias`, in place of overwriting them. db must then be given in `out`.
+        out: A pair of arrays, or None for one to allocate. They and `d_bias` have the inputs' type or are float32.
+        stream: The stream to queue the work on.
+
+    >>> da, db = tensor.gemm_backward(tensor.array([[2.0]]), tensor.array([[1.0, 2.0]]), tensor.array([[3.0, 4.0]]))
+    >>> tensor.to_numpy(da), tensor.to_numpy(db)
+    (array([[6., 8.]], dtype=float32), array([[2., 4.]], dtype=float32))
+    """
     with Operation("gemm_backward", a, stream) as op:
         a, b = _checked(op, a, b)
-        dc = op.input("dc", dc, (a.dtype,), (*a.shape[:-1], len(b)))
+        dc = _matrix(op.input("dc", dc, (a.dtype,), (*a.shape[:-1], len(b))))
         da, db = op.outputs(out, "da", "db")
-        da, db = _result(op, "da", da, a.shape, a.dtype), _result(op, "db", db, b.shape, a.dtype)
-        _multiply(op, _matrix(dc), _matrix(a), db, True, False, tf32)
-        # This one is second, so that the next operation finds its result in the cache.
-        _multiply(op, _matrix(dc), b, _matrix(da), False, False, tf32)
+        if _checks.flag("accumulate", accumulate) and db is None:
+            raise ValueError("gemm_backward: accumulate=True needs the array to add to, as out=(da, db)")
+        da, db = _result(op, "da", da, a.shape, a.dtype), _result(op, "db", db, b.shape, a.dtype, keep=accumulate)
+        over_rows = Product(flip_a=True, add=accumulate, tf32=tf32)
+        if d_bias is not None:
+            d_bias = _result(op, "d_bias", d_bias, b.shape[:1], a.dtype, keep=accumulate)
+            _multiply(op, ones(op, (len(dc), 1), a.dtype), dc, d_bias.reshape(1, len(b)), over_rows)
+        _multiply(op, dc, _matrix(a), db, over_rows)
+        # This one is last, so that the next operation finds its result in the cache.
+        _multiply(op, dc, b, _matrix(da), Product(tf32=tf32))
         return op.result(da), op.result(db)
 
 
-def _checked(op: Operation, a: Any, b: Any) -> tuple[Any, Any]:
+def _checked(op: Operation, a: Array, b: Array) -> tuple[Array, Array]:
     a = op.input("a", a, min_rank=1)
     b = op.input("b", b, (a.dtype,))
     if b.shape[1:] != a.shape[-1:]:
@@ -51,23 +105,42 @@ def _checked(op: Operation, a: Any, b: Any) -> tuple[Any, Any]:
     return a, b
 
 
-def _result(op: Operation, name: str, out: Any, shape: Any, usual: np.dtype, dtype: Any = None) -> Any:
+def _result(
+    op: Operation,
+    name: str,
+    out: Array,
+    shape: tuple[int, ...],
+    usual: np.dtype,
+    dtype: DTypeLike = None,
+    keep: bool = False,
+) -> Array:
     if dtype is None:
-        dtype = usual if out is None else op.inspect(name, out, (usual, F32)).dtype
-    elif as_dtype(dtype) not in (usual, F32):
+        chosen = usual if out is None else op.dtype_of(name, out, (usual, F32))
+    elif (chosen := as_dtype(dtype)) not in (usual, F32):
         raise TypeError(f"{op.name}: dtype must be the inputs' ({usual}) or float32, got {dtype!r}")
-    return op.output(name, out, shape, as_dtype(dtype))
+    return op.output(name, out, shape, chosen, keep=keep)
 
 
-def _matrix(array: Any) -> Any:
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+def _matrix(array: Array) -> Array:
+    return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _multiply(op: Operation, a: Any, b: Any, c: Any, flip_a: bool, flip_b: bool, tf32: bool) -> None:
-    tf32 = _checks.flag("tf32", tf32)
+def _repeated(row: Array, count: int) -> Array:
+    library = np if isinstance(row, np.ndarray) else streams.cupy()
+    return library.broadcast_to(row, (count, len(row)))
+
+
+def _multiply(op: Operation, a: Array, b: Array, c: Array, how: Product) -> None:
+    _checks.flag("tf32", how.tf32)
     if not (a.size and b.size):
-        fill_zeros(c)
-    elif op.on_gpu:
-        _cublas.multiply(a, b, c, flip_a=flip_a, flip_b=flip_b, tf32=tf32)
+        if not how.add:
+            fill_zeros(c)
+    elif op.gpu is None:
+        run_on_host(lambda: _blas.multiply(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.add))
+    elif a.dtype == BF16 and op.device.capability < _FIRST_BFLOAT16_CAPABILITY:
+        wide = c if c.dtype == F32 else cast(c, F32)
+        _cublas.multiply(cast(a, F32), cast(b, F32), wide, how)
+        if wide is not c:
+            copy(cast(wide, BF16), c)
     else:
-        run_on_host(lambda: _blas.multiply(a.T if flip_a else a, b.T if flip_b else b, c))
+        _cublas.multiply(a, b, c, how)

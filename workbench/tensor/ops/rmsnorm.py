@@ -1,38 +1,50 @@
 """RMSNorm over the last axis."""
 
-from typing import Any
-
 import numpy as np
 
 from workbench import _checks
 from workbench.tensor import _flat
-from workbench.tensor._dtypes import F32
-from workbench.tensor.operation import Operation, as_rows
+from workbench.tensor._copying import fill_zeros
+from workbench.tensor._dtypes import F32, Array, Stream
+from workbench.tensor.operation import Operation, as_rows, profiled
 from workbench.tensor.ops import _rmsnorm_backward
 from workbench.tensor.rows import RowKernel
-from workbench.tensor.storage import fill_zeros
 from workbench_kernels.tensor import rmsnorm as kernels
 
 # Two packs per thread at width 4,096 are 2% faster than four (H100, bfloat16).
 _forward = RowKernel(kernels.rmsnorm, packs_per_thread=3)
 
 
-def rmsnorm(x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, stream: Any = None) -> Any:
-    """x / sqrt(mean(x^2) + eps) * weight, for x [..., D] and a weight [D] of x's type or float32. `out` may be x."""
+@profiled
+def rmsnorm(x: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None) -> Array:
+    """x / sqrt(mean(x^2) + eps) * weight, for x [..., D] and a weight [D] of x's type or float32. `out` may be x.
+
+    >>> tensor.to_numpy(tensor.rmsnorm(tensor.array([3.0, -3.0]), tensor.array([1.0, 2.0]))).round(3)
+    array([ 1., -2.], dtype=float32)
+    """
     with Operation("rmsnorm", x, stream) as op:
         x, weight, eps = _checked(op, x, weight, eps)
         y = op.output("out", out, x.shape, x.dtype, may_be=[x])
         if x.size and op.on_gpu:
             _forward.launch(op, as_rows(x), None, weight, None, as_rows(y), eps)
         elif x.size:
-            op.in_pieces(kernels.rmsnorm_on_cpu, [as_rows(x), as_rows(y)], weight, eps)
+            op.in_pieces(kernels.rmsnorm_on_cpu, [as_rows(x), as_rows(y)], weight, np.float32(eps))
         return op.result(y)
 
 
+@profiled
 def add_rmsnorm(
-    x: Any, branch: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, stream: Any = None
-) -> tuple[Any, Any]:
-    """(x + branch, the `rmsnorm` of that sum) in one pass. `out` is such a pair, and each may be x or branch."""
+    x: Array, branch: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None
+) -> tuple[Array, Array]:
+    """(x + branch, the `rmsnorm` of that sum) in one pass, for x and branch [..., D] and a weight [D].
+
+    `out` is such a pair, and each may be x or branch.
+
+    >>> x = tensor.array([1.0, -1.0])
+    >>> total, normed = tensor.add_rmsnorm(x, x, tensor.array([1.0, 1.0]))
+    >>> tensor.to_numpy(total), tensor.to_numpy(normed).round(3)
+    (array([ 2., -2.], dtype=float32), array([ 1., -1.], dtype=float32))
+    """
     with Operation("add_rmsnorm", x, stream) as op:
         x, weight, eps = _checked(op, x, weight, eps)
         branch = op.input("branch", branch, (x.dtype,), x.shape)
@@ -44,16 +56,35 @@ def add_rmsnorm(
             _forward.launch(op, *arguments)
         elif x.size:
             op.in_pieces(np.add, _flat.flattened(x, branch, total))
-            op.in_pieces(kernels.rmsnorm_on_cpu, [as_rows(total), as_rows(y)], weight, eps)
+            op.in_pieces(kernels.rmsnorm_on_cpu, [as_rows(total), as_rows(y)], weight, np.float32(eps))
         return op.result(total), op.result(y)
 
 
+@profiled
 def rmsnorm_backward(
-    dy: Any, x: Any, weight: Any, eps: float = 1e-5, *, residual: Any = None, out: Any = None, stream: Any = None
-) -> tuple[Any, Any]:
-    """The gradients (dx, dweight); dweight is float32. `out` is such a pair, whose dx may be dy, x or `residual`.
+    dy: Array,
+    x: Array,
+    weight: Array,
+    eps: float = 1e-5,
+    *,
+    residual: Array = None,
+    out: Array = None,
+    stream: Stream = None,
+) -> tuple[Array, Array]:
+    """The gradients (dx, dweight) of `rmsnorm`.
 
-    `residual` is a gradient that reaches x by another path, and is added to dx.
+    Args:
+        dy: The gradient of the result, [..., D].
+        x, weight, eps: As in the forward call.
+        residual: A gradient [..., D] that reaches x by another path, and is added to dx.
+        out: A pair of arrays, or None for one to allocate. dx may be dy, x or `residual`. dweight is float32, unless an
+            array of the weight's type is given for it.
+        stream: The stream to queue the work on.
+
+    >>> x, weight = tensor.array([[3.0, -3.0]]), tensor.array([1.0, 1.0])
+    >>> dx, dweight = tensor.rmsnorm_backward(tensor.array([[1.0, 1.0]]), x, weight)
+    >>> tensor.to_numpy(dweight).round(3)
+    array([ 1., -1.], dtype=float32)
     """
     with Operation("rmsnorm_backward", x, stream) as op:
         x, weight, eps = _checked(op, x, weight, eps)
@@ -61,7 +92,8 @@ def rmsnorm_backward(
         residual = None if residual is None else op.input("residual", residual, (x.dtype,), x.shape)
         dx, dweight = op.outputs(out, "dx", "dweight")
         dx = op.output("dx", dx, x.shape, x.dtype, may_be=[dy, x, residual])
-        dweight = op.output("dweight", dweight, weight.shape, F32)
+        dtype = F32 if dweight is None else op.dtype_of("dweight", dweight, (F32, weight.dtype))
+        dweight = op.output("dweight", dweight, weight.shape, dtype)
         if not x.size:
             fill_zeros(dweight)
         elif op.on_gpu:
@@ -73,12 +105,12 @@ def rmsnorm_backward(
                 kernels.rmsnorm_backward_on_cpu,
                 [as_rows(dy), as_rows(x), extra, as_rows(dx)],
                 weight,
-                eps,
-                finish=lambda parts: np.copyto(dweight, sum(parts)),
+                np.float32(eps),
+                finish=lambda parts: np.copyto(dweight, sum(parts), casting="unsafe"),
             )
         return op.result(dx), op.result(dweight)
 
 
-def _checked(op: Operation, x: Any, weight: Any, eps: float) -> tuple[Any, Any, Any]:
+def _checked(op: Operation, x: Array, weight: Array, eps: float) -> tuple[Array, Array, float]:
     x = op.input("x", x, min_rank=1)
-    return x, op.input("weight", weight, (x.dtype, F32), x.shape[-1:]), np.float32(_checks.real("eps", eps, 0))
+    return x, op.input("weight", weight, (x.dtype, F32), x.shape[-1:]), _checks.real("eps", eps, 0)

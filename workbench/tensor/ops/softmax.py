@@ -1,8 +1,7 @@
 """Softmax and log-softmax over the last axis."""
 
-from typing import Any
-
-from workbench.tensor._operation import Operation, as_rows
+from workbench.tensor._dtypes import Array, Stream
+from workbench.tensor.operation import Operation, as_rows, profiled
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import softmax as kernels
 
@@ -10,27 +9,52 @@ _forward = RowKernel(kernels.softmax)
 _backward = RowKernel(kernels.softmax_backward)
 
 
-def softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """exp(x) / sum(exp(x)) over the last axis. An entry of -inf gives exactly 0. `out` may be x."""
+@profiled
+def softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
+    """exp(x) / sum(exp(x)) over the last axis of x [..., D]. An entry of -inf gives exactly 0. `out` may be x.
+
+    >>> tensor.to_numpy(tensor.softmax(tensor.array([1.0, 1.0, -np.inf])))
+    array([0.5, 0.5, 0. ], dtype=float32)
+    """
     return _normalised("softmax", x, False, out, stream)
 
 
-def log_softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """x - log(sum(exp(x))) over the last axis. `out` may be x."""
+@profiled
+def log_softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
+    """x - log(sum(exp(x))) over the last axis of x [..., D]. `out` may be x.
+
+    >>> tensor.to_numpy(tensor.log_softmax(tensor.array([1.0, 1.0]))).round(3)
+    array([-0.693, -0.693], dtype=float32)
+    """
     return _normalised("log_softmax", x, True, out, stream)
 
 
-def softmax_backward(dy: Any, y: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """The gradient of `softmax`'s input, from its output y. `out` may be dy or y."""
+@profiled
+def softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
+    """The gradient of `softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
+
+    `out` may be dy or y.
+
+    >>> tensor.to_numpy(tensor.softmax_backward(tensor.array([1.0, 0.0]), tensor.array([0.5, 0.5])))
+    array([ 0.25, -0.25], dtype=float32)
+    """
     return _gradient("softmax_backward", dy, y, False, out, stream)
 
 
-def log_softmax_backward(dy: Any, y: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """The gradient of `log_softmax`'s input, from its output y. `out` may be dy or y."""
+@profiled
+def log_softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
+    """The gradient of `log_softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
+
+    `out` may be dy or y.
+
+    >>> y = tensor.log_softmax(tensor.array([1.0, 1.0]))
+    >>> tensor.to_numpy(tensor.log_softmax_backward(tensor.array([1.0, 0.0]), y)).round(3)
+    array([ 0.5, -0.5], dtype=float32)
+    """
     return _gradient("log_softmax_backward", dy, y, True, out, stream)
 
 
-def _normalised(name: str, x: Any, log: bool, out: Any, stream: Any) -> Any:
+def _normalised(name: str, x: Array, log: bool, out: Array, stream: Stream) -> Array:
     with Operation(name, x, stream) as op:
         x = op.input("x", x, min_rank=1)
         y = op.output("out", out, x.shape, x.dtype, may_be=[x])
@@ -41,7 +65,7 @@ def _normalised(name: str, x: Any, log: bool, out: Any, stream: Any) -> Any:
         return op.result(y)
 
 
-def _gradient(name: str, dy: Any, y: Any, log: bool, out: Any, stream: Any) -> Any:
+def _gradient(name: str, dy: Array, y: Array, log: bool, out: Array, stream: Stream) -> Array:
     with Operation(name, y, stream) as op:
         y = op.input("y", y, min_rank=1)
         dy = op.input("dy", dy, (y.dtype,), y.shape)

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from workbench._checks import describe
+from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._mapping import Columns
 from workbench.tensor.formulas import Elementwise, elementwise
-from workbench.tensor.operation import Operation, as_rows
+from workbench.tensor.operation import Operation, as_rows, profiled
 
 
 def _sigmoid(x: float) -> float:
@@ -38,7 +39,7 @@ def swiglu(x: float, u: float) -> float:
     return silu(x) * u
 
 
-def silu_backward(dy: Any, x: Any, *, out: Any = None, stream: Any = None) -> Any:
+def silu_backward(dy: Array, x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The gradient of `silu`'s x, given the gradient `dy` of its result. `out` may be dy or x.
 
     >>> tensor.to_numpy(tensor.silu_backward(tensor.array([1.0]), tensor.array([0.0])))
@@ -47,7 +48,7 @@ def silu_backward(dy: Any, x: Any, *, out: Any = None, stream: Any = None) -> An
     return silu.backward(dy, x, out=out, stream=stream)
 
 
-def swiglu_backward(dy: Any, x: Any, u: Any, *, out: Any = None, stream: Any = None) -> tuple[Any, Any]:
+def swiglu_backward(dy: Array, x: Array, u: Any, *, out: Array = None, stream: Stream = None) -> tuple[Array, Array]:
     """The gradients (dx, du) of `swiglu`, given that of its result. `out` is such a pair, and each may be an input.
 
     >>> dx, du = tensor.swiglu_backward(tensor.array([1.0]), tensor.array([0.0]), tensor.array([4.0]))
@@ -58,7 +59,8 @@ def swiglu_backward(dy: Any, x: Any, u: Any, *, out: Any = None, stream: Any = N
     return dx, du
 
 
-def packed_swiglu(gate_up: Any, *, activation: Elementwise = silu, out: Any = None, stream: Any = None) -> Any:
+@profiled
+def packed_swiglu(gate_up: Array, *, activation: Elementwise = silu, out: Array = None, stream: Stream = None) -> Array:
     """activation(gate) * up, where `gate_up` [..., 2 D] holds both halves as one matrix product leaves them.
 
     `activation` is any `tensor.elementwise` of one array. The result is [..., D].
@@ -75,9 +77,10 @@ def packed_swiglu(gate_up: Any, *, activation: Elementwise = silu, out: Any = No
         return op.result(y)
 
 
+@profiled
 def packed_swiglu_backward(
-    dy: Any, gate_up: Any, *, activation: Elementwise = silu, out: Any = None, stream: Any = None
-) -> Any:
+    dy: Array, gate_up: Array, *, activation: Elementwise = silu, out: Array = None, stream: Stream = None
+) -> Array:
     """The gradient of `packed_swiglu`'s `gate_up` [..., 2 D], given `dy` [..., D]. `out` may be gate_up.
 
     >>> tensor.to_numpy(tensor.packed_swiglu_backward(tensor.array([1.0]), tensor.array([0.0, 4.0])))
@@ -93,7 +96,7 @@ def packed_swiglu_backward(
         return op.result(gradient)
 
 
-def _checked(op: Operation, gate_up: Any, activation: Any) -> tuple[Any, tuple[int, ...]]:
+def _checked(op: Operation, gate_up: Array, activation: Any) -> tuple[Array, tuple[int, ...]]:
     if not isinstance(activation, Elementwise) or activation.arrays != 1:
         raise TypeError(f"{op.name}: activation must be a tensor.elementwise of one array, got {describe(activation)}")
     gate_up = op.input("gate_up", gate_up, min_rank=1)
@@ -102,6 +105,6 @@ def _checked(op: Operation, gate_up: Any, activation: Any) -> tuple[Any, tuple[i
     return gate_up, (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
 
 
-def _halves(packed: Any) -> list[Columns]:
+def _halves(packed: Array) -> list[Columns]:
     rows = as_rows(packed)
     return [Columns(rows, 0), Columns(rows, rows.shape[1] // 2)]
