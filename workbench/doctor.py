@@ -23,8 +23,7 @@ def versions() -> dict[str, str]:
 def main() -> int:
     """Fails if a device that should work does not. A machine with no GPU is healthy."""
     from workbench._extras import install_command
-    from workbench.launch._compile import disk_cache
-    from workbench_kernels import compat
+    from workbench_kernels import compat, disk_cache
 
     print("Versions:", ", ".join(f"{name} {version}" for name, version in versions().items()))
     try:

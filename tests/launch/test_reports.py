@@ -7,7 +7,7 @@ from numba import cuda
 
 from tests.launch.samples import axpy
 from workbench.launch import CompileError, Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
-from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import LINTS, Options
 
 pytestmark = pytest.mark.compiler

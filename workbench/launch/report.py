@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from workbench.device import assembled_for
 from workbench.launch._call.checks import Argument
-from workbench.launch._compile.disk_cache import Binary
+from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import LINTS, Options
 from workbench.launch.errors import LintError, LintWarning
 from workbench_kernels.params import Kind
 
 _MAX_LINES = 5
-# From sm_90 on, the linker counts the driver's own kilobyte whenever a kernel has any shared memory.
+# On sm_90 alone, the linker counts the driver's own kilobyte whenever a kernel has any shared memory.
 _RESERVED_SHARED_BYTES = 1024
 _PATTERNS = {"double-precision": r"^\s*(@\S+\s+)?[a-z][\w.]*\.f64\b", "local-memory": r"\b(ld|st)\.local\b"}
 
@@ -48,16 +49,18 @@ class Report:
         rows = [(label, "unknown" if value is None else f"{value:,}") for label, value in figures.items()]
         if self.occupancy is not None:
             rows.append(("occupancy", f"{self.occupancy:.0%}"))
-        return rows + [(lint, self.lints.get(lint, "unknown" if lint in self.unknown else "clean")) for lint in LINTS]
+        shown = [lint for lint in LINTS if lint != "serialized-wgmma" or lint in self.lints or "wgmma" in self.ptx]
+        return rows + [(lint, self.lints.get(lint, "unknown" if lint in self.unknown else "clean")) for lint in shown]
 
     def __str__(self) -> str:
         return "\n".join([f"{self.name} for {self.arch}", *(f"  {label}: {value}" for label, value in self._rows())])
 
     def _repr_html_(self) -> str:
         cell = "text-align:left;white-space:pre-wrap"
+        fired = f"{cell};color:var(--jp-error-color1,#c62828)"
         rows = "".join(
             f'<tr><th style="{cell}">{label}</th>'
-            f'<td style="{cell}{";color:#c62828" * (label in self.lints)}">{html.escape(value)}</td></tr>'
+            f'<td style="{fired if label in self.lints else cell}">{html.escape(value)}</td></tr>'
             for label, value in self._rows()
         )
         title = html.escape(f"{self.name} for {self.arch}")
@@ -76,7 +79,10 @@ def analyse(
     linked = rf"properties for '{re.escape(binary.symbol)}':\n.*?"
     registers, stack, shared = (figure(linked + each) for each in (r"(\d+) reg", r"(\d+) stack", r"(\d+) bytes smem"))
     spills = figure(r"(\d+) bytes spill")
-    if shared and capability >= 90:
+    if not re.search(linked, binary.log) and "ptxas info" in binary.log:  # ptxas ran alone, with no linker
+        registers, stack = figure(r"Used (\d+) registers"), figure(r"(\d+) bytes stack frame")
+        shared = figure(r"(\d+) bytes smem") or 0
+    elif shared and assembled_for(capability) == 90:
         shared -= _RESERVED_SHARED_BYTES
     lints = {}
     doubles = len(re.findall(_PATTERNS["double-precision"], binary.ptx, re.MULTILINE))
@@ -88,6 +94,10 @@ def analyse(
         lints["register-spills"] = f"{spills} bytes of spill stores and loads"
     if re.search("stack size .* cannot be statically determined", binary.log, re.IGNORECASE):
         lints["dynamic-stack"] = "the stack's size is not known, because of recursion or an indirect call"
+    if found := re.search(
+        r"Potential Performance Loss: (.*?)(?: in (?:the )?function '.*)?$", binary.log, re.MULTILINE
+    ):
+        lints["serialized-wgmma"] = found[1]
     if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS]):
         located = with_lines().ptx
         for lint in locatable:

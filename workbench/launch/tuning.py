@@ -6,12 +6,10 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-import pandas as pd
-from tqdm.auto import tqdm
 
 from workbench._checks import describe
 from workbench._runtime import arrays, memory, streams
@@ -24,7 +22,9 @@ from workbench.launch.timing import measure_interleaved
 from workbench_kernels.params import Kind
 
 if TYPE_CHECKING:
-    from workbench.launch.kernels import Kernel
+    import pandas as pd
+
+Kernel: TypeAlias = Any  # kernels.py imports this module
 
 _BLOCKS = (64, 128, 256, 512, 1024)
 _COLUMNS = ("block", "time_us", "spread_us", "status")
@@ -34,7 +34,7 @@ _TOLERANCE_ULPS = {2: 2, 4: 128, 8: 4096}
 
 
 def tune(
-    kernel: "Kernel",
+    kernel: Kernel,
     arguments: Sequence[Any],
     *,
     over: Any = None,
@@ -46,12 +46,15 @@ def tune(
     repeats: int = 9,
     progress: bool = True,
     device: DeviceLike = "auto",
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """One row for each combination of `block` (a list) and `constants` (lists by name), fastest first.
 
     `over` and `grid` may be functions of a dict that holds "block" and the constants. The right output is what
     `reference(*arguments)` writes into NumPy copies; without it, what the first variant to run writes.
     """
+    import pandas as pd  # it takes half a second, which a plain launch should not pay
+    from tqdm.auto import tqdm
+
     flat = kernel._signature.flatten(arguments)
     check(kernel._signature, flat, allow_aliasing=False, specialize=True)
     trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
@@ -68,7 +71,7 @@ def tune(
         for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
             try:
                 again = trial.run(row)
-            except (CompileError, SimulatorError, ValueError) as error:
+            except (CompileError, IndexError, SimulatorError, ValueError) as error:
                 outcomes.append(error)
                 continue
             wrong = trial.wrong_outputs(tolerance)
@@ -87,7 +90,7 @@ def tune(
     return pd.DataFrame(rows)
 
 
-def _combinations(kernel: "Kernel", block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+def _combinations(kernel: Kernel, block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     tunable = [each.name for each in kernel._signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
     if not isinstance(constants, Mapping):
         raise TypeError(f"{kernel.name}: constants must be a dict of lists by parameter name, got {constants!r}")
@@ -111,7 +114,7 @@ def _combinations(kernel: "Kernel", block: Any, constants: Mapping[str, Iterable
 class _Trial:
     """Runs variants on copies of the written arrays, restored before each run."""
 
-    def __init__(self, kernel: "Kernel", flat: Sequence[Any], device: Device, shape: dict[str, Any]) -> None:
+    def __init__(self, kernel: Kernel, flat: Sequence[Any], device: Device, shape: dict[str, Any]) -> None:
         self.kernel, self.device, self._shape = kernel, device, shape
         self._parameters = kernel._signature.parameters
         self._values = dict(zip((each.name for each in self._parameters), flat, strict=True))

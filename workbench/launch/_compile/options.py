@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack")
+LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack", "serialized-wgmma")
 LEVELS = ("allow", "warn", "deny")
 
 
