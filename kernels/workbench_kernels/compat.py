@@ -151,7 +151,7 @@ def lower_entry(
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.cudadrv import nvvm
 
-    cc = divmod(capability or 90, 10)
+    cc = divmod(capability or 99, 10)  # Numba keeps overloads by this, and the simulator's must be its own
     options: dict[str, Any] = {"fastmath": fastmath, "opt": 3}
     with global_compiler_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Could not find source for function")  # it may begin with a colour

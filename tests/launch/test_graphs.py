@@ -1,10 +1,13 @@
 import gc
+import warnings
 
 import numpy as np
 import pytest
 
-from tests.launch.samples import axpy, host
+from tests.launch.samples import axpy, copy, host
 from workbench import launch
+
+OFFSET = 1
 
 
 def test_capture_records_and_replay_runs(xp, device):
@@ -67,3 +70,61 @@ def test_another_librarys_capture_records_a_launch_on_its_stream():
     graph.launch(stream)
     stream.synchronize()
     assert y.get().tolist() == [2] * 4
+
+
+def test_an_empty_capture_warns(device):
+    with pytest.warns(launch.CaptureWarning, match="nothing was recorded"), launch.capture(device):
+        np.tanh(np.ones(4))
+
+
+ON_CPU = {"over": 4, "block": 4, "device": "cpu"}
+
+
+@pytest.mark.parametrize("target", [lambda x, whole: x, lambda x, whole: whole, lambda x, whole: whole[4:6]])
+def test_numpy_cannot_change_a_recorded_array_until_the_capture_ends(target):
+    x, whole = np.ones(4, np.float32), np.zeros(8, np.float32)
+    with pytest.raises(ValueError, match="read-only until the capture ends"), launch.capture("cpu"):
+        axpy.launch(1, x, whole[4:], **ON_CPU)
+        target(x, whole)[...] = 0
+    x[...] = whole[...] = 1
+
+
+def test_recorded_launches_still_write_protected_arrays_and_new_views_of_them():
+    x, whole, fixed = np.ones(4, np.float32), np.zeros(8, np.float32), np.ones(4, np.float32)
+    fixed.flags.writeable = False
+    with launch.capture("cpu") as graph:
+        axpy.launch(1, x, whole[:4], **ON_CPU)
+        axpy.launch(2, whole[:4], whole[4:], **ON_CPU)
+        axpy.launch(5, fixed, x, **ON_CPU)
+        with pytest.raises(ValueError, match="expects a writable array"):
+            axpy.launch(1, x, fixed, **ON_CPU)
+    graph.replay()
+    assert (x.tolist(), whole.tolist(), fixed.flags.writeable) == ([6] * 4, [1] * 4 + [2] * 4, False)
+
+
+def test_an_input_that_numpy_computed_during_this_capture_warns():
+    x, y = np.ones(4, np.float32), np.zeros(4, np.float32)
+    with launch.capture("cpu"):
+        computed = np.tanh(x)
+        with pytest.warns(launch.CaptureWarning, match="made by NumPy during the capture"):
+            axpy.launch(1, computed[:], y, **ON_CPU)
+    with launch.capture("cpu"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        temporary = np.empty(4, np.float32)
+        copy.launch(computed, temporary, **ON_CPU)
+        axpy.launch(1, temporary, y, **ON_CPU)
+
+
+@pytest.mark.gpu
+def test_work_that_escapes_a_capture_warns(cupy):
+    x, y, other = cupy.ones(4, np.float32), cupy.zeros(4, np.float32), cupy.cuda.Stream(non_blocking=True)
+    axpy.launch(1, x, y, over=4)
+    with launch.capture("cuda"):
+        axpy.launch(1, x, y, over=4)
+        with pytest.warns(launch.CaptureWarning, match="axpy is not on the capture's"):
+            axpy.launch_async(1, x, y, over=4, stream=other)
+        with pytest.warns(launch.CaptureWarning, match="host arrays"):
+            axpy.launch(1, np.ones(4, np.float32), np.ones(4, np.float32), **ON_CPU)
+    with pytest.warns(launch.CaptureWarning) as caught, launch.capture("cpu"):
+        axpy.launch(1, x, y, over=4)
+    assert "axpy is not on the capture's" in str(caught[0].message)

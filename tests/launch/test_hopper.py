@@ -156,8 +156,9 @@ def test_an_sm_90a_kernel_runs(hopper, assembler):
 
 
 @pytest.mark.gpu
-def test_aligned_shared_memory_follows_static_shared_memory():
-    @kernel
+@pytest.mark.parametrize("target", [None, "sm_90a"])
+def test_aligned_shared_memory_follows_static_shared_memory(hopper, assembler, target):
+    @kernel(arch=target)
     def addresses(out: Out[np.uint32], first: Shared[np.uint8], second: Annotated[Shared[np.uint8], Aligned(1024)]):
         static = cuda.shared.array(3, np.uint32)
         out[0], out[1] = ptx.shared_address(static, 0), ptx.shared_address(second, 0)

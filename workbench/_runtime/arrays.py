@@ -1,12 +1,17 @@
 """Arrays of any library as NumPy or CuPy arrays, uncopied, and the facts about them that a launch needs."""
 
+import functools
 import sys
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from workbench._runtime import streams
+
 _DLPACK_HOST = (1, 3)  # plain and page-locked memory
+_TENSOR_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 
 class ArrayInfo(NamedTuple):
@@ -48,12 +53,40 @@ def on_gpu(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_gpu_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor on a GPU whose memory holds its values as they are."""
+    return _is_tensor_type(type(value)) and value.is_cuda and not (value.is_sparse or value.is_neg() or value.is_conj())
+
+
+@functools.cache
+def _is_tensor_type(kind: type) -> bool:
+    """Other subclasses may stand for anything."""
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
+
+
+def locate(value: Any) -> tuple[int, Hashable] | None:
+    """The address of a CuPy array or of a PyTorch tensor on a GPU, and everything else that a check could look at.
+
+    It is None for anything else. Work on a tensor must first call `streams.follow_pytorch`.
+    """
+    if is_gpu_tensor(value):
+        address = value.data_ptr()
+        return address, (value.shape, value.stride(), value.dtype, value.get_device(), address % value.itemsize)
+    if on_gpu(value):
+        address = value.data.ptr
+        return address, (value.shape, value.strides, value.dtype, value.data.device_id, address % value.itemsize)
+    return None
+
+
 def gpu_index(value: Any) -> int | None:
     """The GPU that an array of any library is on; None for the host, and for what is not an array."""
     if isinstance(value, np.ndarray | type):
         return None
     if on_gpu(value):
         return int(value.data.device_id)
+    if is_gpu_tensor(value):
+        return int(value.get_device())
     if hasattr(value, "__dlpack_device__"):
         kind, index = value.__dlpack_device__()
         return None if kind in _DLPACK_HOST else int(index)
@@ -71,6 +104,8 @@ def as_array(value: Any) -> Any:
     """
     if isinstance(value, np.ndarray) or on_gpu(value):
         return value
+    if is_gpu_tensor(value) and value.numel() and (dtype := _numpy_dtype(value.dtype)) is not None:
+        return _from_tensor(value, dtype)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
         # PyTorch does not export a tensor that autograd tracks.
         value = value.detach() if getattr(value, "requires_grad", False) else value
@@ -84,6 +119,23 @@ def as_array(value: Any) -> Any:
     if hasattr(value, "__cuda_array_interface__"):
         return _from_interface(value)
     return None
+
+
+@functools.cache
+def _numpy_dtype(torch_dtype: Any) -> np.dtype | None:
+    name = str(torch_dtype).removeprefix("torch.")
+    return np.dtype(ml_dtypes.bfloat16) if name == "bfloat16" else np.dtype(name) if name in _TENSOR_TYPES else None
+
+
+def _from_tensor(tensor: Any, dtype: np.dtype) -> Any:
+    """Like `cupy.from_dlpack`, in a tenth of the time."""
+    cupy, device, storage = streams.cupy(), tensor.get_device(), tensor.untyped_storage()
+    cuda = cupy.cuda
+    streams.follow_pytorch(cuda.get_current_stream(device), device)
+    address, size = tensor.data_ptr(), dtype.itemsize
+    memory = cuda.UnownedMemory(address, storage.nbytes() - tensor.storage_offset() * size, storage, device)
+    strides = None if tensor.is_contiguous() else tuple([step * size for step in tensor.stride()])
+    return cupy.ndarray(tuple(tensor.shape), dtype, cuda.MemoryPointer(memory, 0), strides)
 
 
 def _from_interface(value: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench import device as devices
 from workbench._runtime import arrays, order, pieces, streams
-from workbench._runtime.order import Handle, Span, Work
+from workbench._runtime.order import Handle, MovableWork, Region, Span, Work
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
 _HELD_SHARE = 1 / 32
@@ -27,7 +27,7 @@ pending_host_writes: set[Any] = set()
 def empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
     """An uninitialised CuPy array on GPU number `device`. Raises MemoryError, after which the GPU still works."""
     cupy = streams.cupy()
-    if cupy.cuda.runtime.getDevice() != device:
+    if not streams.is_current(device):
         with cupy.cuda.Device(device):
             return empty(shape, dtype, device)
     nbytes = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
@@ -35,7 +35,7 @@ def empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
         order.limit_held_memory(int(devices.gpu(device).memory_bytes * _HELD_SHARE))
     for _ in range(2):
         try:
-            return cupy.empty(shape, dtype)
+            return cupy.ndarray(shape, dtype)
         except cupy.cuda.memory.OutOfMemoryError:
             order.wait_on_host()
     free_bytes, total_bytes = cupy.cuda.runtime.memGetInfo()
@@ -62,15 +62,18 @@ def pinned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def _spans(values: Iterable[Any], written: bool) -> list[Span]:
     spans = []
     for value in values:
-        if (info := arrays.inspect(value)) is None:
+        if arrays.on_gpu(value) and value.flags.c_contiguous:
+            spans.append((value.data.ptr, value.data.ptr + value.nbytes, written))
+        elif (info := arrays.inspect(value)) is not None:
+            spans.append((*info.span, written))
+        else:
             raise TypeError(f"expected an array, got {type(value).__name__}")
-        spans.append((*info.span, written))
     return spans
 
 
 def wait_for_host_writes(spans: Sequence[Span] | None) -> None:
     for pending in list(pending_host_writes):
-        if spans is None or pending.conflicts(spans):
+        if spans is None or order.conflict(pending.spans, spans):
             pending.wait()
 
 
@@ -93,21 +96,47 @@ def move(array: Any, stream: Any) -> Handle:
         return order.submit(Work("move", info.device, [(*info.span, True)]), chosen, array)
 
 
-class _LibraryCall(Work):
+class _Action(Work):
     def __init__(self, name: str, device: int, spans: Iterable[Span], action: Callable[[Any], Any]) -> None:
         super().__init__(name, device, spans)
         self._action = action
 
-    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
         self._action(stream)
 
 
 def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (), writes: Sequence[Any]) -> Handle:
     """Let `action(stream)` queue cuBLAS or CuPy work on the current stream, ordered and kept alive like a launch."""
-    device = next(each for each in (*writes, *reads) if arrays.on_gpu(each)).data.device_id
-    work = _LibraryCall(name, device, _spans(reads, False) + _spans(writes, True), action)
-    with streams.using(device) as stream:
-        return order.submit(work, stream, (reads, writes))
+    device = next(filter(arrays.on_gpu, (*writes, *reads))).data.device_id
+    work = _Action(name, device, _spans(reads, False) + _spans(writes, True), action)
+    return submit_on_current_stream(work, (reads, writes))
+
+
+class LibraryCall(MovableWork):
+    """Like `ordered`, but made once for CuPy arrays of these layouts, and then submitted for any such arrays.
+
+    `action(stream, addresses)` gets the addresses of the arrays that are read, and then of those that are written.
+    """
+
+    def __init__(
+        self, name: str, action: Callable[[Any, Any], Any], *, reads: Sequence[Any] = (), writes: Sequence[Any]
+    ) -> None:
+        regions = [
+            Region(slot, *arrays.byte_span(0, each.shape, each.strides, each.itemsize), slot >= len(reads))
+            for slot, each in enumerate((*reads, *writes))
+        ]
+        super().__init__(name, writes[0].data.device_id, regions)
+        self.queue = action  # type: ignore[assignment]
+
+    def submit(self, *reads_then_writes: Any) -> Handle:
+        return submit_on_current_stream(self, reads_then_writes, [each.data.ptr for each in reads_then_writes])
+
+
+def submit_on_current_stream(work: Work, keep: Any, values: Sequence[Any] = ()) -> Handle:
+    if streams.is_current(work.device):
+        return order.submit(work, streams.cupy().cuda.get_current_stream(), keep, values)
+    with streams.using(work.device) as stream:
+        return order.submit(work, stream, keep, values)
 
 
 def clear(array: Any) -> Handle:
@@ -151,11 +180,14 @@ def copy_async(target: Any, source: Any) -> Handle:
     """Queue a copy between a `pinned_empty` array and a CuPy array, in either direction. A graph can record it."""
     if target.nbytes != source.nbytes or not (target.flags.c_contiguous and source.flags.c_contiguous):
         raise ValueError("an asynchronous copy needs two C-contiguous arrays of one size")
-    if arrays.on_gpu(target):
-        name, copy, host = "upload", target.data.copy_from_host_async, source
-    else:
-        name, copy, host = "download", source.data.copy_to_host_async, target
-    return ordered(name, lambda stream: copy(host.ctypes.data, host.nbytes, stream), reads=[source], writes=[target])
+    # CuPy's arrays refuse to copy themselves during a capture, in case the host's memory is not page-locked.
+    runtime = streams.cupy().cuda.runtime
+    to, origin = (each.data.ptr if arrays.on_gpu(each) else each.ctypes.data for each in (target, source))
+
+    def queue(stream: Any) -> None:
+        runtime.memcpyAsync(to, origin, source.nbytes, runtime.memcpyDefault, stream.ptr)
+
+    return ordered("upload" if arrays.on_gpu(target) else "download", queue, reads=[source], writes=[target])
 
 
 def _upload(target: Any, values: np.ndarray) -> None:

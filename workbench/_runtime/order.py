@@ -12,11 +12,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from ctypes import c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench import _driver
 from workbench._driver import DeviceFault
 from workbench._runtime import streams
+from workbench._runtime.arrays import ArrayInfo, byte_span
+from workbench._runtime.observing import this_thread
 
 Span = tuple[int, int, bool]  # first byte, one past the last, and whether it is written
 
@@ -30,38 +32,84 @@ _FAULTS = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719}
 
 lock = threading.RLock()
 _lanes: dict[Hashable, "Lane"] = {}
-recordings: dict[int, list[tuple["Work", Any]]] = {}  # by the address of the capturing stream
+recordings: dict[int, list["Submission"]] = {}  # by the address of the capturing stream
 _captured_elsewhere: set["Work"] = set()  # another library's graph may use these variants at any time
 
 
 class Work:
     """Something to queue on a stream, and the memory that it touches."""
 
+    address_slots: Sequence[int] | None = None  # which of its values are addresses, if it can be given others
+
     def __init__(self, name: str, device: int, spans: Iterable[Span]) -> None:
         self.name, self.device = name, device
         self.spans = tuple(span for span in spans if span[0] < span[1])
         self.weight = sum(end - start for start, end, _ in self.spans) + _BATCH_BYTES // _BATCH_LAUNCHES
 
-    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
         """Plain Work queues nothing, and only takes its place in the order."""
 
-    def conflicts(self, spans: Sequence[Span]) -> bool:
-        return any(
-            start < other_end and other_start < end and (written or other_written)
-            for start, end, written in self.spans
-            for other_start, other_end, other_written in spans
-        )
+    def spans_at(self, values: Sequence[Any]) -> Sequence[Span]:
+        return self.spans
+
+    def is_current(self) -> bool:
+        """False once the code that it was made from has been edited."""
+        return True
+
+
+class Region(NamedTuple):
+    """The bytes of an array, counted from the address that is the value at `slot`."""
+
+    slot: int
+    start: int
+    end: int
+    is_written: bool
+
+    @classmethod
+    def of(cls, slot: int, info: ArrayInfo, is_written: bool) -> "Region":
+        return cls(slot, *byte_span(0, info.shape, info.strides, info.dtype.itemsize), is_written)
+
+
+class MovableWork(Work):
+    """Work that is told where its arrays are each time that it is submitted."""
+
+    def __init__(self, name: str, device: int, regions: Sequence[Region]) -> None:
+        super().__init__(name, device, ())
+        self.address_slots = [each.slot for each in regions]
+        self.regions = [each for each in regions if each.start < each.end]
+        self.weight += sum(each.end - each.start for each in regions)
+
+    def spans_at(self, values: Sequence[Any]) -> Sequence[Span]:
+        return [(values[slot] + start, values[slot] + end, is_written) for slot, start, end, is_written in self.regions]
+
+
+Submission = tuple[Work, Sequence[Any], Any]  # with its values, and what must stay alive until it ends
+
+
+def conflict(some: Iterable[Span], others: Sequence[Span]) -> bool:
+    return any(
+        start < other_end and other_start < end and (written or other_written)
+        for start, end, written in some
+        for other_start, other_end, other_written in others
+    )
 
 
 class Batch:
-    __slots__ = ("event", "kept", "lane", "weight", "work")
+    __slots__ = ("_spans", "event", "lane", "submissions", "weight")
 
     def __init__(self, lane: "Lane") -> None:
         self.lane: Lane | None = lane  # None once it is known to have finished
         self.event: Any = None
-        self.work: dict[Work, None] = {}
-        self.kept: list[Any] = []
+        self.submissions: list[Submission] = []
         self.weight = 0
+        self._spans: set[Span] | None = None
+
+    @property
+    def spans(self) -> set[Span]:
+        """Of a sealed batch. Work on a single stream never needs them, so they are worked out late."""
+        if self._spans is None:
+            self._spans = {span for work, values, _ in self.submissions for span in work.spans_at(values)}
+        return self._spans
 
     def finished(self) -> bool:
         with lock:
@@ -93,7 +141,7 @@ class Lane:
         self.watcher: Callable[[], Any] = type(None)  # gives the newest launch's handle while somebody holds it
 
     def seal(self) -> None:
-        if self.open.kept and not streams.is_capturing(self.stream):
+        if self.open.submissions and not streams.is_capturing(self.stream):
             try:
                 self.open.event = streams.record_event(self.stream, self.device)
             except RuntimeError as error:
@@ -108,9 +156,8 @@ class Lane:
     def release_oldest(self) -> None:
         batch = self.sealed.popleft()
         batch.lane = batch.event = None
-        batch.work.clear()
-        batch.kept.clear()
-        if not self.sealed and not self.open.kept:
+        batch.submissions.clear()
+        if not self.sealed and not self.open.submissions:
             del _lanes[self.key]
 
 
@@ -134,28 +181,32 @@ class Handle:
             yield from asyncio.sleep(_NAP_S).__await__()
 
 
-def submit(work: Work, stream: Any, keep: Any, scalars: Sequence[Any] = ()) -> Handle:
-    """Queue work after whatever it conflicts with, and hold `keep` until it ends. Its device must be current."""
-    key: Hashable = (work.device, 0)
+def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Handle:
+    """Queue work after whatever it conflicts with, and hold `keep` until it ends.
+
+    Its device must be current. The values are kept too, so they must not be changed afterwards.
+    """
+    for watcher in this_thread.watchers:
+        watcher(work, values)
+    key: Hashable = work.device
     with lock:
         borrowed = False
         if stream.ptr:
-            if streams.is_capturing(stream):
-                return _record(work, stream, keep, scalars)
+            if stream.is_capturing():
+                return _record(work, stream, keep, values)
             key, borrowed = streams.identity(stream, work.device)
         lane = _lanes.get(key)
         if lane is not None and lane.watcher() is not None:
             lane.seal()
-        contended = len(_lanes) > (lane is not None) and _wait_for_other_lanes(lane, work.spans, stream)
+        contended = len(_lanes) > (lane is not None) and _wait_for_other_lanes(lane, work.spans_at(values), stream)
         try:
-            work.queue(stream, scalars)
+            work.queue(stream, values)
         except RuntimeError as error:
             raise _with_context(error) from None
         if lane is None or key not in _lanes:
             lane = _lanes[key] = Lane(key, stream, work.device)
         batch = lane.open
-        batch.work[work] = None
-        batch.kept.append(keep)
+        batch.submissions.append((work, values, keep))
         batch.weight += work.weight
         handle = Handle(batch)
         lane.watcher = weakref.ref(handle)
@@ -167,10 +218,10 @@ def submit(work: Work, stream: Any, keep: Any, scalars: Sequence[Any] = ()) -> H
         return handle
 
 
-def _record(work: Work, stream: Any, keep: Any, scalars: Sequence[Any]) -> Handle:
-    work.queue(stream, scalars)
+def _record(work: Work, stream: Any, keep: Any, values: Sequence[Any]) -> Handle:
+    work.queue(stream, values)
     if stream.ptr in recordings:
-        recordings[stream.ptr].append((work, keep))
+        recordings[stream.ptr].append((work, values, keep))
     else:
         _captured_elsewhere.add(work)
     return Handle()
@@ -190,7 +241,7 @@ def _conflicting(spans: Sequence[Span] | None, skip: Lane | None = None) -> list
         lane.seal()
         lane.prune()
         for batch in reversed(lane.sealed):
-            if spans is None or any(work.conflicts(spans) for work in batch.work):
+            if spans is None or conflict(batch.spans, spans):
                 found.append(batch)
                 break
     return found
@@ -230,7 +281,9 @@ def _with_context(error: RuntimeError) -> Exception:
     if getattr(error, "status", None) not in _FAULTS:
         return error
     batches = [batch for lane in _lanes.values() for batch in (*lane.sealed, lane.open)]
-    names = ", ".join(dict.fromkeys(work.name for batch in batches for work in batch.work)) or "none of ours"
+    names = (
+        ", ".join(dict.fromkeys(work.name for batch in batches for work, _, _ in batch.submissions)) or "none of ours"
+    )
     return DeviceFault(
         f"{error}. The fault may come from earlier work; launches in flight: {names}. "
         "The GPU is unusable until this process (in a notebook, the kernel) restarts"

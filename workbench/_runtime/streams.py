@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any
+
+from workbench.device import gpu_count
 
 _LEGACY, _PER_THREAD = 1, 2
 
@@ -15,6 +18,16 @@ def cupy() -> Any:
     import cupy
 
     return cupy
+
+
+@functools.cache
+def _has_one_gpu() -> bool:
+    return gpu_count() == 1
+
+
+def is_current(device: int) -> bool:
+    """Whether this GPU is the one that CuPy now uses."""
+    return (device == 0 and _has_one_gpu()) or cupy().cuda.runtime.getDevice() == device
 
 
 def as_stream(stream: Any) -> Any:
@@ -55,6 +68,29 @@ def record_event(stream: Any, device: int) -> Any:
     event = cuda.Event(disable_timing=True)
     event.record(stream)
     return event
+
+
+def follow_pytorch(stream: Any, device: int) -> None:
+    """Make a stream wait for PyTorch's current one, on which its tensors are produced."""
+    producer = _pytorch_stream_query()(device)
+    if producer == stream.ptr or is_capturing(stream):
+        return
+    cuda = cupy().cuda
+    if producer and cuda.runtime.streamIsCapturing(producer):
+        raise RuntimeError(
+            "PyTorch is recording a graph, which would miss this; give stream=torch.cuda.current_stream()"
+        )
+    with cuda.Device(device):
+        event = cuda.Event(disable_timing=True)
+        cuda.runtime.eventRecord(event.ptr, producer)
+        stream.wait_event(event)
+
+
+@functools.cache
+def _pytorch_stream_query() -> Callable[[int], int]:
+    """The public way makes a Python object, and takes longer than a launch."""
+    torch = sys.modules["torch"]
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
 @contextlib.contextmanager

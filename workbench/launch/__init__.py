@@ -2,6 +2,7 @@
 
 from workbench._driver import DeviceFault
 from workbench._runtime.memory import move, synchronize
+from workbench._runtime.recording import CaptureWarning
 from workbench.launch import intrinsics
 from workbench.launch.errors import (
     AliasingError,
@@ -13,6 +14,7 @@ from workbench.launch.errors import (
 )
 from workbench.launch.graph import Graph, capture
 from workbench.launch.kernels import Kernel, kernel, load_ptx
+from workbench.launch.profiling import dry_run, profile
 from workbench.launch.tensor_maps import tensor_map
 from workbench.launch.timing import Timing, measure, measure_interleaved
 from workbench_kernels.params import Aligned, Atomic, Const, In, InOut, Out, Rank, Shared, Strided, TensorMap
@@ -21,6 +23,7 @@ __all__ = [
     "AliasingError",
     "Aligned",
     "Atomic",
+    "CaptureWarning",
     "CompileError",
     "Const",
     "DeviceFault",
@@ -39,12 +42,14 @@ __all__ = [
     "TensorMap",
     "Timing",
     "capture",
+    "dry_run",
     "intrinsics",
     "kernel",
     "load_ptx",
     "measure",
     "measure_interleaved",
     "move",
+    "profile",
     "synchronize",
     "tensor_map",
 ]

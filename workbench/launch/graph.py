@@ -4,72 +4,114 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from workbench._runtime import order, recording, streams
-from workbench._runtime.order import Handle, Span, Work
+from workbench._runtime import memory, observing, order, recording, streams
+from workbench._runtime.order import Handle, Span, Submission, Work
 from workbench.device import DeviceLike, resolve
 
 
 class _Replay(Work):
-    def __init__(self, graph: Any, device: int, recorded: list[tuple[Work, Any]], resources: Any) -> None:
-        names = ", ".join(dict.fromkeys(work.name for work, _ in recorded))
-        super().__init__(f"a graph of [{names}]", device, _merge([span for work, _ in recorded for span in work.spans]))
+    def __init__(self, graph: Any, device: int, recorded: list[Submission], resources: Any) -> None:
+        names = ", ".join(dict.fromkeys(work.name for work, _, _ in recorded))
+        spans = [span for work, values, _ in recorded for span in work.spans_at(values)]
+        super().__init__(f"a graph of [{names}]", device, _merge(spans))
         # The graph owns its buffers for life, so a replay in flight holds no extra memory.
         self.weight = Work("", device, ()).weight
         self._graph, self._kept = graph, (recorded, resources)
 
-    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
         self._graph.launch(stream)
 
 
 class Graph:
-    """What `capture` recorded. It keeps the arrays alive, and reads their contents anew at each replay."""
+    """What `capture` recorded. It keeps the arrays alive, and reads their contents anew at each replay.
+
+    Scalars, constants and the kernels' code stay as they were during the capture. See `capture` for an example.
+
+    >>> launch.Graph().replay()
+    Traceback (most recent call last):
+    RuntimeError: this graph's capture has failed or has not ended
+    """
 
     def __init__(self) -> None:
         self._recorded: _Replay | list[Callable[[], Any]] | None = None
 
     def replay(self, stream: Any = None) -> Handle:
-        """Queue the recorded work, in order with other launches on the same arrays."""
+        """Queue the recorded work on `stream` or the current one, in order with other launches on the same arrays."""
         recorded = self._recorded
         if recorded is None:
             raise RuntimeError("this graph's capture has failed or has not ended")
         if isinstance(recorded, list):
-            for launch in recorded:
-                launch()
+            recording.run_or_record(lambda: [step() for step in recorded])
             return Handle()
+        if stream is None:
+            return memory.submit_on_current_stream(recorded, None)
         with streams.using(recorded.device, stream) as chosen:
             return order.submit(recorded, chosen, None)
 
 
 @contextlib.contextmanager
 def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
-    """Record, without running it, the work that this thread queues on the current stream."""
+    """Record, without running it, the work that this thread queues on the current stream of `device`.
+
+    A replay repeats kernels and tensor operations, but no other Python. On the CPU, the arrays that they use are
+    therefore read-only until the capture ends. A `CaptureWarning` tells of other work that a replay would skip.
+
+    >>> x = tensor.array([1.0, 2.0])
+    >>> with launch.capture() as graph:
+    ...     _ = tensor.add(x, x, out=x)
+    >>> for _ in range(3):
+    ...     graph.replay().wait()
+    >>> tensor.to_numpy(x).tolist()
+    [8.0, 16.0]
+    """
     chosen, graph = resolve(device), Graph()
     if recording.is_capturing():
         raise RuntimeError("a capture is already under way; captures do not nest")
-    if not chosen.is_gpu:
-        launches: list[Callable[[], Any]] = []
-        recording.on_cpu.launches = launches
-        try:
-            yield graph
-        finally:
-            recording.on_cpu.launches = None
-        graph._recorded = launches
-        return
+    with observing.watch(_warn_if_not_recorded), _on_gpu(graph, chosen.index) if chosen.is_gpu else _on_cpu(graph):
+        yield graph
+
+
+@contextlib.contextmanager
+def _on_cpu(graph: Graph) -> Iterator[None]:
+    with recording.on_cpu() as recorded:
+        yield
+    if recorded.is_empty:
+        _warn_of_emptiness()
+    graph._recorded = recorded.steps
+
+
+@contextlib.contextmanager
+def _on_gpu(graph: Graph, device: int) -> Iterator[None]:
+    from cuda.bindings import driver
+
     cuda = streams.cupy().cuda
     # Temporaries come from a pool of the graph's own, so that nothing else is ever given their memory.
     pool = cuda.MemoryPool()
-    with cuda.Device(chosen.index), cuda.Stream(non_blocking=True) as stream, cuda.using_allocator(pool.malloc):
+    with cuda.Device(device), cuda.Stream(non_blocking=True) as stream, cuda.using_allocator(pool.malloc):
         recorded = order.recordings[stream.ptr] = []
         stream.begin_capture()
         try:
-            yield graph
+            yield
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 stream.end_capture()
             raise
         finally:
             del order.recordings[stream.ptr]
-        graph._recorded = _Replay(stream.end_capture(), chosen.index, recorded, (pool, stream))
+        captured = stream.end_capture()
+    # CuPy's own operations are in the graph, but not in our list.
+    if not recorded and driver.cuGraphGetNodes(captured.graph)[-1] == 0:
+        _warn_of_emptiness()
+    graph._recorded = _Replay(captured, device, recorded, (pool, stream))
+
+
+def _warn_if_not_recorded(work: Work, values: Sequence[Any]) -> None:
+    if not streams.is_capturing(streams.cupy().cuda.get_current_stream()):
+        recording.warn(f"{work.name} is not on the capture's device and stream, so it runs now and a replay skips it")
+
+
+def _warn_of_emptiness() -> None:
+    recording.warn("nothing was recorded, so a replay does nothing. Only kernels and tensor operations are recorded")
 
 
 def _merge(spans: list[Span]) -> list[Span]:

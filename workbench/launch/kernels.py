@@ -1,40 +1,31 @@
-"""The kernel object, which takes a call through checking, compiling, planning and ordering."""
+"""The kernel object, and the two ways to make one."""
 
 import functools
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
 from workbench import device as devices
-from workbench._runtime import arrays, order, recording, streams
+from workbench._runtime import streams
+from workbench._runtime.observing import this_thread
 from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
-from workbench.launch import report
-from workbench.launch._call import staging
-from workbench.launch._call.checks import Call, check
-from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Geometry, Shape, geometry
-from workbench.launch._call.plan import Plan
-from workbench.launch._call.signature import ARRAYS, Signature
-from workbench.launch._compile import diagnosis, ptxas
+from workbench.launch._call.checks import check
+from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Shape, geometry
+from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher, submit_known
+from workbench.launch._call.plan_cache import Settings
+from workbench.launch._call.signature import Signature
+from workbench.launch._compile import ptxas
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.options import Options
-from workbench.launch._compile.variants import CacheInfo, Variant, VariantCache
-from workbench.launch._simulator import interpreter
-from workbench.launch.errors import CompileError
+from workbench.launch._compile.variants import CacheInfo, Variant
 from workbench.launch.report import Report
-from workbench.launch.tensor_maps import MappedArray
-from workbench_kernels import compat
-from workbench_kernels.dependencies import token
-from workbench_kernels.params import Kind
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_MAX_PLANS = 512
-_DEFAULT_CAPABILITY = 90
 
 
 class Kernel:
@@ -43,13 +34,8 @@ class Kernel:
     def __init__(self, source: PythonSource | PtxSource) -> None:
         self._source, self._signature, self._options = source, source.signature, source.options
         self.name = self._signature.kernel
-        kinds = [each.kind for each in self._signature.parameters]
-        self._array_positions = [i for i, kind in enumerate(kinds) if kind in ARRAYS]
-        self._keyed_positions = [i for i, kind in enumerate(kinds) if kind in (Kind.CONST, Kind.SHARED)]
-        # Checks depend only on addresses, layouts, constants and launch keywords, so their outcome is kept by those.
-        self._plans: dict[Hashable, Plan] = {}
-        self._variants = VariantCache(self.name, self._options.max_variants, self._plans.clear)
-        self._linted: set[Hashable] = set()
+        self._launcher = Launcher(self, source)
+        self._choose_device = self._launcher.choose_device
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(field.name for field in self._signature.fields)})>"
@@ -71,9 +57,34 @@ class Kernel:
         stream = shape[2] if len(shape) == 3 and shape[2] != 0 else None
         return functools.partial(self.launch, grid=shape[0], block=shape[1], stream=stream)
 
-    def launch(self, *arguments: Any, **keywords: Any) -> None:
-        """Like `launch_async`, but returns after the kernel and any copy back to the host."""
-        self.launch_async(*arguments, **keywords).wait()
+    def launch(
+        self,
+        *arguments: Any,
+        over: Shape | None = None,
+        grid: Shape | None = None,
+        block: Shape | None = None,
+        stream: Any = None,
+        device: DeviceLike = "auto",
+        allow_aliasing: bool = False,
+        specialize: bool = True,
+        debug: bool = False,
+    ) -> None:
+        """Check the arguments, run the kernel, and return once it and any copy back to the host have ended.
+
+        Args:
+            arguments: One for each of the kernel's parameters.
+            over: How many elements get a thread each, along one to three axes. The last block may have spare threads.
+            grid: The number of blocks along one to three axes, in place of `over`.
+            block: The number of threads of a block along one to three axes. With `over` it is 256 unless given.
+            stream: A CuPy, PyTorch or Numba stream. The default is CuPy's current one.
+            device: Where to run. "auto" follows the device arrays, and without any takes the usual device.
+            allow_aliasing: Lets a written array share memory with another argument.
+            specialize: False passes Const values as ordinary arguments, so that a new value needs no compiling.
+            debug: Checks every index on a GPU, and looks for races in shared memory on the simulator.
+        """
+        shape = {"over": over, "grid": grid, "block": block}
+        options = {"allow_aliasing": allow_aliasing, "specialize": specialize, "debug": debug}
+        self.launch_async(*arguments, **shape, stream=stream, device=device, **options).wait()  # type: ignore[arg-type]
 
     def launch_async(
         self,
@@ -85,32 +96,16 @@ class Kernel:
         device: DeviceLike = "auto",
         allow_aliasing: bool = False,
         specialize: bool = True,
+        debug: bool = False,
     ) -> Handle:
-        """Check the arguments and queue the kernel, with a thread for each of `over` elements or on `grid`."""
+        """Like `launch`, but only queues the kernel. The handle has `ready()` and `wait()`, and can be awaited."""
         flat = self._signature.flatten(arguments)
-        settings = over, grid, block, device, allow_aliasing, specialize
-        if stream is None and self._plans and (plan := self._known_plan(flat, settings)) is not None:
-            cuda = streams.cupy().cuda
-            if cuda.runtime.getDevice() == plan.device:
-                return order.submit(plan, cuda.get_current_stream(), flat, plan.convert(flat))
-        target = self._choose_device(flat, device)
-        if not target.is_gpu:
-            return self._simulate(flat, settings, stream)
-        with streams.using(target.index, stream) as chosen:
-            if (plan := self._known_plan(flat, settings)) is not None:
-                return order.submit(plan, chosen, flat, plan.convert(flat))
-            call = check(self._signature, flat, allow_aliasing=allow_aliasing, specialize=specialize)
-            if not self._geometry(over, grid, block).threads:
-                return Handle()
-            make_plan = functools.partial(self._plan, device=target, shape=(over, grid, block))
-            if any(info.device is None for _, info in call.arrays):
-                return staging.launch_staged(call, target.index, chosen, make_plan)
-            plan = make_plan(call)
-            if self._array_positions and (key := self._plan_key(flat, settings)) is not None:
-                if len(self._plans) >= _MAX_PLANS:
-                    self._plans.clear()
-                self._plans[key] = plan
-            return order.submit(plan, chosen, call, plan.convert(flat))
+        settings = over, grid, block, device, allow_aliasing, specialize, debug
+        if stream is None and this_thread.dry_run is None and (found := self._launcher.plans.find(flat, settings)):
+            plan, values, has_tensors = found
+            if streams.is_current(plan.device):
+                return submit_known(plan, values, has_tensors, streams.cupy().cuda.get_current_stream(), flat)
+        return self._launcher.launch(flat, Settings(*settings), stream)
 
     def bind(
         self,
@@ -122,28 +117,11 @@ class Kernel:
         device: DeviceLike = "auto",
         allow_aliasing: bool = False,
         specialize: bool = True,
+        debug: bool = False,
     ) -> Callable[[], Handle]:
-        """Check once, and return a function that only queues this launch."""
-        flat = self._signature.flatten(arguments)
-        target = self._choose_device(flat, device)
-        call = check(self._signature, flat, allow_aliasing=allow_aliasing, specialize=specialize)
-        is_empty = not self._geometry(over, grid, block).threads
-        if is_empty or not target.is_gpu or any(info.device is None for _, info in call.arrays):
-            shape: dict[str, Any] = {"over": over, "grid": grid, "block": block, "stream": stream, "device": target}
-            return lambda: self.launch_async(*arguments, **shape, allow_aliasing=allow_aliasing, specialize=specialize)
-        index, cuda = target.index, streams.cupy().cuda
-        with streams.using(index):
-            plan = self._plan(call, target, (over, grid, block))
-        plan.fill(plan.convert(flat))
-        submit, current_device, current_stream = order.submit, cuda.runtime.getDevice, cuda.get_current_stream
-
-        def again() -> Handle:
-            if stream is None and current_device() == index:
-                return submit(plan, current_stream(), call)
-            with streams.using(index, stream) as chosen:
-                return submit(plan, chosen, call)
-
-        return again
+        """Check a launch once, and return a function that queues it, with the code and the scalars as they are now."""
+        settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
+        return self._launcher.bind(self._signature.flatten(arguments), settings, stream)
 
     def report(
         self, *arguments: Any, arch: str | None = None, block: Shape = DEFAULT_THREADS, specialize: bool = True
@@ -157,10 +135,10 @@ class Kernel:
         target = self._choose_device(flat, "auto")
         if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a?", arch)):
             raise ValueError(f'arch must be like "sm_90", got {arch!r}')
-        usual = self._options.only_capability or target.capability or _DEFAULT_CAPABILITY
+        usual = self._options.only_capability or target.capability or DEFAULT_CAPABILITY
         capability = int(arch[3:].removesuffix("a")) if arch else usual
-        found = self._report(call, capability)
-        if capability == target.capability:
+        found = self._launcher.report(call, capability)
+        if capability == target.capability and this_thread.dry_run is None:
             threads = math.prod(geometry(self.name, None, 1, block).block)
             with streams.using(target.index):
                 loaded = Variant(self._source.binary(call.arguments, capability), found, target)
@@ -177,12 +155,12 @@ class Kernel:
         """How many blocks the whole GPU runs at once: the size of a persistent or cooperative grid."""
         flat = self._signature.flatten(arguments)
         target = self._choose_device(flat, device)
-        if not target.is_gpu:
+        if not target.is_gpu or this_thread.dry_run is not None:
             return 1
-        threads = math.prod(self._geometry(None, 1, block).block)
+        threads = math.prod(geometry(self.name, None, 1, block, self._options.max_threads or MAX_THREADS).block)
         with streams.using(target.index):
             call = check(self._signature, flat, allow_aliasing=True, specialize=True)
-            return self._variant(call, target)._resident_blocks(threads, call.shared_bytes) * target.processors
+            return self._launcher.variant(call, target)._resident_blocks(threads, call.shared_bytes) * target.processors
 
     def tune(self, *arguments: Any, **keywords: Any) -> "pd.DataFrame":
         """Try block sizes and Const values on copies of the arrays; see `workbench.launch.tuning.tune`."""
@@ -191,100 +169,10 @@ class Kernel:
         return tune(self, arguments, **keywords)
 
     def cache_info(self) -> CacheInfo:
-        cache = self._variants
-        return CacheInfo(cache.hits, cache.misses, self._source.compiles, len(cache.loaded), cache.limit)
-
-    def _plan_key(self, flat: Sequence[Any], settings: tuple[Any, ...]) -> Hashable | None:
-        array_type = streams.cupy().ndarray
-        key = [settings]
-        for position in self._array_positions:
-            array = flat[position]
-            if type(array) is array_type:
-                key.append((array.data.ptr, array.shape, array.strides, array.dtype))
-            elif array is None:
-                key.append(())
-            else:
-                return None
-        for position in self._keyed_positions:
-            key.append((token(flat[position]),))
-        # 256.0 and True equal integers but must be refused, and a list cannot be part of a key.
-        for shape in settings[:3]:
-            if not (shape is None or type(shape) is int or (type(shape) is tuple and {*map(type, shape)} == {int})):
-                return None
-        return tuple(key)
-
-    def _known_plan(self, flat: Sequence[Any], settings: tuple[Any, ...]) -> Plan | None:
-        plan = self._plans.get(self._plan_key(flat, settings))
-        if plan is None or not self._source.is_current(plan.digest):
-            return None
-        self._variants.hits += 1
-        return plan
-
-    def _choose_device(self, flat: Sequence[Any], device: DeviceLike) -> Device:
-        chosen = None if isinstance(device, str) and device == "auto" else devices.resolve(device)
-        origin = "device="
-        for position in self._array_positions:
-            value = flat[position]
-            if (index := arrays.gpu_index(value.array if isinstance(value, MappedArray) else value)) is None:
-                continue
-            parameter = self._signature.parameters[position]
-            if chosen is None or (device == "cuda" and origin == "device="):
-                chosen, origin = devices.gpu(index), f"'{parameter.name}'"
-            elif chosen.index != index:
-                raise parameter.refuse(ValueError, f"an array on {chosen.name}, like {origin}", f"one on cuda:{index}")
-        return chosen or devices.resolve("auto")
-
-    def _geometry(self, over: Any, grid: Any, block: Any, limit: int | None = None) -> Geometry:
-        return geometry(self.name, over, grid, block, limit or self._options.max_threads or MAX_THREADS)
-
-    def _report(self, call: Call, capability: int) -> Report:
-        build = functools.partial(self._source.binary, call.arguments, capability)
-        try:
-            binary = build()
-        except CompileError as error:
-            if isinstance(self._source, PythonSource):
-                raise diagnosis.located(error, self._source.snapshot) from None
-            raise
-        return report.analyse(self.name, capability, call.arguments, binary, lambda: build(lineinfo=True))
-
-    def _variant(self, call: Call, device: Device) -> Variant:
-        digest = self._source.digest
-
-        def load() -> Variant:
-            found = self._report(call, device.capability)
-            report.enforce(found, self._options)
-            variant = Variant(self._source.binary(call.arguments, device.capability), found, device)
-            if self._options.configure:
-                self._options.configure(variant)
-            return variant
-
-        return self._variants.get((digest, device.index, *(each.key for each in call.arguments)), load)
-
-    def _plan(self, call: Call, device: Device, shape: tuple[Any, Any, Any]) -> Plan:
-        variant = self._variant(call, device)
-        fitted = self._geometry(*shape, variant.max_threads)
-        return Plan(call, variant, fitted, self._source)
-
-    def _simulate(self, flat: Sequence[Any], settings: tuple[Any, ...], stream: Any) -> Handle:
-        over, grid, block, _, allow_aliasing, specialize = settings
-        call = check(self._signature, flat, allow_aliasing=allow_aliasing, specialize=specialize)
-        shape = self._geometry(over, grid, block)
-        if stream is not None:
-            raise ValueError(f"{self.name}: stream= needs a GPU, and this launch is on the CPU")
-        if not shape.threads:
-            return Handle()
-        interpreter.refuse_unsupported(self._source, call, shape)
-        assert isinstance(self._source, PythonSource)
-        key = self._source.digest, *(each.key for each in call.arguments)
-        if key not in self._linted and compat.compiler_problem() is None:
-            report.enforce(self._report(call, _DEFAULT_CAPABILITY), self._options)
-            self._linted.add(key)
-        run = functools.partial(interpreter.simulate, self._source, call, shape)
-        if (recorded := recording.simulated_recording()) is None:
-            run()
-        else:
-            recorded.append(run)
-        return Handle()
+        cache = self._launcher.variants
+        return CacheInfo(
+            cache.hits + self._launcher.plans.hits, cache.misses, self._source.compiles, len(cache.loaded), cache.limit
+        )
 
 
 def _restore(kind: Any, code: Any, signature: Signature, options: Options) -> Kernel:

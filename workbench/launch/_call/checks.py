@@ -19,6 +19,7 @@ from workbench_kernels.arithmetic import round_up
 from workbench_kernels.dependencies import token
 from workbench_kernels.params import Kind
 
+SHARED_ALIGNMENT = 16
 _ALIASING_ADVICE = "Work in place through one InOut parameter, pass a copy, or launch with allow_aliasing=True"
 
 
@@ -60,6 +61,23 @@ class Call:
     @property
     def arrays(self) -> list[tuple[Parameter, ArrayInfo]]:
         return [(parameter, value) for parameter, value in self.arguments if parameter.kind in ARRAYS]
+
+    @property
+    def has_host_arrays(self) -> bool:
+        return any(info.device is None for _, info in self.arrays)
+
+    def after_static_shared(self, static_bytes: int) -> "Call":
+        """nvJitLink starts dynamic shared memory 16-byte aligned after the static, whatever the kernel asks for."""
+        alignment = max((parameter.alignment for parameter, _ in self.arguments), default=1)
+        if not (padding := -round_up(static_bytes, SHARED_ALIGNMENT) % alignment):
+            return self
+        arguments = [
+            Argument(
+                parameter, value._replace(offset=value.offset + padding) if parameter.kind is Kind.SHARED else value
+            )
+            for parameter, value in self.arguments
+        ]
+        return Call(arguments, self.shared_bytes + padding)
 
 
 def check(signature: Signature, flat: Sequence[Any], *, allow_aliasing: bool, specialize: bool) -> Call:

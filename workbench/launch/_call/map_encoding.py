@@ -42,8 +42,9 @@ def encode(parameter: Parameter, info: ArrayInfo) -> bytes:
     check_array(parameter, info)  # a host array's copy on the GPU has strides of its own
     box, swizzle = parameter.tiling
     type_name = info.dtype.name if info.dtype.name in _TYPE_NAMES else f"uint{8 * info.dtype.itemsize}"
+    swizzle_name = f"{swizzle}B" if swizzle else "NONE"
     status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{type_name.upper()}"],
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type_name.upper()}"),
         len(box),
         info.pointer,
         [driver.cuuint64_t(extent) for extent in reversed(info.shape)],
@@ -52,7 +53,7 @@ def encode(parameter: Parameter, info: ArrayInfo) -> bytes:
         [driver.cuuint32_t(extent) for extent in reversed(box)],
         [driver.cuuint32_t(1) for _ in box],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle_name}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

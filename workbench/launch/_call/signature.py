@@ -58,7 +58,7 @@ class Signature:
         self.kernel = kernel
         self.fields = tuple(_read(kernel, name, annotation) for name, annotation in annotations.items())
         self.parameters = tuple(_leaves(self.fields))
-        self.is_flat = all(isinstance(field, Parameter) for field in self.fields)
+        self._groups = tuple(_groups(self.fields, 0))
         bound = {each.dtype for each in self.parameters if each.kind in ARRAYS and isinstance(each.dtype, TypeVar)}
         for each in self.parameters:
             if isinstance(each.dtype, TypeVar) and each.dtype not in bound:
@@ -83,7 +83,15 @@ class Signature:
         if len(arguments) != len(self.fields):
             names = ", ".join(field.name for field in self.fields)
             raise TypeError(f"{self.kernel} takes {len(self.fields)} arguments ({names}), got {len(arguments)}")
-        return arguments if self.is_flat else list(self._flatten(self.fields, arguments))
+        if not self._groups:
+            return arguments
+        flat = list(arguments)
+        for position, size, kind in self._groups:
+            value = flat[position]
+            if (type(value) is not kind and type(value) is not tuple) or len(value) != size:
+                return list(self._flatten(self.fields, arguments))  # a record or a list, or else an error
+            flat[position : position + 1] = value
+        return flat
 
     def _flatten(self, fields: Sequence[Group | Parameter], values: Any) -> Iterator[Any]:
         for field, value in zip(fields, values, strict=True):
@@ -115,6 +123,15 @@ class Signature:
 def _leaves(fields: Sequence[Group | Parameter]) -> Iterator[Parameter]:
     for field in fields:
         yield from [field] if isinstance(field, Parameter) else _leaves(field.fields)
+
+
+def _groups(fields: Sequence[Group | Parameter], position: int) -> Iterator[tuple[int, int, Any]]:
+    """Where each group lies once those before it have been flattened, its size, and its class."""
+    for field in fields:
+        if isinstance(field, Group):
+            yield position, len(field.fields), field.named
+            yield from _groups(field.fields, position)
+        position += len(list(_leaves([field])))
 
 
 def _read(kernel: str, name: str, annotation: Any, kind: Kind = Kind.VALUE) -> Group | Parameter:

@@ -11,9 +11,8 @@ from workbench._runtime import memory, order, streams
 from workbench._runtime.arrays import ArrayInfo, c_strides
 from workbench._runtime.order import Handle, Work
 from workbench.launch._call.checks import Argument, Call
-from workbench.launch._call.plan import Plan
+from workbench.launch._call.plan import Plan, values_of
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench_kernels.params import Kind
 
 
 @dataclass
@@ -21,20 +20,18 @@ class _Buffer:
     host: ArrayInfo
     pinned: np.ndarray
     device: Any
-    upload: bool = False
     download: bool = False
 
 
 class _Staged(Work):
-    def __init__(self, plan: Plan, buffers: Sequence[_Buffer]) -> None:
-        super().__init__(plan.name, plan.device, plan.spans)
+    def __init__(self, plan: Plan, values: Sequence[Any], buffers: Sequence[_Buffer]) -> None:
+        super().__init__(plan.name, plan.device, plan.spans_at(values))
         self.plan, self.buffers = plan, [each for each in buffers if each.pinned.size]
 
-    def queue(self, stream: Any, scalars: Sequence[Any]) -> None:
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
         for each in self.buffers:
-            if each.upload:
-                each.device.data.copy_from_host_async(each.pinned.ctypes.data, each.pinned.nbytes, stream)
-        self.plan.queue(stream, scalars)
+            each.device.data.copy_from_host_async(each.pinned.ctypes.data, each.pinned.nbytes, stream)
+        self.plan.queue(stream, values)
         for each in self.buffers:
             if each.download:
                 each.device.data.copy_to_host_async(each.pinned.ctypes.data, each.pinned.nbytes, stream)
@@ -82,17 +79,17 @@ def launch_staged(call: Call, device: int, stream: Any, make_plan: Callable[[Cal
             key = value.pointer, value.shape, value.strides, value.dtype
             if key not in buffers:
                 pinned = memory.pinned_empty(value.shape, value.dtype)
+                # An Out array is uploaded too, so that what the kernel leaves alone keeps its value, as on any device.
+                pinned[...] = value.array
                 buffers[key] = _Buffer(value, pinned, memory.empty(pinned.nbytes, np.uint8, device))
             buffer = buffers[key]
-            if parameter.kind is not Kind.OUT:
-                buffer.pinned[...], buffer.upload = value.array, True
             buffer.download |= parameter.kind in WRITTEN
             strides = c_strides(value.shape, value.dtype.itemsize)
             value = value._replace(pointer=buffer.device.data.ptr, strides=strides, device=device)
         arguments.append(Argument(parameter, value))
-    plan = make_plan(Call(arguments, call.shared_bytes))
-    scalars = [value for parameter, value in arguments if parameter.kind is Kind.VALUE]
-    launched = order.submit(_Staged(plan, list(buffers.values())), stream, (call, buffers), scalars)
+    staged = Call(arguments, call.shared_bytes)
+    values = values_of(staged)
+    launched = order.submit(_Staged(make_plan(staged), values, list(buffers.values())), stream, (call, buffers), values)
     if not (written := [each for each in buffers.values() if each.download]):
         return launched
     copy_back = _CopyBack(launched, written)

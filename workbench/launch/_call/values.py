@@ -1,9 +1,9 @@
 """Scalars and constants: conversion to the declared type, and the identity that selects a variant."""
 
+import functools
 import math
 import numbers
 import operator
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +14,10 @@ from workbench._checks import describe
 from workbench.launch._call.signature import Parameter
 
 MAX_CONSTANT_BYTES = 32 * 1024
+_STRUCT_CODES = {(np.dtype(code).kind, np.dtype(code).itemsize): code for code in "?bBhHiIqQefd"}
 
 
+@functools.lru_cache(maxsize=4096)
 def converter(parameter: Parameter, dtype: np.dtype) -> Callable[[Any], Any]:
     """A function from what the caller passed to a Python number that `dtype` holds."""
 
@@ -71,12 +73,13 @@ def _overflows(dtype: np.dtype, value: float) -> bool:
         return abs(value) > sys.float_info.max or bool(np.isinf(dtype.type(float(value))))
 
 
-def packer(dtype: np.dtype) -> Callable[[Any, int, Any], None]:
-    """A function that writes a converted scalar into a parameter buffer."""
-    if dtype.kind in "biuf":
-        return struct.Struct(dtype.char).pack_into
-    raw = struct.Struct(f"{dtype.itemsize}s")
-    return lambda buffer, offset, value: raw.pack_into(buffer, offset, dtype.type(value).tobytes())
+def packing(parameter: Parameter) -> tuple[str, Callable[[Any], Any]]:
+    """A scalar's format in `struct`, and a function from what the caller passed to what that format takes."""
+    dtype = parameter.dtype
+    convert = converter(parameter, dtype)
+    if code := _STRUCT_CODES.get((dtype.kind, dtype.itemsize)):
+        return code, convert
+    return f"{dtype.itemsize}s", lambda value: dtype.type(convert(value)).tobytes()
 
 
 def constant(parameter: Parameter, value: Any) -> Any:

@@ -16,7 +16,7 @@ from numba import cuda
 
 from workbench._extras import install_command
 from workbench.device import assembled_for
-from workbench.launch._call.checks import Argument
+from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
 from workbench.launch._compile import ptxas
@@ -29,7 +29,6 @@ from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
 
 _MAX_HELPERS = 1024
-_SHARED_ALIGNMENT = 16
 _FIRST_TENSOR_MAP_CAPABILITY = 90
 _lock = threading.RLock()
 # Typed helpers are shared between kernels, for each (architecture, fastmath, precision of literals).
@@ -46,15 +45,19 @@ class PythonSource:
         self.compiles = 0
         self._snapshot: Snapshot | None = None
 
-    def is_current(self, digest: str) -> bool:
-        snapshot = self._snapshot
-        return snapshot is not None and snapshot.root.digest == digest and snapshot.is_current()
+    def currency(self) -> Callable[[], bool]:
+        """A function that tells whether the code is still as it is now."""
+        return self.snapshot.is_current
 
     @property
     def snapshot(self) -> Snapshot:
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = Snapshot(self.function)
         return self._snapshot
+
+    @property
+    def place(self) -> str:
+        return place_of(self.function)
 
     @property
     def digest(self) -> str:
@@ -107,7 +110,7 @@ class PythonSource:
                 copies.clear()
             try:
                 body = dependencies.private_copy(snapshot.root, copies, wrap)
-                entry, types = _entry(self.signature, arguments, body, precision)
+                entry, types = _entry(self.signature, arguments, body, precision, options)
                 return compat.lower_entry(
                     entry,
                     types,
@@ -133,10 +136,16 @@ class PythonSource:
             code, *more = compat.to_ptx(lowered, capability, fastmath=options.fastmath, lineinfo=lineinfo)
         except Exception as error:
             raise CompileError(_explain(name, error, arguments)) from None
-        # Profilers then show the kernel's own name.
-        plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel"
+        # Profilers then show the kernel's own name, and ours tells its variants apart by the rest.
+        plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel_" + disk_cache.name_for(self.key(arguments))[:8]
         code = _with_maps_by_value(code.replace(lowered.symbol, plain), plain, tensor_maps)
         return assemble(name, plain, [code, *more], capability, options)
+
+
+def place_of(function: Any) -> str:
+    code = function.__code__
+    is_cell = re.search(r"ipykernel_\d+|<ipython-input", code.co_filename)
+    return f"a cell, line {code.co_firstlineno}" if is_cell else f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) -> Binary:
@@ -188,13 +197,15 @@ def _toolchain() -> tuple[Any, ...]:
 
 
 def _entry(
-    signature: Signature, arguments: Sequence[Argument], body: Any, precision: str | None
+    signature: Signature, arguments: Sequence[Argument], body: Any, precision: str | None, options: Options
 ) -> tuple[FunctionType, list[Any]]:
     """The real kernel: it supplies the constants, cuts up the shared memory, rebuilds tuples and calls the body."""
     scope = {"__name__": __name__, "body": body, "cuda": cuda, "view": ptx.view, "byte": np.uint8}
     types: dict[str, Any] = {}
     maps: dict[str, Any] = {}
     expressions = []
+    alignments = [each.parameter.alignment for each in arguments if each.parameter.kind is Kind.SHARED]
+    is_padded = not options.arch and any(each > SHARED_ALIGNMENT for each in alignments)  # see Call.after_static_shared
     for position, (parameter, value) in enumerate(arguments):
         name = expression = f"argument{position}"
         if parameter.kind is Kind.CONST:
@@ -204,7 +215,7 @@ def _entry(
             types |= {f"{name}_offset": compat.types.uint32, f"{name}_length": compat.types.uint32}
             # Saying that the first array starts at zero lets the compiler fold its addresses.
             is_first = not any(each.parameter.kind is Kind.SHARED for each in arguments[:position])
-            expression = f"view(shared, {0 if is_first else name + '_offset'}, {name}_length, {name})"
+            expression = f"view(shared, {0 if is_first and not is_padded else name + '_offset'}, {name}_length, {name})"
         elif parameter.is_tensor_map:
             maps[name] = compat.types.uint64
         elif parameter.kind in ARRAYS:
@@ -223,8 +234,8 @@ def _entry(
 
     types = maps | types
     prologue = ""
-    if alignments := [each.parameter.alignment for each in arguments if each.parameter.kind is Kind.SHARED]:
-        prologue = f"shared = cuda.shared.array(0, byte, alignment={max(_SHARED_ALIGNMENT, *alignments)}); "
+    if alignments:
+        prologue = f"shared = cuda.shared.array(0, byte, alignment={max(SHARED_ALIGNMENT, *alignments)}); "
     text = f"def entry({', '.join(types)}): {prologue}body({', '.join(signature.rebuild(expressions, group))})"
     # Numba gives an inlined body the entry's file name, so the entry claims the body's first line.
     place = body.py_func.__code__

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from workbench.launch._call.checks import Argument
 from workbench.launch._call.signature import ARRAYS, Signature
@@ -19,6 +19,7 @@ class PtxSource:
     """An array is passed as a pointer. A Shared parameter only adds to the size of dynamic shared memory."""
 
     passes_whole_arrays = False
+    place = "PTX"
 
     def __init__(self, ptx: str, signature: Signature, options: Options) -> None:
         self.ptx, self.signature, self.options = ptx, signature, options
@@ -26,8 +27,8 @@ class PtxSource:
         self.compiles = 0
         self._check_parameters()
 
-    def is_current(self, digest: str) -> bool:
-        return True
+    def currency(self) -> Callable[[], bool]:
+        return lambda: True
 
     def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
         name = self.signature.kernel

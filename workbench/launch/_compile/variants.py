@@ -22,13 +22,15 @@ _CHURN_LAUNCHES = 16
 # Launches in flight, bound launches and graphs all hold their variant, so a collected one is idle. It is unloaded
 # at the next load, because a collection can happen at a moment when the driver must not be called.
 _unused_modules: deque[tuple[int, c_void_p]] = deque()
+every_variant: "weakref.WeakSet[Variant]" = weakref.WeakSet()
 
 
 class Variant:
     """One compiled form of a kernel, loaded on one GPU. The configure hook receives it."""
 
-    def __init__(self, binary: Binary, report: Report, device: Device) -> None:
-        self.report, self.device = report, device
+    def __init__(self, binary: Binary, report: Report, device: Device, place: str = "") -> None:
+        self.report, self.device, self._symbol, self._place = report, device, binary.symbol, place
+        every_variant.add(self)
         while _unused_modules:
             index, module = _unused_modules.popleft()
             _driver.activate(index)
