@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - cloudpickle>=3
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.4,<5
   - matplotlib-base>=3.9  # matplotlib itself would bring Qt
@@ -20,6 +21,7 @@ dependencies:
   - distributed>=2025.1
   - h5py>=3.11
   - huggingface_hub>=0.30
+  - jinja2>=3.1.6
   - scikit-learn>=1.5
   - tokenizers>=0.22
   # For `pytest --nbval-lax --nbval-current-env notebooks`
@@ -29,7 +31,9 @@ dependencies:
   - pip
   - pip:
       - -e .[operators]
+      - neo>=0.14
       # The GPU, 2 GB. With a CUDA 12 driver, change each cu13 and cuda13x to 12. With no NVIDIA card, these can go.
       # They come from pip because a conda solver may settle on versions that are too old.
       - numba-cuda[cu13]>=0.30.4,<0.31; sys_platform != 'darwin'
+      - nvidia-cuda-nvcc>=13,<14; sys_platform != 'darwin'  # not needed with CUDA 12
       - cupy-cuda13x[ctk]>=14.2,<15; sys_platform != 'darwin'

@@ -1,8 +1,10 @@
 import pandas as pd
 import pytest
 
+from tests.mining.test_own_hash import mix
 from workbench import lab
 from workbench.experiments import mining
+from workbench.mining import Hash, Job
 
 
 def test_a_run_stores_its_figure_and_its_winners(device, tmp_path):
@@ -17,7 +19,9 @@ def test_a_run_stores_its_figure_and_its_winners(device, tmp_path):
 
 @pytest.mark.parametrize(("difficulty", "share"), [(1, 1), (2**511, 0)])
 def test_the_ends_of_the_difficulty_range(difficulty, share, tmp_path):
-    run = lab.run(mining, {"difficulty": difficulty, "duration": 0.1, "device": "cpu"}, directory=tmp_path)
+    run = lab.run(
+        mining, {"difficulty": difficulty, "duration": 0.1, "device": "cpu"}, directory=tmp_path, figures=False
+    )
     assert run.metrics.winners.iloc[-1] == share * run.metrics.nonces.iloc[-1]
 
 
@@ -25,3 +29,14 @@ def test_the_ends_of_the_difficulty_range(difficulty, share, tmp_path):
 def test_zero_is_refused(name):
     with pytest.raises(ValueError, match=name):
         next(mining(**{name: 0}))
+
+
+def test_a_users_hash_goes_on_with_another_header_when_its_nonces_run_out(device, tmp_path):
+    own = Hash(mix, nonce_bits=16)
+    params = {"variant": own, "difficulty": 20_000, "duration": 0.05, "device": device}
+    run = lab.run(mining, params, directory=tmp_path, figures=False)
+    table, metrics = pd.read_csv(run.path / "winners.csv"), run.metrics
+    assert table.header.nunique() > 1
+    assert all(Job(row.header, 20_000, own).hash(row.nonce) == int(row.hash, 16) for row in table.itertuples())
+    searched = (metrics.hashes_per_s * metrics.seconds.diff().fillna(metrics.seconds)).sum()
+    assert searched == pytest.approx(metrics.nonces.iloc[-1])  # so the overall rate agrees with each row's

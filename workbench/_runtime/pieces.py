@@ -7,12 +7,15 @@ spinning while BLAS wants the cores.
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
 import numba
 import numpy as np
+
+from workbench_kernels.arithmetic import ceil_div
 
 _LEAST_ELEMENTS = 1 << 17  # for less, waking a thread costs more than it saves
 _MOST_ELEMENTS = 1 << 22  # bounds the float32 copies of 16-bit pieces
@@ -25,11 +28,24 @@ def each(call: Callable[[slice], Any], shape: Sequence[int]) -> list[Any]:
     size = math.prod(shape)
     count = max(1, min(size // _LEAST_ELEMENTS, _USUAL_COUNT), size // _MOST_ELEMENTS)
     step = _FLAT_STEP if len(shape) == 1 else 1
-    length = max(1, -(-shape[0] // (count * step))) * step
+    length = max(1, ceil_div(shape[0], count * step)) * step
     return in_threads(call, [slice(start, start + length) for start in range(0, shape[0], length)])
 
 
+def threaded(loop: Callable[..., None], tasks: int, elements: int) -> Callable[..., Any]:
+    """`loop(first task, stop, *arguments)` on several threads. A task costs about as much as a pass over `elements`."""
+    return lambda *arguments: each(lambda piece: loop(*piece.indices(tasks)[:2], *arguments), (tasks, elements))
+
+
+def thread_count() -> int:
+    """The usable cores, or as few as NUMBA_NUM_THREADS or `numba.set_num_threads` asks for."""
+    # Asking Numba would start its own thread pool, after which a forked child can abort.
+    has_own_pool = getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False)
+    return int(numba.get_num_threads() if has_own_pool else numba.config.NUMBA_NUM_THREADS)
+
+
 def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """The results of `call(item)`, in order. This thread takes its share of the items."""
     if len(items) <= 1:
         return [call(item) for item in items]
     results: list[Any] = [None] * len(items)
@@ -44,7 +60,7 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
                     return
                 results[index] = call(item)
 
-    helpers = [_pool().submit(work) for _ in range(min(numba.get_num_threads(), len(items)) - 1)]
+    helpers = [_pool().submit(work) for _ in range(min(thread_count(), len(items)) - 1)]
     try:
         work()
     finally:
@@ -59,7 +75,7 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 @functools.cache
 def _pool() -> futures.ThreadPoolExecutor:
-    return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "workbench-tensor")
+    return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "workbench-cpu")
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,67 +6,82 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from workbench import lab
+from workbench import _checks, lab
 from workbench.device import resolve
 
 _STEP_S = 0.2
 _SAVE_S = 2.0
-_WINS_A_SECOND = 30  # what an automatic difficulty aims for, to the nearest power of ten
+_WINS_PER_S = 30  # what an automatic difficulty aims for, to the nearest power of ten
 _LEAST_GPU_DIFFICULTY = 10**6  # a card that was busy while it was measured must not get an easy job
 _MOST_SAVED = 100_000
+_BITCOIN_HEADER_BYTES = 76
 
 
 def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
+    from matplotlib.ticker import EngFormatter
+
     rate, wins = figure.subplots(1, 2)
     lab.plots.hash_rate(metrics, rate)
-    nonces, expected = metrics["nonces"] / 1e6, metrics["expected"]
+    nonces, expected = metrics["nonces"].astype(float), metrics["expected"]
     # The count is binomial.
     band = 2 * (expected * (1 - 1 / float(latest_row["difficulty"]))) ** 0.5
     wins.fill_between(nonces, (expected - band).clip(lower=0), expected + band, color="0.5", alpha=0.18, linewidth=0)
     wins.plot(nonces, expected, color="0.35", linestyle="--", linewidth=1, label="expected, ± 2 standard deviations")
     lab.plots.curve(wins, nonces, metrics["winners"], color="C1", label="found")
     lab.plots.legend(wins, loc="upper left")
-    lab.plots.label(
-        wins, "nonces searched (millions)", f"winners at difficulty {float(latest_row['difficulty']):,.10g}"
-    )
+    lab.plots.label(wins, "nonces searched", f"winners at difficulty {float(latest_row['difficulty']):,.10g}")
+    wins.xaxis.set_major_formatter(EngFormatter())
     wins.set_ylim(bottom=0)
 
 
-@lab.experiment(figure=draw)
+_LABELS = {
+    "seconds": "time searching (s)",
+    "hashes_per_s": "hashes per second",
+    "nonces": "nonces searched",
+    "winners": "winners found",
+    "expected": "winners expected",
+}
+
+
+@lab.experiment(figure=draw, labels=_LABELS)
 def mining(
     difficulty: Annotated[int | None, "nonces to a win, on average; auto suits the device"] = None,
     duration: Annotated[float, lab.Range(1, 120, step=1), "seconds"] = 10.0,
-    variant: Literal["current", "legacy"] = "current",
+    variant: Literal["current", "legacy", "sha256d"] | object = "current",
     seed: Annotated[int, "chooses the header"] = 0,
     device: str = "auto",
 ) -> Iterator[dict[str, Any]]:
-    """Search consecutive nonces for Poseidon2 hashes below a target."""
-    from workbench.mining import Job, Miner
+    """Search consecutive nonces for hashes below a target.
 
-    if not 0 < duration < math.inf:
-        raise ValueError(f"duration must be a positive number of seconds, got {duration!r}")
-    header = hashlib.sha256(str(seed).encode()).digest()
-    job = Job(header, 2**128 if difficulty is None else difficulty, variant)
-    miner = Miner(device)
+    Args:
+        difficulty: Nonces to a win, on average. None chooses one that gives some tens of winners a second.
+        duration: How long to search, in seconds. Time spent drawing does not count.
+        variant: A built-in hash, or a `mining.Hash` of your own.
+        seed: Chooses the header. When a header's nonces run out, the search goes on with another.
+        device: Where to search.
+
+    >>> lab.run(workbench.experiments.mining, {"duration": 0.1}, figures=False).status
+    'finished'
+    """
+    from workbench.mining import Miner
+
+    duration = _checks.positive("duration", duration)
+    jobs = _Jobs(Miner(device), variant, seed, difficulty)
     lab.status("measuring the device")
-    miner.search(job, 0, 0)
-    count = 1000
-    while (seconds := _search(miner, job, 0, count)[1]) < _STEP_S / 8:
-        count *= 4
+    jobs.search(0, 1)
+    _, count, seconds = jobs.search(0, 1000)
+    while seconds < _STEP_S / 8 and count < jobs.nonces_per_header:
+        _, count, seconds = jobs.search(0, 4 * count)
     if difficulty is None:
-        difficulty = 10 ** max(1, round(math.log10(count / seconds / _WINS_A_SECOND)))
-        difficulty = max(difficulty, _LEAST_GPU_DIFFICULTY) if resolve(device).is_gpu else difficulty
-        job = Job(header, difficulty, variant)
+        suitable = 10 ** max(1, round(math.log10(count / seconds / _WINS_PER_S)))
+        difficulty = min(max(suitable, _LEAST_GPU_DIFFICULTY if resolve(device).is_gpu else 1), 2**jobs.bits - 1)
+        jobs.difficulty = difficulty
 
-    lines, nonces, wins = ["nonce,hash\n"], 0, 0
-    started, elapsed, saved_at = time.perf_counter(), 0.0, -math.inf
+    lines, nonces, wins, elapsed = ["nonce,hash,header\n"], 0, 0, 0.0
     while elapsed < duration:
-        count = math.ceil(count * min(_STEP_S / seconds, 8))
-        found, seconds = _search(miner, job, nonces, count)
-        nonces, wins, elapsed = nonces + count, wins + len(found), time.perf_counter() - started
-        lines.extend(f"{each.nonce},0x{each.hash:0128x}\n" for each in found[: _MOST_SAVED + 1 - len(lines)])
-        if is_due := elapsed >= saved_at + _SAVE_S:
-            saved_at = elapsed
+        found, count, seconds = jobs.search(nonces, math.ceil(count * min(_STEP_S / seconds, 8)))
+        nonces, wins, elapsed = nonces + count, wins + len(found), elapsed + seconds
+        lines.extend(found[: _MOST_SAVED + 1 - len(lines)])
         yield {
             "seconds": elapsed,
             "hashes_per_s": count / seconds,
@@ -75,11 +90,31 @@ def mining(
             "expected": nonces / difficulty,
             "difficulty": difficulty,
             "progress": min(elapsed / duration, 1),
-            "table": lab.Artifact("winners.csv", lambda path: path.write_text("".join(lines)), at_end=not is_due),
+            "table": lab.Artifact("winners.csv", lambda path: path.write_text("".join(lines)), every_s=_SAVE_S),
         }
 
 
-def _search(miner: Any, job: Any, start: int, count: int) -> tuple[list[Any], float]:
-    started = time.perf_counter()
-    found = list(miner.winners(job, start, start + count - 1))
-    return found, time.perf_counter() - started
+class _Jobs:
+    """The nonces of one header after another, as one long range. With no difficulty, nothing wins."""
+
+    def __init__(self, miner: Any, variant: Any, seed: int, difficulty: int | None) -> None:
+        self._miner, self._variant, self._seed, self.difficulty = miner, variant, seed, difficulty
+        first = self._job(0)
+        self.bits, self.nonces_per_header = first.bits, first.last_nonce + 1
+
+    def search(self, first: int, count: int) -> tuple[list[str], int, float]:
+        """The winners as lines of a table, how many nonces were searched before the header ran out, and the time."""
+        number, start = divmod(first, self.nonces_per_header)
+        job, count = self._job(number), min(count, self.nonces_per_header - start)
+        started = time.perf_counter()
+        winners = list(self._miner.winners(job, start, start + count - 1))
+        seconds, digits = time.perf_counter() - started, math.ceil(self.bits / 4)
+        return [f"{each.nonce},0x{each.hash:0{digits}x},{job.header.hex()}\n" for each in winners], count, seconds
+
+    def _job(self, number: int) -> Any:
+        from workbench.mining import Job
+
+        header = hashlib.sha256((f"{self._seed} {number}" if number else str(self._seed)).encode()).digest()
+        if self._variant == "sha256d":
+            header = header.ljust(_BITCOIN_HEADER_BYTES, b"\0")
+        return Job(header, self.difficulty, self._variant, target=0 if self.difficulty is None else None)
