@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from workbench.launch import In, Out, SimulatorError, intrinsics, kernel
+from workbench.launch import CompileError, In, Out, intrinsics, kernel
 from workbench.launch.intrinsics import load_floats, store_floats, take, unrolled
 
 T = TypeVar("T")
@@ -41,41 +41,55 @@ def test_accesses_are_16_bytes_wide(compiles_cleanly, dtype):
     assert ptx.count("ld.global.v4") == ptx.count("st.global.v4") == x.nbytes // 16
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_floats_are_rounded_once(dtype):
+def test_floats_are_rounded_once(device, dtype):
     x = np.random.default_rng(0).standard_normal(512).astype(dtype)
     y = np.empty_like(x)
-    triple.launch(x, y, grid=1, block=64)
+    triple.launch(x, y, grid=1, block=64, device=device)
     assert y.tobytes() == (3 * x.astype(np.float32)).astype(dtype).tobytes()
 
 
-@pytest.mark.gpu
-def test_reductions():
+def test_reductions(device):
     x, out = np.random.default_rng(0).integers(-99, 0, 96).astype(np.float32), np.zeros((4, 96), np.float32)
-    reduce.launch(x, out, grid=1, block=96)
+    reduce.launch(x, out, grid=1, block=96, device=device)
     warps = x.reshape(3, 32)
     expected = [warps.sum(1).repeat(32), warps.max(1).repeat(32), np.full(96, x.sum()), np.full(96, x.max())]
     assert np.array_equal(out, expected)
 
 
-@pytest.mark.gpu
-def test_bf16_packing():
+def test_bf16_packing(device):
     x, y = np.array([1.5, -7], ml_dtypes.bfloat16), np.zeros(2, ml_dtypes.bfloat16)
-    swap_halves.launch(x, y, grid=1, block=1)
+    swap_halves.launch(x, y, grid=1, block=1, device=device)
     assert y.tolist() == [-7, 1.5]
 
 
-def test_the_simulator_names_what_it_cannot_run():
-    @kernel
-    def shuffles(out: Out[np.float32]):
-        out[0] = cuda.shfl_sync(-1, out[0], 0)
+def test_an_instruction_has_its_equivalent_on_the_simulator_and_on_older_cards(device, compiles_cleanly):
+    def plain(a, b):
+        return min(a, b), max(a, b)
 
-    x = np.zeros(8, np.float32)
-    for made, arguments, name in [
-        (triple, (x, x.copy()), "load_floats"),
-        (reduce, (x, x.copy()), "warp_sum"),
-        (shuffles, (x,), "cuda.shfl_sync"),
-    ]:
-        with pytest.raises(SimulatorError, match=f"uses .*{name}.*report"):
-            made.launch(*arguments, over=1, device="cpu")
+    text = "{ .reg .u32 t; min.u32 t, $2, $3; max.u32 $1, $2, $3; mov.u32 $0, t; }"
+    in_order = intrinsics.instruction(text, "u32 u32", "u32 u32", since=86, plain=plain)
+
+    @kernel
+    def sort(x: In[np.uint32], y: Out[np.uint32]):
+        y[0], y[1] = in_order(x[0], x[1])
+
+    x, y = np.uint32([9, 4]), np.zeros(2, np.uint32)
+    sort.launch(x, y, grid=1, block=1, device=device)
+    assert y.tolist() == [4, 9]
+    report = compiles_cleanly(sort, x, y)
+    assert (".reg .u32 t" in report.ptx) == (int(report.arch[3:]) >= 86)
+
+
+@pytest.mark.compiler
+def test_an_instruction_with_no_equivalent_is_refused_on_older_cards():
+    smallest = intrinsics.instruction("redux.sync.min.u32 $0, $1, -1;", "u32", "u32", volatile=True, since=80)
+
+    @kernel
+    def least(x: Out[np.uint32]):
+        x[0] = smallest(x[0])
+
+    with pytest.raises(CompileError, match=r"redux.sync.min.u32 needs sm_80 or newer"):
+        least.report(np.zeros(1, np.uint32), arch="sm_75")
+    with pytest.raises(ValueError, match=r"operand types are .*, not i32"):
+        intrinsics.instruction("mov.u32 $0, 1;", "i32")

@@ -120,7 +120,7 @@ def test_levels(device):
 
 def test_a_lint_without_evidence_is_unknown_and_does_not_pass_a_denial():
     found = report.analyse("<b>", 90, [], Binary("k", "", "", b""), None)
-    assert set(found.unknown) == set(LINTS) - {"double-precision"}
+    assert set(found.unknown) == set(LINTS) - {"double-precision", "serialized-wgmma"}
     assert "register-spills: unknown" in str(found)
     assert "<b>" not in found._repr_html_()
     with pytest.raises(LintError, match="unknown"):

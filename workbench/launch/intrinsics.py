@@ -2,6 +2,7 @@
 
 from workbench_kernels.collectives import block_max, block_sum, warp_max, warp_sum
 from workbench_kernels.ptx import (
+    instruction,
     load_floats,
     load_words,
     pack_bf16,
@@ -15,6 +16,7 @@ from workbench_kernels.ptx import (
 __all__ = [
     "block_max",
     "block_sum",
+    "instruction",
     "load_floats",
     "load_words",
     "pack_bf16",

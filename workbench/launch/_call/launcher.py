@@ -17,7 +17,7 @@ from workbench.launch._call.geometry import MAX_THREADS, Geometry, geometry
 from workbench.launch._call.plan import Plan, values_of
 from workbench.launch._call.plan_cache import PlanCache, Settings
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench.launch._compile import diagnosis
+from workbench.launch._compile import debugging, diagnosis
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.variants import Variant, VariantCache, refuse_excess_shared
@@ -64,6 +64,8 @@ class Launcher:
             return self._prepare_on_cpu(flat, settings, stream)()
         with streams.using(target.index, stream) as chosen:
             flat = self._imported(flat)
+            if settings.debug:
+                return self._launch_checked(self.check(flat, settings), target, settings, chosen)
             if (found := self.plans.find(flat, settings)) is not None:
                 return submit_known(*found, chosen, flat)
             call = self.check(flat, settings)
@@ -83,6 +85,8 @@ class Launcher:
         index, call = target.index, self.check(flat, settings)
         if not self.geometry(settings).threads:
             return Handle
+        if settings.debug:
+            return functools.partial(self.launch, flat, settings, stream)
         if call.has_host_arrays:
             return self._bind_staged(call, target, settings, stream)
         with streams.using(index):
@@ -97,6 +101,35 @@ class Launcher:
                 return submit(plan, chosen, call, values)
 
         return again
+
+    def _launch_checked(self, call: Call, device: Device, settings: Settings, stream: Any) -> Handle:
+        """It waits for the kernel, so that the error comes from this call."""
+        source = self.source
+        if not isinstance(source, PythonSource):
+            raise ValueError(f"{self.name} is PTX, to which debug=True cannot add checks")
+        if streams.is_capturing(stream):
+            raise ValueError(f"{self.name}: debug=True waits for the kernel, which a graph cannot do")
+        if not self.geometry(settings).threads:
+            return Handle()
+
+        def load() -> Variant:
+            binary = source.binary(call.arguments, device.capability, checked=True)
+            variant = Variant(binary, self.report(call, device.capability), device, source.place)
+            if self.options.configure:
+                self.options.configure(variant)
+            return variant
+
+        variant = self.variants.get((source.key(call.arguments), source.snapshot.locations, device.index), load)
+
+        def make_plan(placed: Call) -> Plan:
+            return Plan(placed, variant, self.geometry(settings, variant.max_threads), source)
+
+        if call.has_host_arrays:
+            staging.launch_staged(call, device.index, stream, make_plan).wait()
+        else:
+            order.submit(make_plan(call), stream, call, values_of(call)).wait()
+        debugging.raise_if_failed(self.name, variant.function, device.index)
+        return Handle()
 
     def _bind_staged(self, call: Call, device: Device, settings: Settings, stream: Any) -> Callable[[], Handle]:
         with streams.using(device.index):

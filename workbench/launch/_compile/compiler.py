@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -19,7 +19,7 @@ from workbench.device import assembled_for
 from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import ptxas
+from workbench.launch._compile import debugging, failures, instrumentation, ptxas
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
@@ -84,19 +84,16 @@ class PythonSource:
             return "float64" if any(each.declares_double for each in arguments) else "float32"
         return None if wanted is None else literals.precision_name(wanted)
 
-    def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
-        key = self.key(arguments), lineinfo and self.snapshot.locations
-        return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo))
+    def binary(
+        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
+    ) -> Binary:
+        key = self.key(arguments), (lineinfo or checked) and self.snapshot.locations, lineinfo, checked and _checks()
+        return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo, checked))
 
     def lowered(
-        self,
-        arguments: Sequence[Argument],
-        capability: int,
-        *,
-        lineinfo: bool = False,
-        around: AbstractContextManager[Any] | None = None,
+        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
     ) -> compat.Lowered:
-        """The kernel as LLVM IR. `around` encloses the lowering, which then shares no helper with other kernels."""
+        """The kernel as LLVM IR. `checked` adds the checks of the simulator and of debug=True."""
         snapshot, options, precision = self.snapshot, self.options, self._precision(arguments)
 
         def wrap(helper: Helper, copy: FunctionType) -> Any:
@@ -104,8 +101,9 @@ class PythonSource:
                 literals.mark(copy, precision)
             return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
 
-        with uninterrupted(), _lock, around or nullcontext():
-            copies = {} if lineinfo or around else _helpers.setdefault((capability, options.fastmath, precision), {})
+        settings = capability, options.fastmath, precision
+        unchecked = nullcontext({} if lineinfo else _helpers.setdefault(settings, {}))
+        with uninterrupted(), _lock, instrumentation.checking(snapshot, settings) if checked else unchecked as copies:
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
             try:
@@ -126,12 +124,14 @@ class PythonSource:
                 copies.clear()
                 raise CompileError(_explain(self.signature.kernel, error, arguments)) from None
 
-    def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool) -> Binary:
+    def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool, checked: bool) -> Binary:
         name, options = self.signature.kernel, self.options
         tensor_maps = sum(each.parameter.is_tensor_map for each in arguments)
         if tensor_maps and capability < _FIRST_TENSOR_MAP_CAPABILITY:
             raise CompileError(f"{name} takes a tensor map, which needs sm_90 or newer, not sm_{capability}")
-        lowered = self.lowered(arguments, capability, lineinfo=lineinfo)
+        lowered = self.lowered(arguments, capability, lineinfo=lineinfo, checked=checked)
+        if checked:
+            debugging.define_checks(lowered.modules)
         try:
             code, *more = compat.to_ptx(lowered, capability, fastmath=options.fastmath, lineinfo=lineinfo)
         except Exception as error:
@@ -188,6 +188,12 @@ def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
         if re.search(rf"\[{name}\b", code):
             raise CompileError(f"{symbol} uses part of a tensor map's address; pass all 64 bits to an instruction")
     return code
+
+
+@functools.cache
+def _checks() -> str:
+    texts = [Path(str(module.__file__)).read_bytes() for module in (debugging, failures, instrumentation)]
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 @functools.cache

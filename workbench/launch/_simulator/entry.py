@@ -1,15 +1,153 @@
-"""The simulator's one entry point."""
+"""The simulator's one entry point: it refuses a launch, or compiles it through the caches."""
 
 import functools
+import hashlib
+import importlib.util
+import math
+import platform
+import struct
+import sys
+import threading
+import warnings
+from collections import OrderedDict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from workbench.launch._call.checks import Call
 from workbench.launch._call.geometry import Geometry
-from workbench.launch._simulator import interpreter
+from workbench.launch._call.signature import ARRAYS, WRITTEN
+from workbench.launch._compile import compiler, failures, instrumentation
+from workbench.launch._compile.compiler import PythonSource
+from workbench.launch._compile.failures import NEEDS_A_GPU
+from workbench.launch._compile.variants import refuse_excess_shared
+from workbench.launch._simulator import interpreter, translation
+from workbench.launch._simulator.execution import Launch, Program
+from workbench.launch._simulator.state import MAX_SHARED_BYTES
+from workbench.launch._simulator.translation import Translation
+from workbench.launch.errors import SimulatorError
+from workbench_kernels import compat, disk_cache, ptx
+from workbench_kernels.interrupts import uninterrupted
+from workbench_kernels.params import Kind
+
+_MAX_PROGRAMS = 256
+_WIDEST_ACCESS_BYTES = 16
+_programs: OrderedDict[Any, Program] = OrderedDict()
+_lock = threading.RLock()
+
+
+@functools.cache
+def compiled_problem() -> str | None:
+    """Why kernels cannot be compiled for this machine's CPU, or None."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "the compiled simulator needs x86-64 Linux"
+    if importlib.util.find_spec("numba_cuda") is None:
+        return "the compiled simulator needs numba-cuda (pip install numba-cuda)"
+    if "+f16c" not in translation.host()[1]:
+        return "the compiled simulator needs a CPU with the F16C instructions"
+    return None
 
 
 def prepare(source: Any, call: Call, shape: Geometry, *, debug: bool = False) -> Callable[[], None]:
     """Compile or refuse this launch now, and give a function that runs it."""
-    interpreter.refuse_unsupported(source, call, shape)
-    return functools.partial(interpreter.simulate, source, call, shape)
+    name = source.signature.kernel
+    if not isinstance(source, PythonSource):
+        raise SimulatorError(f"{name} is PTX, which the simulator cannot run. {NEEDS_A_GPU}")
+    # Blocks run one after another, so they cannot wait for each other.
+    options = ["arch", "cluster", "cooperative"] if math.prod(shape.grid) > 1 else ["arch"]
+    needs = [f"{option}=" for option in options if getattr(source.options, option)]
+    if any(each.parameter.is_tensor_map for each in call.arguments):
+        needs.append("a tensor map")
+    if needs:
+        raise SimulatorError(f"{name} uses {', '.join(needs)}, which the simulator cannot run. {NEEDS_A_GPU}")
+    refuse_excess_shared(name, call.shared_bytes, MAX_SHARED_BYTES)
+    if problem := compiled_problem():
+        _announce_interpreter(problem)
+        return interpreter.prepare(source, call, shape)
+    program = _program(source, call, debug)
+    refuse_excess_shared(name, program.translated.static_shared_bytes + call.shared_bytes, MAX_SHARED_BYTES)
+    return functools.partial(_run, name, program, call, shape, debug)
+
+
+@functools.cache
+def _announce_interpreter(problem: str) -> None:
+    warnings.warn(
+        f"Kernels run in the slow simulator here, because {problem}. It takes at most {interpreter.MAX_THREADS:,} "
+        "threads, has NumPy's arithmetic, and has no warp functions, intrinsics or search for races",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _program(source: PythonSource, call: Call, debug: bool) -> Program:
+    key = source.key(call.arguments), source.snapshot.locations, debug
+    name = disk_cache.name_for((key, _toolchain()))
+    with _lock:
+        if name not in _programs:
+            with uninterrupted(), global_compiler_lock:
+                if (stored := disk_cache.read(name)) is not None:
+                    translated = Translation.from_bytes(stored)
+                else:
+                    lowered = source.lowered(call.arguments, ptx.SIMULATOR, checked=True)
+                    translated = translation.translate(lowered, watches_races=debug)
+                    disk_cache.write(name, translated.to_bytes())
+                _programs[name] = Program(translated)
+            if len(_programs) > _MAX_PROGRAMS:
+                _programs.popitem(last=False)
+        _programs.move_to_end(name)
+        return _programs[name]
+
+
+@functools.cache
+def _toolchain() -> str:
+    import numba_cuda
+
+    shaping = [Path(str(module.__file__)) for module in (ptx, compat, compiler, instrumentation, failures)]
+    shaping += [Path(__file__).with_name(f"{name}.py") for name in ("library", "runtime", "state", "translation")]
+    versions = [module.__version__ for module in (llvmlite, numba, numba_cuda, np)]
+    described = repr((versions, sys.version_info[:2], translation.host())).encode()
+    return hashlib.sha256(b"".join([described, *map(Path.read_bytes, shaping)])).hexdigest()
+
+
+def _run(name: str, program: Program, call: Call, shape: Geometry, debug: bool) -> None:
+    # On its way to a GPU a host array is copied to aligned memory, which wide accesses rely on.
+    copies = {}
+    for _, info in call.arrays if program.translated.has_wide_accesses else ():
+        if info.pointer % _WIDEST_ACCESS_BYTES and info.array.flags.c_contiguous:
+            copies[info.pointer, info.array.nbytes] = _aligned_copy(info.array)
+    Launch(name, program, shape, _packed(call, copies), call.shared_bytes, debug).run()
+    for parameter, info in call.arrays:
+        if parameter.kind in WRITTEN and (copy := copies.get((info.pointer, info.array.nbytes))) is not None:
+            info.array[...] = copy.view(info.dtype).reshape(info.shape)
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    room = np.empty(array.nbytes + _WIDEST_ACCESS_BYTES, np.uint8)
+    copy = room[-room.ctypes.data % _WIDEST_ACCESS_BYTES :][: array.nbytes]
+    copy[:] = array.reshape(-1).view(np.uint8)
+    return copy
+
+
+def _packed(call: Call, copies: dict[tuple[int, int], np.ndarray]) -> bytes:
+    """The kernel's parameters as Numba flattens them, in eight bytes each."""
+    parts = []
+    for parameter, value in call.arguments:
+        if parameter.kind in ARRAYS:
+            copy = copies.get((value.pointer, value.array.nbytes))
+            data = value.pointer if copy is None else copy.ctypes.data
+            words = 0, 0, math.prod(value.shape), value.dtype.itemsize, data, *value.shape, *value.strides
+            parts.append(struct.pack(f"{len(words)}q", *words))
+        elif parameter.kind is Kind.SHARED:
+            parts.append(struct.pack("2q", value.offset, value.length))
+        elif parameter.kind is Kind.VALUE:
+            number = parameter.dtype.type(value)
+            parts += [
+                struct.pack("8s", each.tobytes())
+                for each in ((number.real, number.imag) if parameter.dtype.kind == "c" else (number,))
+            ]
+    return b"".join(parts)

@@ -1,10 +1,10 @@
-"""Running a kernel with no GPU, on Numba's simulator: one Python thread for each CUDA thread."""
+"""The slow simulator, for machines that the compiled one does not serve. It is Numba's: a Python thread for each."""
 
 import functools
-import math
 import threading
 import traceback
 import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,33 +16,28 @@ from workbench.launch._call.checks import Argument, Call
 from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.signature import ARRAYS
 from workbench.launch._compile.compiler import PythonSource
-from workbench.launch._compile.variants import refuse_excess_shared
+from workbench.launch._compile.failures import NEEDS_A_GPU
 from workbench.launch.errors import CompileError, SimulatorError
 from workbench_kernels import collectives, compat, dependencies
 from workbench_kernels.dependencies import Helper, Namespace, Snapshot
 from workbench_kernels.params import Kind
 
 MAX_THREADS = 65_536
-MAX_SHARED_BYTES = 227 * 1024  # as on sm_90
-_ADVICE = "Launch it on a GPU; kernel.report(...) works without one"
 _lock = threading.Lock()
 
 
-def refuse_unsupported(source: Any, call: Call, shape: Geometry) -> None:
+def prepare(source: PythonSource, call: Call, shape: Geometry) -> Callable[[], None]:
+    """Refuse this launch, or give a function that runs the code as it stands now."""
     name = source.signature.kernel
-    if not isinstance(source, PythonSource):
-        raise SimulatorError(f"{name} is PTX, which the simulator cannot run. {_ADVICE}")
-    refuse_excess_shared(name, call.shared_bytes, MAX_SHARED_BYTES)
     needs = _gpu_only_names(source.snapshot, compat.simulated_cuda(*shape))
-    if math.prod(shape.grid) > 1:
-        needs += [f"{option}=" for option in ("cooperative", "cluster") if getattr(source.options, option)]
     if needs:
-        raise SimulatorError(f"{name} uses {', '.join(needs)}, which the simulator cannot run. {_ADVICE}")
+        raise SimulatorError(f"{name} uses {', '.join(needs)}, which the simulator cannot run. {NEEDS_A_GPU}")
     if shape.threads > MAX_THREADS:
         raise SimulatorError(
             f"{name}: {shape.threads:,} threads are more than the simulator's limit of {MAX_THREADS:,}. "
-            f"Use a smaller size. {_ADVICE}"
+            f"Use a smaller size. {NEEDS_A_GPU}"
         )
+    return functools.partial(_simulate, source, source.snapshot, call, shape)
 
 
 def _gpu_only_names(snapshot: Snapshot, simulated: Any) -> list[str]:
@@ -56,7 +51,7 @@ def _gpu_only_names(snapshot: Snapshot, simulated: Any) -> list[str]:
     return list(dict.fromkeys(names + snapshot.extensions))
 
 
-def simulate(source: PythonSource, call: Call, shape: Geometry) -> None:
+def _simulate(source: PythonSource, snapshot: Snapshot, call: Call, shape: Geometry) -> None:
     simulated = compat.simulated_cuda(*shape)
 
     def substitute(value: Any) -> Any:
@@ -70,7 +65,7 @@ def simulate(source: PythonSource, call: Call, shape: Geometry) -> None:
     def unwrapped(helper: Helper, copy: Any) -> Any:
         return copy
 
-    body = dependencies.private_copy(source.snapshot.root, {}, unwrapped, substitute)
+    body = dependencies.private_copy(snapshot.root, {}, unwrapped, substitute)
 
     overflows: set[str] = set()
 
@@ -119,7 +114,7 @@ def _located(source: PythonSource, error: Exception) -> Exception:
     if "read-only" in str(error):
         return CompileError(f"{name} writes to an In parameter; annotate it Out, InOut or Atomic.{where}")
     if isinstance(error, NotImplementedError):
-        return SimulatorError(f"{name} uses something that the simulator cannot run: {error}. {_ADVICE}{where}")
+        return SimulatorError(f"{name} uses something that the simulator cannot run: {error}. {NEEDS_A_GPU}{where}")
     # What a compiler would have refused keeps the same class of error here.
     kind = CompileError if isinstance(error, NameError | AttributeError | TypeError) else type(error)
     return kind(f"{name} failed in the simulator: {error}{where}")

@@ -1,0 +1,242 @@
+"""Checks that are compiled into a kernel: always for the simulator, and with `debug=True` for a GPU.
+
+While Numba lowers a kernel and its helpers to LLVM IR, this module steps in before each statement. What it adds are
+calls to functions named `check.*`, which the simulator and `debugging` each define in their own way:
+
+    check.fail(kind, site, a, b, c)     record a `Failure`, and end the thread
+    check.poll()                        in every loop, so that it can be stopped
+    check.at(site), check.from(site)    the place of the next call, in a helper and in the kernel's own body
+    check.access(site, address, size, how)      after each read or write of an array
+    check.stack(site)                   where a thread's stack may have run out
+
+A GPU gets only the first two.
+"""
+
+import contextlib
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from workbench.launch._compile.failures import Access, Failure, Site
+from workbench_kernels import compat, ptx
+from workbench_kernels.compat import types
+from workbench_kernels.dependencies import Snapshot
+
+MAX_LOCAL_BYTES = 512 * 1024  # a GPU's limit for one thread
+_MAX_HELPERS = 1024
+_MAX_ALIGNMENT = 16
+_BYTE, _I64 = ir.IntType(8), ir.IntType(64)
+_GLOBAL_SPACE = 1
+
+# Checked helpers are shared between kernels too, but they hold line numbers, which a digest does not cover.
+_helpers: dict[Hashable, dict[str, Any]] = {}
+_places: dict[str, tuple[Any, ...]] = {}
+
+
+@contextlib.contextmanager
+def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]:
+    """Add checks to the functions that are lowered in this block. It gives the `copies` to compile them into."""
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.lowering import Lower
+
+    codes = {helper.digest: helper.function.__code__ for helper in snapshot.helpers.values()}
+    places = {digest: (code.co_filename, code.co_firstlineno, code.co_linetable) for digest, code in codes.items()}
+    if len(_places) > _MAX_HELPERS or any(_places.get(digest, place) != place for digest, place in places.items()):
+        _helpers.clear()
+        _places.clear()
+    _places.update(places)
+    copies = _helpers.setdefault(settings, {})
+
+    def lower_with_checks(lower: Any, statement: Any) -> None:
+        if not hasattr(lower.builder, "checks"):
+            # Numba's own functions, and plain equivalents, are shared with kernels that have no checks.
+            function = lower.func_ir.func_id.func
+            is_entry = any(function.__globals__.get("body") is each for each in copies.values())
+            is_helper = any(function is each.py_func for each in copies.values())
+            lower.builder.checks = _Checks(lower, not is_helper) if is_entry or is_helper else None
+        if checks := lower.builder.checks:
+            checks.before(statement)
+            lower_plainly(lower, statement)
+            checks.after(statement)
+        else:
+            lower_plainly(lower, statement)
+
+    with global_compiler_lock:
+        lower_plainly, Lower.lower_inst = Lower.lower_inst, lower_with_checks
+        try:
+            yield copies
+        finally:
+            Lower.lower_inst = lower_plainly
+
+
+class _Checks:
+    """Those of one function."""
+
+    def __init__(self, lower: Any, is_entry: bool) -> None:
+        self._lower, self._builder, self._is_entry = lower, lower.builder, is_entry
+        self._is_simulated = compat.target_capability() == ptx.SIMULATOR
+        self._labels = {id(block): label for label, block in lower.blocks.items()}
+        self._sites: dict[Site, Any] = {}
+        self._array: Any = None  # the variable that the current call may access
+        self._accesses: list[list[Any]] = []
+
+    def before(self, statement: Any) -> None:
+        kind, value = type(statement).__name__, getattr(statement, "value", None)
+        operation = getattr(value, "op", None) if kind == "Assign" else None
+        if kind in ("SetItem", "StaticSetItem"):
+            index = statement.index if kind == "SetItem" else statement.index_var
+            self._index(statement.target, index, statement.index, Access.WRITE)
+        elif operation in ("getitem", "static_getitem"):
+            self._index(
+                value.value, value.index if operation == "getitem" else value.index_var, value.index, Access.READ
+            )
+        elif operation == "call":
+            self._call(value)
+        elif kind in ("StaticRaise", "DynamicRaise"):
+            texts = [each for each in statement.exc_args or () if isinstance(each, str)]
+            name = getattr(statement.exc_class, "__name__", "RuntimeError")
+            self._fail(Failure.RAISED, self._site(": ".join([name, *texts[:1]])))
+        elif kind in ("Jump", "Branch") and min(statement.get_targets()) <= self._labels[id(self._lower._cur_ir_block)]:
+            # However the blocks are numbered, every loop has a jump that does not go to a higher number.
+            self._emit("poll")
+
+    def after(self, statement: Any) -> None:
+        while self._accesses:
+            self._emit("access", *self._accesses.pop())
+        call = statement.value if type(statement).__name__ == "Assign" else None
+        if self._is_simulated and getattr(call, "op", None) == "call" and self._callee(call) == "local.array":
+            self._poison(statement.target)
+
+    def wide_access(self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool) -> None:
+        """Called by the loads and stores of `ptx`, whose index counts elements of the flattened array."""
+        builder, context, site = self._builder, self._lower.context, self._site(self._name(self._array))
+        count = max(1, size // context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
+        length = context.make_array(array_type)(context, builder, array).nitems
+        last = builder.add(index, _I64(count - 1))
+        with self._rarely(builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (index, last)))):
+            self._fail(Failure.SPAN, site, index, length, _I64(count))
+        address, alignment = builder.ptrtoint(pointer, _I64), min(size & -size, _MAX_ALIGNMENT)
+        with self._rarely(builder.icmp_unsigned("!=", builder.urem(address, _I64(alignment)), _I64(0))):
+            self._fail(Failure.MISALIGNED, site, index, _I64(alignment))
+        if self._is_simulated:
+            self._accesses.append([site, address, _I64(size), _I64(int(Access.WRITE if written else Access.READ))])
+
+    def _callee(self, call: Any) -> str:
+        key = getattr(self._lower.typeof(call.func.name), "typing_key", None)
+        return str(getattr(key, "__qualname__", ""))
+
+    def _call(self, call: Any) -> None:
+        callee, kind = self._callee(call), self._lower.typeof(call.func.name)
+        self._array = call.args[0] if call.args else None
+        if callee == "atomic.compare_and_swap":
+            self._index(call.args[0], None, 0, Access.ATOMIC)
+        elif callee.startswith("atomic.") and len(call.args) > 2:
+            self._index(call.args[0], call.args[1], None, Access.ATOMIC)
+        elif not self._is_simulated or isinstance(kind, types.NumberClass):
+            return
+        elif isinstance(kind, types.RecursiveCall):
+            self._emit("stack", self._site())
+        elif self._is_entry:
+            self._emit("from", self._site())
+        elif not isinstance(kind, types.Dispatcher):
+            self._emit("at", self._site())
+
+    def _index(self, variable: Any, index_variable: Any, constant: Any, access: Access) -> None:
+        lower, builder, context = self._lower, self._builder, self._lower.context
+        array_type = lower.typeof(variable.name)
+        is_flat = isinstance(array_type, types.NumpyFlatType)
+        if not (is_flat or isinstance(array_type, types.Array)):
+            return
+        if index_variable is not None:
+            indices = self._unpack(lower.typeof(index_variable.name), lower.loadvar(index_variable.name))
+        else:
+            items = constant if isinstance(constant, tuple) else (constant,)
+            indices = [(types.int64, _I64(each)) if isinstance(each, int) else (types.Any, None) for each in items]
+        value, site = lower.loadvar(variable.name), self._site(self._name(variable))
+        if is_flat:
+            length = context.get_function(len, types.intp(array_type))(builder, [value])
+            self._within(site, *indices[0], length, axis=-1)
+            return
+        array = context.make_array(array_type)(context, builder, value)
+        indices = [each for each in indices if each[0] is not types.none]
+        address, checked = builder.ptrtoint(array.data, _I64), 0
+        for axis, (kind, index) in enumerate(indices):
+            if isinstance(kind, types.Integer):
+                if any(earlier is types.ellipsis for earlier, _ in indices[:axis]):
+                    axis += array_type.ndim - len(indices)
+                length, stride = (builder.extract_value(each, axis) for each in (array.shape, array.strides))
+                wrapped = self._within(site, kind, index, length, axis if array_type.ndim > 1 else -1)
+                address, checked = builder.add(address, builder.mul(wrapped, stride)), checked + 1
+        if self._is_simulated and checked == array_type.ndim:
+            self._accesses.append([site, address, array.itemsize, _I64(int(access))])
+
+    def _unpack(self, kind: Any, value: Any) -> Sequence[tuple[Any, Any]]:
+        if not isinstance(kind, types.BaseTuple):
+            return [(kind, value)]
+        return [(each, self._builder.extract_value(value, i)) for i, each in enumerate(kind)]
+
+    def _within(self, site: Any, kind: Any, index: Any, length: Any, axis: int) -> Any:
+        """The index, with a negative one counted from the end, as Numba does."""
+        builder = self._builder
+        index = wrapped = self._lower.context.cast(builder, index, kind, types.int64)
+        if kind.signed:
+            wrapped = builder.select(builder.icmp_signed("<", index, _I64(0)), builder.add(index, length), index)
+        with self._rarely(builder.icmp_unsigned(">=", wrapped, length)):
+            self._fail(Failure.INDEX, site, index, length, _I64(axis))
+        return wrapped
+
+    def _poison(self, variable: Any) -> None:
+        """Fill a new local array with ones, which is NaN in every float type."""
+        from numba.cuda import cgutils
+
+        lower, builder = self._lower, self._builder
+        array = lower.context.make_array(lower.typeof(variable.name))(
+            lower.context, builder, lower.loadvar(variable.name)
+        )
+        size, site = builder.mul(array.nitems, array.itemsize), self._site()
+        with self._rarely(builder.icmp_unsigned(">", size, _I64(MAX_LOCAL_BYTES))):
+            self._fail(Failure.STACK, site)
+        self._emit("stack", site)
+        cgutils.memset(builder, array.data, size, 0xFF)
+
+    def _name(self, variable: Any) -> str:
+        """What the source calls this variable. Numba adds a prefix when it inlines, and numbers each assignment."""
+        if variable is None:
+            return "an array"
+        definitions = self._lower.func_ir._definitions.get(variable.name, [])
+        name = re.sub(r"^.*_v\d+_|\.\d+$", "", variable.name)
+        if name.isidentifier() and not re.match(r"_?v(\d|phi)", name):
+            return name
+        definition = definitions[0] if definitions else None
+        if getattr(definition, "op", None) == "getattr":
+            return f"{self._name(definition.value)}.{definition.attr}"
+        if getattr(definition, "op", None) in ("getitem", "static_getitem"):
+            return f"{self._name(definition.value)}[...]"
+        if type(definition).__name__ == "Var":
+            return self._name(definition)
+        return str(getattr(definition, "name", "an array"))
+
+    def _site(self, detail: str = "") -> Any:
+        """The address of a `Site`, which travels in the compiled code."""
+        site = Site(str(self._lower.loc.filename), self._lower.loc.line, detail)
+        if site not in self._sites:
+            module, data = self._builder.module, bytearray(site.to_bytes())
+            text = ir.Constant(ir.ArrayType(_BYTE, len(data)), data)
+            stored = ir.GlobalVariable(
+                module, text.type, module.get_unique_name(f"site{len(self._sites)}"), _GLOBAL_SPACE
+            )
+            stored.linkage, stored.global_constant, stored.initializer = "internal", True, text
+            self._sites[site] = stored
+        return self._builder.ptrtoint(self._sites[site], _I64)
+
+    def _rarely(self, condition: Any) -> Any:
+        return self._builder.if_then(condition, likely=False)
+
+    def _fail(self, failure: Failure, site: Any, *numbers: Any) -> None:
+        self._emit("fail", _I64(int(failure)), site, *numbers, *[_I64(0)] * (3 - len(numbers)))
+
+    def _emit(self, name: str, *numbers: Any) -> None:
+        module, kind = self._builder.module, ir.FunctionType(ir.VoidType(), [_I64] * len(numbers))
+        self._builder.call(module.globals.get(f"check.{name}") or ir.Function(module, kind, f"check.{name}"), numbers)
