@@ -4,6 +4,9 @@ from scipy import stats
 
 from tests.tensor.reference import DTYPES, host, normal
 from workbench import launch, tensor
+from workbench.device import resolve
+from workbench.tensor.ops.argmax import _argmax
+from workbench.tensor.ops.sampling import _sample
 from workbench_kernels.tensor.philox import philox
 
 INF, NAN = np.inf, np.nan
@@ -95,6 +98,21 @@ def test_no_token_is_added_after_p_is_met_exactly(device, top_p, kept):
     assert set(draws([0, 0, 0, 0], device, top_p=top_p)) == kept
 
 
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"min_p": 0}, {0, 1, 2, 3}),
+        ({"min_p": 0.3}, {0, 1, 3}),
+        ({"min_p": 0.3, "temperature": 0.5}, {1, 3}),
+        ({"min_p": 1}, {1, 3}),
+        # Top-p comes first. After min-p it would have kept only two.
+        ({"min_p": 0.3, "top_p": 0.75}, {0, 1, 3}),
+    ],
+)
+def test_min_p_is_a_share_of_the_likeliest_after_the_temperature(device, options, kept):
+    assert set(draws(np.log([2, 4, 1, 4]), device, 60, **options)) == kept
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}])
 def test_settings_that_mean_argmax(device, options):
     assert set(draws(KNOWN_LOGITS, device, **options)) == {1}
@@ -179,6 +197,7 @@ def test_no_rows(device):
         ({"top_k": 0}, ValueError),
         ({"top_k": 2.0}, TypeError),
         ({"top_p": 1.5}, ValueError),
+        ({"min_p": -0.1}, ValueError),
         ({"counter": -1}, ValueError),
         ({"seeds": [1, 2]}, ValueError),
         ({"seeds": [2**64]}, ValueError),
@@ -190,3 +209,25 @@ def test_no_rows(device):
 def test_wrong_arguments_are_refused_by_name(options, error):
     with pytest.raises(error, match=next(iter(options))):
         tensor.sample(**{"logits": np.zeros((1, 4), np.float32), "seeds": [0]} | options)
+
+
+@pytest.mark.gpu
+def test_the_last_rows_of_over_two_billion_logits():
+    if resolve("cuda").memory_bytes < 12e9:
+        pytest.skip("needs 12 GB on the GPU")
+    last = normal((2, 50257), "bfloat16", "cuda", scale=3)
+    logits = tensor.zeros((2**31 // 50257 + 3, 50257), "bfloat16", "cuda")
+    tensor.copy(last, logits[-2:])
+    seeds = np.arange(len(logits))
+    np.testing.assert_array_equal(host(tensor.argmax(logits)[-2:]), host(last).argmax(1))
+    drawn = tensor.sample(logits, seeds, top_k=50, top_p=0.9)
+    np.testing.assert_array_equal(host(drawn[-2:]), host(tensor.sample(last, seeds[-2:], top_k=50, top_p=0.9)))
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm_86", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_90", "sm_120"))]
+)
+def test_the_kernels_compile_cleanly(compiles_cleanly, arch):
+    logits, seeds, words = np.zeros((1, 8), np.float32), np.zeros(1, np.uint64), np.zeros(1, np.int32)
+    compiles_cleanly(_argmax, logits, words)
+    compiles_cleanly(_sample, logits, seeds, words, None, 0, 1.0, 5, 0.9, 1.0, words, allow=["double-precision"])

@@ -1,6 +1,6 @@
-"""Argmax: logits [rows, V] to int32 [rows]. The lowest index wins a tie, and NaN counts as largest.
+"""out = logits.argmax(axis=1), from logits [rows, V] to int32 [rows]. The lowest index wins a tie, and NaN is largest.
 
-On a GPU a block takes a row, and its threads take turns at chunks of eight logits.
+On a GPU a block owns a row, and its threads take turns at chunks of eight logits.
 """
 
 from typing import TypeVar

@@ -1,39 +1,33 @@
-"""Sampling on the CPU, by the steps of `sampling.py`: a histogram, then a search in one bin."""
+"""Sampling on the CPU, by the formula of `sampling` and the steps of `cutoffs`."""
 
 import math
 
 import numpy as np
-from numba import njit
 
-from workbench_kernels.tensor.cpu_math import cpu_loop
+from workbench_kernels import cpu
+from workbench_kernels.tensor.cutoffs import BINS, BINS_PER_LOGIT, UNIT_WEIGHT
 from workbench_kernels.tensor.philox import philox
-from workbench_kernels.tensor.sampling import BINS, BINS_A_NAT, UNIT_WEIGHT
-
-# Without fastmath=False a helper would take its caller's, which turns the division by T into a product.
-_helper = njit(nogil=True, error_model="numpy", fastmath=False)
 
 
-@_helper
 def _rank(logit: np.float32, index: int) -> np.signedinteger:
     """The smaller, the better. An index has 23 bits."""
     magnitude = np.float32(abs(logit)).view(np.int32)
     return ((magnitude if logit < 0 else -magnitude) << 23) + index
 
 
-@_helper
 def _keep_best(logits: np.ndarray, bins: np.ndarray, weights: np.ndarray, by_weight: bool, goal: float) -> None:
     """Clear the weights after the token at which the running count, or share of the weight, reaches `goal`."""
-    tally, total = np.zeros(BINS, np.uint64), np.uint64(0)
+    histogram, total = np.zeros(BINS, np.uint64), np.uint64(0)
     for i in range(len(logits)):
-        measure = weights[i] if by_weight else np.uint64(weights[i] != 0)
-        tally[bins[i]] += measure
-        total += measure
+        amount = weights[i] if by_weight else np.uint64(weights[i] != 0)
+        histogram[bins[i]] += amount
+        total += amount
     target = max(goal * np.float64(total), 1.0) if by_weight else goal
     if np.float64(total) < target:
         return
     last_bin, before = 0, np.uint64(0)
-    while np.float64(before + tally[last_bin]) < target:
-        before += tally[last_bin]
+    while np.float64(before + histogram[last_bin]) < target:
+        before += histogram[last_bin]
         last_bin += 1
     members, count = np.zeros(len(logits), np.int64), 0
     for i in range(len(logits)):
@@ -56,7 +50,6 @@ def _keep_best(logits: np.ndarray, bins: np.ndarray, weights: np.ndarray, by_wei
             weights[i] = 0
 
 
-@_helper
 def _high_product(a_low: np.uint64, a_high: np.uint64, b: np.uint64) -> np.uint64:
     """floor(a * b / 2^64), where a is given as two 32-bit halves."""
     half, mask = np.uint64(32), np.uint64(0xFFFFFFFF)
@@ -65,9 +58,14 @@ def _high_product(a_low: np.uint64, a_high: np.uint64, b: np.uint64) -> np.uint6
     return a_high * (b >> half) + (first >> half) + (second >> half)
 
 
-@_helper
 def _sample_row(
-    logits: np.ndarray, seed: np.uint64, counter: np.uint64, temperature: np.float32, top_k: int, top_p: float
+    logits: np.ndarray,
+    seed: np.uint64,
+    counter: np.uint64,
+    temperature: np.float32,
+    top_k: int,
+    top_p: float,
+    min_p_margin: np.float32,
 ) -> int:
     best, largest = 0, logits[0]
     for i in range(len(logits)):
@@ -81,15 +79,16 @@ def _sample_row(
         return best
     weights, bins = np.zeros(len(logits), np.uint64), np.zeros(len(logits), np.uint64)
     for i in range(len(logits)):
-        nats = (largest - logits[i]) / temperature
-        if nats * np.float32(BINS_A_NAT) < BINS:
-            weights[i], bins[i] = math.exp(-nats) * np.float32(UNIT_WEIGHT), nats * np.float32(BINS_A_NAT)
+        distance = (largest - logits[i]) / temperature
+        if distance * np.float32(BINS_PER_LOGIT) < BINS:
+            weights[i], bins[i] = math.exp(-distance) * np.float32(UNIT_WEIGHT), distance * np.float32(BINS_PER_LOGIT)
     for by_weight in (False, True):
         if top_p < 1 if by_weight else top_k < len(logits):
             _keep_best(logits, bins, weights, by_weight, top_p if by_weight else np.float64(top_k))
-    total = np.uint64(0)
-    for weight in weights:
-        total += weight
+    total, least_logit = np.uint64(0), largest - min_p_margin
+    for i in range(len(logits)):
+        weights[i] = weights[i] if logits[i] >= least_logit else np.uint64(0)
+        total += weights[i]
     words = philox(seed, counter, 0)
     drawn, token = _high_product(np.uint64(words[0]), np.uint64(words[1]), total), 0
     while weights[token] <= drawn:
@@ -98,7 +97,7 @@ def _sample_row(
     return token
 
 
-@cpu_loop
+@cpu.compiled
 def sample(
     logits: np.ndarray,
     seeds: np.ndarray,
@@ -107,9 +106,10 @@ def sample(
     temperature: np.float32,
     top_k: int,
     top_p: float,
+    min_p_margin: np.float32,
     failed: np.ndarray,
 ) -> None:
     for row in range(len(logits)):
-        out[row] = _sample_row(logits[row], seeds[row], np.uint64(counter[0]), temperature, top_k, top_p)
+        out[row] = _sample_row(logits[row], seeds[row], np.uint64(counter[0]), temperature, top_k, top_p, min_p_margin)
         if out[row] < 0:
             failed[0] = 1

@@ -1,47 +1,66 @@
 """Drawing tokens from logits."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench import _checks
-from workbench._checks import UINT64_MAX
+from workbench._checks import FLOAT32_MAX, UINT64_MAX
 from workbench._runtime import arrays, memory, streams
 from workbench.launch import kernel
 from workbench.tensor import storage
-from workbench.tensor._operation import I32, INTEGERS, Operation, as_rows
+from workbench.tensor._dtypes import I32, INTEGERS, Array, Stream
+from workbench.tensor.operation import Operation, as_rows, profiled
 from workbench.tensor.ops.argmax import checked_logits
 from workbench_kernels.tensor import sampling as kernels
 from workbench_kernels.tensor import sampling_cpu
+from workbench_kernels.tensor.cutoffs import BINS
 
 # With weights of up to 2^40, a row's total then fits in 64 bits.
 _MAX_WIDTH = 2**23
 _BAD_ROW = "a row of logits holds NaN or +inf, or nothing but -inf; its token is -1"
-# Top-p's threshold is compared in float64, once a thread for each histogram.
-_sample = kernel(kernels.sample, max_threads=kernels.BINS, lints={"double-precision": "allow"})
+# Top-p's threshold is compared in float64, once per thread for each histogram.
+_sample = kernel(kernels.sample, max_threads=BINS, min_blocks=1, lints={"double-precision": "allow"})
 
 
+@profiled
 def sample(
-    logits: Any,
-    seeds: Any,
+    logits: Array,
+    seeds: ArrayLike,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    counter: Any = 0,
+    counter: int | Array = 0,
     *,
-    out: Any = None,
+    min_p: float | None = None,
+    out: Array = None,
     check: bool = True,
-    stream: Any = None,
-) -> Any:
-    """Draw an int32 token [...] from each row of logits [..., V], after temperature, top-k and top-p in that order.
+    stream: Stream = None,
+) -> Array:
+    """Draw an int32 token [...] from each row of `logits` [..., V]. It depends only on its row, seed and `counter`.
 
-    `seeds` holds a 64-bit integer for each row. A token depends only on its row, that seed and `counter`, which may
-    be a 0-d array on the device; add 1 to it for each new token. A temperature of 0 gives the argmax.
+    Args:
+        seeds: An unsigned 64-bit integer for each row, [...], on the host or the device.
+        temperature: Divides the logits. 0 gives the argmax.
+        top_k: Keep only this many of the likeliest tokens.
+        top_p: Of those, keep the fewest likeliest whose probabilities add up to this share.
+        counter: Add 1 to it for each new token. Each replay of a graph reads a 0-d array on the device anew.
+        min_p: Of those, keep the ones that are at least this fraction as likely as the likeliest.
+        check: A row with NaN or +inf gives token -1. True waits and raises ValueError for it, and False leaves that
+            to `tensor.check`.
+
+    >>> logits = tensor.array([[1.0, 3.0, 2.0, -np.inf]])
+    >>> [tensor.to_numpy(tensor.sample(logits, [42], top_k=2, counter=n)).item() for n in range(4)]
+    [1, 1, 2, 2]
     """
     temperature = float(np.float32(_checks.real("temperature", temperature, 0)))
     top_k = _MAX_WIDTH if top_k is None else min(_checks.integer("top_k", top_k, 1), _MAX_WIDTH)
     top_p = 1.0 if top_p is None else _checks.real("top_p", top_p, 0, 1)
+    min_p = 0.0 if min_p is None else _checks.real("min_p", min_p, 0, 1)
+    min_p_margin = min(-temperature * math.log(min_p), FLOAT32_MAX) if min_p else math.inf
     if top_k == 1 or top_p == 0:
         temperature = 0.0
     with Operation("sample", logits, stream) as op:
@@ -52,20 +71,20 @@ def sample(
         tokens = op.output("out", out, logits.shape[:-1], I32)
         if tokens.size:
             rows = as_rows(logits), seeds, tokens.reshape(-1)
-            rest = np.float32(temperature), top_k, top_p, op.error_flag(_BAD_ROW, check)
+            rest = np.float32(temperature), top_k, top_p, np.float32(min_p_margin), op.error_flag(_BAD_ROW, check)
             if op.on_gpu:
-                _sample.launch_async(*rows, live, fixed, *rest, grid=tokens.size, block=kernels.BINS)
+                _sample.launch_async(*rows, live, fixed, *rest, grid=tokens.size, block=BINS)
             else:
                 live = np.array([fixed], np.uint64) if live is None else live
                 op.in_pieces(sampling_cpu.sample, rows, live, *rest)
         return op.result(tokens)
 
 
-def _from_host(value: Any) -> Any:
+def _from_host(value: object) -> object:
     return value[()] if isinstance(value, np.ndarray) else value
 
 
-def _checked_seeds(op: Operation, seeds: Any, shape: tuple[int, ...]) -> Any:
+def _checked_seeds(op: Operation, seeds: Any, shape: tuple[int, ...]) -> Array:
     """As a flat array on the operation's device."""
     given = arrays.as_array(seeds)
     if op.on_gpu and arrays.on_gpu(given):
@@ -91,11 +110,11 @@ def _host_seeds(seeds: Any) -> np.ndarray:
 
 
 @functools.cache
-def _upload_stream(gpu: int) -> Any:
+def _upload_stream(gpu: int) -> Stream:
     return streams.cupy().cuda.Stream(non_blocking=True)
 
 
-def _uploaded(seeds: np.ndarray, gpu: int) -> Any:
+def _uploaded(seeds: np.ndarray, gpu: int) -> Array:
     """On a stream of its own, the copy neither waits for queued work nor becomes part of a capture."""
     with _upload_stream(gpu) as stream:
         made = memory.lasting_empty(seeds.shape, np.uint64, gpu)
