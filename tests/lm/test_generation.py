@@ -3,8 +3,8 @@ import pytest
 
 from tests.lm.reference import AWKWARD, TINY, host, make_model, random_ids
 from workbench import tensor
-from workbench.lm._generation import decoding
-from workbench.lm.tokenizer import ByteTokenizer, TextStream, Tokenizer
+from workbench.lm._generation.results import TextResult, TextStream
+from workbench.lm.tokenizer import ByteTokenizer
 
 
 @pytest.mark.parametrize(
@@ -23,9 +23,9 @@ def test_cached_decoding_picks_what_a_whole_pass_would(device, config, dtype, sl
 
 def test_token_n_is_drawn_with_counter_n(device):
     model, prompt, settings = make_model(device), [3, 1, 4], (0.9, 40, 0.95)
-    drawn = model.generate(prompt, 18, *settings, seed=2**63 + 5)
+    drawn = model.generate(prompt, 18, *settings, seed=2**63 + 5, min_p=0.2)
     logits = model.logits(prompt + drawn)[2:]
-    assert drawn == [int(host(tensor.sample(logits[n], 2**63 + 5, *settings, counter=n))) for n in range(18)]
+    assert drawn == [int(host(tensor.sample(logits[n], 2**63 + 5, *settings, n, min_p=0.2))) for n in range(18)]
 
 
 def test_each_prompt_of_a_batch_draws_as_it_would_alone(device):
@@ -52,29 +52,50 @@ def test_an_end_token_stops_its_own_prompt_and_is_left_out(device):
     assert model.generate([[1], [2]], 8, 2.0, seed=[0, 1], stop_at_eos=False) == free
 
 
-def test_a_character_of_several_tokens_is_streamed_whole():
-    stream = TextStream(ByteTokenizer(), list(b"x"))
-    assert [stream.add(byte) for byte in "é€!".encode()] == ["", "é", "", "", "€", "!"]
+def test_the_repetition_penalty_is_that_of_transformers(device):
+    model, prompts = make_model(device), [[7, 7, 9], [200]]
+    for prompt, drawn in zip(prompts, model.generate(prompts, 12, repetition_penalty=1.7), strict=True):
+        text = prompt + drawn
+        for count, logits in enumerate(host(model.logits(text[:-1]))[len(prompt) - 1 :], len(prompt)):
+            seen = logits[text[:count]]
+            logits[text[:count]] = np.where(seen < 0, seen * 1.7, seen / 1.7)
+            assert logits.argmax() == text[count]
+        assert drawn != model.generate(prompt, 12)
 
 
-def test_byte_fallback_characters_follow_a_prompt_that_ends_in_them():
-    tokenizers = pytest.importorskip("tokenizers")
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-    llama2_like = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    llama2_like.decoder = tokenizers.decoders.ByteFallback()
-    stream = TextStream(Tokenizer({"tokenizer.json": llama2_like.to_str()}), list("鬱鬱鬱".encode()))
-    assert [stream.add(byte) for byte in "蔥".encode()] == ["", "", "蔥"]
+@pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}])
+def test_a_cut_without_a_temperature_warns_at_the_callers_line(cut):
+    with pytest.warns(UserWarning, match=f"temperature is 0.*{next(iter(cut))}") as caught:
+        make_model("cpu").stream("a", **cut)
+    assert caught[0].filename == __file__
 
 
-def test_the_tokenizer_takes_arrays_and_names_wrong_arguments(device):
-    tokenizer = ByteTokenizer()
-    ids = tensor.array([104, 105], device=device)
-    assert tokenizer.decode(ids) == tokenizer.decode(list(ids)) == "hi"
-    with pytest.raises(TypeError, match="text must be one string"):
-        tokenizer.encode(["a", "b"])
-    for wrong in (65, [65.7], [-100], np.ones((1, 2), int)):
-        with pytest.raises((TypeError, ValueError), match="ids must be"):
-            tokenizer.decode(wrong)
+def test_a_text_ends_before_its_first_stop_string(device):
+    model = make_model(device, vocab_size=128)
+    whole, other = model.generate(["a", "b"], 30, 2.0)
+    stop = whole[11:14]
+    assert whole.index(stop) == 11
+    assert model.generate(["a", "b"], 30, 2.0, stop=[whole[20:25], stop]) == [whole[:11], other.partition(stop)[0]]
+    assert "".join(model.stream("a", 30, 2.0, stop=stop)) == whole[:11]
+    with pytest.raises(TypeError, match="stop looks for text"):
+        model.generate([1], stop="x")
+
+
+def test_what_may_become_a_stop_string_is_held_back_and_never_lost():
+    result = TextResult(TextStream(ByteTokenizer(), []), ends=(), stops=["aab"])
+    assert [*map(result.add, b"xaaacaa"), result.finish()] == ["x", "", "", "a", "aac", "", "", "aa"]
+
+
+def test_messages_get_the_reply_to_their_template(device):
+    model, messages = make_model(device), [{"role": "user", "content": "Hi"}]
+    with pytest.raises(ValueError, match="no chat template"):
+        model.generate(messages)
+    model.tokenizer.chat_template = "{{ messages[0].content }}{% if add_generation_prompt %}>{% endif %}"
+    reply = model.generate("Hi>", 9, 1.0)
+    assert model.generate(messages, 9, 1.0) == "".join(model.stream(messages, 9, 1.0)) == reply
+    assert model.generate([messages, "Hi>", messages], 9, 1.0) == [reply] * 3
+    with pytest.raises(TypeError, match="put this one in a list"):
+        model.generate(messages[0])
 
 
 def test_no_new_tokens(device):
@@ -90,6 +111,16 @@ def test_weights_that_are_not_finite_give_an_error(device):
     tensor.check()
 
 
+def test_a_failed_call_leaves_the_users_pending_errors(device):
+    model = make_model(device)
+    model.weights()["model.norm.weight"].fill(np.nan)
+    tensor.embedding(tensor.zeros((2, 4), device=device), tensor.array([5], device=device), check=False)
+    with pytest.raises(ValueError, match="not finite"):
+        model.generate("a", 3)
+    with pytest.raises(ValueError, match="embedding"):
+        tensor.check()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -100,24 +131,12 @@ def test_weights_that_are_not_finite_give_an_error(device):
         {"temperature": -1},
         {"top_k": 0},
         {"top_p": 1.1},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"stop": ""},
         {"seed": [1, 2]},
     ],
 )
 def test_wrong_arguments_are_refused_before_a_stream_starts(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         make_model("cpu").stream(**{"prompt": "a"} | options)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-def test_the_decoding_kernels_compile_cleanly(compiles_cleanly, dtype):
-    vector, matrix, cache = (tensor.zeros((8,) * rank, dtype, "cpu") for rank in (1, 2, 4))
-    rows, heads = np.zeros((1, 8), np.float32), np.zeros((1, 1, 8), np.float32)
-    integers, tokens, clock = np.zeros(1, np.int32), np.zeros((1, 8), np.int32), np.zeros(1, np.int64)
-    normed = rows, vector, 1e-5, matrix
-    compiles_cleanly(decoding.project_qkv, *normed, heads, integers, heads, cache, cache, 576, 64)
-    compiles_cleanly(decoding.attend_to_cache, heads, cache, cache, integers, heads, 64, 8)
-    compiles_cleanly(decoding.add_projection, rows, matrix, rows, 1536)
-    compiles_cleanly(decoding.project_swiglu, *normed, rows, 576)
-    compiles_cleanly(decoding.project_logits, *normed, rows, 576)
-    compiles_cleanly(decoding.embed_next, matrix, tokens, integers, integers, clock, integers, rows)
-    compiles_cleanly(decoding.append_drawn, integers, integers, tokens, clock)

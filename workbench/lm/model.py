@@ -15,7 +15,8 @@ from workbench.lm import _gates, transformer
 from workbench.lm._data.corpus import batches
 from workbench.lm._data.encoding import Data, as_corpus
 from workbench.lm._gates import Activation
-from workbench.lm._generation.generator import Generator
+from workbench.lm._generation.generator import Generator, Options, Prompt
+from workbench.lm._generation.request import checked_sampling
 from workbench.lm._ids import IGNORED, TextOrIds, checked_labels, require_positions, token_ids
 from workbench.lm._memory import Array, require_room
 from workbench.lm._storage import checkpoint
@@ -171,39 +172,67 @@ class Model:
 
     def generate(
         self,
-        prompt: Any,
+        prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = 20,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | Sequence[int] = 0,
         stop_at_eos: bool = True,
+        *,
+        stop: str | Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
+        min_p: float | None = None,
     ) -> Any:
-        """Continue a prompt: text gives the new text, ids a list of the new ids, and a list of prompts a list of those.
+        """Continue a prompt, or reply to a conversation. Returns only what is new: text, or a list of ids for ids.
 
-        Every prompt of a batch draws as it would alone, so give a list of seeds for different samples of one prompt.
+        Args:
+            prompt: Text, token ids [T], or messages such as `[{"role": "user", "content": "Hi"}]`. A list of prompts,
+                or ids [B, T], is decoded as one batch and gives a list of results.
+            max_new_tokens: The most tokens to add to each prompt.
+            temperature: 0 always takes the likeliest token, and 1 draws by the model's own probabilities.
+            top_k: Draw only among this many of the likeliest tokens.
+            top_p: Draw only among the fewest likeliest tokens whose probabilities add up to this.
+            seed: One for all prompts, or one for each. Give a list for different samples of one prompt.
+            stop_at_eos: Whether an end-of-text token ends a result. The token itself is left out.
+            stop: A string, or several. A text ends just before the first of them that it would contain.
+            repetition_penalty: Above 1, makes tokens less likely once they are in the prompt or the result.
+            min_p: Draw only among tokens that are at least this fraction as likely as the likeliest.
+
+        >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
+        >>> [len(ids) for ids in model.generate([[1, 2, 3], [4]], max_new_tokens=5, temperature=0.8, seed=[0, 1])]
+        [5, 5]
         """
-        return self._generator.generate(
-            self.tokenizer, prompt, max_new_tokens, temperature, top_k, top_p, seed, stop_at_eos
-        )
+        sampling = checked_sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+        options = Options(self.config, self.tokenizer, max_new_tokens, sampling, seed, stop_at_eos, stop)
+        return self._generator.generate(prompt, options)
 
     def stream(
         self,
-        prompt: Any,
+        prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = 20,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | Sequence[int] = 0,
         stop_at_eos: bool = True,
+        *,
+        stop: str | Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
+        min_p: float | None = None,
     ) -> Iterator[Any]:
-        """`generate`, piece by piece: strings of whole characters for text, and one id at a time for ids.
+        """`generate`, piece by piece: strings of whole characters for text and messages, and single ids for ids.
 
-        A batch gives a list at each step, with "" or None for a prompt that has nothing to add.
+        The arguments are those of `generate`. A batch gives a list at each step, with "" or None for a prompt that has
+        nothing to add.
+
+        >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
+        >>> "".join(model.stream("Once", 5)) == model.generate("Once", 5)
+        True
         """
-        return self._generator.stream(
-            self.tokenizer, prompt, max_new_tokens, temperature, top_k, top_p, seed, stop_at_eos
-        )
+        sampling = checked_sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+        options = Options(self.config, self.tokenizer, max_new_tokens, sampling, seed, stop_at_eos, stop)
+        return self._generator.stream(prompt, options)
 
     def save(self, folder: PathLike) -> None:
         """Write a folder that `lm.load` and transformers both open.

@@ -1,107 +1,303 @@
-"""Attention of one new position against the key/value cache.
+"""RoPE, the cache's update and attention, for one new position p of each sequence:
 
-queries and out are float32 [B, H, d]; keys and values are [B, G, capacity, d] in the model's type; d is a multiple of
-8, up to 256. The grid is (B, H), so a block owns one head of one sequence. A team of neighbouring lanes, 8 columns
-each, takes every so-manyth key and keeps a running softmax of its own. The teams merge them once, at the end.
+    keys[p], values[p] = rope(k), v
+    out = softmax(rope(q) @ keys[: p + 1].T / sqrt(d)) @ values[: p + 1]
+
+qkv is [B, (H + 2 G) d] and out is [B, H d], in any float type. keys and values are [B, G, capacity, D], where D is d
+padded with zeros to a multiple of 8, up to 256. A block owns a few query heads that share their keys, and one split of
+those keys. Within it, D / 8 neighbouring lanes read a key together, and keep an online softmax of their own for each
+head. If the context is long enough to be split, the block that finishes last merges the splits' results.
 """
 
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP, block_max, sum_over_lanes
+from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.collectives import WARP, sum_over_lanes, warp_sum
 from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR, prefetch
-from workbench_kernels.params import Const, In, Out
+from workbench_kernels.params import Array, Atomic, Const, Float32, In, Index, InOut, Out, Shared
 
 F = TypeVar("F")
+X = TypeVar("X")
 
-THREADS = 512
-WARPS = THREADS // WARP
+MAX_THREADS = 256
 MAX_HEAD_WIDTH = WARP * VECTOR
-# A team loads this many keys and values before it uses the first.
-KEYS_IN_FLIGHT = 4
+MAX_BLOCK_HEADS = 4
+# A lane loads this many keys and values, and this many parts of a merge, before it uses the first.
+_KEYS_IN_FLIGHT, _PARTS_IN_FLIGHT = 4, 8
+_MAX_PAIRS_PER_LANE = MAX_HEAD_WIDTH // 2 // WARP
+# Finite, so that lanes that never meet a key compute no inf - inf.
+_NO_SCORE = np.float32(-3e38)
 
 
-def attend_to_cache(
-    queries: In[np.float32],
-    keys: In[F],
-    values: In[F],
-    positions: In[np.int32],
-    out: Out[np.float32],
-    head_width: Const[int],
-    team: Const[int],
+class Layout(NamedTuple):
+    heads: int
+    groups: int
+    head_width: int
+    padded_width: int
+    key_lanes: int  # the least power of two that is at least D / 8
+    block_heads: int
+    warps: int
+    least_split_keys: int
+
+
+class Task(NamedTuple):
+    """What a block attends with: query heads first_head to last_head, which all belong to one group."""
+
+    sequence: int
+    group: int
+    first_head: int
+    last_head: int
+
+
+def blocks_per_group(layout: Layout) -> int:
+    return ceil_div(layout.heads // layout.groups, layout.block_heads)
+
+
+def _own_task(layout: Layout) -> Task:
+    number, chunk = divmod(np.uint32(cuda.blockIdx.x), np.uint32(blocks_per_group(layout)))
+    sequence, group = divmod(number, np.uint32(layout.groups))
+    per_group = layout.heads // layout.groups
+    first = group * per_group + chunk * layout.block_heads
+    return Task(
+        np.int64(sequence), np.int64(group), first, min(first + layout.block_heads, (group + 1) * per_group) - 1
+    )
+
+
+def _turn_head(
+    layout: Layout, qkv: Array, start: Index, gains: Array | None, eps: Float32, angles: Array, out: Array, at: Index
 ) -> None:
-    """`team` is the least power of two that is at least d/8."""
-    sequence, head, thread = cuda.blockIdx.x, cuda.blockIdx.y, np.int64(cuda.threadIdx.x)
-    heads, groups, capacity = queries.shape[1], keys.shape[1], keys.shape[2]
-    group = np.int64(np.uint32(head * groups) // np.uint32(heads))
-    cache_start = (sequence * groups + group) * capacity * head_width
-    head_start = (sequence * heads + head) * head_width
+    """A warp applies QK-norm, if there are gains, and RoPE to the head at qkv[start], and stores it at out[at]."""
+    half, lane = layout.head_width // 2, np.int64(cuda.threadIdx.x & 31)
+    pairs, squares = cuda.local.array((_MAX_PAIRS_PER_LANE, 4), np.float32), np.float32(0)
+    for i in ptx.unrolled(ceil_div(half, WARP)):
+        column = min(i * WARP + lane, half - 1)
+        for side in ptx.unrolled(2):
+            x = ptx.load_floats(qkv, start + side * half + column, 1)[0]
+            if gains is not None:
+                squares += x * x if i * WARP + lane < half else np.float32(0)
+                x *= ptx.load_floats(gains, side * half + column, 1)[0]
+            pairs[i, side], pairs[i, 2 + side] = x, ptx.load_floats(angles, side * half + column, 1)[0]
+    scale = np.float32(1)
+    if gains is not None:
+        scale = ptx.reciprocal(math.sqrt(warp_sum(squares) * np.float32(1 / layout.head_width) + eps))
+    for i in ptx.unrolled(ceil_div(half, WARP)):
+        low, high, cos, sin = ptx.take(pairs, 4 * i, 4)
+        if i * WARP + lane < half:
+            ptx.store_floats(out, at + i * WARP + lane, ((low * cos - high * sin) * scale,))
+            ptx.store_floats(out, at + half + i * WARP + lane, ((high * cos + low * sin) * scale,))
 
-    # The weights have pushed the cache out of L2 since the last step.
+
+def _attend(
+    layout: Layout, queries: Array, keys: Array, values: Array, start: Index, count: Index, parts: Array
+) -> None:
+    """Over `count` keys from element `start`. Leaves parts[warp, head] = (D weighted values, largest score, total)."""
+    thread, width, lanes = np.uint32(cuda.threadIdx.x), layout.padded_width, layout.key_lanes
+    keys_at_once, own_key = layout.warps * WARP // lanes, np.int64(thread // np.uint32(lanes))
+    has_columns = (thread & (lanes - 1)) * VECTOR < width
+    column = (thread & (lanes - 1)) * VECTOR if has_columns else 0
+    query = cuda.local.array((MAX_BLOCK_HEADS, VECTOR), np.float32)
+    mixed = cuda.local.array((MAX_BLOCK_HEADS, VECTOR), np.float32)
+    largest, total = cuda.local.array(MAX_BLOCK_HEADS, np.float32), cuda.local.array(MAX_BLOCK_HEADS, np.float32)
+    scores = cuda.local.array((MAX_BLOCK_HEADS, _KEYS_IN_FLIGHT), np.float32)
+    places = cuda.local.array(_KEYS_IN_FLIGHT, np.int32)
+    scale = np.float32(LOG2_E / math.sqrt(layout.head_width))
+    for head in ptx.unrolled(layout.block_heads):
+        largest[head], total[head] = _NO_SCORE, 0
+        loaded = ptx.load_floats(queries, head * width + column, VECTOR)
+        for i in ptx.unrolled(VECTOR):
+            query[head, i] = loaded[i] * scale if has_columns and column + i < layout.head_width else np.float32(0)
+            mixed[head, i] = 0
+
+    first = 0
+    while first < count:
+        for k in ptx.unrolled(_KEYS_IN_FLIGHT):
+            # Lanes past the end read the last key and drop it: a branch would make each load wait for the one before.
+            number = np.int32(first + k * keys_at_once + own_key)
+            places[k] = min(number, np.int32(count - 1))
+            key = ptx.load_floats(keys, start + places[k] * width + column, VECTOR)
+            prefetch(ptx.address(values, start + places[k] * width + column))
+            for head in ptx.unrolled(layout.block_heads):
+                score = np.float32(0)
+                for i in ptx.unrolled(VECTOR):
+                    score += query[head, i] * key[i]
+                scores[head, k] = score if number < np.int32(count) else np.float32(-np.inf)
+        for head in ptx.unrolled(layout.block_heads):
+            earlier = largest[head]
+            for k in ptx.unrolled(_KEYS_IN_FLIGHT):
+                scores[head, k] = sum_over_lanes(scores[head, k], 1, lanes)
+                largest[head] = ptx.maximum(largest[head], scores[head, k])
+            fade = ptx.exp2(earlier - largest[head])
+            total[head] *= fade
+            for i in ptx.unrolled(VECTOR):
+                mixed[head, i] *= fade
+        for k in ptx.unrolled(_KEYS_IN_FLIGHT):
+            value = ptx.load_floats(values, start + places[k] * width + column, VECTOR)
+            for head in ptx.unrolled(layout.block_heads):
+                weight = ptx.exp2(scores[head, k] - largest[head])
+                total[head] += weight
+                for i in ptx.unrolled(VECTOR):
+                    mixed[head, i] += weight * value[i]
+        first += _KEYS_IN_FLIGHT * keys_at_once
+
+    for head in ptx.unrolled(layout.block_heads):
+        of_warp = largest[head]
+        for step in ptx.unrolled(5):
+            if 1 << step >= lanes:
+                of_warp = ptx.maximum(of_warp, ptx.shuffle_xor(of_warp, 1 << step))
+        fade = ptx.exp2(largest[head] - of_warp)
+        for i in ptx.unrolled(VECTOR):
+            mixed[head, i] = sum_over_lanes(mixed[head, i] * fade, lanes, WARP)
+        statistics = of_warp, sum_over_lanes(total[head] * fade, lanes, WARP)
+        part = ((thread >> 5) * layout.block_heads + head) * part_width(layout)
+        if thread & 31 < lanes and has_columns:
+            ptx.store_floats(parts, part + column, ptx.take(mixed, head * VECTOR, VECTOR))
+        if thread & 31 == 0:
+            ptx.store_floats(parts, part + width, statistics)
+
+
+def part_width(layout: Layout) -> int:
+    return layout.padded_width + 4
+
+
+def _merged(
+    layout: Layout, parts: Array, first: Index, count: Index, head: Index, column: Index
+) -> tuple[Float32, ...]:
+    """Two neighbouring weighted values, the largest score and the total weight, over parts[first : first + count]."""
+    low = high = total = np.float32(0)
+    largest = _NO_SCORE
+    for start in range(0, count, _PARTS_IN_FLIGHT):
+        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
+            part = ((first + min(start + i, count - 1)) * layout.block_heads + head) * part_width(layout)
+            own_largest, own_total = ptx.load_floats(parts, part + layout.padded_width, 2)
+            pair, earlier = ptx.load_floats(parts, part + column, 2), largest
+            largest = ptx.maximum(earlier, own_largest)
+            fade = ptx.exp2(earlier - largest)
+            weight = ptx.exp2(own_largest - largest) if start + i < count else np.float32(0)
+            low, high = low * fade + pair[0] * weight, high * fade + pair[1] * weight
+            total = total * fade + own_total * weight
+    return low, high, largest, total
+
+
+def _own_outputs(layout: Layout, task: Task) -> range:
+    """Pairs of columns, numbered through the block's heads."""
+    pairs = (task.last_head + 1 - task.first_head) * (layout.head_width // 2)
+    return range(np.int64(cuda.threadIdx.x), pairs, layout.warps * WARP)
+
+
+def _head_and_column(layout: Layout, pair: Index) -> tuple[Index, Index]:
+    head, column = divmod(np.uint32(2 * pair), np.uint32(layout.head_width))
+    return np.int64(head), np.int64(column)
+
+
+def _finish(layout: Layout, task: Task, parts: Array, first: Index, count: Index, out: Array) -> None:
+    start = (task.sequence * layout.heads + task.first_head) * layout.head_width
+    for pair in _own_outputs(layout, task):
+        head, column = _head_and_column(layout, pair)
+        low, high, _, total = _merged(layout, parts, first, count, head, column)
+        ptx.store_floats(out, start + 2 * pair, (low * ptx.reciprocal(total), high * ptx.reciprocal(total)))
+
+
+def extend_and_attend(
+    layout: Const[Layout],
+    qkv: In[X],
+    query_gains: In[F] | None,
+    key_gains: In[F] | None,
+    eps: np.float32,
+    rotations: In[np.float32],
+    positions: In[np.int32],
+    window: np.int32,
+    keys: InOut[F],
+    values: InOut[F],
+    out: Out[X],
+    split_parts: InOut[np.float32],
+    arrivals: Atomic[np.int32],
+    queries: Shared[np.float32],
+    warp_parts: Shared[np.float32],
+) -> None:
+    """The grid is (tasks, most splits). A query sees the last `window` keys, its own included.
+
+    split_parts is [tasks, most splits, block_heads, part_width]. arrivals is [tasks], and is zero between launches.
+    """
     ptx.release_next_kernel()
+    task, thread, width = _own_task(layout), np.int64(cuda.threadIdx.x), layout.padded_width
+    position = np.int64(positions[task.sequence])
+    visible = min(position + 1, np.int64(window))
+    length = max(layout.least_split_keys, np.int64(np.uint32(visible - 1) // np.uint32(cuda.gridDim.y)) + 1)
+    splits = np.int64(np.uint32(visible - 1) // np.uint32(length)) + 1
+    if cuda.blockIdx.y >= splits:
+        return
+    # Splits are counted back from the new key, so the first one holds it.
+    stop = position + 1 - cuda.blockIdx.y * length
+    count = min(length, visible - cuda.blockIdx.y * length)
+    cache = (task.sequence * layout.groups + task.group) * keys.shape[2] * width
+    start = cache + (stop - count) * width
+    # The weights have pushed the cache out of L2 since the last step.
     ahead = thread * (LINE_BYTES // ptx.item_bytes(keys))
-    if ahead < capacity * head_width:
-        prefetch(ptx.address(keys, cache_start + ahead))
-        prefetch(ptx.address(values, cache_start + ahead))
+    if ahead < count * width:
+        prefetch(ptx.address(keys, start + ahead))
+        prefetch(ptx.address(values, start + ahead))
     ptx.await_previous_kernel()
 
-    teams, own_team = THREADS // team, np.int64(np.uint32(thread) // np.uint32(team))
-    has_columns = (thread & (team - 1)) * VECTOR < head_width
-    column = (thread & (team - 1)) * VECTOR if has_columns else 0
-    query = ptx.load_floats(queries, head_start + column, VECTOR)
-    scale = np.float32(LOG2_E / math.sqrt(head_width)) if has_columns else np.float32(0)
-    last = np.int64(positions[sequence])
-
-    # Finite, so that a team that never meets a key computes no inf - inf.
-    largest, total = np.float32(-3e38), np.float32(0)
-    mixed = cuda.local.array(VECTOR, np.float32)
-    scores = cuda.local.array(KEYS_IN_FLIGHT, np.float32)
-    for i in ptx.unrolled(VECTOR):
-        mixed[i] = 0
-    first = 0
-    while first <= last:
-        earlier = largest
-        for k in ptx.unrolled(KEYS_IN_FLIGHT):
-            position = first + k * teams + own_team
-            key = ptx.load_floats(keys, cache_start + min(position, last) * head_width + column, VECTOR)
-            score = np.float32(0)
-            for i in ptx.unrolled(VECTOR):
-                score += query[i] * key[i]
-            score = sum_over_lanes(score * scale, 1, team)
-            scores[k] = score if position <= last else np.float32(-np.inf)
-            largest = ptx.maximum(largest, scores[k])
-        fade = ptx.exp2(earlier - largest)
-        total *= fade
-        for i in ptx.unrolled(VECTOR):
-            mixed[i] *= fade
-        for k in ptx.unrolled(KEYS_IN_FLIGHT):
-            position = min(first + k * teams + own_team, last)
-            value = ptx.load_floats(values, cache_start + position * head_width + column, VECTOR)
-            weight = ptx.exp2(scores[k] - largest)
-            total += weight
-            for i in ptx.unrolled(VECTOR):
-                mixed[i] += weight * value[i]
-        first += KEYS_IN_FLIGHT * teams
-
-    warp_mixed = cuda.shared.array((WARPS, head_width), np.float32)
-    warp_total = cuda.shared.array(WARPS, np.float32)
-    fade = ptx.exp2(largest - block_max(largest))
-    warp, in_first_team = thread >> 5, thread & 31 < team
-    for i in ptx.unrolled(VECTOR):
-        merged = sum_over_lanes(mixed[i] * fade, team, WARP)
-        if in_first_team and has_columns:
-            warp_mixed[warp, column + i] = merged
-    total = sum_over_lanes(total * fade, team, WARP)
-    if thread & 31 == 0:
-        warp_total[warp] = total
+    row, d = task.sequence * qkv.shape[1], layout.head_width
+    angles = ptx.view(rotations, position * d, d, np.float32)
+    for job in range(thread >> 5, layout.block_heads + (2 if cuda.blockIdx.y == 0 else 0), layout.warps):
+        key = row + (layout.heads + task.group) * d
+        if job < layout.block_heads:
+            query = row + min(task.first_head + job, task.last_head) * d
+            _turn_head(layout, qkv, query, query_gains, eps, angles, queries, job * width)
+        elif job == layout.block_heads:
+            _turn_head(layout, qkv, key, key_gains, eps, angles, keys, cache + position * width)
+        else:
+            for column in range(2 * (thread & 31), d, 2 * WARP):
+                value = ptx.load_floats(qkv, key + layout.groups * d + column, 2)
+                ptx.store_floats(values, cache + position * width + column, value)
     cuda.syncthreads()
-    if thread < head_width:
-        merged = total = np.float32(0)
-        for each in ptx.unrolled(WARPS):
-            merged += warp_mixed[each, thread]
-            total += warp_total[each]
-        ptx.store_floats(out, head_start + thread, (merged * ptx.reciprocal(total),))
+    _attend(layout, queries, keys, values, start, count, warp_parts)
+    cuda.syncthreads()
+    if splits == 1:
+        _finish(layout, task, warp_parts, 0, layout.warps, out)
+        return
+
+    first_part = cuda.blockIdx.x * cuda.gridDim.y
+    for pair in _own_outputs(layout, task):
+        head, column = _head_and_column(layout, pair)
+        low, high, largest, total = _merged(layout, warp_parts, 0, layout.warps, head, column)
+        part = ((first_part + cuda.blockIdx.y) * layout.block_heads + head) * part_width(layout)
+        ptx.store_floats(split_parts, part + column, (low, high))
+        if column == 0:
+            ptx.store_floats(split_parts, part + width, (largest, total))
+    cuda.threadfence()
+    cuda.syncthreads()
+    is_last = False
+    if thread == 0:
+        is_last = cuda.atomic.add(arrivals, cuda.blockIdx.x, 1) == splits - 1
+    if cuda.syncthreads_or(np.int32(is_last)):
+        cuda.threadfence()
+        _finish(layout, task, split_parts, first_part, splits, out)
+        arrivals[cuda.blockIdx.x] = 0
+
+
+def store_prompts(
+    layout: Const[Layout],
+    qkv: In[F],
+    sequences: In[np.int32],
+    keys: InOut[F],
+    values: InOut[F],
+    words: Const[int],
+) -> None:
+    """Copy the keys and values in qkv [prompts, T, (H + 2 G) d] to those sequences' caches, `words` for each thread."""
+    elements, length = 4 * words // ptx.item_bytes(qkv), qkv.shape[1]
+    rest, piece = divmod(np.uint32(cuda.grid(1)), np.uint32(layout.head_width // elements))
+    token, group = divmod(rest, np.uint32(layout.groups))
+    prompt, position = divmod(token, np.uint32(length))
+    if np.int64(prompt) < len(sequences):
+        source = token * qkv.shape[2] + (layout.heads + group) * layout.head_width + piece * elements
+        row = (sequences[prompt] * layout.groups + group) * keys.shape[2] + position
+        target = row * layout.padded_width + piece * elements
+        ptx.store_words(keys, target, ptx.load_words(qkv, source, words))
+        ptx.store_words(values, target, ptx.load_words(qkv, source + layout.groups * layout.head_width, words))

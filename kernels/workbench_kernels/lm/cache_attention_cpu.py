@@ -1,17 +1,17 @@
 """RoPE, the cache's update and attention for one new position of each sequence, on the CPU in float32.
 
-qkv is [B, H + 2 G, d], keys and values are [B, G, capacity, d], and out is [B, H, d]. A task is one key/value head of
-one sequence, with the query heads that share it.
+The formula is that of `cache_attention`. qkv is [B, H + 2 G, d], keys and values are [B, G, capacity, d], and out is
+[B, H, d]. A task is one key/value head of one sequence, with the query heads that share it.
 """
 
 import math
 
 import numpy as np
 
-from workbench_kernels.tensor.cpu_math import cpu_sum, exp
+from workbench_kernels import cpu
+from workbench_kernels.tensor.cpu_math import exp
 
 
-@cpu_sum
 def _rotate(x: np.ndarray, angles: np.ndarray) -> None:
     half = len(x) // 2
     for j in range(half):
@@ -19,9 +19,8 @@ def _rotate(x: np.ndarray, angles: np.ndarray) -> None:
         x[j], x[half + j] = low * cos - high * sin, high * cos + low * sin
 
 
-@cpu_sum
-def _attend(query: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
-    scores, scale = np.empty(len(keys), np.float32), np.float32(1 / math.sqrt(len(query)))
+def _attend(query: np.ndarray, keys: np.ndarray, values: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
+    scale = np.float32(1 / math.sqrt(len(query)))
     largest, total = np.float32(-np.inf), np.float32(0)
     for t in range(len(keys)):
         score = np.float32(0)
@@ -38,24 +37,26 @@ def _attend(query: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.nda
             out[j] += weight * values[t, j]
 
 
-@cpu_sum
+@cpu.compiled(fastmath={"contract", "reassoc", "nsz"})
 def extend_and_attend(
     first_task: int,
-    stop: int,
+    stop_task: int,
     qkv: np.ndarray,
     rotations: np.ndarray,
     positions: np.ndarray,
+    window: int,
     keys: np.ndarray,
     values: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    heads, groups = out.shape[1], keys.shape[1]
-    for task in range(first_task, stop):
+    heads, groups, scores = out.shape[1], keys.shape[1], np.empty(keys.shape[2], np.float32)
+    for task in range(first_task, stop_task):
         b, g = divmod(task, groups)
         position = positions[b]
+        first, stop = max(0, position + 1 - window), position + 1
         _rotate(qkv[b, heads + g], rotations[position])
         for j in range(qkv.shape[2]):
             keys[b, g, position, j], values[b, g, position, j] = qkv[b, heads + g, j], qkv[b, heads + groups + g, j]
         for h in range(g * heads // groups, (g + 1) * heads // groups):
             _rotate(qkv[b, h], rotations[position])
-            _attend(qkv[b, h], keys[b, g, : position + 1], values[b, g, : position + 1], out[b, h])
+            _attend(qkv[b, h], keys[b, g, first:stop], values[b, g, first:stop], scores, out[b, h])

@@ -1,64 +1,83 @@
-"""Matrix-vector products of one decoding step, each fused with what comes before and after it.
+"""Matrix-vector products of one decoding step, each fused with what comes before and after it:
 
-Activations are float32 [B, width], one row for each sequence. Weights are [outputs, width] in the model's type, and
-width is a multiple of 8. The grid is (B, blocks): a warp takes one sequence and two rows of the weights, chosen so that
-what follows needs no other warp: the two halves of a rotation, or a gate and its partner. A lane reads 8 columns at a
-time. Each warp works out RMSNorm's sum of squares for itself on the way, so there is no barrier and no shared memory.
+    project:         out = rmsnorm(x) @ weights.T + bias
+    project_swiglu:  out = silu(gate) * up,  where gate, up = split(rmsnorm(x) @ weights.T + bias)
+    add_projection:  x += h @ weights.T + bias
+
+Activations are float32 [B, width]. Weights are [outputs, width] in the model's type, and width is a multiple of 8. The
+grid is (B, blocks): a warp owns one sequence and two rows of the weights, and a lane reads 8 columns at a time. Each
+warp works out RMSNorm's sum of squares for itself on the way, so there is no barrier and no shared memory.
 
 A step is some 150 kernels of a microsecond's work each, so latency is all that matters. Each kernel therefore starts
 while earlier ones still run, and fetches its weights into L2 before it waits for its input.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP, warp_sum
-from workbench_kernels.params import Const, In, InOut, Out
+from workbench_kernels.params import Array, Const, Count, Float32, In, Index, InOut, Out
 
 F = TypeVar("F")
+Rows = tuple[Index, Index]
+Pair = tuple[Float32, Float32]
 
 VECTOR = 8
 WARPS = 4
 LINE_BYTES = 128
 LOG2_E = math.log2(math.e)
 
-prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64")
+prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64", plain=ptx.nothing)
 
 
-def _lane() -> Any:
+def swiglu(gate: Float32, up: Float32) -> Float32:
+    return gate * up * ptx.reciprocal(np.float32(1) + ptx.exp2(gate * np.float32(-LOG2_E)))
+
+
+def _lane() -> Index:
     return np.uint32(cuda.threadIdx.x & 31)
 
 
-def _pair() -> Any:
-    return np.uint32(cuda.blockIdx.y * WARPS + (cuda.threadIdx.x >> 5))
+def _warp_in_grid() -> Index:
+    return np.int64(np.uint32(cuda.blockIdx.y * WARPS + (cuda.threadIdx.x >> 5)))
 
 
-def _await_input(weights: Any, first: Any, second: Any, width: Any) -> None:
+def _await_input(weights: Array, rows: Rows, width: Count) -> None:
     ptx.release_next_kernel()
     line = LINE_BYTES // ptx.item_bytes(weights)
-    for step in ptx.unrolled((width + WARP * line - 1) // (WARP * line)):
+    for step in ptx.unrolled(ceil_div(width, WARP * line)):
         column = (step * WARP + _lane()) * line
         if column < width:
-            prefetch(ptx.address(weights, first * width + column))
-            prefetch(ptx.address(weights, second * width + column))
+            prefetch(ptx.address(weights, rows[0] * width + column))
+            prefetch(ptx.address(weights, rows[1] * width + column))
     ptx.await_previous_kernel()
 
 
-def _products(x: Any, gain: Any, weights: Any, first: Any, second: Any, width: Any) -> Any:
-    """This sequence's x * gain against two rows of the weights, and its sum of squares."""
-    one = two = squares = np.float32(0)
-    for step in ptx.unrolled((width + WARP * VECTOR - 1) // (WARP * VECTOR)):
+def _biases(bias: Array | None, rows: Rows) -> Pair:
+    if bias is None:
+        return np.float32(0), np.float32(0)
+    return ptx.load_floats(bias, rows[0], 1)[0], ptx.load_floats(bias, rows[1], 1)[0]
+
+
+def _products(
+    x: Array, gain: Array | None, eps: Float32, weights: Array, bias: Array | None, rows: Rows, width: Count
+) -> Pair:
+    """This sequence's x, after RMSNorm if there is a gain, times two rows of the weights."""
+    added = _biases(bias, rows)
+    first = second = squares = np.float32(0)
+    for step in ptx.unrolled(ceil_div(width, WARP * VECTOR)):
         # Lanes past the end read column 0 and drop it: a branch would make each step's loads wait for the last.
         wanted = (step * WARP + _lane()) * VECTOR
         inside = (step + 1) * WARP * VECTOR <= width or wanted < width
         column = wanted if inside else 0
         values = ptx.load_floats(x, cuda.blockIdx.x * width + column, VECTOR)
-        upper = ptx.load_floats(weights, first * width + column, VECTOR)
-        lower = ptx.load_floats(weights, second * width + column, VECTOR)
+        upper = ptx.load_floats(weights, rows[0] * width + column, VECTOR)
+        lower = ptx.load_floats(weights, rows[1] * width + column, VECTOR)
         if gain is not None:
             gains = ptx.load_floats(gain, column, VECTOR)
         for i in ptx.unrolled(VECTOR):
@@ -66,98 +85,62 @@ def _products(x: Any, gain: Any, weights: Any, first: Any, second: Any, width: A
             if gain is not None:
                 squares += value * value
                 value *= gains[i]
-            one += value * upper[i]
-            two += value * lower[i]
-    return warp_sum(one), warp_sum(two), squares
+            first += value * upper[i]
+            second += value * lower[i]
+    scale = np.float32(1)
+    if gain is not None:
+        scale = ptx.reciprocal(math.sqrt(warp_sum(squares) * np.float32(1 / width) + eps))
+    return warp_sum(first) * scale + added[0], warp_sum(second) * scale + added[1]
 
 
-def _normalised_products(x: Any, gain: Any, eps: Any, weights: Any, first: Any, second: Any, width: Any) -> Any:
-    one, two, squares = _products(x, gain, weights, first, second, width)
-    scale = ptx.reciprocal(math.sqrt(warp_sum(squares) * np.float32(1 / width) + eps))
-    return one * scale, two * scale
-
-
-def project_qkv(
+def project(
     x: In[np.float32],
     gain: In[F],
     eps: np.float32,
     weights: In[F],
-    rotations: In[np.float32],
-    positions: In[np.int32],
-    queries: Out[np.float32],
-    keys: InOut[F],
-    values: InOut[F],
+    bias: In[F] | None,
+    out: Out[np.float32],
     width: Const[int],
-    head_width: Const[int],
 ) -> None:
-    """RMSNorm, the query, key and value projections, and RoPE. Keys and values go into the cache.
-
-    rotations is [positions, 2, d/2], queries [B, H, d], and keys and values [B, G, capacity, d].
-    """
-    half = head_width // 2
-    head, element = np.int64(_pair() // np.uint32(half)), np.int64(_pair() % np.uint32(half))
-    heads, groups, capacity = queries.shape[1], keys.shape[1], keys.shape[2]
-    if head >= heads + 2 * groups:
+    """With an odd number of outputs, the last warp takes one row twice."""
+    row, outputs = 2 * _warp_in_grid(), out.shape[1]
+    if row >= outputs:
         return
-    first = head * head_width + element
-    _await_input(weights, first, first + half, width)
-    sequence = cuda.blockIdx.x
-    position = positions[sequence]
-    cos = ptx.load_floats(rotations, position * head_width + element, 1)[0]
-    sin = ptx.load_floats(rotations, position * head_width + element + half, 1)[0]
-    one, two = _normalised_products(x, gain, eps, weights, first, first + half, width)
-    if _lane() != 0:
-        return
-    if head < heads + groups:
-        one, two = one * cos - two * sin, two * cos + one * sin
-    if head < heads:
-        queries[sequence, head, element] = one
-        queries[sequence, head, element + half] = two
-        return
-    is_key = head < heads + groups
-    cache = keys if is_key else values
-    group = head - heads if is_key else head - heads - groups
-    slot = ((sequence * groups + group) * capacity + position) * head_width + element
-    ptx.store_floats(cache, slot, (one,))
-    ptx.store_floats(cache, slot + half, (two,))
-
-
-def add_projection(h: In[np.float32], weights: In[F], x: InOut[np.float32], width: Const[int]) -> None:
-    """x += h @ weights.T: attention's output projection, and the MLP's."""
-    first = 2 * np.int64(_pair())
-    if first >= x.shape[1]:
-        return
-    _await_input(weights, first, first + 1, width)
-    slot = cuda.blockIdx.x * x.shape[1] + first
-    residual = ptx.load_floats(x, slot, 2)
-    one, two, _ = _products(h, None, weights, first, first + 1, width)
+    rows = row, min(row + 1, outputs - 1)
+    _await_input(weights, rows, width)
+    products = _products(x, gain, eps, weights, bias, rows, width)
     if _lane() == 0:
-        ptx.store_floats(x, slot, (residual[0] + one, residual[1] + two))
+        out[cuda.blockIdx.x, rows[0]], out[cuda.blockIdx.x, rows[1]] = products
 
 
 def project_swiglu(
-    x: In[np.float32], gain: In[F], eps: np.float32, weights: In[F], h: Out[np.float32], width: Const[int]
+    x: In[np.float32],
+    gain: In[F],
+    eps: np.float32,
+    weights: In[F],
+    bias: In[F] | None,
+    out: Out[np.float32],
+    width: Const[int],
 ) -> None:
-    """RMSNorm, the gate and up projections (the two halves of the weights), and SwiGLU."""
-    unit, units = np.int64(_pair()), h.shape[1]
+    """A warp's rows are a gate and its partner."""
+    unit, units = _warp_in_grid(), out.shape[1]
     if unit >= units:
         return
-    _await_input(weights, unit, units + unit, width)
-    gate, up = _normalised_products(x, gain, eps, weights, unit, units + unit, width)
+    _await_input(weights, (unit, units + unit), width)
+    gate, up = _products(x, gain, eps, weights, bias, (unit, units + unit), width)
     if _lane() == 0:
-        h[cuda.blockIdx.x, unit] = gate * up * ptx.reciprocal(np.float32(1) + ptx.exp2(gate * np.float32(-LOG2_E)))
+        out[cuda.blockIdx.x, unit] = swiglu(gate, up)
 
 
-def project_logits(
-    x: In[np.float32], gain: In[F], eps: np.float32, weights: In[F], logits: Out[np.float32], width: Const[int]
+def add_projection(
+    h: In[np.float32], weights: In[F], bias: In[F] | None, x: InOut[np.float32], width: Const[int]
 ) -> None:
-    """The last RMSNorm and the output projection. With an odd vocabulary the last warp takes one row twice."""
-    first, vocabulary = 2 * np.int64(_pair()), logits.shape[1]
-    if first >= vocabulary:
+    row = 2 * _warp_in_grid()
+    if row >= x.shape[1]:
         return
-    second = min(first + 1, vocabulary - 1)
-    _await_input(weights, first, second, width)
-    one, two = _normalised_products(x, gain, eps, weights, first, second, width)
+    _await_input(weights, (row, row + 1), width)
+    at = cuda.blockIdx.x * x.shape[1] + row
+    residual = ptx.load_floats(x, at, 2)
+    first, second = _products(h, None, np.float32(0), weights, bias, (row, row + 1), width)
     if _lane() == 0:
-        logits[cuda.blockIdx.x, first] = one
-        logits[cuda.blockIdx.x, second] = two
+        ptx.store_floats(x, at, (residual[0] + first, residual[1] + second))

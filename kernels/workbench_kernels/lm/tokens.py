@@ -1,9 +1,7 @@
-"""The two ends of a decoding step, which keep its tokens and positions on the device.
+"""The small kernels around a decoding step, which keep its tokens and positions on the device.
 
-tokens is int32 [B, capacity]: each sequence's prompt, and then what has been generated. `clock` counts generated
-tokens, and is also the sampler's draw counter. It starts below zero while short prompts are fed through the step: then
-sequence b is at position prompt_ends[b] + clock, but not before first_positions[b]. One that has to wait for a longer
-prompt repeats that position, which changes nothing.
+tokens and positions are int32 [B]: what the next step reads, and where it stands. `clock` counts the steps taken, and
+is also the sampler's counter.
 """
 
 from typing import TypeVar
@@ -17,33 +15,35 @@ from workbench_kernels.params import In, InOut, Out
 F = TypeVar("F")
 
 
-def embed_next(
-    table: In[F],
-    tokens: In[np.int32],
-    first_positions: In[np.int32],
-    prompt_ends: In[np.int32],
-    clock: In[np.int64],
-    positions: Out[np.int32],
-    x: Out[np.float32],
-) -> None:
-    """A block copies the embedding of one sequence's current token into x [B, width]."""
+def embed(table: In[F], tokens: In[np.int32], x: Out[np.float32]) -> None:
+    """x = table[tokens]. A block owns a sequence."""
     ptx.release_next_kernel()
     sequence, width = cuda.blockIdx.x, x.shape[1]
-    position = max(first_positions[sequence], prompt_ends[sequence] + clock[0])
-    # The sampler gives -1 for logits that are not finite; the host reports it when it reads the tokens.
-    token = max(tokens[sequence, position], 0)
     for column in range(cuda.threadIdx.x, width, cuda.blockDim.x):
-        x[sequence, column] = ptx.load_floats(table, token * width + column, 1)[0]
-    if cuda.threadIdx.x == 0:
-        positions[sequence] = position
+        x[sequence, column] = ptx.load_floats(table, tokens[sequence] * width + column, 1)[0]
 
 
-def append_drawn(drawn: In[np.int32], positions: In[np.int32], tokens: InOut[np.int32], clock: InOut[np.int64]) -> None:
-    """One block appends each sequence's new token, and advances the clock."""
-    now = clock[0]
+def penalise_repeats(
+    logits: InOut[np.float32], seen: InOut[np.uint8], tokens: In[np.int32], penalty: np.float32
+) -> None:
+    """Add the current tokens to `seen` [B, V], and make all that it marks less likely. A thread owns a logit."""
+    sequence, token = cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
+    if token < logits.shape[1] and (seen[sequence, token] or token == tokens[sequence]):
+        seen[sequence, token] = 1
+        logit = logits[sequence, token]
+        logits[sequence, token] = logit * penalty if logit < 0 else logit / penalty
+
+
+def advance(
+    tokens: InOut[np.int32], positions: InOut[np.int32], clock: InOut[np.int64], drawn: InOut[np.int32]
+) -> None:
+    """One block notes the new tokens in drawn [steps, B], and moves every sequence on."""
+    step = clock[0]
     cuda.syncthreads()
-    if now >= 0:
-        for sequence in range(cuda.threadIdx.x, drawn.size, cuda.blockDim.x):
-            tokens[sequence, positions[sequence] + 1] = drawn[sequence]
+    for sequence in range(cuda.threadIdx.x, len(tokens), cuda.blockDim.x):
+        drawn[step, sequence] = tokens[sequence]
+        # The sampler gives -1 for logits that are not finite, which the host reports when it reads `drawn`.
+        tokens[sequence] = max(tokens[sequence], 0)
+        positions[sequence] += 1
     if cuda.threadIdx.x == 0:
-        clock[0] = now + 1
+        clock[0] = step + 1

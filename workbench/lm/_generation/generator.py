@@ -1,92 +1,86 @@
-"""From prompts and sampling options to pieces of text."""
+"""From prompts and options, through a decoder, to results."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from workbench import tensor
-from workbench._checks import UINT64_MAX, integer, real
-from workbench.lm._generation import decoding
-from workbench.lm._generation.decoding import GraphDecoder, Request
-from workbench.lm._ids import require_positions, token_ids
-from workbench.lm.config import end_tokens
-from workbench.lm.tokenizer import TextStream, Tokenizer
+from workbench._checks import UINT64_MAX, describe, integer
+from workbench.lm import transformer
+from workbench.lm._chat import Message, is_conversation
+from workbench.lm._generation.decoders import CachedDecoder, decode_uncached
+from workbench.lm._generation.request import Request, Sampling
+from workbench.lm._generation.results import IdResult, TextResult, TextStream
+from workbench.lm._ids import TextOrIds, require_positions, token_ids
+from workbench.lm.config import Config, end_tokens
+from workbench.lm.tokenizer import Tokenizer
 from workbench.lm.transformer import Transformer
+
+Prompt: TypeAlias = TextOrIds | Sequence[Message]
+Piece: TypeAlias = str | int | None
+Result: TypeAlias = IdResult | TextResult
+Draws: TypeAlias = abc.Generator[np.ndarray, None, None]
+
+
+class Options(NamedTuple):
+    """One call's arguments, and the model's config and tokenizer, which users may replace between calls."""
+
+    config: Config
+    tokenizer: Tokenizer
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int | Sequence[int]
+    stop_at_eos: bool
+    stop: str | Sequence[str] | None
 
 
 class Generator:
-    """What `Model.generate` and `Model.stream` call. It keeps the model's decoders between calls."""
+    """What `Model.generate` and `Model.stream` call. On a GPU it keeps the last decoder, for its graphs."""
 
     def __init__(self, model: Transformer) -> None:
-        self._model, self.config, self.device = model, model.config, model.device
-        self._idle_decoders: list[GraphDecoder] = []
+        self._model = model
+        self._idle_decoders: list[CachedDecoder] = []
 
-    def generate(self, tokenizer: Tokenizer, prompt: Any, *options: Any) -> Any:
+    def generate(self, prompt: Prompt | Sequence[Prompt], options: Options) -> Any:
         prompts, is_batch = _as_batch(prompt)
-        steps = list(self._pieces(tokenizer, prompts, *options))
-        pieces = [[step[row] for step in steps if step[row] is not None] for row in range(len(prompts))]
-        results = ["".join(own) if isinstance(each, str) else own for each, own in zip(prompts, pieces, strict=True)]
-        return results if is_batch else results[0]
+        request, results = _prepare(prompts, options)
+        by_prompt: Iterator[Any] = zip(*_pieces(self._draw(request), results), strict=True)
+        whole = [result.joined(pieces) for result, pieces in zip(results, by_prompt, strict=True)]
+        return whole if is_batch else whole[0]
 
-    def stream(self, tokenizer: Tokenizer, prompt: Any, *options: Any) -> Iterator[Any]:
+    def stream(self, prompt: Prompt | Sequence[Prompt], options: Options) -> Iterator[Piece | list[Piece]]:
+        """Checks the arguments at once, and generates when asked."""
         prompts, is_batch = _as_batch(prompt)
-        steps = self._pieces(tokenizer, prompts, *options)
+        request, results = _prepare(prompts, options)
+        steps = _pieces(self._draw(request), results)
         return (step if is_batch else step[0] for step in steps if any(piece not in ("", None) for piece in step))
 
-    def _pieces(
-        self,
-        tokenizer: Tokenizer,
-        prompts: list[Any],
-        count: Any,
-        temperature: Any,
-        top_k: Any,
-        top_p: Any,
-        seed: Any,
-        stop_at_eos: bool,
-    ) -> Iterator[list[Any]]:
-        """Checks the arguments at once, and generates when asked."""
-        ids = [token_ids("prompt", each, tokenizer, self.config) for each in prompts]
-        if not all(map(len, ids)):
-            raise ValueError('prompt must hold at least one token, but is empty; "\\n" starts a text from nothing')
-        sampling = (
-            real("temperature", temperature, 0),
-            None if top_k is None else integer("top_k", top_k, 1),
-            None if top_p is None else real("top_p", top_p, 0, 1),
-        )
-        seeds = list(seed) if np.iterable(seed) else [seed] * len(ids)
-        seeds = [integer("seed", each, 0, UINT64_MAX) for each in seeds]
-        if len(seeds) != len(ids):
-            raise ValueError(f"seed must be one integer, or one for each of the {len(ids)} prompts, got {len(seeds)}")
-        request = Request(ids, integer("max_new_tokens", count, 0), np.array(seeds, np.uint64), sampling)
-        require_positions(self.config, "the prompt's length plus max_new_tokens", request.positions)
-        texts = [
-            TextStream(tokenizer, own.tolist()) if isinstance(each, str) else None
-            for each, own in zip(prompts, ids, strict=True)
-        ]
-        return _as_pieces(self._draw(request), texts, end_tokens(self.config.eos_token_id) if stop_at_eos else ())
-
-    def _draw(self, request: Request) -> Any:
+    def _draw(self, request: Request) -> Draws:
         if not request.new_tokens:
             return
-        if not (self.device.is_gpu and decoding.fits_fused_kernels(self.config) and not self._model.features()):
-            yield from decoding.decode_by_operations(self._model, request)
+        model = self._model if self._model.device.is_gpu else self._model.widened()
+        if transformer.is_edited():
+            yield from decode_uncached(model, request)
             return
-        # The last decoder is kept for its graph. One that is in use is off the list, so streams can interleave.
+        # A decoder that is in use is off the list, so streams can interleave.
         decoder = None
         with contextlib.suppress(IndexError):
             decoder = self._idle_decoders.pop()
         if decoder is None or not decoder.serves(request):
             del decoder
-            decoder = GraphDecoder(self._model, request)
+            decoder = CachedDecoder(model, request)
         try:
             yield from decoder.decode(request)
         finally:
-            self._idle_decoders[:] = [decoder]
+            if model.device.is_gpu:
+                self._idle_decoders[:] = [decoder]
 
 
-def _as_batch(prompt: Any) -> tuple[list[Any], bool]:
+def _as_batch(prompt: Any) -> tuple[list[Prompt], bool]:
+    if isinstance(prompt, Mapping):
+        raise TypeError(f"a conversation is a list of messages, so put this one in a list; got {describe(prompt)}")
     if isinstance(prompt, list | tuple):
         is_batch = bool(prompt) and all(isinstance(each, str | list | tuple) or np.ndim(each) for each in prompt)
     else:
@@ -94,23 +88,55 @@ def _as_batch(prompt: Any) -> tuple[list[Any], bool]:
     return (list(prompt), True) if is_batch else ([prompt], False)
 
 
-def _as_pieces(steps: Any, texts: list[TextStream | None], ends: tuple[int, ...]) -> Iterator[list[Any]]:
-    """For each step, what it adds to each prompt: a string for text, and an id or None for ids."""
-    running = [True] * len(texts)
-    with contextlib.closing(steps):
-        for drawn in steps:
-            pieces: list[Any] = []
-            for row, (token, text) in enumerate(zip(drawn.tolist(), texts, strict=True)):
-                if token < 0:
-                    with contextlib.suppress(ValueError):
-                        tensor.check()  # clears the flag that the sampler raised
-                    raise ValueError("the model's logits are not finite: its weights hold NaN, or float16 overflowed")
-                running[row] &= token not in ends
-                if running[row]:
-                    pieces.append(text.add(token) if text else token)
-                else:
-                    pieces.append(text.flush() if text else None)
-            yield pieces
-            if not any(running):
+def _prepare(prompts: list[Any], options: Options) -> tuple[Request, list[Result]]:
+    config, tokenizer, stops = options.config, options.tokenizer, _checked_stops(options.stop)
+    encoded = (tokenizer.encode_chat(each) if is_conversation(each) else each for each in prompts)
+    ids = [token_ids("prompt", each, tokenizer, config) for each in encoded]
+    if not all(map(len, ids)):
+        raise ValueError('prompt must hold at least one token, but is empty; "\\n" starts a text from nothing')
+    count = integer("max_new_tokens", options.max_new_tokens, 0)
+    request = Request(ids, count, _checked_seeds(options.seed, len(ids)), options.sampling)
+    require_positions(config, "the prompt's length plus max_new_tokens", request.positions)
+
+    def result_for(prompt: Prompt, own: np.ndarray) -> Result:
+        ends = set(end_tokens(config.eos_token_id)) if options.stop_at_eos else set()
+        if is_conversation(prompt):
+            # The token that closes a turn is often named only in the tokenizer's settings.
+            ends |= set(end_tokens(tokenizer._eos_id)) if options.stop_at_eos else set()
+            # A reply is a text of its own, so it loses the opening space that some tokenizers add.
+            return TextResult(TextStream(tokenizer, []), ends, stops)
+        if isinstance(prompt, str):
+            return TextResult(TextStream(tokenizer, own.tolist()), ends, stops)
+        if stops:
+            raise TypeError("stop looks for text, so it needs a prompt of text or messages, not of token ids")
+        return IdResult(ends)
+
+    return request, [result_for(prompt, own) for prompt, own in zip(prompts, ids, strict=True)]
+
+
+def _checked_seeds(seed: Any, count: int) -> np.ndarray:
+    seeds = [integer("seed", each, 0, UINT64_MAX) for each in (seed if np.iterable(seed) else [seed] * count)]
+    if len(seeds) != count:
+        raise ValueError(f"seed must be one integer, or one for each of the {count} prompts, got {len(seeds)}")
+    return np.array(seeds, np.uint64)
+
+
+def _checked_stops(stop: str | Sequence[str] | None) -> Sequence[str]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple | set) or not all(isinstance(each, str) for each in stops):
+        raise TypeError(f"stop must be a string or a list of strings, got {describe(stop)}")
+    if "" in stops:
+        raise ValueError("stop must not hold an empty string, which would end every text at once")
+    return tuple(stops)
+
+
+def _pieces(draws: Draws, results: list[Result]) -> Iterator[list[Piece]]:
+    """For each step, what it adds to each result. The last list is what the results were still holding back."""
+    with contextlib.closing(draws):
+        for drawn in draws:
+            if drawn.min() < 0:
+                raise ValueError("the model's logits are not finite: its weights hold NaN, or float16 overflowed")
+            yield [result.add(token) for result, token in zip(results, drawn.tolist(), strict=True)]
+            if all(result.is_finished for result in results):
                 break
-    yield [text.flush() if text else None for text in texts]
+    yield [result.finish() for result in results]

@@ -1,0 +1,154 @@
+"""How blocks hand activations to one another without a grid barrier.
+
+Every vector of a step has a mailbox of its own in device memory, whose words are EMPTY when the step begins. A word
+holds two 16-bit values and is written once, so a reader just loads it until it is no longer EMPTY. That takes one trip
+to L2, where a barrier and then a load would take three. EMPTY is a NaN that the GPU's arithmetic never produces.
+
+The mailboxes of a layer are, in order: its input, the packed projections, attention's output, the MLP's input, and the
+MLP's hidden units. Each is [sequences, width / 2] words.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.collectives import warp_sum
+from workbench_kernels.lm.persistent.plan import (
+    MAX_SEQUENCES,
+    THREADS,
+    WARPS,
+    Block,
+    Plan,
+    attended_width,
+    lane_index,
+    qkv_width,
+    sync_warps,
+    warp_index,
+)
+from workbench_kernels.params import Array
+
+EMPTY = 0xFFFFFFFF
+# A thread loads 8 values at a time, and holds up to this many such vectors.
+VECTOR = 8
+MAX_VECTORS = 24
+# Some seconds. A block that waits longer has lost a partner, and a fault is better than a card that hangs.
+_MAX_POLLS = 1 << 22
+
+peek = ptx.instruction("ld.relaxed.gpu.global.u32 $0, [$1];", "u32", "u64", memory=True)
+peek_vector = ptx.instruction("ld.relaxed.gpu.global.v4.u32 {$0, $1, $2, $3}, [$4];", "u32 " * 4, "u64", memory=True)
+post = ptx.instruction("st.relaxed.gpu.global.u32 [$0], $1;", "", "u64 u32", memory=True)
+post_vector = ptx.instruction(
+    "st.relaxed.gpu.global.v4.u32 [$0], {$1, $2, $3, $4};", "", "u64" + " u32" * 4, memory=True
+)
+_trap_unless_below = ptx.instruction("{ .reg .pred p; setp.ge.u32 p, $0, $1; @p trap; }", "", "u32 u32")
+_sleep = ptx.instruction("nanosleep.u32 $0;", "", "u32")
+
+
+class Mailboxes(NamedTuple):
+    """The addresses of one layer's."""
+
+    x: int
+    qkv: int
+    attended: int
+    mlp_x: int
+    hidden: int
+    next_x: int
+
+
+def of_layer(plan: Plan, base: int, layer: int) -> Mailboxes:
+    column_bytes = 2 * plan.sequences
+    x = base + layer * column_bytes * (2 * plan.width + qkv_width(plan) + attended_width(plan) + plan.mlp_width)
+    qkv = x + column_bytes * plan.width
+    attended = qkv + column_bytes * qkv_width(plan)
+    mlp_x = attended + column_bytes * attended_width(plan)
+    hidden = mlp_x + column_bytes * plan.width
+    return Mailboxes(x, qkv, attended, mlp_x, hidden, hidden + column_bytes * plan.mlp_width)
+
+
+def is_incomplete(words: tuple[int, ...]) -> bool:
+    return max(max(words[0], words[1]), max(words[2], words[3])) == np.uint32(EMPTY)
+
+
+def count_poll(polls: int) -> int:
+    _trap_unless_below(polls, _MAX_POLLS)
+    return np.uint32(polls + 1)
+
+
+def vectors_per_thread(width: int) -> int:
+    return (width + THREADS * VECTOR - 1) // (THREADS * VECTOR)
+
+
+def _column(round_: int) -> int:
+    return (round_ * THREADS + np.int64(np.uint32(cuda.threadIdx.x))) * VECTOR
+
+
+def _collect(plan: Plan, mailbox: int, width: int, words: Array[np.uint32]) -> None:
+    """Wait for this thread's vectors of every sequence. All its loads are in flight together."""
+    polls, waiting = np.uint32(0), True
+    while waiting:
+        polls, waiting = count_poll(polls), False
+        for sequence in ptx.unrolled(plan.sequences):
+            for round_ in ptx.unrolled(vectors_per_thread(width)):
+                vector = np.uint32(0), np.uint32(0), np.uint32(0), np.uint32(0)
+                if _column(round_) < width:
+                    vector = peek_vector(mailbox + 2 * (sequence * width + _column(round_)))
+                at = sequence * vectors_per_thread(width) + round_
+                words[at, 0], words[at, 1], words[at, 2], words[at, 3] = vector
+        for at in ptx.unrolled(plan.sequences * vectors_per_thread(width)):
+            waiting |= is_incomplete(ptx.take(words, 4 * at, 4))
+        if plan.pause and waiting:
+            _sleep(plan.pause)
+    cuda.syncwarp()
+
+
+def receive(plan: Plan, block: Block, mailbox: int, width: int) -> None:
+    """Copy a mailbox to the block's inputs."""
+    words = cuda.local.array((MAX_VECTORS, 4), np.uint32)
+    _collect(plan, mailbox, width, words)
+    for sequence in ptx.unrolled(plan.sequences):
+        for round_ in ptx.unrolled(vectors_per_thread(width)):
+            if _column(round_) < width:
+                vector = ptx.take(words, 4 * (sequence * vectors_per_thread(width) + round_), 4)
+                ptx.store_words(block.inputs, sequence * plan.input_pitch + (_column(round_) >> 1), vector)
+    sync_warps()
+
+
+def receive_normalised(plan: Plan, block: Block, mailbox: int, weights: Array, gain: int, eps: np.float32) -> None:
+    """Copy the RMSNorm of a mailbox to the block's inputs. The gains start at weights[gain]."""
+    rounds = vectors_per_thread(plan.width)
+    words, gains = cuda.local.array((MAX_VECTORS, 4), np.uint32), cuda.local.array((MAX_VECTORS, 4), np.uint32)
+    for round_ in ptx.unrolled(rounds):
+        vector = ptx.load_words(weights, gain + min(_column(round_), plan.width - VECTOR), 4)
+        gains[round_, 0], gains[round_, 1], gains[round_, 2], gains[round_, 3] = vector
+    _collect(plan, mailbox, plan.width, words)
+
+    squares = cuda.local.array(MAX_SEQUENCES, np.float32)
+    for sequence in ptx.unrolled(plan.sequences):
+        total = np.float32(0)
+        for round_ in ptx.unrolled(rounds):
+            x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
+            for i in ptx.unrolled(VECTOR):
+                total += x[i] * x[i]
+        squares[sequence] = warp_sum(total)
+    if lane_index() == 0:
+        for sequence in ptx.unrolled(plan.sequences):
+            ptx.store_floats(block.small, sequence * WARPS + warp_index(), (squares[sequence],))
+    sync_warps()
+
+    normalised = cuda.local.array(VECTOR, np.float32)
+    for sequence in ptx.unrolled(plan.sequences):
+        part = ptx.load_floats(block.small, sequence * WARPS, WARPS)
+        total = ((part[0] + part[1]) + (part[2] + part[3])) + ((part[4] + part[5]) + (part[6] + part[7]))
+        scale = ptx.reciprocal(math.sqrt(total * np.float32(1 / plan.width) + eps))
+        for round_ in ptx.unrolled(rounds):
+            x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
+            factors = ptx.unpack(weights, ptx.take(gains, 4 * round_, 4))
+            for i in ptx.unrolled(VECTOR):
+                normalised[i] = x[i] * factors[i] * scale
+            if _column(round_) < plan.width:
+                vector = ptx.pack(weights, ptx.take(normalised, 0, VECTOR))
+                ptx.store_words(block.inputs, sequence * plan.input_pitch + (_column(round_) >> 1), vector)
+    sync_warps()

@@ -1,0 +1,115 @@
+"""What the parts of the persistent kernel agree on: the model's sizes, the block's memory, and who does which work."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.collectives import WARP
+from workbench_kernels.params import Array
+
+# The warps that compute. One more warp feeds them through the ring.
+WARPS = 8
+THREADS = WARPS * WARP
+# mma multiplies 16 rows of weights by 8 columns, which are sequences; in attention, its 8 rows are query heads.
+TILE_ROWS = 16
+MAX_SEQUENCES = 8
+MAX_HEADS_PER_GROUP = 8
+MAX_HEAD_WIDTH = 128
+WIDTH_MULTIPLE = 32
+
+# The columns of the layer table, which says where in the flat weights each of a layer's arrays starts. One that the
+# model lacks is ABSENT. The last row describes the output projection, in the columns QKV and ATTENTION_NORM.
+COLUMNS = (
+    *("qkv", "output", "gate_up", "down", "attention_norm", "mlp_norm"),
+    *("qkv_bias", "output_bias", "gate_up_bias", "down_bias", "query_norm", "key_norm", "window"),
+)
+QKV, OUTPUT, GATE_UP, DOWN, ATTENTION_NORM, MLP_NORM = range(6)
+QKV_BIAS, OUTPUT_BIAS, GATE_UP_BIAS, DOWN_BIAS, QUERY_NORM, KEY_NORM, WINDOW = range(6, 13)
+TABLE_WIDTH = len(COLUMNS)
+ABSENT = -1
+
+
+class Plan(NamedTuple):
+    """The sizes that the kernel is compiled for."""
+
+    is_bfloat16: bool
+    sequences: int
+    width: int
+    mlp_width: int
+    heads: int
+    groups: int  # key/value heads
+    head_width: int
+    vocabulary: int
+    blocks: int
+    slots: int  # of the ring
+    input_pitch: int  # 32-bit words from one sequence's input to the next's, in shared memory
+    unsplit_keys: int  # a longer context is split among blocks
+    pause: int
+
+
+class Block(NamedTuple):
+    """A block's shared memory, and a thread's two counters."""
+
+    ring: int  # a shared address
+    inputs: Array[np.uint32]  # the vectors that the weights are multiplied by, in pairs; attention borrows the space
+    sums: Array[np.float32]  # [2, WARPS, sequences, TILE_ROWS]: each warp's part of a tile's products
+    residual: Array[np.float32]  # [rows, sequences]: the block's own rows of the residual stream
+    small: Array[np.float32]  # what the warps exchange for RMSNorm and for softmax
+    table: Array[np.int64]
+    slots_used: Array[np.uint32]
+    tiles_done: Array[np.uint32]
+
+
+sync_warps = ptx.instruction(f"bar.sync 1, {THREADS};", memory=True)
+"""A barrier for the warps that compute."""
+
+_MMA = (
+    "mma.sync.aligned.m16n8k16.row.col.f32.TYPE.TYPE.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, "
+    "{$10, $11, $12, $13};"
+)
+_mma_f16 = ptx.instruction(_MMA.replace("TYPE", "f16"), "f32 " * 4, "u32 " * 6 + "f32 " * 4, volatile=True)
+_mma_bf16 = ptx.instruction(_MMA.replace("TYPE", "bf16"), "f32 " * 4, "u32 " * 6 + "f32 " * 4, volatile=True)
+_LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {$0, $1, $2, $3}, [$4];"
+load_matrices = ptx.instruction(_LDMATRIX.replace("FORM", ""), "u32 " * 4, "u32", memory=True)
+load_transposed = ptx.instruction(_LDMATRIX.replace("FORM", ".trans"), "u32 " * 4, "u32", memory=True)
+
+Sums = tuple[np.float32, np.float32, np.float32, np.float32]
+
+
+def mma(plan: Plan, a: tuple[int, ...], b0: int, b1: int, c: Sums) -> Sums:
+    if plan.is_bfloat16:
+        return _mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
+    return _mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
+
+
+def lane_index() -> int:
+    return np.int64(cuda.threadIdx.x & 31)
+
+
+def warp_index() -> int:
+    return np.int64(np.uint32(cuda.threadIdx.x) >> 5)
+
+
+def quotient(dividend: int, divisor: int) -> int:
+    """Division in 32 bits without a sign, which takes a fraction of the instructions of Python's `//`."""
+    return np.int64(np.uint32(dividend) // np.uint32(divisor))
+
+
+def qkv_width(plan: Plan) -> int:
+    return (plan.heads + 2 * plan.groups) * plan.head_width
+
+
+def attended_width(plan: Plan) -> int:
+    return plan.heads * plan.head_width
+
+
+def entry(block: Block, layer: int, column: int) -> int:
+    return block.table[np.uint32(layer * TABLE_WIDTH + column)]
+
+
+def own_rows(plan: Plan, rows: int) -> tuple[int, int]:
+    """The block's equal share of a matrix. It starts on an even row, as results travel in pairs."""
+    pairs, number = (rows + 1) >> 1, cuda.blockIdx.x
+    return 2 * quotient(number * pairs, plan.blocks), min(rows, 2 * quotient((number + 1) * pairs, plan.blocks))

@@ -1,0 +1,80 @@
+"""A ring of slots in shared memory, which one warp fills by bulk copies while the others empty it.
+
+A slot has 16 rows of up to 1,024 elements. Each slot has two mbarriers: `full` completes when its bytes have arrived,
+and `empty` when every computing warp has read them. Both sides go through the same sequence of slots, so each only
+counts how many it has used.
+"""
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.lm.persistent.plan import TILE_ROWS, WARPS, Block, Plan, lane_index, quotient
+
+ROW_ELEMENTS = 1024
+# The 16 spare bytes put the eight rows that ldmatrix reads on different banks.
+ROW_BYTES = 2 * ROW_ELEMENTS + 16
+_FULL = TILE_ROWS * ROW_BYTES
+_EMPTY = _FULL + 8
+SLOT_BYTES = _FULL + 128
+
+_init = ptx.instruction("mbarrier.init.shared::cta.b64 [$0], $1;", "", "u32 u32", memory=True)
+_publish = ptx.instruction("fence.proxy.async.shared::cta;", memory=True)
+_expect = ptx.instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "u32 u32", memory=True)
+_arrive = ptx.instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "u32", memory=True)
+_await_phase = ptx.instruction(
+    "{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
+    " @p bra DONE; add.u32 n, n, 1; setp.lt.u32 p, n, 2000000; @p bra AGAIN; trap; DONE: }",
+    "",
+    "u32 u32",
+    memory=True,
+)
+# Everything that passes through the ring is read once, so it should not push the mailboxes out of L2.
+_copy = ptx.instruction(
+    "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], policy; }",
+    "",
+    "u32 u64 u32 u32",
+    memory=True,
+)
+
+
+def prepare(plan: Plan, block: Block) -> None:
+    """A barrier of the whole block must follow."""
+    if cuda.threadIdx.x < plan.slots:
+        slot = block.ring + cuda.threadIdx.x * SLOT_BYTES
+        _init(slot + _FULL, 1)
+        _init(slot + _EMPTY, WARPS)
+        _publish()
+
+
+def _next_slot(plan: Plan, block: Block) -> tuple[int, int]:
+    """Its shared address, and the parity of the lap."""
+    used = block.slots_used[0]
+    block.slots_used[0] = used + 1
+    lap = quotient(used, plan.slots)
+    return np.uint32(block.ring + (used - lap * plan.slots) * SLOT_BYTES), lap & 1
+
+
+def fill(plan: Plan, block: Block, source: int, elements: int, total_elements: int) -> None:
+    """Each lane of the feeding warp copies `elements`, which may be none, from the address `source` to its own row."""
+    slot, parity = _next_slot(plan, block)
+    _await_phase(slot + _EMPTY, parity ^ 1)
+    if lane_index() == 0:
+        _expect(slot + _FULL, 2 * total_elements)
+    cuda.syncwarp()
+    if elements > 0:
+        _copy(slot + lane_index() * ROW_BYTES, source, 2 * elements, slot + _FULL)
+
+
+def take(plan: Plan, block: Block) -> int:
+    """Wait until the next slot is full, and return its shared address."""
+    slot, parity = _next_slot(plan, block)
+    _await_phase(slot + _FULL, parity)
+    return slot
+
+
+def release(slot: int) -> None:
+    cuda.syncwarp()
+    if lane_index() == 0:
+        _arrive(slot + _EMPTY)

@@ -1,0 +1,132 @@
+"""The host's side of the persistent decoding kernel: what it supports, its sizes, and its launch."""
+
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from workbench._runtime import memory
+from workbench.launch import kernel
+from workbench.lm._generation.cache import Cache
+from workbench.lm._memory import Array, allocator
+from workbench.lm._weights import Weights
+from workbench.lm.transformer import Transformer
+from workbench_kernels.arithmetic import ceil_div, round_up
+from workbench_kernels.collectives import WARP
+from workbench_kernels.lm.persistent import attention, mailboxes, plan, products, ring, step
+from workbench_kernels.lm.persistent.plan import Plan
+
+_THREADS = plan.THREADS + WARP
+_decode_step = kernel(step.decode_step, max_threads=_THREADS, min_blocks=1, cooperative=True, fastmath=True)
+_open_mailboxes = kernel(step.open_mailboxes)
+
+_LEAST_SLOTS = 3
+# Up to here, one block attends sooner than several could merge their results.
+_UNSPLIT_CACHE_ELEMENTS = 1 << 15
+
+
+class SharedLengths(NamedTuple):
+    """Of the kernel's shared arrays."""
+
+    slots: int
+    inputs: int
+    sums: int
+    residual: int
+    small: int
+    table: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots + 4 * (self.inputs + self.sums + self.residual + self.small) + 8 * self.table
+
+
+class PersistentStep:
+    """One kernel for the whole step, which streams the weights once for up to eight sequences."""
+
+    SUPPORTS: ClassVar = frozenset({"qkv_bias", "output_bias", "mlp_bias", "qk_norm", "window"})
+
+    def __init__(self, model: Transformer, cache: Cache) -> None:
+        self._model, self._cache = model, cache
+        self._plan = sizes = make_plan(model, cache.sequences)
+        layers, tasks = model.config.num_hidden_layers, cache.sequences * sizes.groups
+        self._table = memory.to_device(layer_table(model.weights).reshape(-1), model.device.index)
+        mail_bytes = mailboxes.of_layer(sizes, 0, layers).qkv
+        self._mail = allocator(model.device)(mail_bytes // 4, np.uint32)
+        packets = layers, tasks, attention.output_pairs(sizes), attention.most_splits(sizes), 4
+        self._packets = memory.to_device(np.full(packets, mailboxes.EMPTY, np.uint32), model.device.index)
+
+    @classmethod
+    def supports(cls, model: Transformer, sequences: int) -> bool:
+        device = model.device
+        if not (device.is_gpu and device.capability >= 90 and model.dtype.itemsize == 2):
+            return False
+        sizes = make_plan(model, sequences)
+        widths = sizes.width, sizes.mlp_width, plan.attended_width(sizes)
+        return (
+            model.features() <= cls.SUPPORTS
+            and sequences <= plan.MAX_SEQUENCES
+            and sequences * sizes.groups <= sizes.blocks
+            and sizes.heads // sizes.groups <= plan.MAX_HEADS_PER_GROUP
+            and sizes.head_width <= plan.MAX_HEAD_WIDTH
+            and sizes.head_width % 16 == 0
+            and not any(width % plan.WIDTH_MULTIPLE for width in widths)
+            and sequences * mailboxes.vectors_per_thread(max(widths)) <= mailboxes.MAX_VECTORS
+            and sizes.slots >= _LEAST_SLOTS
+        )
+
+    def __call__(self, tokens: Array, positions: Array, logits: Array) -> None:
+        model, cache, sizes = self._model, self._cache, self._plan
+        _open_mailboxes.launch_async(model.weights.embedding, tokens, self._mail, over=self._mail.size // 4)
+        _decode_step.launch_async(
+            *(sizes, model.weights.flat, self._table, model.config.rms_norm_eps, cache.rotations, positions),
+            *(cache.keys, cache.values, self._mail, self._packets, logits),
+            *shared_lengths(sizes, model.config.num_hidden_layers),
+            grid=sizes.blocks,
+            block=_THREADS,
+        )
+
+
+def make_plan(model: Transformer, sequences: int) -> Plan:
+    """The ring gets all the shared memory that the rest leaves."""
+    config, device = model.config, model.device
+    widths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
+    sizes = Plan(
+        is_bfloat16=model.dtype != np.float16,
+        sequences=sequences,
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        heads=config.num_attention_heads,
+        groups=config.num_key_value_heads,
+        head_width=config.head_dim,
+        vocabulary=config.vocab_size,
+        blocks=device.processors,
+        slots=0,
+        # Four spare words put the sequences' rows on different banks.
+        input_pitch=max(round_up(width, products.chunk_width(width)) for width in widths) // 2 + 4,
+        unsplit_keys=_UNSPLIT_CACHE_ELEMENTS // config.head_dim,
+        pause=0,
+    )
+    spare_bytes = device.max_shared_bytes - shared_lengths(sizes, config.num_hidden_layers).nbytes
+    return sizes._replace(slots=spare_bytes // ring.SLOT_BYTES)
+
+
+def shared_lengths(sizes: Plan, layers: int) -> SharedLengths:
+    return SharedLengths(
+        slots=sizes.slots * ring.SLOT_BYTES,
+        inputs=max(sizes.sequences * sizes.input_pitch, attention.query_word(sizes, sizes.heads // sizes.groups)),
+        sums=2 * plan.WARPS * sizes.sequences * plan.TILE_ROWS,
+        residual=round_up(2 * ceil_div(sizes.width // 2, sizes.blocks), 4) * sizes.sequences,
+        small=attention.SMALL_FLOATS,
+        table=(layers + 1) * plan.TABLE_WIDTH,
+    )
+
+
+def layer_table(weights: Weights) -> np.ndarray:
+    def start(view: Array) -> int:
+        return plan.ABSENT if view is None else (view.data.ptr - weights.flat.data.ptr) // view.itemsize
+
+    table = np.full((len(weights.layers) + 1, plan.TABLE_WIDTH), plan.ABSENT, np.int64)
+    for index, layer in enumerate(weights.layers):
+        table[index, : plan.WINDOW] = [start(getattr(layer, name)) for name in plan.COLUMNS[: plan.WINDOW]]
+        table[index, plan.WINDOW] = weights.config.window(index) or plan.ABSENT
+    table[-1, [plan.QKV, plan.ATTENTION_NORM]] = start(weights.head), start(weights.final_norm)
+    return table
