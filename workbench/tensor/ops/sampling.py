@@ -52,9 +52,9 @@ def sample(
         check: A row with NaN or +inf gives token -1. True waits and raises ValueError for it, and False leaves that
             to `tensor.check`.
 
-    >>> logits = tensor.array([[1.0, 3.0, 2.0, -np.inf]])
-    >>> [tensor.to_numpy(tensor.sample(logits, [42], top_k=2, counter=n)).item() for n in range(4)]
-    [1, 1, 2, 2]
+    >>> logits = tensor.array([[1.0, 3.0, 2.0, 2.0, -np.inf, 0.0, 2.0, 3.0]])
+    >>> [tensor.to_numpy(tensor.sample(logits, [42], top_k=3, counter=n)).item() for n in range(4)]
+    [2, 1, 7, 7]
     """
     temperature = float(np.float32(_checks.real("temperature", temperature, 0)))
     top_k = _MAX_WIDTH if top_k is None else min(_checks.integer("top_k", top_k, 1), _MAX_WIDTH)
