@@ -36,4 +36,5 @@ dependencies:
       # They come from pip because a conda solver may settle on versions that are too old.
       - numba-cuda[cu13]>=0.30.4,<0.31; sys_platform != 'darwin'
       - nvidia-cuda-nvcc>=13,<14; sys_platform != 'darwin'  # not needed with CUDA 12
+      - nvidia-cuda-cupti>=13,<14; sys_platform != 'darwin'  # nvidia-cuda-cupti-cu12 with CUDA 12
       - cupy-cuda13x[ctk]>=14.2,<15; sys_platform != 'darwin'

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workbench.operators._failures import last_traceback
+from workbench.operators._native.failures import last_traceback
 from workbench.operators.context import Context
 from workbench.operators.declaration import Operator, on_host, operator, optional, variadic
 from workbench.operators.node import Node

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.operators._api import ApiError, Owned, api, check, fetch, fetch_list, fetch_text
+from workbench.operators._native.api import ApiError, Owned, api, check, fetch, fetch_list, fetch_text
 
 KINDS: dict[Any, str] = {
     float: "float",

@@ -17,7 +17,7 @@ from numba.core.ccallback import CFunc
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
-from workbench.operators._api import address_of, api
+from workbench.operators._native.api import address_of, api
 
 _WORD, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 _STEP = ir.FunctionType(ir.VoidType(), [_BYTES, _WORD])

@@ -18,7 +18,7 @@ import cupy
 
 from workbench._runtime import order, streams
 from workbench.operators import _loans
-from workbench.operators._api import api, fetch
+from workbench.operators._native.api import api, fetch
 from workbench.operators.context import Context
 from workbench.operators.node import Node
 

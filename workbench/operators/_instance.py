@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable
 
-from workbench.operators import _failures, _loans
+from workbench.operators import _loans
+from workbench.operators._native import failures
 from workbench.operators.context import Context
 from workbench.operators.declaration import Declaration
 from workbench.operators.node import Node
@@ -17,7 +18,7 @@ def create(declaration: Declaration, info: int) -> Callable[[int], None]:
         instance.create(info, weakref.ref(state))
     except BaseException as error:
         del state
-        raise _failures.summarize(error, instance.label) from None
+        raise failures.summarize(error, instance.label) from None
     return state
 
 
@@ -60,7 +61,7 @@ class Instance:
                     _loans.refuse_kept(context._loans)
             return
         except BaseException as error:
-            failure = _failures.summarize(error, self.label)
+            failure = failures.summarize(error, self.label)
         _loans.reclaim(context._loans)
         raise failure
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from ctypes import c_int
 
-from workbench.operators._api import api, check, fetch, to_c_text
+from workbench.operators._native.api import api, check, fetch, to_c_text
 
 _PYTHON_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = range(5)

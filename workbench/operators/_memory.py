@@ -17,7 +17,7 @@ import numpy as np
 
 from workbench import device as devices
 from workbench.operators import _types
-from workbench.operators._api import ApiError, Owned, api, check, fetch
+from workbench.operators._native.api import ApiError, Owned, api, check, fetch
 
 Shape = tuple[int, ...]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from ctypes import byref
 from typing import Any
 
-from workbench.operators import _guard
-from workbench.operators._api import api, check
+from workbench.operators._native import guard
+from workbench.operators._native.api import api, check
 
 
 def run(context: int, total: int, batches: int, body: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -15,8 +15,8 @@ def run(context: int, total: int, batches: int, body: Callable[..., Any], argume
         if _compiled_loop.accepts(body):
             return check(_compiled_loop.run(context, total, batches, body, arguments))
     errors: list[BaseException] = []
-    loop = _guard.Loop((lambda index: body(index, *arguments)) if arguments else body, errors)
-    check(api.KernelContext_ParallelFor(context, _guard.fronts()["step"], total, batches, byref(loop)))
+    loop = guard.Loop((lambda index: body(index, *arguments)) if arguments else body, errors)
+    check(api.KernelContext_ParallelFor(context, guard.fronts()["step"], total, batches, byref(loop)))
     # An interrupt must not be lost because another thread happened to fail first.
     errors.sort(key=lambda error: not isinstance(error, KeyboardInterrupt))
     del errors[1:]

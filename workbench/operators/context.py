@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from workbench import _checks
 from workbench.operators import _memory, _parallel, _types
-from workbench.operators._api import ApiError, api, check, fetch
 from workbench.operators._loans import Loan
 from workbench.operators._logger import Logger
-from workbench.operators.declaration import is_integer
+from workbench.operators._native.api import ApiError, api, check, fetch
 from workbench.operators.node import Node
 
 _CUDA_RESOURCES = {"stream": 10000, "cudnn": 10001, "cublas": 10002}
 
 
 class Context:
-    """Valid until compute returns, as are its arrays: NumPy on the CPU provider, and CuPy on the CUDA provider."""
+    """A node's inputs and outputs in one run: NumPy arrays on the CPU provider, and CuPy arrays on the CUDA provider.
+
+    It is valid until compute returns, and so are its arrays.
+
+    >>> def compute(context):
+    ...     x = context.input(0)
+    ...     context.output(0, x.shape)[...] = 2 * x
+    """
 
     __slots__ = ("_blocks", "_copies", "_handle", "_loans", "_made", "_node", "_stream")
 
@@ -40,6 +47,7 @@ class Context:
 
     @property
     def output_count(self) -> int:
+        """How many outputs the node lists."""
         self._open()
         return len(self._node.outputs)
 
@@ -106,22 +114,21 @@ class Context:
         `@njit` body runs without the GIL. A Python body costs microseconds a call, so give it a chunk for each index.
         After an exception the remaining indices are skipped, and it is raised here.
         """
-        for name, value in (("total", total), ("batches", batches)):
-            if not is_integer(value):
-                raise TypeError(f"{name} must be an integer, got {value!r}")
-            if not 0 <= value < 2**63:
-                raise ValueError(f"{name} must be from 0 to 2**63 - 1, got {value}")
+        total, batches = (
+            _checks.integer("total", total, 0, 2**63 - 1),
+            _checks.integer("batches", batches, 0, 2**63 - 1),
+        )
         if not callable(body):
             raise TypeError(f"body must be a function that takes an index, got {body!r}")
         if not isinstance(arguments, list | tuple):
             raise TypeError(f"arguments must be a tuple, got {type(arguments).__name__}")
-        _parallel.run(self._open().value or 0, int(total), int(min(batches, total)), body, tuple(arguments))
+        _parallel.run(self._open().value or 0, total, min(batches, total), body, tuple(arguments))
 
     def resource(self, resource: str | int, version: int = 1) -> int:
         """A CUDA provider's resource as an integer: the "stream", "cudnn" or "cublas" handle, or one by its id."""
         handle = self._open()
         number = _CUDA_RESOURCES.get(resource) if isinstance(resource, str) else resource
-        if not all(is_integer(each) and 0 <= each < 2**31 for each in (number, version)):  # type: ignore[operator]
+        if not all(_checks.is_integer(each) and 0 <= each < 2**31 for each in (number, version)):  # type: ignore[operator]
             raise ValueError(
                 f'resource must be "stream", "cudnn", "cublas" or an id, and version an integer; '
                 f"got {resource!r} and {version!r}"

@@ -1,13 +1,13 @@
 """Declaring operators. Whatever is wrong with a declaration is found here, before the runtime sees it."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from workbench import _checks
 from workbench.operators import _types
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -50,7 +50,11 @@ class Declaration:
 
 
 class Operator:
-    """What `operator` makes of a function, for `register`. It holds one declaration or several overloads."""
+    """What `operator` makes of a function, for `register`. It holds one declaration or several overloads.
+
+    >>> operators.operator("my.domain", "Copy", inputs=["any"], outputs=["any"])(lambda node: None)
+    <operator my.domain.Copy(any) -> (any) on cpu>
+    """
 
     def __init__(self, declarations: Sequence[Declaration]) -> None:
         self._declarations = tuple(declarations)
@@ -72,17 +76,31 @@ def operator(
 ) -> Callable[[Callable[..., Any] | Operator], Operator]:
     """Declare the decorated `create(node)`, which returns `compute(context)`, as an ONNX operator.
 
-    Each of `inputs` and `outputs` is a NumPy type or "any", bare or inside `optional`, `variadic` or `on_host`.
-    `provider` is "cpu", "cuda" or a list of both. `versions` are the first and last versions of the domain that have
-    this operator. With `copy=True`, compute works on private arrays, which it may keep. Stack the decorator to give
-    one function several overloads.
+    Stack the decorator to give one function several overloads.
+
+    Args:
+        domain: Your own domain, such as "my.domain".
+        name: The operator's name in a model.
+        inputs: A NumPy type or "any" for each input, bare or inside `optional`, `variadic` or `on_host`.
+        outputs: The same for each output.
+        provider: "cpu", "cuda" or a list of both.
+        versions: The first and last versions of the domain that have this operator.
+        copy: Whether compute works on private arrays, which it may keep.
+
+    >>> @operators.operator("my.domain", "Negate", inputs=[np.float32], outputs=[np.float32])
+    ... def negate(node):
+    ...     def compute(context):
+    ...         x = context.input(0)
+    ...         np.negative(x, out=context.output(0, x.shape))
+    ...     return compute
+    >>> negate
+    <operator my.domain.Negate(float32) -> (float32) on cpu>
     """
     for argument, text in (("domain", domain), ("name", name)):
         _check_name(argument, text)
     if domain == "ai.onnx":
         raise ValueError('domain must be your own, like "my.domain", not ONNX\'s "ai.onnx"')
-    if not isinstance(copy, bool):
-        raise TypeError(f"copy must be True or False, got {copy!r}")
+    copy = _checks.flag("copy", copy)
     signature = _arguments("inputs", inputs), _arguments("outputs", outputs)
     _check_outputs(*signature)
     providers, span = _providers(provider), _versions(versions)
@@ -102,13 +120,26 @@ def operator(
 
 
 def optional(dtype: Any) -> Argument:
-    """An input or output that a node may omit."""
+    """An input or output that a node may omit. `dtype` is its element type.
+
+    >>> operators.optional(np.float32)
+    optional(float32)
+    """
     return dataclasses.replace(_required(dtype), presence="optional")
 
 
 def variadic(dtype: Any, *, at_least: int = 1, same_type: bool = True) -> Argument:
-    """The last input or output, repeated `at_least` times or more. With "any", `same_type=False` lets types differ."""
-    if not is_integer(at_least) or not 0 <= at_least <= _MAX_ARITY:
+    """The last input or output, repeated.
+
+    Args:
+        dtype: The element type, or "any".
+        at_least: The fewest times that a node may list it.
+        same_type: With "any", False lets the types differ.
+
+    >>> operators.variadic(np.int64, at_least=2)
+    variadic(int64)
+    """
+    if not _checks.is_integer(at_least) or not 0 <= at_least <= _MAX_ARITY:
         raise ValueError(f"at_least must be an integer from 0 to {_MAX_ARITY}, got {at_least!r}")
     argument = _required(dtype)
     if argument.is_on_host:
@@ -117,7 +148,11 @@ def variadic(dtype: Any, *, at_least: int = 1, same_type: bool = True) -> Argume
 
 
 def on_host(dtype: Any) -> Argument:
-    """An input that arrives as a NumPy array even on the CUDA provider, such as a shape or a count."""
+    """An input that arrives as a NumPy array even on the CUDA provider, such as a shape or a count.
+
+    >>> operators.optional(operators.on_host(np.int64))
+    optional(on_host(int64))
+    """
     argument = _argument("dtype", dtype)
     if argument.presence == "variadic":
         return variadic(dataclasses.replace(argument, presence="required", is_on_host=True))
@@ -144,10 +179,6 @@ def check_overload(new: Declaration, others: Sequence[Declaration]) -> None:
                 f"{new} takes the same inputs as {old}, which is already there. "
                 "To replace an operator, register the new one on new SessionOptions"
             )
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _outline(declaration: Declaration) -> list[list[tuple[str, int, bool]]]:
@@ -211,7 +242,7 @@ def _providers(provider: Any) -> list[str]:
 def _versions(versions: Any) -> tuple[int, int]:
     if isinstance(versions, list | tuple) and len(versions) == 2:
         first, last = versions[0], _LAST_VERSION if versions[1] is None else versions[1]
-        if is_integer(first) and is_integer(last) and 1 <= first <= last <= _LAST_VERSION:
+        if _checks.is_integer(first) and _checks.is_integer(last) and 1 <= first <= last <= _LAST_VERSION:
             return int(first), int(last)
     raise ValueError(
         f"versions must be (first, last) or (first, None), with 1 <= first <= last <= {_LAST_VERSION}; got {versions!r}"

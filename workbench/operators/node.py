@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from workbench import _checks
 from workbench.device import Device
 from workbench.operators import _attributes, _memory, _types
-from workbench.operators._api import Owned, api, check, fetch, fetch_text, to_c_text
 from workbench.operators._logger import Logger
-from workbench.operators.declaration import Declaration, is_integer
+from workbench.operators._native.api import Owned, api, check, fetch, fetch_text, to_c_text
+from workbench.operators.declaration import Declaration
 
 _REQUIRED: Any = object()
 
@@ -35,6 +36,10 @@ class Node:
     """One use of an operator in a model. What it hands out is a copy, and stays valid after creation.
 
     `inputs` and `outputs` hold a `Description` for each, or None for one that is omitted. `device` is where it runs.
+
+    >>> def create(node):
+    ...     factor = node.attribute("factor", float, default=1.0)
+    ...     print(node.name, node.inputs[0].shape, factor)
     """
 
     def __init__(self, declaration: Declaration, info: int, is_alive: Callable[[], object]) -> None:
@@ -88,8 +93,8 @@ class Node:
         return self._info
 
     def _description(self, side: str, index: Any) -> Description | None:
-        if type(index) is not int and not is_integer(index):
-            raise TypeError(f"index must be an integer, got {index!r}")
+        if type(index) is not int:
+            index = _checks.integer("index", index)
         descriptions = self._padded[side]
         if not 0 <= index < len(descriptions):
             raise IndexError(f"{side} {index} is out of range: this node has {len(descriptions)}, counted from 0")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench._extras import require
-from workbench.operators import _custom_op, _guard, _instance, _loader
-from workbench.operators._api import api, check, fetch
+from workbench.operators import _instance
+from workbench.operators._native import custom_op, guard, loader
+from workbench.operators._native.api import api, check, fetch
 from workbench.operators.declaration import Declaration, Operator, check_overload
 
 
@@ -31,17 +32,21 @@ def register(options: Any, *operators: Operator | Iterable[Operator]) -> None:
     """Make operators, or lists of them, available to sessions made with these `onnxruntime.SessionOptions`.
 
     It may be called again to add more. If it raises over an argument, nothing has been added.
+
+    >>> import onnxruntime
+    >>> options = onnxruntime.SessionOptions()
+    >>> operators.register(options, operators.READY_MADE)
     """
-    _loader.require_known_platform()
+    loader.require_known_platform()
     runtime = require("onnxruntime", "operators")
     if not isinstance(options, runtime.SessionOptions):
         raise TypeError(f"options must be an onnxruntime.SessionOptions, got {options!r}")
     wanted = _declarations(operators)
     with _lock:
         if options not in _registered:
-            _registered[options] = _Registered(_loader.native_options(options))
+            _registered[options] = _Registered(loader.native_options(options))
             errors = runtime.capi.onnxruntime_pybind11_state
-            _guard.let_interrupts_overtake(errors.Fail, errors.RuntimeException)
+            guard.let_interrupts_overtake(errors.Fail, errors.RuntimeException)
         registered = _registered[options]
         new = [each for each in wanted if each not in registered.declarations]
         for index, each in enumerate(new):
@@ -71,4 +76,4 @@ def _add(registered: _Registered, declaration: Declaration) -> None:
 
 @functools.cache
 def _struct(declaration: Declaration) -> int:
-    return _custom_op.build(declaration, functools.partial(_instance.create, declaration))
+    return custom_op.build(declaration, functools.partial(_instance.create, declaration))

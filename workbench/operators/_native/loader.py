@@ -16,8 +16,8 @@ import sys
 from ctypes import c_size_t
 from typing import Any
 
-from workbench.operators._api import api
-from workbench.operators._native import compile_ir
+from workbench.operators._native.api import api
+from workbench.operators._native.llvm import compile_ir
 
 _OLDEST_GLIBC = (2, 28)  # older loaders move an absolute symbol along with its library
 _CLOSE_ON_EXEC = 1

@@ -15,9 +15,9 @@ import functools
 from ctypes import c_size_t, py_object
 from typing import Any
 
-from workbench.operators import _failures
-from workbench.operators._api import address_of, api, keep_for_ever
-from workbench.operators._native import compile_ir
+from workbench.operators._native import failures
+from workbench.operators._native.api import address_of, api, keep_for_ever
+from workbench.operators._native.llvm import compile_ir
 
 
 class Loop(ctypes.Structure):
@@ -189,10 +189,10 @@ done:
 def fronts() -> dict[str, int]:
     """The address of each front. `api` must be connected."""
     engine = compile_ir(_FRONTS)
-    keep_for_ever(_failures.explain)
+    keep_for_ever(failures.explain)
     addresses = {
         "create_status": address_of(api.CreateStatus),
-        "explain": id(_failures.explain),
+        "explain": id(failures.explain),
         "interrupt_class": id(KeyboardInterrupt),
     }
     for name, address in addresses.items():

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from ctypes import c_int64
 from typing import Any
 
-from workbench.operators import _api, _guard, _types
-from workbench.operators._native import compile_ir
+from workbench.operators import _types
+from workbench.operators._native import api, guard
+from workbench.operators._native.llvm import compile_ir
 from workbench.operators.declaration import PROVIDERS, Argument, Declaration
 
 # InferOutputShapeFn stays null: some releases crash on it when an input is omitted, and none heeds its errors.
@@ -48,9 +49,9 @@ define i64 @answer_for_index_{slot}(ptr %operator, i64 %index) {{
 
 def build(declaration: Declaration, creator: Callable[[int], Any]) -> int:
     """The address of a new struct, which stays valid for the life of the process."""
-    fronts, getters = _guard.fronts(), _getters()
+    fronts, getters = guard.fronts(), _getters()
     slots = {
-        "version": _api.VERSION,
+        "version": api.VERSION,
         "CreateKernelV2": fronts["create"],
         "KernelComputeV2": fronts["compute"],
         "KernelDestroy": fronts["destroy"],
@@ -61,7 +62,7 @@ def build(declaration: Declaration, creator: Callable[[int], Any]) -> int:
         slots[slot] = getters.get_function_address(f"answer_for_index_{slot}" if is_indexed else f"answer_{slot}")
         table[slot] = answer if isinstance(answer, int) else _permanent(answer)
     words = [id(creator), *(part.get(slot, 0) for part in (slots, table) for slot in _SLOTS)]
-    _api.keep_for_ever(creator)
+    api.keep_for_ever(creator)
     return _permanent(words) + ctypes.sizeof(c_int64)
 
 
@@ -90,7 +91,7 @@ def _answers_about(side: str, arguments: tuple[Argument, ...]) -> dict[str, int 
 
 def _permanent(value: str | list[int]) -> int:
     stored = ctypes.create_string_buffer(value.encode()) if isinstance(value, str) else (c_int64 * len(value))(*value)
-    _api.keep_for_ever(stored)
+    api.keep_for_ever(stored)
     return ctypes.addressof(stored)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workbench.operators._api import keep_for_ever
+from workbench.operators._native.api import keep_for_ever
 
 
 def compile_ir(text: str) -> Any:

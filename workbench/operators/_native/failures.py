@@ -3,12 +3,12 @@
 import traceback
 from pathlib import Path
 
-from workbench.operators._api import to_c_text
+from workbench.operators._native.api import to_c_text
 
 # The runtime cuts a message off after 2,048 bytes, even inside a character.
 _MAX_BYTES = 2000
 _MAX_HEADLINE = 1200
-_OUR_FOLDER = Path(__file__).parent.parent
+_OUR_FOLDER = Path(__file__).parents[2]
 
 _last_traceback: str | None = None
 
@@ -18,7 +18,10 @@ class Failure(Exception):
 
 
 def last_traceback() -> str | None:
-    """The whole Python traceback behind the latest load or run that an operator made fail, on any thread."""
+    """The whole Python traceback behind the latest load or run that an operator made fail, on any thread.
+
+    >>> text = operators.last_traceback()  # None if no operator has failed
+    """
     return _last_traceback
 
 
