@@ -1,6 +1,7 @@
-"""Sums, maxima and barriers over the threads of a warp, a block or a cluster of blocks.
+"""Sums, maxima, scans and barriers over the threads of a warp, a block, a cluster of blocks or the whole grid.
 
-Every thread of the group must make the call, and every thread gets the same bits. Values are float32.
+Every thread of the group must make the call. Sums and maxima are float32, and give every thread the same bits. Scans
+are of integers.
 """
 
 from collections.abc import Callable
@@ -9,10 +10,13 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Float32, Index
+from workbench_kernels.params import Address, Array, Count, Float32, Index, Word64
 
 WARP = 32
 MAX_CLUSTER = 8  # blocks
+ARRIVAL = 1 << 32  # what a block adds to a barrier's counter, whose low half is left to the caller
+# About half a minute. A kernel broken by an edit then fails, instead of holding the GPU for ever.
+_MAX_POLLS = 1 << 26
 
 Pair = tuple[Float32, Float32]
 
@@ -32,6 +36,16 @@ _store_pair_in_block = ptx.instruction(
     memory=True,
     since=90,
     plain=ptx.never,
+)
+_load_acquire = ptx.instruction(
+    "ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=lambda address: _counter_at(address)[0]
+)
+_add_release = ptx.instruction(
+    "red.release.gpu.global.add.u64 [$0], $1;",
+    "",
+    "u64 u64",
+    memory=True,
+    plain=lambda address, amount: _add_to_counter(address, amount),
 )
 
 
@@ -95,6 +109,16 @@ def subwarp_max(value: Float32, lanes: Index) -> Float32:
     return _butterfly(_larger, value, lanes)
 
 
+def warp_scan(value: Count) -> Count:
+    """The sum of the integer `value` over this thread and those before it in its warp, as an int64."""
+    total = np.int64(value)
+    for step in ptx.unrolled(5):
+        earlier = cuda.shfl_up_sync(ptx.FULL_WARP, total, 1 << step)
+        if cuda.threadIdx.x & (WARP - 1) >= 1 << step:
+            total += earlier
+    return total
+
+
 # Within a block or a cluster
 
 
@@ -118,6 +142,22 @@ def block_sum(value: Float32) -> Float32:
 def block_max(value: Float32) -> Float32:
     """The largest `value` that is not NaN in a one-dimensional block of whole warps."""
     return warp_max(_one_from_each_warp(warp_max(value), np.float32(-np.inf)))
+
+
+def block_scan(value: Count) -> tuple[Count, Count]:
+    """The int64 sums of `value` over the threads before this one, and over all, in a 1-D block of whole warps."""
+    of_warps = cuda.shared.array(WARP, np.int64)
+    lane, warp = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5
+    in_warp = warp_scan(value)
+    if lane == WARP - 1:
+        of_warps[warp] = in_warp
+    cuda.syncthreads()
+    own = of_warps[lane] if lane < cuda.blockDim.x >> 5 else 0
+    # The next scan uses the same array.
+    cuda.syncthreads()
+    through = warp_scan(own)
+    before_warp = cuda.shfl_sync(ptx.FULL_WARP, through - own, warp)
+    return before_warp + in_warp - np.int64(value), cuda.shfl_sync(ptx.FULL_WARP, through, WARP - 1)
 
 
 def reduce_pair(in_warp: Callable[[Pair, Index], Pair], pair: Pair, neutral: Pair, blocks: Index) -> Pair:
@@ -147,3 +187,41 @@ def reduce_pair(in_warp: Callable[[Pair, Index], Pair], pair: Pair, neutral: Pai
         cluster_barrier()
         pair = in_warp(ptx.load_floats(of_blocks, 2 * (thread & (blocks - 1)), 2), np.uint32(blocks))
     return pair
+
+
+# Across a grid whose blocks all run at once, as `cooperative=True` ensures. `counter` is the address of a uint64 that
+# starts at zero and only ever grows.
+
+
+def arrive(counter: Address) -> None:
+    """Publish all that this block has written, and count it in."""
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        _add_release(counter, ARRIVAL)
+
+
+def await_arrivals(counter: Address, arrivals: Count) -> Count:
+    """For one thread, after which its block must synchronise. Returns the counter's low half."""
+    for _ in ptx.rolled(_MAX_POLLS):
+        word = np.int64(_load_acquire(counter))
+        if word >> 32 >= arrivals:
+            return np.int32(word)
+    ptx.trap()
+    return np.int32(0)
+
+
+def grid_barrier(counter: Address, passed: Count) -> Count:
+    """Wait for every block of a 1-D grid. `passed` counts this counter's barriers, and is returned plus 1."""
+    arrive(counter)
+    if cuda.threadIdx.x == 0:
+        await_arrivals(counter, (passed + 1) * cuda.gridDim.x)
+    cuda.syncthreads()
+    return passed + 1
+
+
+def _counter_at(address: Address) -> Array:
+    return ptx.at_address(address, 1, np.uint64)
+
+
+def _add_to_counter(address: Address, amount: Word64) -> None:
+    cuda.atomic.add(_counter_at(address), 0, amount)

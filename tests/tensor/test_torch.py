@@ -62,10 +62,98 @@ def model_inputs(device):
     return [leaf(shape, "bfloat16", device, i) for i, shape in enumerate(shapes)], torch.arange(32, device=device)
 
 
-def test_they_work_inside_torch_compile(device):
-    (x, weight, _), _ = model_inputs(device)
-    compiled = torch.compile(lambda x: ours.rmsnorm(x + 1, weight) * 2, backend="eager")
-    assert torch.equal(compiled(x), ours.rmsnorm(x + 1, weight) * 2)
+@ours.wrap
+@tensor.elementwise(derivative=lambda x, y, slope=0.5: (y if x > 0 else slope * y, x if x > 0 else slope * x))
+def leaky_product(x, y, slope=0.5):
+    return (x if x > 0 else slope * x) * y
+
+
+def test_a_wrapped_formula_broadcasts_promotes_and_takes_numbers(device):
+    x, y = leaf((3, 8), "float32", device), leaf(8, "float32", device, 1)
+    check(leaky_product, lambda x, y: F.leaky_relu(x, 0.5) * y, x, y)
+    check(lambda x: leaky_product(x, slope=0.25, y=3), lambda x: F.leaky_relu(x, 0.25) * 3, x)
+    assert leaky_product(x.bfloat16(), y).dtype == torch.float32
+    with pytest.raises(TypeError, match=r"takes the arguments \(x, y, slope\)"):
+        leaky_product(x, z=1)
+    with pytest.raises(TypeError, match="no backward pass"):
+        ours.wrap(tensor.elementwise(lambda x: x))(x).sum().backward()
+
+
+def rotated(x, table):
+    (cos, sin), (first, second) = table[2 : 2 + x.shape[-2]].unbind(1), x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def test_attention_and_rope(device):
+    q, k, v = (leaf((2, 7, heads, 16), "float32", device, i) for i, heads in enumerate([4, 2, 2]))
+    table = ours.rope_table(16, 16, device=device)
+    check(lambda q: ours.rope(q.transpose(1, 2), table, start=2), lambda q: rotated(q.transpose(1, 2), table), q)
+
+    def theirs(*qkv):
+        return F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in qkv), is_causal=True, enable_gqa=True)
+
+    check(lambda *qkv: ours.attention(*(each.transpose(1, 2) for each in qkv)), theirs, q, k, v)
+
+
+class Block(torch.nn.Module):
+    """Every operator, with types that autocast mixes."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gain, self.project = torch.nn.Parameter(torch.ones(32)), torch.nn.Linear(32, 96)
+        self.register_buffer("table", ours.rope_table(32, 16))
+
+    def forward(self, x, targets):
+        q, k, v = self.project(ours.rmsnorm(x, self.gain)).unflatten(-1, (6, 16)).transpose(0, 1).chunk(3)
+        mixed = ours.attention(ours.rope(q, self.table), ours.rope(k, self.table), v.float())
+        mixed = ours.rmsnorm(mixed.transpose(0, 1).flatten(1), self.gain)
+        return ours.cross_entropy(leaky_product(ours.swiglu(mixed, x), mixed), targets)
+
+
+def loss_and_gradients(run, block, length, device):
+    loss = run(leaf((length, 32), "float32", device), torch.arange(length, device=device))
+    return loss, *torch.autograd.grad(loss, list(block.parameters()))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_they_compile_as_one_graph(backend, device):
+    block = Block().to(device)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+    for length in 5, 9:
+        got, wanted = (loss_and_gradients(each, block, length, device) for each in (compiled, block))
+        torch.testing.assert_close(got, wanted)
+
+
+def test_they_export(device):
+    block, arguments = Block().to(device), (leaf((5, 32), "float32", device), torch.arange(5, device=device))
+    exported = torch.export.export(block, arguments)
+    assert "workbench.rmsnorm" in str(exported.graph)
+    assert torch.equal(exported.module()(*arguments), block(*arguments))
+
+
+def test_autocast_mixes_their_types(device):
+    block = Block().to(device)
+    wanted = loss_and_gradients(block, block, 9, device)
+    got = loss_and_gradients(torch.autocast(device, torch.float16)(block), block, 9, device)
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.005)
+    x = leaf((2, 4, 16), "float32", device)
+    assert ours.rmsnorm(x, x[0, 0].half()).dtype == torch.float32
+    with torch.autocast(device, torch.float16):
+        assert ours.attention(x, x, x).dtype == torch.float16
+
+
+@pytest.mark.parametrize("name", ["rmsnorm", "elementwise", "cross_entropy", "rope", "attention"])
+def test_opcheck(name, device):
+    x, other = (leaf((2, 16, 4), "float32", device, seed).mT.detach().requires_grad_() for seed in range(2))
+    arguments = {
+        "rmsnorm": (x, leaf(16, "float32", device), 1e-5),
+        "elementwise": ([x, other], "swiglu", [], [True, True]),
+        "cross_entropy": (x, torch.ones((2, 4), dtype=torch.int64, device=device), -100, "mean", True),
+        "rope": (x, ours.rope_table(8, 16, device=device), 2, False),
+        "attention": (x, other, leaf((2, 4, 16), "float32", device, 2), True, None),
+    }
+    assert set(torch.library.opcheck(getattr(torch.ops.workbench, name), arguments[name]).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu

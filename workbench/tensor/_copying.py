@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from workbench._runtime import memory
+from workbench._runtime import memory, observing
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
-from workbench.tensor import _observing as observing
 from workbench.tensor._dtypes import Array
 from workbench_kernels.tensor import strided
 

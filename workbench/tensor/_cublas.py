@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Hashable, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _DEFAULT_ALGORITHM = -1
 _NO_16_BIT_REDUCTION = 16  # otherwise the parts of a long sum may be added up in the output's type
 _ALLOCATION_FAILED = 3
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
+_MAX_CALLS = 1024
 _ONE, _ZERO = c_float(1), c_float(0)
 
 
@@ -27,38 +29,62 @@ class Product(NamedTuple):
     tf32: bool = False
 
 
+class _Session:
+    """A GPU's cuBLAS handle and its workspace."""
+
+    def __init__(self, gpu: int) -> None:
+        self.handle, self.workspace = c_void_p(), memory.lasting_empty(_WORKSPACE_BYTES, np.uint8, gpu)
+        self._stream: int | None = None
+        _call("cublasCreate_v2", byref(self.handle))
+        _call("cublasSetMathMode", self.handle, _NO_16_BIT_REDUCTION)
+
+    def use(self, stream: int) -> None:
+        if stream != self._stream:
+            self._stream = None
+            _call("cublasSetStream_v2", self.handle, c_void_p(stream))
+            # Setting the stream forgets the workspace, and without one cuBLAS would allocate during a capture.
+            _call("cublasSetWorkspace_v2", self.handle, c_void_p(self.workspace.data.ptr), c_size_t(_WORKSPACE_BYTES))
+            self._stream = stream
+
+
+_sessions: dict[int, _Session] = {}
+_calls: dict[Hashable, memory.LibraryCall] = {}
+
+
 def multiply(a: Array, b: Array, c: Array, how: Product) -> None:
     """c = a @ b, for contiguous matrices that are not empty."""
-    flip_a, flip_b, add, tf32 = how
-    handle, workspace = _session(c.data.device_id)
-    (rows, columns), depth = c.shape, a.shape[0 if flip_a else 1]
-    # cuBLAS reads columns where we have rows, so it is asked for c^T = b^T a^T.
-    shape = flip_b, flip_a, columns, rows, depth
-    left, right, result = ((each.data.ptr, _TYPES[each.dtype], each.shape[1]) for each in (b, a, c))
-    compute = _COMPUTE_TF32 if tf32 and a.dtype == F32 else _COMPUTE_F32
+    gpu = c.data.device_id
+    key = gpu, a.shape, b.shape, a.dtype, c.dtype, how
+    call = _calls.get(key)
+    if call is None:
+        with order.lock:
+            if gpu not in _sessions:
+                _sessions[gpu] = _Session(gpu)
+            if len(_calls) >= _MAX_CALLS:
+                _calls.clear()
+            call = _calls[key] = _prepare(_sessions[gpu], a, b, c, how)
+    call.submit(a, b, c, _sessions[gpu].workspace)
 
-    def queue(stream: Any) -> None:
-        _call("cublasSetStream_v2", handle, c_void_p(stream.ptr))
-        # Setting the stream forgets the workspace, and without one cuBLAS would allocate during a capture.
-        _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.data.ptr), c_size_t(workspace.nbytes))
-        product = byref(_ONE), *left, *right, byref(_ONE if add else _ZERO), *result
-        _call("cublasGemmEx_64", handle, *shape, *product, compute, _DEFAULT_ALGORITHM)
+
+def _prepare(session: _Session, a: Array, b: Array, c: Array, how: Product) -> memory.LibraryCall:
+    """The product for any matrices of these shapes and types."""
+    (rows, columns), depth = c.shape, a.shape[0 if how.flip_a else 1]
+    # cuBLAS reads columns where we have rows, so it is asked for c^T = b^T a^T.
+    head = session.handle, how.flip_b, how.flip_a, columns, rows, depth, byref(_ONE)
+    of_a, of_b, of_c = ((_TYPES[each.dtype], each.shape[1]) for each in (a, b, c))
+    kept = byref(_ONE if how.add else _ZERO)
+    tail = _COMPUTE_TF32 if how.tf32 and a.dtype == F32 else _COMPUTE_F32, _DEFAULT_ALGORITHM
+
+    def queue(stream: Any, addresses: Sequence[int]) -> None:
+        at_a, at_b, at_c, _ = addresses
+        session.use(stream.ptr)
+        _call("cublasGemmEx_64", *head, at_b, *of_b, at_a, *of_a, kept, at_c, *of_c, *tail)
 
     # Naming the workspace keeps products on different streams from using it at once.
-    memory.ordered("gemm", queue, reads=[a, b], writes=[c, workspace])
-
-
-def _session(gpu: int) -> tuple[c_void_p, Array]:
-    with order.lock:
-        return _new_session(gpu)
-
-
-@functools.cache
-def _new_session(gpu: int) -> tuple[c_void_p, Array]:
-    handle, workspace = c_void_p(), memory.lasting_empty(_WORKSPACE_BYTES, np.uint8, gpu)
-    _call("cublasCreate_v2", byref(handle))
-    _call("cublasSetMathMode", handle, _NO_16_BIT_REDUCTION)
-    return handle, workspace
+    call = memory.LibraryCall("gemm", queue, reads=[a, b], writes=[c, session.workspace])
+    # It is held for good in any case, so it must not hurry the order into recording events.
+    call.weight -= _WORKSPACE_BYTES
+    return call
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -9,9 +9,11 @@ from typing import Any, overload
 
 from workbench import _checks
 from workbench._checks import describe
+from workbench._runtime.arrays import on_gpu
+from workbench._runtime.observing import this_thread
 from workbench.tensor._dtypes import Array, Stream
-from workbench.tensor._formula import Formula
-from workbench.tensor._mapping import has_rows_of_packs
+from workbench.tensor._elementwise.formula import Formula
+from workbench.tensor._elementwise.mapping import has_rows_of_packs
 from workbench.tensor.operation import Operation, profiled
 
 Function = Callable[..., Any]
@@ -52,10 +54,16 @@ class Elementwise:
         is_built_in = self.__module__.startswith("workbench.tensor.")
         return self.__qualname__ if is_built_in else (Elementwise, (self.formula, self.derivative))  # type: ignore[attr-defined]
 
-    @profiled
-    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Any:
+    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
         formula = self._current()
         arguments = self._bind(formula, arguments, named)
+        general = functools.partial(self._apply, formula, arguments, out, stream)
+        if stream is None and on_gpu(arguments[0]) and this_thread.dry_run is None:
+            return formula.repeats.call(general, arguments, out)
+        return general()
+
+    @profiled
+    def _apply(self, formula: Formula, arguments: tuple[Any, ...], out: Array, stream: Stream) -> Array:
         with Operation(self.name, _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             y = op.output("out", out, arrays[0].shape, arrays[0].dtype, may_be=arrays)

@@ -9,11 +9,11 @@ import numpy as np
 
 from workbench import device as devices
 from workbench._checks import describe
-from workbench._runtime import aliasing, arrays, memory, pieces, recording, streams
+from workbench._runtime import aliasing, arrays, memory, observing, pieces, recording, streams
 from workbench._runtime.arrays import ArrayInfo
+from workbench._runtime.observing import this_thread
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
-from workbench.tensor import _observing as observing
 from workbench.tensor import data_errors
 from workbench.tensor._copying import address, copy
 from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
@@ -69,12 +69,13 @@ class Operation:
         self._read: list[Array] = []  # the inputs that the kernel reads where they lie
         self._written: list[_Output] = []
         self._made: list[Array] = []
+        self._operands: list[Any] = []  # on the CPU, all that the caller gave
         self._awaited: tuple[Array, str] | None = None
 
     def __enter__(self) -> "Operation":
         if self.gpu is not None:
             devices.gpu(self.gpu)
-            if self._stream is not None or streams.cupy().cuda.runtime.getDevice() != self.gpu:
+            if self._stream is not None or not streams.is_current(self.gpu):
                 self._scope = streams.using(self.gpu, self._stream)
                 self._scope.__enter__()
         return self
@@ -84,6 +85,8 @@ class Operation:
             if error is None:
                 self._deliver()
         finally:
+            if self.gpu is None:
+                recording.protect(self._operands, [*self._made, *(each.array for each in self._written)])
             if self._scope is not None:
                 self._scope.__exit__(None, None, None)
 
@@ -214,7 +217,7 @@ class Operation:
         It sees 16-bit float arrays as float32 copies, which for outputs are rounded back.
         """
         written = self._writable()
-        run_on_host(lambda: call_widened(function, arguments, written))
+        run_on_host(lambda: call_widened(function, arguments, written), function)
 
     def in_pieces(
         self,
@@ -238,7 +241,7 @@ class Operation:
             if finish is not None:
                 finish(results)
 
-        run_on_host(run)
+        run_on_host(run, function)
 
     # Bad data
 
@@ -265,6 +268,9 @@ class Operation:
         self, name: str, value: Any, dtypes: Sequence[np.dtype], shape: Any, usable: Callable[[ArrayInfo], bool] | None
     ) -> tuple[Array, bool]:
         """The value as a NumPy or CuPy array, and whether the kernel can use it where it lies."""
+        if self.gpu is None:
+            recording.unprotect(value)
+            self._operands.append(value)
         # The usual operand passes without the cost of describing it.
         if type(value) is self._array_type and value.dtype in dtypes and (shape is None or value.shape == shape):
             is_here = self.gpu is None or value.data.device_id == self.gpu
@@ -309,7 +315,8 @@ def profiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def operation(*arguments: P.args, **keywords: P.kwargs) -> R:
-        observing.preview(lambda: function(*arguments, **keywords))
+        if this_thread.profile is not None or this_thread.recording is not None:
+            observing.preview(functools.partial(function, *arguments, **keywords))
         return function(*arguments, **keywords)
 
     return operation

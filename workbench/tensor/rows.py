@@ -104,8 +104,14 @@ def _choose(device: Device, width: int, itemsize: int, buffers: int, packs_per_t
     rows = 1
     if threads <= WARP and cluster == 1 and buffered:
         rows = max(1, min(_LEAST_THREADS // threads, block_bytes // (pitch * column_bytes)))
-    layout = Layout(cluster.bit_length() - 1, packs * vector, pitch, unaligned, buffered)  # type: ignore[arg-type]
+    layout = make_layout(cluster, threads, packs * vector, pitch, unaligned=unaligned, buffered=buffered)
     return _Choice(layout, (threads, rows), cluster, rows * pitch if buffered else 0)
+
+
+def make_layout(blocks: int, threads: int, segment: int, pitch: int, *, unaligned: bool, buffered: bool) -> Layout:
+    """For rows that `blocks` blocks share, with `threads` threads each."""
+    fields: tuple[Any, ...] = blocks.bit_length() - 1, segment, pitch, ceil_div(2**32, threads), unaligned, buffered
+    return Layout(*fields)
 
 
 def power_of_two(least: int) -> int:

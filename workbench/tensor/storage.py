@@ -54,6 +54,7 @@ def array(data: Any, dtype: DTypeLike = None, device: DeviceLike = "auto") -> Ar
     # An earlier step of the graph may not have written the source yet, so its range is checked only at replays.
     made = _converted(host, wanted, check=given is None)
     run_on_host(lambda: np.copyto(made, _converted(host, wanted)))
+    recording.protect([] if given is None else [host], [made])
     return made
 
 
@@ -69,6 +70,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "float32", device: De
     made = memory.empty(extents, wanted, target.index) if target.is_gpu else np.zeros(extents, wanted)
     if target.is_gpu or recording.simulated_recording() is not None:
         fill_zeros(made)
+        recording.protect(writes=[made])
     return made
 
 

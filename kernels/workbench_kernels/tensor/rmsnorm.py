@@ -143,6 +143,7 @@ def rmsnorm_backward(
                         dxs[i] += residuals[i]
                 rows.write(dx, x, row, pack, dxs)
         row = following
+    ptx.release_next_kernel()
     # Two rows of the narrowest type make room for one of float32.
     shared = ptx.view(dy_buffer, 0, cuda.blockDim.y * layout.pitch, np.float32)
     cuda.syncthreads()
@@ -217,6 +218,7 @@ def add_parts(parts: In[T], out: Out[W]) -> None:
     lane, warp, start = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WARP
     count, column = parts.shape[0], min(start + lane, out.size - 1)
     total = _ZERO
+    ptx.await_previous_kernel()
     for first in range(warp, count, WARP * _PARTS_IN_FLIGHT):
         # Past the end a thread reads the last row again, because a branch would make each load wait for the last.
         for i in ptx.unrolled(_PARTS_IN_FLIGHT):

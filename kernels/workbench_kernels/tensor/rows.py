@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     log2_blocks: np.uint32  # of the blocks that share a row
     segment: np.uint32  # columns per block, in whole packs
     pitch: np.uint32  # elements of a buffer per row
+    inverse_threads: np.uint64  # 2^32 / blockDim.x, rounded up: a division would slow narrow rows down by a tenth
     unaligned: Const[bool]  # whether rows may start or end within a pack
     buffered: Const[bool]  # False if a row is too wide for shared memory, so that each pass reads it again
 
@@ -63,8 +64,8 @@ def locate(array: Array, layout: Layout) -> Row:
     start = number * width + column
     begin = np.uint32(start & (vector - 1) if layout.unaligned else 0)
     end = np.uint32(begin + min(layout.segment, np.uint32(width - column)) if number < array.shape[0] else 0)
-    first, stride = np.uint32(cuda.threadIdx.x * vector), np.uint32(cuda.blockDim.x * vector)
-    packs = np.uint32(np.uint32(end - first + stride - 1) // stride)  # ceil_div would divide in 64 bits
+    from_mine_on = np.uint32(np.uint32(end + vector - 1) // np.uint32(vector) - cuda.threadIdx.x)
+    packs = np.uint32(np.uint32(from_mine_on + cuda.blockDim.x - 1) * layout.inverse_threads >> np.uint64(32))
     in_buffer = np.uint32(cuda.threadIdx.y * layout.pitch)
     return Row(number, packs, start - begin, np.int64(column) - begin, begin, end, in_buffer, np.uint32(vector), layout)
 

@@ -8,19 +8,19 @@ from workbench.device import Device
 from workbench.launch import kernel
 from workbench.tensor._dtypes import ALIGNMENT, F32, Array
 from workbench.tensor.operation import Operation
-from workbench.tensor.rows import BLOCK_OVERHEAD_BYTES, LEAST_THREADS_PER_ROW, RowKernel, power_of_two
+from workbench.tensor.rows import BLOCK_OVERHEAD_BYTES, LEAST_THREADS_PER_ROW, RowKernel, make_layout, power_of_two
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import rmsnorm as kernels
 from workbench_kernels.tensor.rows import Layout
 
 # A thread keeps two floats for each of its columns, which takes up to 128 registers. A multiprocessor holds 512 such.
-_COLUMNS_PER_THREAD, _MAX_THREADS = (32, 24, 16), 512
+_COLUMNS_PER_THREAD, _MAX_THREADS = (16, 24, 32), 512
 _BUFFERED_ROWS = 2
 
 _backward = kernel(kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1)
 _row_sums = RowKernel(kernels.row_sums)
-_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP)
+_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, early_start=True)
 
 
 class _Plan(NamedTuple):
@@ -76,18 +76,19 @@ def _plan(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> 
     step = vector // math.gcd(vector, width * block_rows)
     groups = ceil_div(rows, block_rows)
     rounds = ceil_div(groups, max(step, resident // (blocks_per_row * step) * step))
+    segment, pitch = segment_packs * vector, pitch_packs * vector
     return _Plan(
         packs=packs,
-        layout=Layout(blocks_per_row.bit_length() - 1, segment_packs * vector, pitch_packs * vector, unaligned, True),  # type: ignore[arg-type]
+        layout=make_layout(blocks_per_row, threads, segment, pitch, unaligned=unaligned, buffered=True),
         block=(threads, block_rows),
         blocks_per_row=blocks_per_row,
         parts=min(groups, round_up(ceil_div(groups, rounds), step)),
-        buffer_length=_BUFFERED_ROWS * block_rows * pitch_packs * vector,
+        buffer_length=_BUFFERED_ROWS * block_rows * pitch,
     )
 
 
 def _share_out(row_packs: int, vector: int) -> tuple[int, int]:
-    """Packs per thread, and threads per row: as few idle places as can be, and no barriers if a warp is enough."""
+    """Packs per thread, and threads per row: one warp if that is enough, and then as many busy threads as can be."""
     choices = []
     for columns in _COLUMNS_PER_THREAD:
         packs = columns // vector
@@ -95,4 +96,9 @@ def _share_out(row_packs: int, vector: int) -> tuple[int, int]:
         threads = round_up(needed, WARP) if needed > WARP else max(LEAST_THREADS_PER_ROW, power_of_two(needed))
         if threads <= _MAX_THREADS:
             choices.append((packs, threads))
-    return min(choices, key=lambda choice: (choice[1] > WARP, math.prod(choice)))
+
+    def merit(choice: tuple[int, int]) -> tuple[bool, float]:
+        packs, threads = choice
+        return threads <= WARP, _MAX_THREADS // threads * row_packs / packs
+
+    return max(choices, key=merit)

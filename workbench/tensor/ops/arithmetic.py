@@ -1,7 +1,7 @@
 """Addition, multiplication and scaling."""
 
 from workbench.tensor._dtypes import Array, DTypeLike
-from workbench.tensor._mapping import Mapping
+from workbench.tensor._elementwise.mapping import Mapping
 from workbench.tensor.formulas import elementwise
 from workbench.tensor.operation import Operation
 

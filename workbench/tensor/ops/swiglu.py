@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench._checks import describe
 from workbench.tensor._dtypes import Array, Stream
-from workbench.tensor._mapping import Columns
+from workbench.tensor._elementwise.mapping import Columns
 from workbench.tensor.formulas import Elementwise, elementwise
 from workbench.tensor.operation import Operation, as_rows, profiled
 

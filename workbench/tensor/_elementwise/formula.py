@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.tensor import _fast_math
-from workbench.tensor._mapping import Mapping
+from workbench.tensor._elementwise import errors, fast_math
+from workbench.tensor._elementwise.mapping import Mapping
+from workbench.tensor._elementwise.repeats import Repeats
 from workbench_kernels.dependencies import Snapshot
 
 Function = Callable[..., Any]
@@ -27,6 +28,7 @@ class Formula:
         self.required = len(self.names) - len(self.defaults)
         # Each instance has caches of its own, which end with it.
         self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)
+        self.repeats = Repeats()
         self.scalar = functools.cache(self._scalar)
 
     def is_current(self) -> bool:
@@ -71,10 +73,14 @@ class Formula:
         return ", ".join([*required, *(f"defaults[{i}]" for i in range(len(self.defaults)))])
 
     def _mapping(self, name: str, lines: Sequence[str], inputs: int, outputs: int, numbers: int) -> Mapping:
-        return Mapping(name, lambda on_gpu: _define("x, n", lines, **self._scope(on_gpu)), inputs, outputs, numbers)
+        codes = [helper.function.__code__ for each in self._snapshots for helper in each.helpers.values()]
+        explain = functools.partial(errors.explained, name, codes=codes, partials=self.required)
+        return Mapping(
+            name, lambda on_gpu: _define("x, n", lines, **self._scope(on_gpu)), inputs, outputs, numbers, explain
+        )
 
     def _scope(self, on_gpu: bool) -> dict[str, Any]:
-        functions = [_fast_math.converted(each, on_gpu) for each in self._snapshots]
+        functions = [fast_math.converted(each, on_gpu) for each in self._snapshots]
         return dict(zip(("f", "df"), functions, strict=False), defaults=tuple(map(np.float32, self.defaults)))
 
 

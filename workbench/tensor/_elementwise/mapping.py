@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench._runtime.arrays import ArrayInfo
-from workbench.launch import Kernel, kernel
+from workbench.launch import CompileError, Kernel, kernel
 from workbench.tensor import _flat
 from workbench.tensor._dtypes import ALIGNMENT, Array
 from workbench.tensor.operation import Operation, as_rows
+from workbench_kernels.compat import NumbaError
 from workbench_kernels.tensor import elementwise as kernels
 from workbench_kernels.tensor.elementwise import Formula
 
@@ -25,20 +26,42 @@ class Columns(NamedTuple):
 
 
 class Mapping:
-    """`formula(on_gpu)` makes the function for one device, when that device first needs it."""
+    """`formula(on_gpu)` makes the function for one device, when that device first needs it.
 
-    def __init__(self, name: str, formula: Callable[[bool], Formula], inputs: int, outputs: int, numbers: int) -> None:
+    `explain` turns a compiler's error into the one to raise.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[[bool], Formula],
+        inputs: int,
+        outputs: int,
+        numbers: int,
+        explain: Callable[[Exception], Exception] = lambda error: error,
+    ) -> None:
+        self._explain = explain
         self._name, self._formula, self._counts = name, formula, (inputs, outputs, numbers)
 
     @functools.cached_property
     def _kernel(self) -> Kernel:
         function = kernels.gpu_kernel(self._formula(True), *self._counts)
         function.__name__ = self._name
-        return kernel(function, max_threads=_flat.THREADS)
+        # Literals are float32 here, so these come only from the slow path that sin and cos take for huge angles.
+        allowed = {"double-precision": "allow", "local-memory": "allow"}
+        return kernel(function, max_threads=_flat.THREADS, lints=allowed)
 
     @functools.cached_property
     def _loop(self) -> Callable[..., None]:
-        return kernels.cpu_function(self._formula(False), *self._counts[:2])
+        loop = kernels.cpu_function(self._formula(False), *self._counts[:2])
+
+        def explained(*arguments: Any) -> None:
+            try:
+                loop(*arguments)
+            except (NumbaError, AttributeError) as error:
+                raise self._explain(error) from None
+
+        return explained
 
     def run(
         self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], numbers: Sequence[float] = ()
@@ -52,7 +75,7 @@ class Mapping:
                 rows = tuple(each.reshape(1, -1) for each in pieces)
                 loop(rows[:count], zeros[:count], rows[count:], zeros[count:], pieces[0].size, scalars)
 
-            op.in_pieces(call, _flat.flattened(*inputs, *outputs))
+            op.in_pieces(self._named(call), _flat.flattened(*inputs, *outputs))
         elif all(each.flags.c_contiguous for each in inputs):
             for arrays, vector, _ in _flat.whole_and_rest(*inputs, *outputs):
                 self._queue(arrays[:count], arrays[count:], numbers, vector)
@@ -71,12 +94,20 @@ class Mapping:
         def call(*pieces: np.ndarray) -> None:
             loop(pieces[:count], firsts[:count], pieces[count:], firsts[count:], width, ())
 
-        op.in_pieces(call, [each.array for each in both])
+        op.in_pieces(self._named(call), [each.array for each in both])
+
+    def _named(self, function: Callable[..., None]) -> Callable[..., None]:
+        """For profiles."""
+        function.__name__ = self._name
+        return function
 
     def _queue(self, inputs: Sequence[Array], outputs: Sequence[Array], numbers: Sequence[float], vector: int) -> None:
         packs = _PACKS_OF_ONE_INPUT if len(inputs) == 1 else 1
         shape = _flat.thread_per_pack(inputs[0].size, vector * packs)
-        self._kernel.launch_async(tuple(inputs), tuple(outputs), tuple(numbers), vector, packs, **shape)
+        try:
+            self._kernel.launch_async(tuple(inputs), tuple(outputs), tuple(numbers), vector, packs, **shape)
+        except CompileError as error:
+            raise self._explain(error) from None
 
 
 def has_rows_of_packs(info: ArrayInfo) -> bool:

@@ -24,6 +24,10 @@ def _minimum(a: Float32, b: Float32) -> Float32:
     return np.float32(a if a < b or a != a else b)
 
 
+def _clip(x: Float32, low: Float32, high: Float32) -> Float32:
+    return _minimum(_maximum(x, low), high)
+
+
 def _where(condition: bool, a: Float32, b: Float32) -> Float32:
     return np.float32(a if condition else b)
 
@@ -35,7 +39,7 @@ def _of_float32(function: Function) -> Function:
 @functools.cache
 def _replacements(quick_forms: ModuleType) -> dict[int, Any]:
     """By the id of what they replace. NumPy's functions would be slow, or not compile at all, for single numbers."""
-    found: dict[Any, Any] = {np.maximum: _maximum, np.minimum: _minimum, np.where: _where, np.abs: abs}
+    found: dict[Any, Any] = {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.abs: abs}
     for name in "exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "cos":
         function = _of_float32(getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
         found |= {getattr(library, name): function for library in (math, np) if hasattr(library, name)}

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from numba import cuda
+
+from workbench import tensor
+from workbench.launch import Atomic, In, InOut, Out, kernel
+from workbench_kernels import collectives, ptx
+
+pytestmark = pytest.mark.compiler
+
+
+@kernel
+def scans(values: In[np.int64], results: Out[np.int64]):
+    i = cuda.threadIdx.x
+    results[0, i] = collectives.warp_scan(values[i])
+    results[1, i], results[2, i] = collectives.block_scan(values[i])
+    results[3, i] = collectives.block_scan(1)[0]
+
+
+def test_scans_are_exact_past_32_bits(device):
+    values = np.random.default_rng(0).integers(-(2**40), 2**40, 96)
+    results = tensor.zeros((4, 96), "int64", device)
+    scans.launch(tensor.array(values, "int64", device), results, grid=1, block=96, device=device)
+    wanted = values.reshape(3, 32).cumsum(1).ravel(), values.cumsum() - values, [values.sum()] * 96, range(96)
+    np.testing.assert_array_equal(tensor.to_numpy(results), wanted)
+
+
+@kernel(cooperative=True)
+def pass_along(counter: Atomic[np.uint64], ring: InOut[np.int64], steps: int):
+    block, passed = cuda.blockIdx.x, 0
+    for _ in range(steps):
+        taken = ring[(block + 1) % cuda.gridDim.x]
+        passed = collectives.grid_barrier(ptx.address(counter, 0), passed)
+        ring[block] = taken
+        passed = collectives.grid_barrier(ptx.address(counter, 0), passed)
+
+
+@pytest.mark.gpu
+def test_the_grid_barrier_keeps_blocks_in_step():
+    ring = tensor.array(np.arange(20), "int64", "cuda")
+    pass_along.launch(tensor.zeros(1, "uint64", "cuda"), ring, 1007, grid=20, block=64)
+    np.testing.assert_array_equal(tensor.to_numpy(ring), np.roll(np.arange(20), -1007))

@@ -1,0 +1,198 @@
+"""The operators behind `workbench.tensor.torch`, each with its backward pass as a second operator."""
+
+from typing import Any
+
+from workbench import tensor
+from workbench.tensor.formulas import Elementwise
+from workbench.tensor.torch._arrays import Tensor, run, torch
+from workbench.tensor.torch._library import gradient_of, operator
+
+Context = Any  # autograd's
+
+# An operator's arguments are tensors, numbers and strings, so an elementwise operation goes by a name.
+FORMULAS: dict[str, Elementwise] = {}
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _keep(*tensor_positions: int) -> Any:
+    """Saves the inputs at these positions as tensors, and the others as `context.settings`."""
+
+    def keep(context: Context, inputs: tuple[Any, ...], output: Any) -> None:
+        context.save_for_backward(*(inputs[i] for i in tensor_positions))
+        context.settings = [each for i, each in enumerate(inputs) if i not in tensor_positions]
+
+    return keep
+
+
+# RMSNorm
+
+
+@operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
+def rmsnorm(y: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    run(lambda x, weight, y: tensor.rmsnorm(x, weight, eps, out=y), x, weight, y)
+
+
+@operator(
+    "rmsnorm_backward(Tensor dy, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
+    lambda dy, x, weight, eps: (_like(x), _like(weight)),
+)
+def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    run(lambda dy, x, weight, *out: tensor.rmsnorm_backward(dy, x, weight, eps, out=out), dy, x, weight, *results)
+
+
+@gradient_of(rmsnorm, _keep(0, 1))
+def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return *rmsnorm_backward(dy, *context.saved_tensors, *context.settings), None
+
+
+# Elementwise formulas. `is_array` tells how the arrays and the numbers take turns among the formula's arguments.
+
+
+def _arguments(arrays: Any, numbers: list[float], is_array: list[bool]) -> list[Any]:
+    arrays, remaining = iter(arrays), iter(numbers)
+    return [next(arrays if each else remaining) for each in is_array]
+
+
+def _formula(name: str) -> Elementwise:
+    if name not in FORMULAS:
+        raise ValueError(f"this program uses the elementwise operation {name!r}; define it and call wrap on it first")
+    return FORMULAS[name]
+
+
+@operator(
+    "elementwise(Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor",
+    lambda arrays, *_: _like(arrays[0]),
+)
+def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]) -> None:
+    run(lambda y, *arrays: _formula(name)(*_arguments(arrays, numbers, is_array), out=y), y, *arrays)
+
+
+@operator(
+    "elementwise_backward(Tensor dy, Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor[]",
+    lambda dy, arrays, *_: [_like(each) for each in arrays],
+)
+def elementwise_backward(
+    results: list[Tensor], dy: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]
+) -> None:
+    def backward(dy: Any, *both: Any) -> None:
+        inputs, out = both[: len(arrays)], both[len(arrays) :]
+        _formula(name).backward(dy, *_arguments(inputs, numbers, is_array), out=out if len(out) > 1 else out[0])
+
+    run(backward, dy, *arrays, *results)
+
+
+def _keep_arrays(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    context.save_for_backward(*inputs[0])
+    context.settings = inputs[1:]
+
+
+@gradient_of(elementwise, _keep_arrays)
+def _(context: Context, dy: Tensor) -> tuple[Any, ...]:
+    name, numbers, is_array = context.settings
+    # Autograd takes an empty list for a list of tensors, and then wants a list of gradients for it.
+    return elementwise_backward(dy, context.saved_tensors, name, numbers, is_array), None, None if numbers else [], None
+
+
+# Cross-entropy
+
+
+@operator(
+    "cross_entropy(Tensor logits, Tensor targets, int ignore_index, str reduction, bool check) -> Tensor",
+    lambda logits, targets, ignore_index, reduction, check: logits.new_empty(
+        logits.shape[:-1] if reduction == "none" else (), dtype=torch.float32
+    ),
+)
+def cross_entropy(
+    loss: Tensor, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any, check: bool
+) -> None:
+    def forward(logits: Any, targets: Any, loss: Any) -> None:
+        tensor.cross_entropy(logits, targets, ignore_index, reduction, out=loss, check=check)
+
+    run(forward, logits, targets, loss)
+
+
+@operator(
+    "cross_entropy_backward(Tensor d_loss, Tensor logits, Tensor targets, int ignore_index, str reduction) -> Tensor",
+    lambda d_loss, logits, *_: _like(logits),
+)
+def cross_entropy_backward(
+    gradient: Tensor, d_loss: Tensor, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any
+) -> None:
+    def backward(logits: Any, d_loss: Any, targets: Any, gradient: Any) -> None:
+        tensor.cross_entropy_backward(d_loss, logits, targets, ignore_index, reduction, out=gradient, check=False)
+
+    run(backward, logits, d_loss, targets, gradient)
+
+
+@gradient_of(cross_entropy, _keep(0, 1))
+def _(context: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+    ignore_index, reduction, _ = context.settings
+    return cross_entropy_backward(d_loss, *context.saved_tensors, ignore_index, reduction), None, None, None, None
+
+
+# RoPE, whose backward pass is the opposite rotation
+
+
+@operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
+def rope(y: Tensor, x: Tensor, table: Tensor, start: int, opposite: bool) -> None:
+    rotate = tensor.rope_backward if opposite else tensor.rope
+    run(lambda x, table, y: rotate(x, table, start=start, out=y), x, table, y)
+
+
+def _keep_table(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    context.save_for_backward(inputs[1])
+    context.settings = inputs[2:]
+
+
+@gradient_of(rope, _keep_table)
+def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+    start, opposite = context.settings
+    return rope(dy, *context.saved_tensors, start, not opposite), None, None, None
+
+
+# Attention
+
+
+def _mask(causal: bool, window: int | None) -> dict[str, Any]:
+    return {} if causal and window is None else {"causal": causal, "window": window}
+
+
+@operator(
+    "attention(Tensor q, Tensor k, Tensor v, bool causal, int? window) -> (Tensor, Tensor)",
+    lambda q, *_: (_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
+)
+def attention(
+    results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
+) -> None:
+    def forward(q: Any, k: Any, v: Any, output: Any, log_sum_exp: Any) -> None:
+        tensor.attention(q, k, v, **_mask(causal, window), out=output, log_sum_exp=log_sum_exp)
+
+    run(forward, q, k, v, *results)
+
+
+@operator(
+    "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor output, Tensor log_sum_exp, bool causal, "
+    "int? window) -> (Tensor, Tensor, Tensor)",
+    lambda d_out, q, k, v, *_: (_like(q), _like(k), _like(v)),
+)
+def attention_backward(results: tuple[Tensor, ...], *arguments: Any) -> None:
+    *inputs, causal, window = arguments
+
+    def backward(dq: Any, dk: Any, dv: Any, *inputs: Any) -> None:
+        tensor.attention_backward(*inputs, **_mask(causal, window), out=(dq, dk, dv))
+
+    run(backward, *results, *inputs)
+
+
+def _keep_attention(context: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    context.save_for_backward(*inputs[:3], *output)
+    context.mark_non_differentiable(output[1])
+    context.settings = inputs[3:]
+
+
+@gradient_of(attention, _keep_attention)
+def _(context: Context, d_out: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
+    return *attention_backward(d_out, *context.saved_tensors, *context.settings), None, None
