@@ -3,11 +3,13 @@
 This module also imports where only Numba's own `numba.cuda` exists, which is enough for the simulator.
 """
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from numba.cuda.extending import intrinsic
 __all__ = ["NumbaError", "intrinsic", "types"]
 
 _target = threading.local()
+_type_sizes: dict[str, int] = {}
 
 
 @functools.cache
@@ -147,24 +150,19 @@ def lower_entry(
     launch_bounds: tuple[int, ...] | None,
 ) -> Lowered:
     """Type a kernel and lower it, without a GPU. A capability of 0 stands for the simulator."""
-    from numba.cuda import compiler, dispatcher
+    from numba.cuda import compiler
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.cudadrv import nvvm
 
     cc = divmod(capability or 99, 10)  # Numba keeps overloads by this, and the simulator's must be its own
     options: dict[str, Any] = {"fastmath": fastmath, "opt": 3}
-    with global_compiler_lock, warnings.catch_warnings():
+    with global_compiler_lock, warnings.catch_warnings(), without_collections():
         warnings.filterwarnings("ignore", ".*Could not find source for function")  # it may begin with a colour
-        # Device functions ask for the current device even when the architecture is given.
-        real_query = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=cc)
         _target.capability = capability
-        try:
+        with _workarounds(cc):
             result = compiler.compile_cuda(
                 entry, None, tuple(argument_types), lineinfo=lineinfo, fastmath=fastmath, nvvm_options=options, cc=cc
             )
-        finally:
-            dispatcher.get_current_device = real_query
         _refuse_atomics_on_readonly([result, *(each for helper in helpers for each in helper.overloads.values())])
         symbol = result.fndesc.llvm_func_name
         function = result.library.get_function(symbol)
@@ -175,6 +173,86 @@ def lower_entry(
         for module in modules:
             finish_module(module)
     return Lowered(symbol, modules, list(result.library._linking_files))
+
+
+def compiler_lock() -> Any:
+    """While a thread holds it, no other is compiling."""
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    return global_compiler_lock
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """The compiler makes millions of objects, and Python's collector would spend a sixth of the time on them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
+    """Changes to numba-cuda for the length of one compilation. None of them changes the code that it makes."""
+    from numba.cuda import dispatcher, lowering
+    from numba.cuda.core import base, inline_closurecall, ir, targetconfig
+
+    find_line, inline, measure = (
+        lowering.get_func_def_lineno,
+        inline_closurecall.InlineWorker.inline_function,
+        base.BaseContext.get_abi_sizeof,
+    )
+
+    def line_of(function: FunctionType) -> Any:
+        try:
+            return find_line(function)
+        except SyntaxError:  # a lambda's source may be half of a statement
+            return function.__code__.co_firstlineno
+
+    def inline_uncopied(*arguments: Any, **keywords: Any) -> Any:
+        """The IR was made for this one call, yet each block is copied twice, with all of the function's variables."""
+        with _replaced(ir.Block, "__deepcopy__", lambda block, memo: block):
+            return inline(*arguments, **keywords)
+
+    def size_of(context: Any, kind: Any) -> int:
+        """Each measurement parses a module of LLVM IR."""
+        if "%" in (text := str(kind)):  # a name, which another module may define otherwise
+            return int(measure(context, kind))
+        if text not in _type_sizes:
+            _type_sizes[text] = measure(context, kind)
+        return _type_sizes[text]
+
+    with (
+        # Device functions ask for the current device even when the architecture is given.
+        _replaced(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=cc)),
+        _replaced(lowering, "get_func_def_lineno", line_of),
+        _replaced(inline_closurecall.InlineWorker, "inline_function", inline_uncopied),
+        _replaced(base.BaseContext, "get_abi_sizeof", size_of),
+        # Every look-up of an overload compares the compiler's flags, property by property.
+        _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(type(flags)) | flags._values),
+    ):
+        yield
+
+
+@functools.cache
+def _default_flags(kind: Any) -> dict[str, Any]:
+    return {name: option.default for name, option in kind.options.items()}
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 def to_ptx(lowered: Lowered, capability: int, *, fastmath: bool, lineinfo: bool) -> list[str]:

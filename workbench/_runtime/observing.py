@@ -24,6 +24,7 @@ class _ThreadState(threading.local):
     watchers: tuple[Watcher, ...] = ()
     dry_run: DryRun | None = None
     profile: Any = None  # of CPU work; it has `preview(call)` and `run(action, function)`
+    uncompiled: dict[Any, Any] | None = None  # where launches that need compiling are noted, in place of being made
     recording: Any = None  # a recording.CpuRecording
 
 

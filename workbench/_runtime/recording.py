@@ -24,6 +24,7 @@ class CpuRecording:
     def __init__(self) -> None:
         self.steps: list[Callable[[], Any]] = []
         self.is_empty = True
+        self.private_bytes: int | None = 0  # that the steps write, or None if other processes could see some of them
         # By id. An entry keeps its array alive, so that the id stays its own.
         self._frozen: dict[int, np.ndarray] = {}
         self._explained: dict[int, np.ndarray] = {}  # owners of memory that a step writes, or that was warned of
@@ -44,6 +45,8 @@ class CpuRecording:
                 )
         for array in writes:
             owner = _lineage(array)[0]
+            if id(owner) not in self._explained and self.private_bytes is not None:
+                self.private_bytes = self.private_bytes + owner.nbytes if owner.flags.owndata else None
             self._explained[id(owner)] = owner
         for array in (each for given in (*reads, *writes) for each in reversed(_lineage(given))):
             if array.flags.writeable and _can_be_made_writable(array):

@@ -12,7 +12,7 @@ from workbench.launch.errors import (
     RecompileWarning,
     SimulatorError,
 )
-from workbench.launch.graph import Graph, capture
+from workbench.launch.graph import Graph, capture, record
 from workbench.launch.kernels import Kernel, kernel, load_ptx
 from workbench.launch.profiling import dry_run, profile
 from workbench.launch.tensor_maps import tensor_map
@@ -50,6 +50,7 @@ __all__ = [
     "measure_interleaved",
     "move",
     "profile",
+    "record",
     "synchronize",
     "tensor_map",
 ]

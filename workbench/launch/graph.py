@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from workbench._checks import describe
 from workbench._runtime import memory, observing, order, recording, streams
 from workbench._runtime.order import Handle, Span, Submission, Work
 from workbench.device import DeviceLike, resolve
+from workbench.launch._compile import side_by_side
 
 
 class _Replay(Work):
@@ -33,20 +35,29 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._recorded: _Replay | list[Callable[[], Any]] | None = None
+        self._recorded: _Replay | recording.CpuRecording | None = None
+        self._compiles_ahead = False
 
     def replay(self, stream: Any = None) -> Handle:
         """Queue the recorded work on `stream` or the current one, in order with other launches on the same arrays."""
         recorded = self._recorded
         if recorded is None:
             raise RuntimeError("this graph's capture has failed or has not ended")
-        if isinstance(recorded, list):
-            recording.run_or_record(lambda: [step() for step in recorded])
+        if isinstance(recorded, recording.CpuRecording):
+            recording.run_or_record(lambda: self._run_on_cpu(recorded))
             return Handle()
         if stream is None:
             return memory.submit_on_current_stream(recorded, None)
         with streams.using(recorded.device, stream) as chosen:
             return order.submit(recorded, chosen, None)
+
+    def _run_on_cpu(self, recorded: recording.CpuRecording) -> None:
+        compiles_ahead, self._compiles_ahead = self._compiles_ahead, False
+        if compiles_ahead and recorded.private_bytes is not None:
+            side_by_side.run_steps(recorded.steps, recorded.private_bytes)
+        else:
+            for step in recorded.steps:
+                step()
 
 
 @contextlib.contextmanager
@@ -71,13 +82,39 @@ def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
         yield graph
 
 
+def record(call: Callable[[], Any], *, device: DeviceLike = "auto") -> Graph:
+    """The graph of `call()`, as `capture` would record it, with its kernels compiled on several cores at once.
+
+    That shortens the first run of a step that has many kernels. `call` may be called twice, and its operations may
+    also run in other processes, so they should do nothing but compute. Only Linux compiles side by side.
+
+    >>> x = tensor.array([1.0, 2.0])
+    >>> graph = launch.record(lambda: tensor.scale(x, 3.0, out=x))
+    >>> graph.replay().wait()
+    >>> tensor.to_numpy(x).tolist()
+    [3.0, 6.0]
+    """
+    if not callable(call):
+        raise TypeError(f"call must be a function, such as lambda: tensor.softmax(x), got {describe(call)}")
+    uncompiled: dict[Any, tuple[int, Callable[[], Any]]] = {}
+    with observing.setting(uncompiled=uncompiled if side_by_side.processes() > 1 else None), capture(device) as graph:
+        call()
+    if uncompiled:
+        side_by_side.compile_all([job for _, job in sorted(uncompiled.values(), key=lambda each: -each[0])])
+        del graph  # and its temporaries
+        with capture(device) as graph:
+            call()
+    graph._compiles_ahead = True
+    return graph
+
+
 @contextlib.contextmanager
 def _on_cpu(graph: Graph) -> Iterator[None]:
     with recording.on_cpu() as recorded:
         yield
     if recorded.is_empty:
         _warn_of_emptiness()
-    graph._recorded = recorded.steps
+    graph._recorded = recorded
 
 
 @contextlib.contextmanager
@@ -100,7 +137,7 @@ def _on_gpu(graph: Graph, device: int) -> Iterator[None]:
             del order.recordings[stream.ptr]
         captured = stream.end_capture()
     # CuPy's own operations are in the graph, but not in our list.
-    if not recorded and driver.cuGraphGetNodes(captured.graph)[-1] == 0:
+    if not (recorded or observing.this_thread.uncompiled) and driver.cuGraphGetNodes(captured.graph)[-1] == 0:
         _warn_of_emptiness()
     graph._recorded = _Replay(captured, device, recorded, (pool, stream))
 

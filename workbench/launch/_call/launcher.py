@@ -71,6 +71,8 @@ class Launcher:
             call = self.check(flat, settings)
             if not self.geometry(settings).threads:
                 return Handle()
+            if self._is_put_off(call, target):
+                return Handle()
             make_plan = functools.partial(self._plan, device=target, settings=settings)
             if call.has_host_arrays:
                 return staging.launch_staged(call, target.index, chosen, make_plan)
@@ -194,6 +196,15 @@ class Launcher:
     def _plan(self, call: Call, device: Device, settings: Settings) -> Plan:
         variant = self.variant(call, device)
         return Plan(call, variant, self.geometry(settings, variant.max_threads), self.source)
+
+    def _is_put_off(self, call: Call, device: Device) -> bool:
+        """For `record`, note a launch that would have to compile."""
+        if (wanted := this_thread.uncompiled) is None or not isinstance(self.source, PythonSource):
+            return False
+        key = self, repr(self.source.key(call.arguments))
+        if key not in wanted and (work := self.source.work_to_compile(call.arguments, device.capability)):
+            wanted[key] = work, functools.partial(self.report, call, device.capability)
+        return key in wanted
 
     def _imported(self, flat: Sequence[Any]) -> Sequence[Any]:
         """With CuPy views for the device arrays of libraries that `arrays.locate` cannot read."""

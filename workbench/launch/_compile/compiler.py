@@ -90,6 +90,13 @@ class PythonSource:
         key = self.key(arguments), (lineinfo or checked) and self.snapshot.locations, lineinfo, checked and _checks()
         return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo, checked))
 
+    def work_to_compile(self, arguments: Sequence[Argument], capability: int) -> int:
+        """A rough measure, in bytes of Python's code; 0 if the disk cache has the variant, or cannot have it."""
+        name = _cache_name((self.key(arguments), False), capability, self.options)
+        if not self.snapshot.is_cacheable or disk_cache.read(name) is not None:
+            return 0
+        return sum(len(helper.function.__code__.co_code) for helper in self.snapshot.helpers.values())
+
     def lowered(
         self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
     ) -> compat.Lowered:
@@ -153,9 +160,7 @@ def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) 
         raise ModuleNotFoundError(
             f"cannot compile for a GPU: {problem}. Install it with: {install_command('compiler')}"
         )
-    arch = source.options.arch
-    target = capability, assembled_for(capability), arch and (arch, ptxas.version())
-    name = disk_cache.name_for((key, target, _toolchain()))
+    name = _cache_name(key, capability, source.options)
     if (stored := disk_cache.read(name)) is not None:
         return Binary.from_bytes(stored)
     # The compiler runs Python inside callbacks and finalisers, which would swallow a KeyboardInterrupt.
@@ -164,6 +169,11 @@ def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) 
         source.compiles += 1
         disk_cache.write(name, binary.to_bytes())
     return binary
+
+
+def _cache_name(key: Any, capability: int, options: Options) -> str:
+    target = capability, assembled_for(capability), options.arch and (options.arch, ptxas.version())
+    return disk_cache.name_for((key, target, _toolchain()))
 
 
 def assemble(name: str, symbol: str, files: Sequence[str], capability: int, options: Options) -> Binary:

@@ -1,0 +1,65 @@
+import multiprocessing
+import os
+
+import numpy as np
+import pytest
+
+from workbench import launch
+from workbench._runtime import recording
+from workbench.launch._compile import side_by_side
+from workbench_kernels import cpu
+
+pytestmark = pytest.mark.skipif(side_by_side.processes() < 2, reason="needs Linux and two cores")
+
+
+def adder(amount):
+    def add(x: launch.InOut[np.int64]):
+        x[0] = 10 * x[0] + amount
+
+    return add
+
+
+def on_cpu(loops, x):
+    for loop in loops:
+        recording.unprotect(x)
+        recording.run_on_host(lambda loop=loop: loop(x))
+        recording.protect(writes=[x])
+
+
+def compiled_here(loop):
+    return sum(loop.dispatcher.stats.cache_misses.values())
+
+
+def test_copies_compile_the_later_steps_and_leave_our_arrays_alone(empty_cache):
+    loops, x = [cpu.compiled(adder(amount)) for amount in (1, 2, 3)], np.zeros(1, np.int64)
+    graph = launch.record(lambda: on_cpu([*loops, loops[1]], x), device="cpu")
+    graph.replay()
+    assert x[0] == 1232
+    assert [*map(compiled_here, loops)] == [1, 0, 0]
+    graph.replay()
+    assert x[0] == 12321232
+
+
+def test_memory_that_other_processes_share_is_written_once(empty_cache, tmp_path):
+    loops, x = [cpu.compiled(adder(amount)) for amount in (1, 2, 3)], np.memmap(tmp_path / "x", np.int64, "w+", shape=1)
+    launch.record(lambda: on_cpu(loops, np.asarray(x)), device="cpu").replay()
+    assert x[0] == 123
+
+
+def test_a_copy_that_dies_costs_only_its_job(empty_cache):
+    done = multiprocessing.RawArray("i", 3)
+
+    def finish(number):
+        done[number] += 1
+
+    side_by_side.compile_all([lambda: finish(0), lambda: os._exit(1), lambda: 1 / 0, lambda: finish(2)])
+    assert list(done) == [1, 0, 1]
+
+
+@pytest.mark.gpu
+def test_copies_compile_a_graphs_kernels(empty_cache, cupy):
+    kernels, x = [launch.kernel(adder(amount)) for amount in (1, 2, 3)], cupy.zeros(1, np.int64)
+    graph = launch.record(lambda: [each.launch_async(x, over=1, block=1) for each in (*kernels, kernels[1])])
+    assert [each.cache_info().compiles for each in kernels] == [0, 0, 0]
+    graph.replay().wait()
+    assert x.get()[0] == 1232

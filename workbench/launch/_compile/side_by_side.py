@@ -1,0 +1,150 @@
+"""Compiling on several cores. Numba compiles one function at a time in a process, so the work goes to forked copies.
+
+A copy has every function that this process has, those of a notebook too, and never touches a GPU. All that it gives
+back is entries in the disk cache. So if one fails, this process compiles, or raises, as it would have anyway.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+
+from workbench.device import resolve
+from workbench_kernels import compat, disk_cache
+
+Job = Callable[[], Any]
+
+_MOST_PROCESSES = 8  # each takes some hundreds of megabytes
+_MOST_COPIED_BYTES = 4 << 30
+_PATIENCE_S = 120  # a fork can inherit a lock that another thread held, and wait for it for ever
+_POLL_S = 0.01
+
+
+def processes() -> int:
+    """How many copies can usefully compile at once."""
+    try:
+        disk_cache.folder().mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return 1
+    is_possible = sys.platform == "linux" and os.access(disk_cache.folder(), os.W_OK)
+    return min(resolve("cpu").processors, _MOST_PROCESSES) if is_possible else 1
+
+
+def compile_all(jobs: Sequence[Job]) -> None:
+    """For jobs that only compile. They start in order, so the longest should come first."""
+
+    def work(claims: Path) -> None:
+        for number, job in enumerate(jobs):
+            if _claim(claims / str(number)):
+                with contextlib.suppress(Exception):
+                    job()
+
+    _in_forks(work, min(len(jobs), processes()))
+
+
+def run_steps(steps: Sequence[Job], written_bytes: int) -> None:
+    """Run the steps of a recording on the CPU. Once one has had to compile, copies compile for all that follow.
+
+    What a step compiles shows only when it runs, so every copy runs them all, on its own copy of the arrays. It leaves
+    out a step as soon as that needs a function which another copy has begun on.
+    """
+    remaining, counter = iter(steps), _Compilations()
+    with event.install_listener("numba:compile", counter):
+        for step in remaining:
+            step()
+            if counter.count:
+                break
+    later = list(remaining)
+
+    def work(claims: Path) -> None:
+        with event.install_listener("numba:compile", _Compilations(claims)):
+            for step in later:
+                with contextlib.suppress(Exception, _Claimed):
+                    step()
+
+    if later:
+        _in_forks(work, min(len(later), processes(), _MOST_COPIED_BYTES // max(1, written_bytes)))
+    for step in later:
+        step()
+
+
+class _Claimed(BaseException):
+    """Another process is compiling this function."""
+
+
+class _Compilations(event.Listener):
+    def __init__(self, claims: Path | None = None) -> None:
+        self.count, self._depth, self._claims = 0, 0, claims
+
+    def on_start(self, started: Any) -> None:
+        self.count += 1
+        self._depth += 1
+        if self._claims is not None and self._depth == 1:  # and so not a helper
+            name = disk_cache.name_for((started.data["dispatcher"].py_func.__qualname__, started.data["args"]))
+            if not _claim(self._claims / name):
+                raise _Claimed
+
+    def on_end(self, ended: Any) -> None:
+        self._depth -= 1
+
+
+def _claim(path: Path) -> bool:
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _in_forks(work: Callable[[Path], None], count: int) -> None:
+    """Run `work(folder)` in this many copies, and wait for them. The folder is theirs to share."""
+    if count < 2:
+        return
+    children: set[int] = set()
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as claims:
+        try:
+            for _ in range(count):
+                children.add(_fork(lambda: work(Path(claims))))
+            deadline = time.monotonic() + _PATIENCE_S
+            while children and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                children = {child for child in children if not _has_ended(child, os.WNOHANG)}
+        finally:
+            for child in children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(child, signal.SIGKILL)
+                _has_ended(child, 0)
+
+
+def _fork(work: Job) -> int:
+    with compat.compiler_lock(), global_compiler_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python and some libraries warn of any fork beside threads
+        if child := os.fork():
+            return child
+    try:
+        gc.disable()  # a collection could free the GPU's memory, which belongs to the parent
+        faulthandler.disable()
+        warnings.simplefilter("ignore")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        work()
+    finally:
+        os._exit(0)
+
+
+def _has_ended(child: int, options: int) -> bool:
+    try:
+        return os.waitpid(child, options)[0] == child
+    except ChildProcessError:
+        return True
