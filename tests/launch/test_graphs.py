@@ -128,3 +128,18 @@ def test_work_that_escapes_a_capture_warns(cupy):
     with pytest.warns(launch.CaptureWarning) as caught, launch.capture("cpu"):
         axpy.launch(1, x, y, over=4)
     assert "axpy is not on the capture's" in str(caught[0].message)
+
+
+def test_graphs_and_bound_launches_keep_the_globals_that_they_were_made_with(xp, device, monkeypatch):
+    @launch.kernel
+    def shift(x: launch.InOut[np.int32]):
+        x[0] += OFFSET
+
+    x = xp.zeros(1, np.int32)
+    again = shift.bind(x, over=1, block=1, device=device)
+    with launch.capture(device) as graph:
+        shift.launch(x, over=1, block=1, device=device)
+    monkeypatch.setitem(globals(), "OFFSET", 100)
+    again()
+    graph.replay().wait()
+    assert host(x)[0] == 2
