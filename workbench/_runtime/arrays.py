@@ -11,6 +11,7 @@ import numpy as np
 from workbench._runtime import streams
 
 _DLPACK_HOST = (1, 3)  # plain and page-locked memory
+_WIDEST_ALIGNMENT = 16
 _TENSOR_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 
@@ -72,10 +73,10 @@ def locate(value: Any) -> tuple[int, Hashable] | None:
     """
     if is_gpu_tensor(value):
         address = value.data_ptr()
-        return address, (value.shape, value.stride(), value.dtype, value.get_device(), address % value.itemsize)
+        return address, (value.shape, value.stride(), value.dtype, value.get_device(), address % _WIDEST_ALIGNMENT)
     if on_gpu(value):
         address = value.data.ptr
-        return address, (value.shape, value.strides, value.dtype, value.data.device_id, address % value.itemsize)
+        return address, (value.shape, value.strides, value.dtype, value.data.device_id, address % _WIDEST_ALIGNMENT)
     return None
 
 

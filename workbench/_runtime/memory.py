@@ -133,8 +133,8 @@ class LibraryCall(MovableWork):
 
 
 def submit_on_current_stream(work: Work, keep: Any, values: Sequence[Any] = ()) -> Handle:
-    if streams.is_current(work.device):
-        return order.submit(work, streams.cupy().cuda.get_current_stream(), keep, values)
+    if (stream := streams.choose(work.device)) is not None:
+        return order.submit(work, stream, keep, values)
     with streams.using(work.device) as stream:
         return order.submit(work, stream, keep, values)
 

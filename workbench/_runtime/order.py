@@ -6,11 +6,11 @@ records one event, which stands for everything in it.
 """
 
 import asyncio
+import sys
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
@@ -132,13 +132,13 @@ class Batch:
 
 
 class Lane:
-    __slots__ = ("device", "key", "open", "sealed", "stream", "watcher")
+    __slots__ = ("device", "handle", "key", "open", "sealed", "stream")
 
     def __init__(self, key: Hashable, stream: Any, device: int) -> None:
         self.key, self.stream, self.device = key, stream, device
         self.open = Batch(self)
         self.sealed: deque[Batch] = deque()
-        self.watcher: Callable[[], Any] = type(None)  # gives the newest launch's handle while somebody holds it
+        self.handle = Handle(self.open)  # all work in the open batch shares it
 
     def seal(self) -> None:
         if self.open.submissions and not streams.is_capturing(self.stream):
@@ -148,6 +148,7 @@ class Lane:
                 raise _with_context(error) from None
             self.sealed.append(self.open)
             self.open = Batch(self)
+            self.handle = Handle(self.open)
 
     def prune(self) -> None:
         while self.sealed and _has_passed(self.sealed[0].event):
@@ -181,6 +182,10 @@ class Handle:
             yield from asyncio.sleep(_NAP_S).__await__()
 
 
+_idle = Lane(None, None, -1)
+_UNHELD = sys.getrefcount(_idle.handle)  # the count for a handle that only its lane has
+
+
 def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Handle:
     """Queue work after whatever it conflicts with, and hold `keep` until it ends.
 
@@ -196,7 +201,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
                 return _record(work, stream, keep, values)
             key, borrowed = streams.identity(stream, work.device)
         lane = _lanes.get(key)
-        if lane is not None and lane.watcher() is not None:
+        if lane is not None and sys.getrefcount(lane.handle) > _UNHELD:  # so that a held one covers no later work
             lane.seal()
         contended = len(_lanes) > (lane is not None) and _wait_for_other_lanes(lane, work.spans_at(values), stream)
         try:
@@ -208,8 +213,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
         batch = lane.open
         batch.submissions.append((work, values, keep))
         batch.weight += work.weight
-        handle = Handle(batch)
-        lane.watcher = weakref.ref(handle)
+        handle = lane.handle
         if contended or borrowed or batch.weight >= _BATCH_BYTES:
             lane.seal()
             lane.prune()

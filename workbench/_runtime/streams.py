@@ -33,7 +33,7 @@ def is_current(device: int) -> bool:
 def as_stream(stream: Any) -> Any:
     """The CuPy stream for a CuPy, PyTorch or Numba one. It keeps the original alive."""
     cuda = cupy().cuda
-    if isinstance(stream, cuda.Stream | cuda.ExternalStream):
+    if isinstance(stream, (cuda.Stream, cuda.ExternalStream)):
         return stream
     if hasattr(stream, "cuda_stream"):
         address = stream.cuda_stream
@@ -105,13 +105,26 @@ def using(device: int, stream: Any = None) -> Iterator[Any]:
         if stream is None:
             yield current
             return
-        stream = as_stream(stream)
-        if stream.device_id not in (-1, device):
-            raise ValueError(f"stream belongs to cuda:{stream.device_id}, but the work is on cuda:{device}")
-        if not _already_ordered(current, stream) and not current.done:
-            stream.wait_event(record_event(current, device))
-        with stream:
-            yield stream
+        with _after_current(current, stream, device) as chosen:
+            yield chosen
+
+
+def choose(device: int, stream: Any = None) -> Any:
+    """The stream that `using` would yield, at a fraction of the cost. It is None unless the GPU is already current."""
+    cuda = cupy().cuda
+    if (device or not _has_one_gpu()) and cuda.runtime.getDevice() != device:
+        return None
+    current = cuda.get_current_stream(device)
+    return current if stream is None else _after_current(current, stream, device)
+
+
+def _after_current(current: Any, stream: Any, device: int) -> Any:
+    stream = as_stream(stream)
+    if stream.device_id not in (-1, device):
+        raise ValueError(f"stream belongs to cuda:{stream.device_id}, but the work is on cuda:{device}")
+    if not _already_ordered(current, stream) and not current.done:
+        stream.wait_event(record_event(current, device))
+    return stream
 
 
 def _already_ordered(current: Any, stream: Any) -> bool:

@@ -8,13 +8,13 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
 from workbench import device as devices
-from workbench._runtime import streams
+from workbench._runtime import order, streams
 from workbench._runtime.observing import this_thread
 from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Shape, geometry
-from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher, submit_known
+from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher
 from workbench.launch._call.plan_cache import Settings
 from workbench.launch._call.signature import Signature
 from workbench.launch._compile import ptxas
@@ -101,10 +101,13 @@ class Kernel:
         """Like `launch`, but only queues the kernel. The handle has `ready()` and `wait()`, and can be awaited."""
         flat = self._signature.flatten(arguments)
         settings = over, grid, block, device, allow_aliasing, specialize, debug
-        if stream is None and this_thread.dry_run is None and (found := self._launcher.plans.find(flat, settings)):
+        found = self._launcher.plans.find(flat, settings)
+        if found is not None and this_thread.dry_run is None and (stream is None or not this_thread.watchers):
             plan, values, has_tensors = found
-            if streams.is_current(plan.device):
-                return submit_known(plan, values, has_tensors, streams.cupy().cuda.get_current_stream(), flat)
+            if (chosen := streams.choose(plan.device, stream)) is not None:
+                if has_tensors:
+                    streams.follow_pytorch(chosen, plan.device)
+                return order.submit(plan, chosen, flat, values)
         return self._launcher.launch(flat, Settings(*settings), stream)
 
     def bind(

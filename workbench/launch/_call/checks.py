@@ -1,5 +1,6 @@
 """Checking one call's arguments against the signature, before anything is compiled or queued."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from workbench.launch._call import map_encoding, values
 from workbench.launch._call.signature import ARRAYS, WRITTEN, Parameter, Signature, is_supported
 from workbench.launch.errors import AliasingError
 from workbench.launch.tensor_maps import MappedArray
+from workbench_kernels import params
 from workbench_kernels.arithmetic import round_up
 from workbench_kernels.dependencies import token
 from workbench_kernels.params import Kind
@@ -36,7 +38,7 @@ class Argument(NamedTuple):
         if parameter.kind is Kind.CONST:
             return "Const", token(self.value)
         layout = parameter.rank, parameter.strided, parameter.alignment, parameter.is_tensor_map
-        return parameter.kind.value, repr(parameter.dtype), *layout
+        return parameter.kind.value, _spelled(parameter.dtype), *layout
 
     @property
     def declares_double(self) -> bool:
@@ -46,6 +48,17 @@ class Argument(NamedTuple):
         return any(
             each in (np.float64, np.complex128) for each in (dtype, *(dtype[name] for name in dtype.names or ()))
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _spelled(dtype: np.dtype) -> str:
+    """NumPy takes longer over this than a launch does."""
+    return repr(dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _settled(parameter: Parameter, dtype: np.dtype, rank: int | None) -> Parameter:
+    return replace(parameter, dtype=dtype, rank=rank)
 
 
 class SharedSlot(NamedTuple):
@@ -92,7 +105,7 @@ def check(signature: Signature, flat: Sequence[Any], *, allow_aliasing: bool, sp
         if position in settled:
             continue
         if isinstance(parameter.dtype, TypeVar):
-            parameter = replace(parameter, dtype=bound[parameter.dtype][0])
+            parameter = _settled(parameter, bound[parameter.dtype][0], None)
         if parameter.kind is Kind.SHARED:
             offset = round_up(shared_bytes, max(parameter.dtype.alignment, parameter.alignment))
             slot = SharedSlot(offset, values.length(parameter, value))
@@ -141,24 +154,27 @@ def _array(parameter: Parameter, value: Any, bound: dict[TypeVar, tuple[np.dtype
         raise parameter.refuse(ValueError, f"elements aligned to {info.dtype.alignment} bytes", "a misaligned view")
     if parameter.kind in WRITTEN and not info.writable:
         raise parameter.refuse(ValueError, f"a writable array, as it is {parameter.kind.value}", "a read-only one")
-    return Argument(replace(parameter, dtype=info.dtype, rank=len(info.shape)), info)
+    return Argument(_settled(parameter, info.dtype, len(info.shape)), info)
 
 
 def _check_dtype(parameter: Parameter, info: ArrayInfo, bound: dict[TypeVar, tuple[np.dtype, str]]) -> None:
-    wanted = parameter.dtype
+    wanted, dtype = parameter.dtype, info.dtype
     if not isinstance(wanted, TypeVar):
-        fits, expected = info.dtype == wanted, str(wanted)
+        if dtype == wanted:
+            return
+        expected = str(wanted)
     elif wanted in bound:
-        fits, expected = info.dtype == bound[wanted][0], "{}, like '{}'".format(*bound[wanted])
+        if dtype == bound[wanted][0]:
+            return
+        expected = "{}, like '{}'".format(*bound[wanted])
     else:
         choices = [np.dtype(each) for each in wanted.__constraints__]
-        fits = info.dtype in choices if choices else is_supported(info.dtype)
+        if dtype in choices if choices else is_supported(dtype):
+            if wanted is not params.T:  # a bare In, with no type at all, is tied to no other parameter
+                bound[wanted] = dtype, parameter.name
+            return
         expected = " or ".join(map(str, choices)) or "numbers"
-        # A bare In, with no type at all, is tied to no other parameter.
-        if wanted.__module__ != Kind.__module__:
-            bound[wanted] = info.dtype, parameter.name
-    if not fits:
-        raise parameter.refuse(TypeError, f"an array of {expected}", describe(info.array))
+    raise parameter.refuse(TypeError, f"an array of {expected}", describe(info.array))
 
 
 def refuse_aliasing(arrays: Sequence[tuple[Parameter, ArrayInfo]]) -> None:

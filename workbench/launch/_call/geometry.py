@@ -1,8 +1,10 @@
 """The grid and block of a launch."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
+
+from workbench._checks import is_integer
+from workbench_kernels.arithmetic import ceil_div
 
 DEFAULT_THREADS = 256
 MAX_THREADS = 1024
@@ -35,13 +37,15 @@ def geometry(kernel: str, over: Any, grid: Any, block: Any, max_threads: int = M
         raise ValueError(f"{kernel}: block {block} has {math.prod(block)} threads; the limit is {max_threads}")
     if counts is None:
         return Geometry(_axes(kernel, "grid", grid), block)
-    blocks = tuple(-(-count // threads) for count, threads in zip(counts, block, strict=True))
+    blocks = tuple(map(ceil_div, counts, block))
     return Geometry(_axes(kernel, "grid", blocks, smallest=0), block)
 
 
 def _axes(kernel: str, name: str, value: Any, smallest: int = 1) -> tuple[int, ...]:
+    if type(value) is int and smallest <= value <= _LIMITS[name][0]:
+        return value, 1, 1
     axes = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if any(isinstance(each, bool) or not isinstance(each, numbers.Integral) for each in axes):
+    if not all(type(each) is int or is_integer(each) for each in axes):
         raise TypeError(f"{kernel}: {name} must be one to three integers, got {value!r}")
     if not 1 <= len(axes) <= 3 or min(axes) < smallest:
         raise ValueError(f"{kernel}: {name} must be one to three integers of {smallest} or more, got {value!r}")

@@ -67,11 +67,12 @@ class Launcher:
             if settings.debug:
                 return self._launch_checked(self.check(flat, settings), target, settings, chosen)
             if (found := self.plans.find(flat, settings)) is not None:
-                return submit_known(*found, chosen, flat)
+                plan, values, has_tensors = found
+                if has_tensors:
+                    streams.follow_pytorch(chosen, plan.device)
+                return order.submit(plan, chosen, flat, values)
             call = self.check(flat, settings)
-            if not self.geometry(settings).threads:
-                return Handle()
-            if self._is_put_off(call, target):
+            if not self.geometry(settings).threads or self._is_put_off(call, target):
                 return Handle()
             make_plan = functools.partial(self._plan, device=target, settings=settings)
             if call.has_host_arrays:
@@ -94,13 +95,12 @@ class Launcher:
         with streams.using(index):
             plan = self._plan(call, target, settings)
         plan.fix(values := values_of(call))
-        submit, is_current, current_stream = order.submit, streams.is_current, streams.cupy().cuda.get_current_stream
 
         def again() -> Handle:
-            if stream is None and is_current(index):
-                return submit(plan, current_stream(), call, values)
+            if (stream is None or not this_thread.watchers) and (chosen := streams.choose(index, stream)) is not None:
+                return order.submit(plan, chosen, call, values)
             with streams.using(index, stream) as chosen:
-                return submit(plan, chosen, call, values)
+                return order.submit(plan, chosen, call, values)
 
         return again
 
@@ -210,7 +210,7 @@ class Launcher:
         """With CuPy views for the device arrays of libraries that `arrays.locate` cannot read."""
         imported = list(flat)
         for position in self._array_positions:
-            if arrays.locate(flat[position]) is None:
+            if not (arrays.on_gpu(flat[position]) or arrays.is_gpu_tensor(flat[position])):
                 info = arrays.inspect(flat[position])
                 if info is not None and info.device is not None and info.writable:
                     imported[position] = info.array
@@ -250,9 +250,3 @@ class Launcher:
         if key not in self._linted and compat.compiler_problem() is None:
             report.enforce(self.report(call, capability), self.options)
             self._linted.add(key)
-
-
-def submit_known(plan: Plan, values: list[Any], has_tensors: bool, stream: Any, keep: Any) -> Handle:
-    if has_tensors:
-        streams.follow_pytorch(stream, plan.device)
-    return order.submit(plan, stream, keep, values)

@@ -9,8 +9,10 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from workbench._checks import is_integer
 from workbench._runtime import arrays, streams
-from workbench.launch._call.map_encoding import ARRAY_ALIGNMENT
 from workbench.launch._call.plan import Plan
 from workbench.launch._call.signature import ARRAYS, Signature
 from workbench.launch.tensor_maps import MappedArray
@@ -21,6 +23,7 @@ _MAX_PLANS = 512
 _MAX_DISTANCES = 4096
 # Two values of one of these types are equal only if they are the same constant, which is not so for 0.0 and -0.0.
 _EXACT_TYPES = frozenset({int, bool, str, type(None)})
+_SIMPLE_SHAPES = frozenset({int, type(None)})
 
 
 class Settings(NamedTuple):
@@ -53,6 +56,7 @@ class PlanCache:
         self._constants = [position for position, kind in enumerate(kinds) if kind is Kind.CONST]
         self._keyed = self._lengths + self._constants
         self._known: dict[Hashable, tuple[Plan, list[_Pair]]] = {}
+        self._cupy_array: type | None = None
         self.hits = 0
 
     def clear(self) -> None:
@@ -78,6 +82,7 @@ class PlanCache:
 
     def remember(self, flat: Sequence[Any], settings: Settings, plan: Plan) -> None:
         """For a launch that has passed every check."""
+        self._cupy_array = streams.cupy().ndarray
         if not plan.address_slots or (described := self._describe(flat, settings)) is None:
             return
         key, values, _ = described
@@ -91,27 +96,27 @@ class PlanCache:
 
     def _describe(self, flat: Sequence[Any], settings: tuple[Any, ...]) -> tuple[Hashable, list[Any], bool] | None:
         over, grid, block, _, _, specialize, _ = settings
-        # 256.0 and True equal integers, but must be refused.
-        key = [settings, type(over), type(grid), type(block), *map(type, flat)]
-        for shape in (over, grid, block):
-            if shape is not None and type(shape) is not int:
-                if type(shape) is list:
+        key = [settings, *map(type, flat)]
+        if type(over) not in _SIMPLE_SHAPES or type(grid) not in _SIMPLE_SHAPES or type(block) not in _SIMPLE_SHAPES:
+            # 256.0 and True equal integers, but must be refused.
+            for shape in (over, grid, block):
+                if type(shape) not in _SIMPLE_SHAPES and not _is_integers(shape):
                     return None
-                key += map(type, shape) if type(shape) is tuple else ()
-        values, has_tensors, cupy_array = list(flat), False, streams.cupy().ndarray
+        values, has_tensors, cupy_array = list(flat), False, self._cupy_array
         for position in self._arrays:
             array = flat[position]
             if type(array) is cupy_array:  # `arrays.locate`, without the cost of calling it
                 data = array.data
                 values[position] = address = data.ptr
-                key += array.shape, array.strides, array.dtype, data.device_id, address % array.itemsize
+                key += array.shape, array.strides, array.dtype, data.device_id, address % 16
             elif array is not None:
-                if is_mapped := type(array) is MappedArray:
-                    array, tiling = array
+                if type(array) is MappedArray:
+                    key.append(array.tiling)
+                    array = array.array
                 if (located := arrays.locate(array)) is None:
                     return None
                 values[position], layout = located
-                key.append((layout, tiling, values[position] % ARRAY_ALIGNMENT) if is_mapped else layout)
+                key.append(layout)
                 has_tensors = has_tensors or type(array) is not cupy_array
         for position in self._keyed if specialize else self._keyed_unspecialised(flat):
             value = flat[position]
@@ -121,6 +126,12 @@ class PlanCache:
     def _keyed_unspecialised(self, flat: Sequence[Any]) -> list[int]:
         """A constant that is a Python number becomes an ordinary scalar."""
         return self._lengths + [position for position in self._constants if not _is_plain_number(flat[position])]
+
+
+def _is_integers(shape: Any) -> bool:
+    if type(shape) is not tuple:
+        return isinstance(shape, np.integer)
+    return {*map(type, shape)} == {int} or all(map(is_integer, shape))
 
 
 def _is_plain_number(value: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from workbench._checks import describe
@@ -21,7 +22,7 @@ _SHARED_ALIGNMENTS = [2**power for power in range(11)]
 _PYTHON_TYPES = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parameter:
     kernel: str
     name: str
@@ -208,4 +209,4 @@ def _dtype(kernel: str, name: str, annotation: Any) -> Any:
 
 
 def is_supported(dtype: np.dtype) -> bool:
-    return dtype.isnative and (dtype.kind in "biufc" or dtype.name == "bfloat16" or dtype.names is not None)
+    return dtype.isnative and (dtype.kind in "biufc" or dtype.type is ml_dtypes.bfloat16 or dtype.names is not None)
