@@ -90,3 +90,19 @@ def test_bad_arguments_are_refused():
         tensor.gemm(a, b, dtype="float16")
     with pytest.raises(TypeError, match="tf32 must be True or False"):
         tensor.gemm(a, b, tf32="no")
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("float32", None), ("bfloat16", None), ("float16", "float32")])
+@pytest.mark.parametrize(("rows", "depth"), [(7, 24), (0, 8), (3, 0)])
+def test_a_bias_and_gradients_that_accumulate(dtype, result, rows, depth, device):
+    shapes = (2, rows, depth), (5, depth), (5,), (2, rows, 5)
+    a, b, bias, dc = (normal(shape, dtype, device, seed=i) for i, shape in enumerate(shapes))
+    assert_close(tensor.gemm(a, b, bias=bias, dtype=result), host(a) @ host(b).T + host(bias))
+    db, d_bias = normal(b.shape, "float32", device), normal(5, "float32", device)
+    for times, accumulate in (1, False), (2, True):
+        da, _ = tensor.gemm_backward(dc, a, b, d_bias=d_bias, accumulate=accumulate, out=(None, db))
+        assert_close(da, host(dc) @ host(b))
+        assert_close(db, times * np.einsum("srn,srk->nk", host(dc), host(a)))
+        assert_close(d_bias, times * host(dc).sum((0, 1)))
+    with pytest.raises(ValueError, match="needs the array to add to"):
+        tensor.gemm_backward(dc, a, b, accumulate=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.tensor import cases
-from tests.tensor.reference import host, normal
+from tests.tensor.reference import assert_close, host, normal
 from workbench import tensor
 from workbench.tensor import add_rmsnorm
 
@@ -50,3 +50,16 @@ def test_the_fused_addition_equals_the_two_operations(device):
 def test_a_bad_eps_is_refused(eps, error):
     with pytest.raises(error, match="eps must be"):
         norm([[1.0]], "float32", "cpu", eps)
+
+
+@pytest.mark.parametrize("shape", [(5000, 576), (700, 4097), (300, 16384), (150, 16400)], ids=str)
+@pytest.mark.gpu
+def test_blocks_that_work_through_many_rows(shape):
+    name = "rmsnorm_backward_with_residual"
+    cases.check(name, cases.inputs(name, shape, "bfloat16", "cuda"))
+
+
+def test_the_weight_gradient_may_have_the_weights_type(device):
+    arguments = cases.inputs("rmsnorm_backward", (9, 64), "bfloat16", device)
+    _, narrow = tensor.rmsnorm_backward(*arguments, out=(None, tensor.zeros(64, "bfloat16", device)))
+    assert_close(narrow, host(tensor.rmsnorm_backward(*arguments)[1]))

@@ -81,14 +81,15 @@ def test_broadcast_and_read_only_inputs(device):
 
 @each_case
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_output_may_be_an_input(name, dtype, device):
-    wanted = cases.run(name, cases.inputs(name, (5, 577), dtype, device))
-    for position in range(len(CASES[name].takes)):
-        arguments = cases.inputs(name, (5, 577), dtype, device)
-        reused = arguments[position]
-        if (reused.shape, reused.dtype) == (wanted[0].shape, wanted[0].dtype):
-            out = as_out([reused, *[None] * (len(wanted) - 1)])
-            assert_same_bits(cases.run(name, arguments, out=out), wanted)
+def test_an_output_may_lie_in_an_input(name, dtype, device):
+    """It is the input itself where the two are alike, and otherwise the start of its memory."""
+    first, *others = wanted = cases.run(name, cases.inputs(name, (5, 578), dtype, device))
+    positions = [i for i, each in enumerate(cases.inputs(name, (5, 578), dtype, "cpu")) if each.nbytes >= first.nbytes]
+    assert positions
+    for position in positions:
+        arguments = cases.inputs(name, (5, 578), dtype, device)
+        reused = arguments[position].reshape(-1).view(first.dtype)[: first.size].reshape(first.shape)
+        assert_same_bits(cases.run(name, arguments, out=as_out([reused, *[None] * len(others)])), wanted)
 
 
 @pytest.mark.parametrize("operation", [tensor.silu, tensor.softmax])
@@ -163,3 +164,14 @@ def test_a_numpy_matrix_is_read_like_an_array():
     x = normal((3, 5), "float32", "cpu")
     for operation in (tensor.silu, tensor.argmax, tensor.gradient_norm):
         np.testing.assert_array_equal(operation(x.view(np.matrix)), operation(x))
+
+
+@pytest.mark.compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rmsnorm_backward_with_residual", "softmax"])
+@pytest.mark.parametrize("width", [9001, 30001])
+def test_wide_rows_on_a_card_with_no_clusters_and_little_shared_memory(name, width):
+    arguments = cases.inputs(name, (5, width), "float32", "cpu")
+    with launch.dry_run(arch="sm_75", simulate=True) as launches:
+        cases.check(name, arguments)
+    assert launches

@@ -3,7 +3,7 @@ import pytest
 
 from tests.tensor import cases
 from tests.tensor.reference import DTYPES, host
-from workbench import tensor
+from workbench import launch, tensor
 from workbench.tensor import _widening
 
 
@@ -64,3 +64,44 @@ def test_bad_data_is_refused():
         tensor.zeros((2, -1), device="cpu")
     with pytest.raises(TypeError, match="x must be an array"):
         tensor.to_numpy([1])
+
+
+def test_a_graph_makes_its_zeros_and_arrays_anew_at_each_replay(device):
+    x = tensor.array([1.0, 2.0], device=device)
+    with launch.capture(device) as graph:
+        made = tensor.zeros(2, device=device), tensor.array([10.0, 20.0], device=device), tensor.array(x, "f2", device)
+        for each in made:
+            tensor.add(each, tensor.array(x, each.dtype, device), out=each)
+    graph.replay()
+    tensor.scale(x, 2, out=x)
+    graph.replay()
+    assert [host(each).tolist() for each in made] == [[2, 4], [12, 24], [4, 8]]
+
+
+def test_numpy_cannot_change_what_a_cpu_graph_uses_unnoticed():
+    x = np.ones(4, np.float32)
+    with pytest.raises(ValueError, match="read-only"), launch.capture("cpu"):
+        y = tensor.silu(x)
+        y *= 0
+    with pytest.warns(launch.CaptureWarning, match="made by NumPy"), launch.capture("cpu"):
+        tensor.silu(np.tanh(x))
+    assert x.flags.writeable
+
+
+def test_copy_takes_overlapping_views_and_refuses_another_shape(device):
+    x = tensor.array(np.arange(5000), device=device)
+    tensor.copy(x[:-1], x[1:])
+    assert host(x).tolist() == [0, *range(4999)]
+    with pytest.raises(ValueError, match="target must have shape"):
+        tensor.copy(x[:2], x)
+
+
+def test_separate_error_flags_neither_raise_nor_clear_the_shared_ones(device):
+    table, own = tensor.zeros((4, 8), device=device), tensor.DataErrors()
+    tensor.embedding(table, tensor.array([4], device=device), check=False)
+    with own:
+        tensor.cross_entropy(table, tensor.array([0, 0, 0, 8], device=device), check=False)
+    with pytest.raises(ValueError, match=r"^cross_entropy: [^;]*$"):
+        own.check()
+    with pytest.raises(ValueError, match=r"^embedding: [^;]*$"):
+        tensor.check()

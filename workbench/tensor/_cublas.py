@@ -30,7 +30,7 @@ class Product(NamedTuple):
 
 
 class _Session:
-    """A GPU's cuBLAS handle and its workspace."""
+    """A cuBLAS handle and its workspace."""
 
     def __init__(self, gpu: int) -> None:
         self.handle, self.workspace = c_void_p(), memory.lasting_empty(_WORKSPACE_BYTES, np.uint8, gpu)
@@ -47,23 +47,27 @@ class _Session:
             self._stream = stream
 
 
-_sessions: dict[int, _Session] = {}
-_calls: dict[Hashable, memory.LibraryCall] = {}
+# Products that share a workspace take turns. Weights' gradients have their own, as nothing else need wait for them.
+_sessions: dict[tuple[int, bool], _Session] = {}
+_calls: dict[Hashable, tuple[memory.LibraryCall, Array]] = {}
 
 
 def multiply(a: Array, b: Array, c: Array, how: Product) -> None:
     """c = a @ b, for contiguous matrices that are not empty."""
     gpu = c.data.device_id
     key = gpu, a.shape, b.shape, a.dtype, c.dtype, how
-    call = _calls.get(key)
-    if call is None:
+    known = _calls.get(key)
+    if known is None:
         with order.lock:
-            if gpu not in _sessions:
-                _sessions[gpu] = _Session(gpu)
+            if (gpu, False) not in _sessions:
+                # Both now, because a handle cannot be made once another library is recording a graph.
+                _sessions.update({(gpu, each): _Session(gpu) for each in (False, True)})
             if len(_calls) >= _MAX_CALLS:
                 _calls.clear()
-            call = _calls[key] = _prepare(_sessions[gpu], a, b, c, how)
-    call.submit(a, b, c, _sessions[gpu].workspace)
+            session = _sessions[gpu, how.flip_a]
+            known = _calls[key] = _prepare(session, a, b, c, how), session.workspace
+    call, workspace = known
+    call.submit(a, b, c, workspace)
 
 
 def _prepare(session: _Session, a: Array, b: Array, c: Array, how: Product) -> memory.LibraryCall:

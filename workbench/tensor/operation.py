@@ -18,6 +18,7 @@ from workbench.tensor import data_errors
 from workbench.tensor._copying import address, copy
 from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
 from workbench.tensor._widening import call_widened
+from workbench_kernels import cpu
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -216,8 +217,8 @@ class Operation:
 
         It sees 16-bit float arrays as float32 copies, which for outputs are rounded back.
         """
-        written = self._writable()
-        run_on_host(lambda: call_widened(function, arguments, written), function)
+        written, loop = self._writable(), _as_it_is_now(function)
+        run_on_host(lambda: call_widened(loop, arguments, written), function)
 
     def in_pieces(
         self,
@@ -230,11 +231,11 @@ class Operation:
 
         `finish` gets the calls' results in order. The pieces depend on the first array's shape and on nothing else.
         """
-        written = self._writable()
+        written, loop = self._writable(), _as_it_is_now(function)
 
         def call(piece: slice) -> Any:
             parts = [None if each is None else each[piece] for each in split]
-            return call_widened(function, (*parts, *shared), written)
+            return call_widened(loop, (*parts, *shared), written)
 
         def run() -> None:
             results = pieces.each(call, np.shape(split[0]))
@@ -329,6 +330,11 @@ def as_rows(array: Array) -> Array:
     (6, 8)
     """
     return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
+
+
+def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph keeps the code that it recorded, on the CPU as on a GPU."""
+    return function.dispatcher if isinstance(function, cpu.Compiled) else function  # type: ignore[no-any-return]
 
 
 def _is_plain(info: ArrayInfo) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from workbench import _checks
 from workbench._checks import describe
 from workbench._runtime import arrays, memory, recording, streams
+from workbench._runtime.observing import this_thread
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device, DeviceLike, resolve
 from workbench.tensor import _copying
@@ -49,7 +50,7 @@ def array(data: Any, dtype: DTypeLike = None, device: DeviceLike = "auto") -> Ar
     host = to_numpy(source) if arrays.on_gpu(source) else source
     if target.is_gpu:
         return _uploaded(_converted(host, wanted), target.index)
-    if recording.simulated_recording() is None:
+    if this_thread.recording is None:
         return _converted(host, wanted)
     # An earlier step of the graph may not have written the source yet, so its range is checked only at replays.
     made = _converted(host, wanted, check=given is None)
@@ -68,7 +69,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "float32", device: De
     extents = tuple(_checks.integer("shape", each, 0) for each in (shape if np.iterable(shape) else [shape]))
     _refuse_excess(extents, wanted, target)
     made = memory.empty(extents, wanted, target.index) if target.is_gpu else np.zeros(extents, wanted)
-    if target.is_gpu or recording.simulated_recording() is not None:
+    if target.is_gpu or this_thread.recording is not None:
         fill_zeros(made)
         recording.protect(writes=[made])
     return made

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from workbench.bench._areas import attention
+from workbench.bench._areas import attention, sampling
 from workbench.bench._areas.tensor import calls, kernels
 from workbench.bench._areas.tensor.harness import Bench
 from workbench.bench._results import Result
@@ -25,4 +25,5 @@ CASES = {
     "calls": calls.small_arrays,
     "torch": calls.from_pytorch,
     **attention.CASES,
+    **sampling.CASES,
 }

@@ -26,7 +26,7 @@ def _arrays(device: Device, *shapes: tuple[int, ...]) -> list[Any]:
 def _compare(
     name: str, calls: dict[str, Callable[[], Any]], times: dict[str, float], device: Device
 ) -> Iterator[Result]:
-    timings = launch.measure_interleaved(calls, device=device)
+    timings = launch.measure_interleaved(calls, device=device, clock="host")
     ours = timings.pop("ours")
     row = functools.partial(Result, name, ours.median_s * 1e6, "µs", "lower", ours.spread_s * 1e6)
     for peer, timing in timings.items():
