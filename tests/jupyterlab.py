@@ -74,7 +74,9 @@ class Notebook:
             nbformat.write(made, self.path)
         self.page = browser.new_page(viewport={"width": 1400, "height": height})
         self.page.set_default_timeout(PATIENCE_S * 1000)
-        self.page.goto(f"{server['url']}lab/tree/{name}?reset&token={server['token']}")
+        self.address = f"{server['url']}lab/tree/{name}?token={server['token']}"
+        self.page.on("dialog", lambda dialog: dialog.accept())
+        self.page.goto(f"{self.address}&reset")
         self.wait_until_idle()
 
     def wait_until_idle(self):
@@ -102,3 +104,21 @@ class Notebook:
 
     def button(self, name):
         return self.page.locator(".wb-card button", has_text=name)
+
+    def control(self, name):
+        """A panel's control: its label, box and slider."""
+        return self.page.locator(".wb-control", has=self.page.get_by_label(name, exact=True))
+
+    def reload(self):
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+        self.page.goto(self.address)
+
+    def restart_kernel(self):
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+    def use_dark_theme(self):
+        self.page.evaluate(
+            "() => window.jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
+        )
+        self.page.wait_for_selector("body[data-jp-theme-light='false']", state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -169,3 +170,26 @@ def test_bench_refuses_an_unwritable_file_before_it_times_anything(path, capsys)
     assert cli.main(["bench", "launch", "--json", path]) == 2
     output = capsys.readouterr()
     assert "--json must name a file" in output.err and not output.out
+
+
+def test_resume_continues_the_newest_run_with_its_parameters(workbench):
+    Path("mine.py").write_text("from tests.lab.samples import counting")
+    assert workbench("run mine.py:counting --resume")[0] == 2
+    workbench("run mine.py:counting --set to=2 pause_s=0")
+    code, _, _ = workbench("run --resume mine.py:counting --set to=4")
+    assert (code, lab.latest().metrics["count"].tolist(), lab.latest().params["pause_s"]) == (0, [1, 2, 3, 4], 0)
+
+
+@pytest.mark.parametrize("folder", ["", "work"])
+def test_every_link_in_the_notebooks_leads_to_a_file_that_jupyterlab_can_open(workbench, started, folder):
+    workbench(f"lab {folder}")
+    settings = dict(word.partition("=")[::2] for word in started[0])
+    root = Path(settings["--ServerApp.root_dir"])
+    notebooks = (root / settings["--LabApp.default_url"].removeprefix("/lab/tree/")).parent
+    texts = "\n".join(path.read_text(encoding="utf-8") for path in notebooks.glob("*.ipynb"))
+    links = set(re.findall(r"\]\((?!http)([^)#]+\.(?:md|ipynb|py))", texts))
+    targets = {link: (notebooks / link).resolve() for link in links}
+    assert any(link.endswith(".md") for link in links)
+    assert [
+        link for link, path in targets.items() if not (path.is_file() and path.is_relative_to(root.resolve()))
+    ] == []

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from tools import notebooks
+from workbench import Device
 
 
 def test_cleaning_keeps_a_panels_picture_and_drops_what_needs_a_kernel():
@@ -27,3 +28,14 @@ def test_a_committed_notebook_reads_well_unopened_and_opens_with_no_question(pat
     assert notebook.metadata.get("kernelspec", {}).get("name") == "python3", advice
     assert notebooks.pictures(notebook), advice
     assert notebooks.WIDGET_VIEW not in path.read_text(encoding="utf-8"), advice
+
+
+def test_the_device_is_named_once_under_the_title_and_checks_are_collapsed():
+    output = nbformat.v4.new_output("stream", text="cuda:0 (somebody else's)")
+    checks = nbformat.v4.new_code_cell(outputs=[output], metadata={"tags": ["checks", "no-saved-output"]})
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell("# Title\n\nText."), checks])
+    for device in (Device("cpu", "Old Chip", 0, 1), Device("cuda:0", "New Card", 0, 1)):
+        notebooks.name_the_device(notebook, device)
+    notebooks.clean(notebook)
+    assert notebook.cells[0].source == f"# Title\n\n{notebooks.DEVICE_NOTE.format('a GPU (New Card)')}\n\nText."
+    assert (checks.outputs, checks.metadata["jupyter"]) == ([], {"source_hidden": True})

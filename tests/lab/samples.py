@@ -8,6 +8,8 @@ import sys
 import textwrap
 import time
 
+from workbench import lab
+
 PATIENCE_S = 60
 
 
@@ -23,6 +25,18 @@ def endless(rate: float = 0.1):
         time.sleep(0.01)
         yield {"step": step, "wave": math.sin(rate * step)}
         step += 1
+
+
+def counting(to: int = 10**9, pause_s: float = 0.01, every_s: float = 30):
+    """Can be continued. Its state is torn in the middle of each step."""
+    saved = lab.last_checkpoint()
+    state = {"count": int(saved.read_text()) if saved else 0}
+    checkpoint = lab.Checkpoint("count.txt", lambda path: path.write_text(str(state["count"])), every_s=every_s)
+    while state["count"] < to:
+        count = state.pop("count")
+        time.sleep(pause_s)
+        state["count"] = count + 1
+        yield {"count": state["count"], "checkpoint": checkpoint}
 
 
 def fragile(x: int = 0):

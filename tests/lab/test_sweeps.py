@@ -190,3 +190,22 @@ def test_a_point_that_changes_its_list_leaves_the_next_one_alone():
     table = lab.sweep(stack, {"layers": [[8]], "top": [1, 2]})
     assert table["depth"].tolist() == [2, 2]
     assert table["layers"].tolist() == [[8], [8]]
+
+
+@pytest.mark.parametrize(
+    ("grid", "points"),
+    [
+        ({"shape": (3, 4)}, 1),
+        ({"shape": [(3, 4), (5, 6)]}, 2),
+        ({"shape": ((3, 4), (5, 6))}, 2),
+        ({"layers": [8, 16]}, 1),
+        ({"layers": [None]}, 1),
+        ({"layers": [None, [8, 16]]}, 2),
+        ({"seed": (1, 2)}, 2),
+    ],
+)
+def test_a_tuple_is_one_value_of_a_parameter_that_takes_a_tuple(grid, points):
+    def shaped(shape=(1, 2), layers: list[int] | None = None, seed: int = 0):
+        yield {"size": math.prod(shape) + sum(layers or [])}
+
+    assert lab.sweep(shaped, grid)["status"].tolist() == ["finished"] * points

@@ -9,23 +9,22 @@ A file that a parameter names goes along, for the workers that have nothing at i
 import contextlib
 import pickle
 import secrets
-import sys
 import tempfile
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from workbench import _dask
 from workbench._extras import require
 from workbench._files import replacing_files
 from workbench.lab import _wording
 from workbench.lab._recording import Recording
 from workbench.lab._reuse import DeviceModels
-from workbench.lab._storage import provenance, sources
+from workbench.lab._storage import provenance
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import RunWriter
-from workbench.lab.definition import module_of
+from workbench.lab.definition import underlying
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -43,12 +42,6 @@ class _Point:
     inputs: dict[str, str]
     figures: bool
     sweep_id: str
-
-
-def check_client(executor: object) -> None:
-    distributed = sys.modules.get("distributed")
-    if distributed is None or not isinstance(executor, distributed.Client):
-        raise TypeError(f"executor must be a Dask Client (dask.distributed.Client) or None, not {executor!r}")
 
 
 def device_models(client: "Client") -> DeviceModels:
@@ -115,28 +108,8 @@ def _files_named(request: Request) -> dict[str, Path]:
     }
 
 
-def _pickled(value: Any, request: Request) -> bytes:
-    """Code from a notebook, or from a file that is not installed, travels whole, since workers cannot import it."""
-    cloudpickle = require("cloudpickle", "dask")
-    module = sys.modules.get(module_of(request.function))
-    if module and _is_loose(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            with contextlib.suppress(TypeError, pickle.PicklingError):  # the workers may have the file after all
-                return cloudpickle.dumps(value)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps(value)
-    except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(
-            f"experiment uses something that cannot be sent to a worker ({error}); create it inside the function"
-        ) from None
-
-
-def _is_loose(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    return file is not None and not sources.is_installed(file) and not module.__name__.startswith("workbench.")
+def _pickled(value: object, request: Request) -> bytes:
+    return _dask.pickled(value, [underlying(request.function)], "experiment")
 
 
 def _run_point(function: bytes, copies: dict[str, bytes], point: _Point) -> tuple[str, dict[str, bytes | None]]:

@@ -90,7 +90,10 @@ def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels
     figure.set_figheight(max(SIZE_INCHES[1], 2.1 * rows))
     for index, name in enumerate(names):
         ax = figure.add_subplot(rows, columns, index + 1)
-        plots.curve(ax, x, metrics[name], color=f"C{index}")
+        line = plots.curve(ax, x, metrics[name], color=f"C{index}")
         plots.label(ax, labels.get(x_name) or x_name, textwrap.fill(labels.get(name) or name, 36 if rows == 1 else 22))
-        if columns == 3:
+        if not len(line.get_xdata()):
+            ax.set(xticks=[], yticks=[])
+            ax.text(0.5, 0.5, "No finite values", ha="center", color="grey", transform=ax.transAxes)
+        elif columns == 3:
             ax.locator_params(axis="x", nbins=4)

@@ -152,6 +152,8 @@ def latest(experiment: Experiment | str | None = None, directory: PathLike = "ru
 def read_whole(folder: Path) -> Run:
     """With its rows read now, as the folder may grow or go before they are wanted. Listings leave them unread."""
     run = Run(folder)
+    if run.status == "finished":  # its process may have been killed just after saying so
+        artifacts.tidy(folder)
     run._metrics = run._read_metrics()
     return run
 

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from workbench import _checks
+from workbench import _checks, _dask
 from workbench._files import PathLike
 from workbench.lab import _cluster, _reuse, _signals, stored
 from workbench.lab._recording import Recording
@@ -54,7 +54,7 @@ def sweep(
     [20, 30]
     """
     if executor is not None:
-        _cluster.check_client(executor)
+        _dask.check_client(executor)
     if isinstance(reuse, str) and reuse != "stale":
         raise ValueError(f'reuse must be True, False or "stale", not {reuse!r}')
     figures = _checks.flag("figures", figures)

@@ -92,10 +92,9 @@ def tidy(run_folder: Path) -> None:
         shutil.rmtree(run_folder / layout.SCRATCH, ignore_errors=True)
         visible = [path for path in run_folder.iterdir() if not path.name.startswith(".")]
         for folder in [run_folder, *(path for path in visible if path.is_dir() and not path.is_symlink())]:
-            for unfinished in folder.glob(".saving-*"):
-                shutil.rmtree(unfinished, ignore_errors=True)
             with reading(folder):
-                pass
+                for remains in [*folder.glob(".saving-*"), *folder.glob(".saved")]:
+                    shutil.rmtree(remains, ignore_errors=True)
 
 
 def verified(run_folder: Path, versions: list[Saved]) -> Saved:

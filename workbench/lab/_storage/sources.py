@@ -44,9 +44,22 @@ def _process_start() -> float:
     return time.time()
 
 
+class _ImportClock:
+    """Notes when each module is asked for, and leaves finding it to the other finders. Python keeps no such record."""
+
+    def __init__(self) -> None:
+        self.times: dict[str, float] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if target is None:  # after a reload, names that were imported from the module still hold the old code
+            self.times[name] = time.time()
+
+
+_clock = _ImportClock()
+sys.meta_path.insert(0, _clock)
 _imported: dict[str, _Imported] = {}
 _specs: dict[str, object] = {}  # by module; reloading a module gives it a new one
-_last_look = _process_start()
+_started = _process_start()
 _looking = threading.Lock()
 
 
@@ -87,10 +100,6 @@ class Present:
         ]
 
 
-def is_installed(file: str) -> bool:
-    return file.startswith(_library_folders())
-
-
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages()]
@@ -108,7 +117,6 @@ def _our_path(name: str) -> Path:
 
 
 def _look() -> dict[str, _Imported]:
-    global _last_look
     with _looking:
         now = time.time()
         for name, module in sys.modules.copy().items():
@@ -121,11 +129,10 @@ def _look() -> dict[str, _Imported]:
             if located := _locate(name, namespace.get("__file__")):
                 source, path = located
                 if source not in _imported:
-                    _imported[source] = _Imported(path, _last_look, now)
+                    _imported[source] = _Imported(path, _clock.times.get(source, _started), now)
                 elif is_reloaded:
                     _imported[source] = _Imported(path, _imported[source].after, now)
-        _last_look = now
-        return dict(_imported)
+        return {source: each for source, each in _imported.items() if source in sys.modules}
 
 
 def _locate(module: str, file: object) -> tuple[str, Path] | None:
@@ -134,9 +141,9 @@ def _locate(module: str, file: object) -> tuple[str, Path] | None:
         source = ".".join(module.split(".")[:2])
         is_result_shaping = "." in source and source not in _NEVER_SHAPE_A_RESULT and not source.endswith("__main__")
         return (source, _our_path(source)) if is_result_shaping else None
-    if isinstance(file, str) and file.endswith(".py") and module not in _SCRIPTS and not is_installed(file):
-        return module, Path(file).absolute()
-    return None
+    if not isinstance(file, str) or not file.endswith(".py") or module in _SCRIPTS:
+        return None
+    return None if file.startswith(_library_folders()) else (module, Path(file).absolute())
 
 
 def _stamps(path: Path) -> tuple[tuple[Path, float, int], ...]:

@@ -66,6 +66,13 @@ class Whereabouts:
     def note_display(self) -> None:
         self.shown_in.add(Origin.here("").cell)
 
+    def note_rerun(self, cell: str) -> None:
+        if cell in self.shown_in:
+            self.shown_in.discard(cell)
+            self._is_on_screen = False
+        if cell == self.origin.cell:
+            self.replace()
+
     @property
     def is_in_sight(self) -> bool:
         return bool(self.shown_in) or self._is_on_screen
@@ -77,26 +84,35 @@ class Whereabouts:
 
 
 _all: "weakref.WeakSet[Whereabouts]" = weakref.WeakSet()
+_running_request: dict[str, Any] | None = None
+
+
+def running_request() -> dict[str, Any] | None:
+    """The message that asked for the cell that is running now, if one is."""
+    return _running_request
 
 
 @functools.cache
 def _follow_cells() -> None:
+    global _running_request
     if hasattr(shell := get_ipython(), "kernel"):
+        if shell.get_parent().get("msg_type") == "execute_request":
+            _running_request = shell.get_parent()
         shell.events.register("pre_run_cell", _before_cell)
         shell.events.register("post_run_cell", _after_cell)
 
 
 def _before_cell(request: Any) -> None:
+    global _running_request
+    _running_request = get_ipython().get_parent()
     if cell := getattr(request, "cell_id", None):
         for each in list(_all):
-            if cell in each.shown_in:
-                each.shown_in.discard(cell)
-                each._is_on_screen = False
-            if each.origin.cell == cell and not each.is_replaced:
-                each.replace()
+            each.note_rerun(cell)
 
 
 def _after_cell(result: object) -> None:
+    global _running_request
+    _running_request = None
     for each in list(_all):
         if each.panel._can_be_stopped and not each.is_in_sight:
             display(each.panel)

@@ -21,7 +21,7 @@ from workbench.lab._widgets import markup, report
 from workbench.lab._widgets.cells import Origin, Whereabouts
 from workbench.lab._widgets.controls import Control
 from workbench.lab._widgets.job import Job
-from workbench.lab._widgets.urgent_button import UrgentButton
+from workbench.lab._widgets.urgent import UrgentButton
 from workbench.lab.definition import Experiment, Params, labels_of, summary_of
 from workbench.lab.parameters import Signature, has_literal
 from workbench.lab.stored import Run
@@ -137,11 +137,18 @@ class Panel(widgets.VBox):
             self._job.recording.stop_requested = True
             self._refresh(self._job)
 
-    def wait(self, timeout: float | None = None) -> Run:
+    def wait(self, timeout: float | None = None, *, reuse: bool = False) -> Run:
         """The panel's latest run, once it has ended; starts one if none was started. Interrupting this stops the run.
 
-        Raises RuntimeError if the run or its figure failed, and TimeoutError after `timeout` seconds.
+        With `reuse`, a panel that was not started gives the experiment's newest stored run instead, if there is one, so
+        that a notebook goes on with your work after a restart. Raises RuntimeError if the run or its figure failed,
+        and TimeoutError after `timeout` seconds.
         """
+        if self._job is None and reuse:
+            with contextlib.suppress(FileNotFoundError):
+                run = stored.latest(self._experiment, self._directory)
+                print(f"Using the {run.status} run of {stored.started_at(run):%d %b %H:%M}. Press Start for a new one.")
+                return run
         if self._job is None:
             self.start()
         assert self._job

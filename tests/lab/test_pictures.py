@@ -1,0 +1,66 @@
+"""Pictures are made beside the work, and in any script."""
+
+import threading
+import warnings
+
+import pytest
+from matplotlib.figure import Figure
+
+from tests.lab.samples import PATIENCE_S, decay, endless, wait_until
+from tests.lab.test_panel import picture_of
+from workbench import lab
+from workbench.lab import _figures, _fonts, _painter
+
+
+def test_the_experiment_goes_on_while_its_picture_is_painted(monkeypatch):
+    is_painting, may_finish = threading.Event(), threading.Event()
+
+    def held_up(order, paint=_painter.paint):
+        is_painting.set()
+        may_finish.wait(PATIENCE_S)
+        return paint(order)
+
+    monkeypatch.setattr(_painter, "paint", held_up)
+    panel = lab.panel(endless)
+    panel.start()
+    assert is_painting.wait(PATIENCE_S)
+    wait_until(lambda: len(lab.latest().metrics) > 20)
+    assert not picture_of(panel)
+    may_finish.set()
+    assert wait_until(lambda: picture_of(panel)).startswith(b"\x89PNG")
+
+
+def test_the_helper_paints_what_this_process_would_and_is_replaced_if_it_dies():
+    def draw(figure, metrics, latest):
+        figure.subplots().yaxis.set_major_formatter(lambda value, _: f"{value} V")
+
+    order = _painter.order_for(_figures.compose(draw, None, {}))
+    assert _painter.paint(order) == _figures.render(draw, None, {})
+    _painter._dismiss()
+    assert _painter.paint(order) == _figures.render(draw, None, {})
+
+
+def test_a_figure_that_cannot_be_sent_is_painted_here():
+    @lab.experiment(figure=lambda figure, *_: setattr(figure, "lock", threading.Lock()))
+    def unsendable():
+        yield from endless()
+
+    panel = lab.panel(unsendable)
+    panel.start()
+    assert wait_until(lambda: picture_of(panel)).startswith(b"\x89PNG")
+
+
+def test_a_sweep_can_be_told_not_to_draw():
+    paths = [lab.load(lab.sweep(decay, {}, reuse=False, figures=each)["path"][0]).path for each in (False, True)]
+    assert [(path / "figure.png").exists() for path in paths] == [False, True]
+    assert lab.load(paths[0])._repr_png_()[0].startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("text", ["Привет, Ελλάδα", "中文 かな 한글", "\U00013000"])
+def test_no_letter_becomes_a_box(text):
+    figure = Figure()
+    title = figure.suptitle(lab.plots.printable(text))
+    with warnings.catch_warnings(action="error"):  # Matplotlib warns of each box
+        _figures.to_png(figure)
+    assert title.get_text() == "".join(each if _fonts._family_with(each) else f"[U+{ord(each):04X}]" for each in text)
+    assert _fonts._family_with("П") == "DejaVu Sans"
