@@ -6,7 +6,7 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy
-from workbench.launch import CompileError, Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
+from workbench.launch import Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import LINTS, Options
 
@@ -30,7 +30,7 @@ def test_a_clean_kernel_has_figures_and_no_lints(compiles_cleanly):
 def test_a_float64_literal_is_traced_to_its_line():
     found = kernel(tenth).report(X)
     assert list(found.lints) == ["double-precision"]
-    assert found.lints["double-precision"].endswith("x[1] *= 0.1")
+    assert found.lints["double-precision"].endswith("x[1] *= 0.1\n    0.1 is float64; write np.float32(0.1)")
     assert "x[1] *= 0.1" in found._repr_html_()
 
 
@@ -49,8 +49,44 @@ def test_declared_float64_is_quiet_but_a_float_constant_is_not():
     def slipped_in(scale: Const[float], x: InOut[np.float32]):
         x[0] *= scale
 
-    assert not kernel(declared).report(0.1, X).lints
-    assert "double-precision" in kernel(slipped_in).report(0.1, X).lints
+    found = kernel(declared).report(0.1, X)
+    assert not found.lints
+    assert "double-precision: not checked, since scale is float64" in str(found)
+    assert "Const[np.float32]" in kernel(slipped_in).report(0.1, X).lints["double-precision"]
+
+
+def test_float64_is_traced_back_to_where_it_first_appears():
+    @kernel
+    def mean(x: InOut[np.float32]):
+        total = 0.0
+        for i in range(x.size):
+            total += x[i] * np.float32(0.5)
+        x[0] = total
+        x[1] = 3 * x[2] + x[3]
+        x[4] += x.size / 7
+
+    assert [
+        line.partition(": ")[2] or line.strip() for line in mean.report(X).lints["double-precision"].splitlines()[1:]
+    ] == [
+        "total = 0.0",
+        "0.0 is float64; write np.float32(0.0)",
+        "x[1] = 3 * x[2] + x[3]",
+        "an integer makes float32 arithmetic float64; put np.float32(...) around the integer",
+        "x[4] += x.size / 7",
+        "dividing integers gives float64; use //, or put np.float32(...) around both",
+    ]
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90", "sm_120"])
+def test_static_shared_memory_is_the_same_on_every_card(arch):
+    @kernel
+    def swap(x: InOut[np.float32]):
+        tile = cuda.shared.array(64, np.float32)
+        tile[cuda.threadIdx.x] = x[cuda.threadIdx.x]
+        cuda.syncthreads()
+        x[cuda.threadIdx.x] = tile[cuda.threadIdx.x ^ 1]
+
+    assert swap.report(X, arch=arch).shared_bytes == 256
 
 
 def test_a_local_array_is_not_a_spill():
@@ -131,34 +167,6 @@ def test_a_lint_without_evidence_is_unknown_and_does_not_pass_a_denial():
 def test_occupancy_with_a_device():
     assert axpy.report(1, X, X).occupancy == 1.0
     assert axpy.report(1, X, X, block=32).occupancy < 1.0
-
-
-WEIGHTS = [1, 2]
-
-
-def mistyped(x: InOut[np.float32]):
-    x[0] = weight  # noqa: F821
-
-
-def reads_a_list(x: InOut[np.float32]):
-    x[0] = WEIGHTS[0]
-
-
-def calls_a_ufunc(x: InOut[np.float32]):
-    x[0] = np.exp(x[1])
-
-
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (mistyped, "'weight' is not defined"),
-        (reads_a_list, "'WEIGHTS' is of type list"),
-        (calls_a_ufunc, "NumPy's exp"),
-    ],
-)
-def test_errors_that_numba_does_not_place_get_their_line(function, cause):
-    with pytest.raises(CompileError, match=rf"{cause}.*\nFile .*, line {function.__code__.co_firstlineno + 1}: x\[0\]"):
-        kernel(function).report(X)
 
 
 def test_lints_must_be_a_dict():

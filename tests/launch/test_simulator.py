@@ -5,6 +5,7 @@ from numba import cuda
 from numba.cuda import grid
 
 from tests.launch.samples import axpy, run_python
+from workbench.device import gpu_problem
 from workbench.launch import In, InOut, Out, SimulatorError, intrinsics, kernel
 from workbench.launch._simulator import entry, translation
 
@@ -53,6 +54,16 @@ def test_compiled_code_comes_from_the_disk_until_a_line_moves(monkeypatch, tmp_p
     entry._programs.clear()
     monkeypatch.delattr(translation, "translate")
     define(0)
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"), [(lambda: cuda.to_device(np.ones(1)), "NumPy"), (cuda.synchronize, "waits")]
+)
+def test_numbas_own_gpu_functions_name_what_works_without_one(call, advice):
+    if "no NVIDIA driver" not in str(gpu_problem()):
+        pytest.skip("there is a driver")
+    with pytest.raises(Exception, match=f"needs a GPU. Without one, .*{advice}"):
+        call()
 
 
 def test_what_needs_a_whole_gpu_is_refused_by_name():

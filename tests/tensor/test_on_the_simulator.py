@@ -67,7 +67,11 @@ OPERATIONS = {
     "softmax": (lambda make: tensor.softmax(make.normal()), "float32", 1003),
     "softmax_backward": (lambda make: tensor.softmax_backward(make.normal(), make.probabilities()), "float32", 200),
     "add_rmsnorm": (lambda make: tensor.add_rmsnorm(make.normal(), make.normal(), make.weight()), "float32", 200),
-    "rmsnorm_backward": (lambda make: tensor.rmsnorm_backward(make.normal(), make.normal(), make.weight()), "float32", 200),
+    "rmsnorm_backward": (
+        lambda make: tensor.rmsnorm_backward(make.normal(), make.normal(), make.weight()),
+        "float32",
+        200,
+    ),
     "fused_cross_entropy": (fused_cross_entropy, "float32", 200),
     "dropout": (lambda make: tensor.dropout(make.normal(), 0.3, seed=1), "float32", 200),
     "sample": (sample(top_k=40, top_p=0.9), "float32", 1003),

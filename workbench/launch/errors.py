@@ -8,7 +8,9 @@ class AliasingError(ValueError):
 
 
 class CompileError(TypeError):
-    """The kernel does not compile for these arguments."""
+    """The kernel does not compile for these arguments. `details` holds the compiler's own, longer message."""
+
+    details = ""
 
 
 class LintError(ValueError):

@@ -1,20 +1,18 @@
 """What the compiler made of a kernel, and the lints that follow from it."""
 
 import html
-import linecache
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from workbench.device import assembled_for
 from workbench.launch._call.checks import Argument
+from workbench.launch._compile import doubles
 from workbench.launch._compile.binary import Binary
+from workbench.launch._compile.failures import quote
 from workbench.launch._compile.options import LINTS, Options
 from workbench.launch.errors import LintError, LintWarning
-from workbench_kernels.params import Kind
 
 _MAX_LINES = 5
 # On sm_90 alone, the linker counts the driver's own kilobyte whenever a kernel has any shared memory.
@@ -24,9 +22,12 @@ _PATTERNS = {"double-precision": r"^\s*(@\S+\s+)?[a-z][\w.]*\.f64\b", "local-mem
 
 @dataclass
 class Report:
-    """`lints` maps each lint that fired to its evidence. A figure that the compiler withheld is None, and the lints
-    that rest on it are listed in `unknown`. `occupancy` is the share of a multiprocessor's threads that can be
-    resident, and needs a GPU."""
+    """What `kernel.report(...)` gives. It prints as a list, and a notebook shows it as a table.
+
+    `lints` maps each lint that fired to its evidence. A figure that the compiler withheld is None, and the lints that
+    rest on it are listed in `unknown`. `unchecked` maps a lint that does not apply to the reason. `occupancy` is the
+    share of a multiprocessor's threads that can be resident, and needs a GPU.
+    """
 
     name: str
     arch: str
@@ -38,10 +39,11 @@ class Report:
     unknown: tuple[str, ...]
     ptx: str = field(repr=False)
     occupancy: float | None = None
+    unchecked: dict[str, str] = field(default_factory=dict)
 
     def _rows(self) -> list[tuple[str, str]]:
         figures = {
-            "registers a thread": self.registers,
+            "registers per thread": self.registers,
             "stack frame (bytes)": self.stack_bytes,
             "spills (bytes)": self.spill_bytes,
             "static shared memory (bytes)": self.shared_bytes,
@@ -50,7 +52,8 @@ class Report:
         if self.occupancy is not None:
             rows.append(("occupancy", f"{self.occupancy:.0%}"))
         shown = [lint for lint in LINTS if lint != "serialized-wgmma" or lint in self.lints or "wgmma" in self.ptx]
-        return rows + [(lint, self.lints.get(lint, "unknown" if lint in self.unknown else "clean")) for lint in shown]
+        verdicts = dict.fromkeys(self.unknown, "unknown") | self.unchecked | self.lints
+        return rows + [(lint, verdicts.get(lint, "clean")) for lint in shown]
 
     def __str__(self) -> str:
         return "\n".join([f"{self.name} for {self.arch}", *(f"  {label}: {value}" for label, value in self._rows())])
@@ -84,10 +87,13 @@ def analyse(
         shared = figure(r"(\d+) bytes smem") or 0
     elif shared and assembled_for(capability) == 90:
         shared -= _RESERVED_SHARED_BYTES
-    lints = {}
-    doubles = len(re.findall(_PATTERNS["double-precision"], binary.ptx, re.MULTILINE))
-    if doubles and not any(_declares_double(each) for each in arguments):
-        lints["double-precision"] = f"{doubles} float64 instructions; write 0.1 as np.float32(0.1)"
+    lints, unchecked = {}, {}
+    count = len(re.findall(_PATTERNS["double-precision"], binary.ptx, re.MULTILINE))
+    if count and (declared := [each.parameter.name for each in arguments if each.declares_double]):
+        unchecked["double-precision"] = f"not checked, since {declared[0]} is float64; {count} float64 instructions"
+    elif count:
+        cure = 'literals="data" in @kernel(...) gives literals and integers the precision of the data'
+        lints["double-precision"] = f"{count} float64 instructions. Change the lines below; or {cure}"
     if stack:
         lints["local-memory"] = f"a stack frame of {stack} bytes, from spills or an array indexed at run time"
     if spills:
@@ -99,12 +105,16 @@ def analyse(
     ):
         lints["serialized-wgmma"] = found[1]
     if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS]):
-        located = with_lines().ptx
+        located = with_lines()
         for lint in locatable:
-            lints[lint] += "".join(f"\n{line}" for line in _source_lines(located, _PATTERNS[lint]))
+            plain = [quote(*each) for each in _places(located.ptx, _PATTERNS[lint])]
+            lines = _explained(located) if lint == "double-precision" else plain
+            lints[lint] = "\n".join([lints[lint], *lines[:_MAX_LINES]])
     known = {"local-memory": stack, "register-spills": spills, "dynamic-stack": stack}
     unknown = tuple(lint for lint, value in known.items() if value is None and lint not in lints)
-    return Report(name, f"sm_{capability}", registers, stack, spills, shared, lints, unknown, binary.ptx)
+    return Report(
+        name, f"sm_{capability}", registers, stack, spills, shared, lints, unknown, binary.ptx, unchecked=unchecked
+    )
 
 
 def enforce(report: Report, options: Options) -> None:
@@ -118,16 +128,17 @@ def enforce(report: Report, options: Options) -> None:
             warnings.warn(f"{report.name}: {lint}: {evidence}", LintWarning, stacklevel=2)
 
 
-def _declares_double(argument: Argument) -> bool:
-    parameter = argument.parameter
-    # Const[float] is how a float64 literal slips in, so it does not count as a declaration.
-    if parameter.dtype is None or (parameter.kind is Kind.CONST and parameter.python_type):
-        return False
-    fields = [parameter.dtype[name] for name in parameter.dtype.names or ()]
-    return any(dtype in (np.float64, np.complex128) for dtype in (parameter.dtype, *fields))
+def _explained(located: Binary) -> list[str]:
+    """The lines to change, each with its advice."""
+    places = _places(located.ptx, _PATTERNS["double-precision"])
+    origins = [each for each in doubles.from_log(located.log) if (each.path, each.used_at) in places]
+    advised = {f"{quote(each.path, each.line)}\n    {each.advice}": None for each in origins}
+    # With a known origin, the other lines only carry its float64 further.
+    return list(advised) or [f"{quote(*each)}\n    what this line calls or converts to is float64" for each in places]
 
 
-def _source_lines(ptx: str, pattern: str) -> list[str]:
+def _places(ptx: str, pattern: str) -> list[tuple[str, int]]:
+    """The source lines whose PTX matches."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx))
     places: dict[tuple[str, int], None] = {}
     place = None
@@ -139,9 +150,4 @@ def _source_lines(ptx: str, pattern: str) -> list[str]:
                 place = path, int(found[2])
         elif place and re.search(pattern, line):
             places[place] = None
-    return [_quote(path, number) for path, number in places][:_MAX_LINES]
-
-
-def _quote(path: str, number: int) -> str:
-    is_cell = re.search(r"ipykernel_\d+|<ipython-input", path)
-    return f"{'a cell' if is_cell else path}, line {number}: {linecache.getline(path, number).strip()}"
+    return list(places)

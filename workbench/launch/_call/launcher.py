@@ -17,12 +17,11 @@ from workbench.launch._call.geometry import MAX_THREADS, Geometry, geometry
 from workbench.launch._call.plan import Plan, values_of
 from workbench.launch._call.plan_cache import PlanCache, Settings
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench.launch._compile import debugging, diagnosis
+from workbench.launch._compile import debugging
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.variants import Variant, VariantCache, refuse_excess_shared
 from workbench.launch._simulator import entry as simulator
-from workbench.launch.errors import CompileError
 from workbench.launch.report import Report
 from workbench.launch.tensor_maps import MappedArray
 from workbench_kernels import compat
@@ -174,13 +173,7 @@ class Launcher:
 
     def report(self, call: Call, capability: int) -> Report:
         build = functools.partial(self.source.binary, call.arguments, capability)
-        try:
-            binary = build()
-        except CompileError as error:
-            if isinstance(self.source, PythonSource):
-                raise diagnosis.located(error, self.source.snapshot) from None
-            raise
-        return report.analyse(self.name, capability, call.arguments, binary, lambda: build(lineinfo=True))
+        return report.analyse(self.name, capability, call.arguments, build(), lambda: build(lineinfo=True))
 
     def variant(self, call: Call, device: Device) -> Variant:
         def load() -> Variant:

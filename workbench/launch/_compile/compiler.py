@@ -19,7 +19,7 @@ from workbench.device import assembled_for
 from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import debugging, failures, instrumentation, ptxas
+from workbench.launch._compile import debugging, diagnosis, doubles, failures, instrumentation, ptxas
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
@@ -87,7 +87,7 @@ class PythonSource:
     def binary(
         self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
     ) -> Binary:
-        key = self.key(arguments), (lineinfo or checked) and self.snapshot.locations, lineinfo, checked and _checks()
+        key = self.key(arguments), (lineinfo or checked) and (self.snapshot.locations, lineinfo, checked, _checks())
         return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo, checked))
 
     def work_to_compile(self, arguments: Sequence[Argument], capability: int) -> int:
@@ -109,7 +109,8 @@ class PythonSource:
             return compat.device_function(copy, inline=helper.inline, fastmath=options.fastmath, lineinfo=lineinfo)
 
         settings = capability, options.fastmath, precision
-        unchecked = nullcontext({} if lineinfo else _helpers.setdefault(settings, {}))
+        diagnosis.refuse_random_numbers(self.signature.kernel, snapshot)
+        unchecked = doubles.tracing() if lineinfo else nullcontext(_helpers.setdefault(settings, {}))
         with uninterrupted(), _lock, instrumentation.checking(snapshot, settings) if checked else unchecked as copies:
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
@@ -129,7 +130,7 @@ class PythonSource:
             except Exception as error:
                 # A copy that stayed would carry its line numbers into the next error.
                 copies.clear()
-                raise CompileError(_explain(self.signature.kernel, error, arguments)) from None
+                raise diagnosis.explain(self.signature.kernel, error, arguments, snapshot) from None
 
     def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool, checked: bool) -> Binary:
         name, options = self.signature.kernel, self.options
@@ -142,11 +143,12 @@ class PythonSource:
         try:
             code, *more = compat.to_ptx(lowered, capability, fastmath=options.fastmath, lineinfo=lineinfo)
         except Exception as error:
-            raise CompileError(_explain(name, error, arguments)) from None
+            raise diagnosis.explain(name, error, arguments, self.snapshot) from None
         # Profilers then show the kernel's own name, and ours tells its variants apart by the rest.
         plain = re.sub(r"\W", "_", name, flags=re.ASCII) + "_kernel_" + disk_cache.name_for(self.key(arguments))[:8]
         code = _with_maps_by_value(code.replace(lowered.symbol, plain), plain, tensor_maps)
-        return assemble(name, plain, [code, *more], capability, options)
+        binary = assemble(name, plain, [code, *more], capability, options)
+        return binary._replace(log=binary.log + doubles.as_log(lowered.modules))
 
 
 def place_of(function: Any) -> str:
@@ -202,7 +204,7 @@ def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
 
 @functools.cache
 def _checks() -> str:
-    texts = [Path(str(module.__file__)).read_bytes() for module in (debugging, failures, instrumentation)]
+    texts = [Path(str(module.__file__)).read_bytes() for module in (debugging, doubles, failures, instrumentation)]
     return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
@@ -257,17 +259,3 @@ def _entry(
     place = body.py_func.__code__
     exec(compile("\n" * (place.co_firstlineno - 1) + text, place.co_filename, "exec"), scope)
     return scope["entry"], list(types.values())
-
-
-def _explain(name: str, error: Exception, arguments: Sequence[Argument]) -> str:
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    text = re.sub(r"^(Failed in cuda mode pipeline.*|During: Pass .*)\n?", "", text, flags=re.MULTILINE).strip()
-    if not isinstance(error, compat.NumbaError):
-        text = f"{type(error).__name__}: {text}"
-    hints = []
-    if "readonly array" in text and re.search("setitem|store|atomic", text):
-        read = ", ".join(each.parameter.name for each in arguments if each.parameter.kind is Kind.IN)
-        hints.append(f"An In parameter ({read}) cannot be written; annotate it Out, InOut or Atomic.")
-    if re.search(r"(shared|local)\.array", text):
-        hints.append("An array's size must be a literal, a global or a Const, and then needs specialize=True.")
-    return "\n".join([f"{name} does not compile.", *hints, text])

@@ -26,7 +26,7 @@ from workbench.launch._compile import compiler, failures, instrumentation
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.failures import NEEDS_A_GPU
 from workbench.launch._compile.variants import refuse_excess_shared
-from workbench.launch._simulator import interpreter, translation
+from workbench.launch._simulator import advice, interpreter, translation
 from workbench.launch._simulator.execution import Launch, Program
 from workbench.launch._simulator.state import MAX_SHARED_BYTES
 from workbench.launch._simulator.translation import Translation
@@ -39,6 +39,8 @@ _MAX_PROGRAMS = 256
 _WIDEST_ACCESS_BYTES = 16
 _programs: OrderedDict[Any, Program] = OrderedDict()
 _lock = threading.RLock()
+
+advice.add_alternatives()
 
 
 @functools.cache
