@@ -42,7 +42,7 @@ def launch_in_a_cell(line, device, monkeypatch):
         ("x[i] = WEIGHTS[0]", "'WEIGHTS' is of type list"),
         ("x[i] = np.exp(x[i])", "NumPy's exp"),
         ("x[i] = np.random.rand()", "numba.cuda.random"),
-        ("t = [x[0], x[1]]", "cannot make an array or a list"),
+        ("x[i] = [x[0], x[1]][i]", "cannot make an array or a list"),
         ("t = cuda.shared.array(x.size, np.float32)", "literals, globals or Const"),
         ("x[i] = x[i][0]", "a single float32"),
         ("x[i] = x[i] << 1", "the operator << does not take (float32, int)"),

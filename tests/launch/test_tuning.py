@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy, host
-from workbench.launch import Const, In, InOut, kernel, measure
+from workbench.launch import Const, In, InOut, Out, kernel, measure
 
 
 @kernel
@@ -69,3 +69,15 @@ def test_a_mistaken_argument_of_tune_is_named(keywords, message):
     x = np.ones(8, np.float32)
     with pytest.raises((TypeError, ValueError), match=message):
         add_some.tune(2, x, x.copy(), grid=1, block=np.array([4, 8]), device="cpu", **keywords)
+
+
+def test_a_variant_that_overruns_its_array_is_refused_and_the_others_go_on(device):
+    @kernel
+    def unguarded(y: Out[np.float32]):
+        y[cuda.grid(1)] = 1
+
+    table = unguarded.tune(
+        np.zeros(64, np.float32), over=64, block=[128, 64], debug=True, progress=False, device=device
+    )
+    assert table.block.tolist() == [64, 128]
+    assert table.status[0] == "ok" and "is out of bounds for y" in table.status[1]

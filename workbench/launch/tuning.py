@@ -1,6 +1,7 @@
 """Searching block sizes and constants for the fastest variant that still gives the right output."""
 
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from workbench._checks import describe
+from workbench._checks import describe, flag, integer
+from workbench._driver import DeviceFault
 from workbench._runtime import arrays, memory, streams
 from workbench.device import Device, DeviceLike
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import MAX_THREADS
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench.launch.errors import CompileError, RecompileWarning, SimulatorError
+from workbench.launch.errors import RecompileWarning
+from workbench.launch.tensor_maps import MappedArray
 from workbench.launch.timing import measure_interleaved
 from workbench_kernels.params import Kind
 
@@ -45,12 +48,15 @@ def tune(
     tolerance: float | None = None,
     repeats: int = 9,
     progress: bool = True,
+    flush_l2: bool = False,
+    debug: bool = False,
     device: DeviceLike = "auto",
 ) -> "pd.DataFrame":
     """One row for each combination of `block` (a list) and `constants` (lists by name), fastest first.
 
     `over` and `grid` may be functions of a dict that holds "block" and the constants. The right output is what
-    `reference(*arguments)` writes into NumPy copies; without it, what the first variant to run writes.
+    `reference(*arguments)` writes into NumPy copies; without it, what the first variant to run writes. With
+    `debug`, the run that is checked has `debug=True`. `flush_l2` empties the GPU's L2 cache before each timed run.
     """
     import pandas as pd  # it takes half a second, which a plain launch should not pay
     from tqdm.auto import tqdm
@@ -61,6 +67,7 @@ def tune(
     rows = _combinations(kernel, block, {} if constants is None else constants)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise ValueError(f"{kernel.name}: tolerance must be a number of zero or more, got {tolerance!r}")
+    repeats, flush_l2, debug = integer("repeats", repeats, 1), flag("flush_l2", flush_l2), flag("debug", debug)
     if reference is not None:
         trial.run_reference(reference)
     outcomes: list[Any] = []  # for each row, its status or the error that refused it
@@ -70,8 +77,10 @@ def tune(
         warnings.simplefilter("ignore", RecompileWarning)
         for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
             try:
-                again = trial.run(row)
-            except (CompileError, IndexError, SimulatorError, ValueError) as error:
+                again = trial.run(row, debug)
+            except DeviceFault:
+                raise
+            except Exception as error:  # a checked kernel can raise anything
                 outcomes.append(error)
                 continue
             wrong = trial.wrong_outputs(tolerance)
@@ -80,7 +89,9 @@ def tune(
                 launches[str(number)] = again
     if all(isinstance(outcome, Exception) for outcome in outcomes):
         raise outcomes[0]
-    timings = measure_interleaved(launches, repeats=repeats, device=trial.device) if trial.device.is_gpu else {}
+    timings = {}
+    if trial.device.is_gpu:
+        timings = measure_interleaved(launches, repeats=repeats, flush_l2=flush_l2, device=trial.device)
     for number, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
         timing = timings.get(str(number))
         row["time_us"] = timing.median_s * 1e6 if timing else math.nan
@@ -120,44 +131,47 @@ class _Trial:
         self._values = dict(zip((each.name for each in self._parameters), flat, strict=True))
         self._initial: dict[str, Any] = {}  # the written arrays as they came, on the device
         self._expected: dict[str, np.ndarray] = {}
+        self._maps: dict[str, MappedArray] = {}
         self._accepted: dict[str, Any] = {}  # the bytes of an output that agreed, on the device
         for parameter, value in zip(self._parameters, flat, strict=True):
             if parameter.kind not in ARRAYS or value is None:
                 continue
+            if isinstance(value, MappedArray):
+                self._maps[parameter.name], value = value, value.array
             array = arrays.as_array(value)
             if parameter.kind in WRITTEN:
-                array = _host_copy(array)
+                array = memory.to_host(array)
                 self._initial[parameter.name] = self._place(array)
             self._values[parameter.name] = array if arrays.on_gpu(array) else self._place(array)
 
     def _place(self, host: np.ndarray) -> Any:
-        if not self.device.is_gpu:
-            return host.copy()
-        with streams.using(self.device.index):
-            return streams.cupy().asarray(np.ascontiguousarray(host).reshape(host.shape))
+        return memory.to_device(host, self.device.index if self.device.is_gpu else None)
 
     def run_reference(self, reference: Callable[..., Any]) -> None:
         advice = f"{self.kernel.name}: reference must be a function that writes into its arguments as the kernel does"
         if not callable(reference):
             raise TypeError(f"{advice}, got {describe(reference)}")
-        copies = {name: _host_copy(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
-        self._expected = {name: _host_copy(initial) for name, initial in self._initial.items()}
+        copies = {name: memory.to_host(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
+        self._expected = {name: memory.to_host(initial) for name, initial in self._initial.items()}
         returned = reference(*self.kernel._signature.rebuild(list((copies | self._expected).values())))
         if isinstance(returned, np.ndarray) and all(
-            not np.may_share_memory(returned, array) and array.tobytes() == _host_copy(self._initial[name]).tobytes()
+            not np.may_share_memory(returned, array)
+            and array.tobytes() == memory.to_host(self._initial[name]).tobytes()
             for name, array in self._expected.items()
         ):
             raise TypeError(f"{advice}, such as `y[...] = result`; this one only returned an array")
 
-    def run(self, row: dict[str, Any]) -> Callable[[], Any]:
+    def run(self, row: dict[str, Any], debug: bool) -> Callable[[], Any]:
         for name, initial in self._initial.items():
             _bytes(self._values[name])[...] = _bytes(initial)
-        chosen = [value if name == "block" else row.get(name, value) for name, value in self._values.items()]
+        values = self._values | {name: each._replace(array=self._values[name]) for name, each in self._maps.items()}
+        chosen = [value if name == "block" else row.get(name, value) for name, value in values.items()]
         shape = {name: each(row) if callable(each) else each for name, each in self._shape.items()}
-        again = self.kernel.bind(
-            *self.kernel._signature.rebuild(chosen), **shape, block=row["block"], device=self.device
+        bind = functools.partial(
+            self.kernel.bind, *self.kernel._signature.rebuild(chosen), **shape, block=row["block"], device=self.device
         )
-        again().wait()
+        again: Callable[[], Any] = bind()
+        (bind(debug=True) if debug else again)().wait()
         return again
 
     def wrong_outputs(self, tolerance: float | None) -> list[str]:
@@ -169,8 +183,8 @@ class _Trial:
         if name in self._accepted and not (_bytes(output) != self._accepted[name]).any():
             return True
         if name not in self._expected:
-            self._expected[name] = _host_copy(output)
-        elif not _agrees(_host_copy(output), self._expected[name], tolerance):
+            self._expected[name] = memory.to_host(output)
+        elif not _agrees(memory.to_host(output), self._expected[name], tolerance):
             return False
         self._accepted[name] = _bytes(output).copy()
         return True
@@ -178,11 +192,6 @@ class _Trial:
 
 def _bytes(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
-
-
-def _host_copy(array: Any) -> np.ndarray:
-    memory.synchronize(array, write=False)
-    return np.asarray(array.get()) if arrays.on_gpu(array) else np.array(array)
 
 
 def _agrees(got: np.ndarray, expected: np.ndarray, tolerance: float | None) -> bool:

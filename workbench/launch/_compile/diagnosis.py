@@ -40,11 +40,11 @@ _CAUSES = {
     r"function (shared|local)\.array": "cuda.{0}.array takes a shape and a NumPy type. The shape must be made of "
     "literals, globals or Const parameters, with no arithmetic, and a Const needs specialize=True",
     r">>> getitem\(((?:u?int|float)\d+|bool),": "this value is a single {0}, and cannot be indexed",
-    r">>> setitem\(array\(.*?\), [^,]*, (?:readonly )?array": f"an array cannot be stored in one element. {_ONE_ELEMENT}",
+    r">>> setitem\(array\(.*?\), [^,]*, (?:readonly )?array": f"an element cannot hold an array. {_ONE_ELEMENT}",
     r">>> add\(Literal\[str\]|>>> str\(": 'a kernel cannot build a string; write print("x is", x)',
     r"NRT required|_array_allocate|>>> (?:empty|zeros|ones|full|array)\(": "a kernel cannot make an array or a list, "
     f"and arithmetic on whole arrays would make one. {_ONE_ELEMENT}",
-    r"Cannot unify (.*) and (.*) for '(?:\w*_v\d+_)?(\w+)": "{2} is {0} on one path and {1} on another, but needs one type",
+    r"Cannot unify (.*) and (.*) for '(?:\w*_v\d+_)?(\w+)": "{2} is {0} here and {1} elsewhere; it needs one type",
     r"Cannot bind .* due to \"TypeError: (.*)\"": "this call does not fit its function: {0}",
     r"Unknown attribute '(\w+)' of type (.*)": "{1} has no attribute {0!r} in a kernel",
     r"unsupported opcode \(IMPORT_NAME\)": "a kernel cannot import; put the import above it",
@@ -93,9 +93,9 @@ def _cause(error: BaseException, text: str) -> str:
         subject = f"the operator {symbol}" if symbol else {"getitem": "indexing", "setitem": "storing"}.get(name, name)
         return f"{subject} does not take ({given}) in a kernel" + (f": {reason[1]}" if reason else "")
     if not isinstance(error, compat.NumbaError) and isinstance(error, RuntimeError | KeyError):
-        return "Numba-CUDA fails on a call here. Check its arguments, and that kernels can use it: most of NumPy they cannot"
+        return "Numba-CUDA fails on a call here. Kernels can use the math module, but little of NumPy"
     lines = [line for line in re.split(r"\n(?:File \"|During: )", text)[0].splitlines() if line.strip()]
-    told = "\n".join([line for line in lines if not line.startswith("Failed in ")][:_MAX_CAUSE_LINES])
+    told = " ".join([line.strip() for line in lines if not line.startswith("Failed in ")][:_MAX_CAUSE_LINES])
     return told if isinstance(error, compat.NumbaError) else f"{type(error).__name__}: {told}"
 
 
