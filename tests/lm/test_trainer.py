@@ -1,7 +1,9 @@
 import copy
+import dataclasses
 import math
 import pickle
 import signal
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +99,43 @@ def test_a_checkpoint_of_format_1_resumes():
     assert lm.load(SAMPLES / "checkpoint-1", device="cpu").generate("ab", 1) in "abcd"
 
 
+def test_a_run_of_format_1_goes_on_reading_its_file_as_plain_text(tmp_path):
+    (path := tmp_path / "letters.jsonl").write_text("abcabd" * 20)
+    lm.Trainer.resume(SAMPLES / "checkpoint-1", path, "cpu").save(tmp_path / "again")
+    losses = lm.Trainer.resume(tmp_path / "again", path, "cpu").run()["loss"]
+    assert list(losses) == pytest.approx([1.34055, 1.3434, 1.33725], rel=1e-4)
+
+
+def test_resuming_with_a_longer_schedule_or_another_rate(tmp_path):
+    trainer = make_trainer("cpu", total_steps=4)
+    trainer.run()
+    trainer.save(tmp_path)
+    longer = lm.Trainer.resume(tmp_path, TEXT, "cpu", total_steps=9, lr=1e-3).run()
+    wanted = make_trainer("cpu", total_steps=9, lr=1e-3).run()[4:]
+    np.testing.assert_allclose(longer[["step", "lr"]], wanted[["step", "lr"]])
+    for wrong in ({"total_steps": 3}, {"validation": 0.5}, {"lr": -1}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            lm.Trainer.resume(tmp_path, TEXT, "cpu", **wrong)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_no_step_after_one_that_is_not_finite_changes_a_weight(device, accumulate):
+    ids = np.arange(4000) % 200
+    ids[::400] = 255
+
+    def poisoned():
+        trainer = make_trainer(device, text=ids, accumulate=accumulate, weight_decay=0, batch=1)
+        trainer.model.weights()["model.embed_tokens.weight"][255] = np.nan
+        return trainer
+
+    diverged, stopped_in_time = poisoned(), poisoned()
+    with pytest.raises(FloatingPointError) as raised:
+        diverged.run(200)
+    assert diverged.step % 16 < 15 and f"at step {diverged.step + 1} " in str(raised.value)
+    stopped_in_time.run(diverged.step)
+    assert_same_weights(diverged.model, stopped_in_time.model)
+
+
 def test_resuming_needs_a_checkpoint_and_its_text(tmp_path):
     trainer = make_trainer("cpu")
     trainer.model.save(tmp_path)
@@ -178,6 +217,18 @@ def test_wrong_arguments_are_refused(options, message):
 def test_a_batch_that_cannot_fit_is_refused_at_once():
     with pytest.raises(MemoryError, match="smaller batch"):
         make_trainer("cpu", batch=10**9)
+
+
+def test_a_trainer_counts_all_that_it_needs_before_it_allocates():
+    model = make_model("cpu", vocab_size=50_000)
+    state_bytes = 12 * model._weights.flat.size
+    model.device = dataclasses.replace(model.device, memory_bytes=state_bytes + 1000)
+    tracemalloc.start()
+    with pytest.raises(MemoryError, match="smaller batch"):
+        lm.Trainer(model, TEXT, **SETTINGS)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < state_bytes / 100
 
 
 @pytest.mark.gpu

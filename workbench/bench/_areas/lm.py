@@ -1,23 +1,26 @@
-"""Training and decoding a Llama-style model, beside PyTorch and transformers if they are installed."""
+"""Training and running a Llama-style model, beside PyTorch if it is installed."""
 
 import functools
-import importlib.util
+import itertools
 import math
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from workbench import lm, tensor
-from workbench._runtime import memory, streams
+from workbench import launch, lm, tensor
+from workbench._runtime import streams
 from workbench.bench._peers import pytorch
-from workbench.bench._results import Result, require
+from workbench.bench._results import Result, h200_target, require
 from workbench.device import Device
-from workbench.launch import Timing
+
+T = TypeVar("T")
 
 
 class Workload(NamedTuple):
@@ -26,7 +29,9 @@ class Workload(NamedTuple):
     batch: int
     context: int
     steps: int  # in one timed run
-    bars: dict[str, float]  # by peer
+    bars: Mapping[str, float]  # by peer
+    target_ms: float = math.inf
+    gigabytes: float = 0  # that our trainer takes at this batch
 
 
 COMPILED, EAGER = "torch.compile", "PyTorch eager"
@@ -41,58 +46,45 @@ SMOLLM2_SHAPE = lm.Config(
     rope_theta=1e5,
     tie_word_embeddings=True,
 )
-SMALL = Workload(
-    "small", lm.Config(tie_word_embeddings=True), batch=64, context=256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0}
+LLAMA_1B_SHAPE = lm.Config(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=8192,
+    rms_norm_eps=1e-5,
+    rope_theta=5e5,
+    tie_word_embeddings=True,
 )
-LARGE = Workload("135M", SMOLLM2_SHAPE, batch=16, context=1024, steps=3, bars={COMPILED: 1.1})
+SMALL = Workload("small", lm.Config(tie_word_embeddings=True), 64, 256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0})
+MEDIUM = Workload("135M", SMOLLM2_SHAPE, 16, 1024, steps=3, bars={COMPILED: 1.1}, target_ms=39, gigabytes=14)
+LARGE = Workload("1.2B", LLAMA_1B_SHAPE, 4, 4096, steps=1, bars={COMPILED: 1.0}, target_ms=255, gigabytes=48)
 # The full batch would take two cores ten seconds a step.
 SMALL_ON_CPU = SMALL._replace(batch=4, steps=1, bars={EAGER: 0.5})
-PROMPT, GPU_NEW_TOKENS, CPU_NEW_TOKENS = list(range(1, 9)), 128, 32
-REPEATS = 5
-_LARGE_BATCH_BYTES = 44e9  # for our trainer and PyTorch's together
+_REPEATS = 5
+_LOGITS_TOKENS, _LOGITS_TARGET_MS = 2000, 20
+_MATCHED = "both keep float32 weights and a 16-bit residual stream; PyTorch's step is a CUDA graph with fused AdamW"
 
 
-def run(device: Device) -> Iterator[Result]:
-    if device.is_gpu:
-        large = LARGE if device.memory_bytes >= _LARGE_BATCH_BYTES else LARGE._replace(batch=2)
-        for workload in (SMALL, large):
-            yield from training(workload, device)
-            memory.release_cached(device.index)
-            if torch := pytorch.torch(device):
-                torch.cuda.empty_cache()
-        yield from decoding(LARGE, device)
-    else:
-        yield from training(SMALL_ON_CPU, device)
-        yield from decoding(SMALL, device)
-    yield first_step(device)
+def _model(config: lm.Config, device: Device) -> lm.Model:
+    dtype = "float32" if not device.is_gpu else "bfloat16" if device.capability >= 80 else "float16"
+    return lm.Model(config, dtype, device)
 
 
-def _tokens(workload: Workload) -> np.ndarray:
+def _tokens(config: lm.Config, *shape: int) -> np.ndarray:
     """With the uneven frequencies of a language's."""
-    return ((np.random.default_rng(0).zipf(1.2, 1 << 20) - 1) % workload.config.vocab_size).astype(np.int32)
+    return ((np.random.default_rng(0).zipf(1.2, shape) - 1) % config.vocab_size).astype(np.int32)
 
 
-def _model(workload: Workload, device: Device) -> lm.Model:
-    return lm.Model(workload.config, "bfloat16" if device.is_gpu else "float32", device)
+def _trainer(workload: Workload, model: lm.Model) -> lm.Trainer:
+    """Its data is one batch, so a peer can take the same first step."""
+    rows = _tokens(workload.config, workload.batch, workload.context + 1)
+    return lm.Trainer(model, rows, batch=workload.batch, context=workload.context, validation=0)
 
 
-def _trainer(workload: Workload, device: Device) -> lm.Trainer:
-    sizes: dict[str, Any] = {"batch": workload.batch, "context": workload.context}
-    return lm.Trainer(_model(workload, device), _tokens(workload), **sizes, validation=0)
-
-
-def _time_in_turns(calls: Mapping[str, Callable[[], Any]], units: int, device: Device) -> dict[str, Timing]:
-    """By the clock, as the host's share counts too. Each call does `units` of work, and waits for it."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + REPEATS):
-        for name, call in calls.items():
-            started = time.perf_counter()
-            call()
-            samples[name].append((time.perf_counter() - started) / units)
-    return {name: Timing(tuple(each[1:]), device) for name, each in samples.items()}
-
-
-def _with_peak_bytes(action: Callable[[], Any], device: Device) -> tuple[Any, int]:
+def _with_peak_bytes(action: Callable[[], T], device: Device) -> tuple[T, int]:
     """What `action` returns, and the most GPU memory that the arrays it made held at once."""
     if not device.is_gpu:
         return action(), 0
@@ -111,82 +103,102 @@ def _with_peak_bytes(action: Callable[[], Any], device: Device) -> tuple[Any, in
         return action(), max(totals)
 
 
-def training(workload: Workload, device: Device) -> Iterator[Result]:
+def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterator[Result]:
+    name = f"{workload.name} model, batch {workload.batch}×{workload.context}"
+    model, model_bytes = _with_peak_bytes(lambda: _model(workload.config, device), device)
+    rivals = {}
+    if with_peers and pytorch.torch(device):
+        from workbench.bench._peers.lm_training import TorchTrainer
+
+        rows = _tokens(workload.config, workload.batch, workload.context + 1)
+        rivals = {peer: TorchTrainer(model, rows, compiled=peer == COMPILED) for peer in workload.bars}
+        if device.is_gpu:
+            pytorch.torch(device).cuda.empty_cache()
+
     def start() -> tuple[lm.Trainer, Any]:
-        trainer = _trainer(workload, device)
+        trainer = _trainer(workload, model)
         return trainer, trainer.run(1).iloc[0]
 
-    (trainer, first), peak_bytes = _with_peak_bytes(start, device)
-    name = f"{workload.name} model, batch {workload.batch}×{workload.context}"
+    (trainer, first), trainer_bytes = _with_peak_bytes(start, device)
     require(abs(first.loss - math.log(workload.config.vocab_size)) < 1, f"{name}: the first loss is {first.loss}")
-    require(trainer.run(5)["loss"].iloc[-1] < first.loss, f"{name}: the loss does not fall")
+    require(trainer.run(3)["loss"].iloc[-1] < first.loss, f"{name}: the loss does not fall")
+    for rival in rivals.values():
+        agrees = np.allclose(rival.first, (first.loss, first.gradient_norm), rtol=0.02 if device.is_gpu else 1e-3)
+        require(agrees, f"{name}: loss and gradient norm are {first.loss, first.gradient_norm}, not {rival.first}")
 
-    calls: dict[str, Callable[[], Any]] = {"ours": lambda: trainer.run(workload.steps)}
-    rivals = {}
-    if pytorch.torch(device):
-        from workbench.bench._peers.lm import TorchTrainer
-
-        ids, targets = trainer._training.draw(0, 1, workload.batch, workload.context)
-        untrained = _model(workload, device)
-        for peer in workload.bars:
-            rival = rivals[peer] = TorchTrainer(untrained, ids, targets, compiled=peer == COMPILED)
-            agrees = np.allclose(rival.first, (first.loss, first.gradient_norm), rtol=0.02 if device.is_gpu else 1e-3)
-            require(agrees, f"{name}: loss and gradient norm are {first.loss, first.gradient_norm}, not {rival.first}")
-            calls[peer] = functools.partial(rival.run, workload.steps)
-
-    timings = _time_in_turns(calls, workload.steps, device)
-    median_ms, spread_ms = timings["ours"].median_s * 1e3, timings["ours"].spread_s * 1e3
-    ours = Result(f"training step, {name}", median_ms, "ms", "lower", spread_ms)
+    # Each call waits for its steps, so the host's share counts too.
+    calls = {who: functools.partial(each.run, workload.steps) for who, each in {"ours": trainer, **rivals}.items()}
+    timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device)
+    step_ms = {who: each.median_s * 1e3 / workload.steps for who, each in timings.items()}
+    ours = Result(
+        f"training step, {name}", step_ms["ours"], "ms", "lower", timings["ours"].spread_s * 1e3 / workload.steps
+    )
     for peer in rivals:
-        yield replace(ours, baseline_name=peer, baseline=timings[peer].median_s * 1e3, bar=workload.bars[peer])
+        note = _MATCHED if peer == COMPILED else ""
+        yield replace(ours, baseline_name=peer, baseline=step_ms[peer], bar=workload.bars[peer], note=note)
     if not rivals:
-        yield ours
+        yield replace(ours, **h200_target(device, workload.target_ms)) if workload.target_ms < math.inf else ours
     if device.is_gpu:
         limit = (COMPILED, rivals[COMPILED].peak_bytes / 1e9, 1.0) if rivals else ()
-        yield Result(f"peak memory, {name}", peak_bytes / 1e9, "GB", "lower", None, *limit)
+        yield Result(f"peak memory, {name}", (model_bytes + trainer_bytes) / 1e9, "GB", "lower", None, *limit)
 
 
-def decoding(workload: Workload, device: Device) -> Iterator[Result]:
-    model, count = _model(workload, device), GPU_NEW_TOKENS if device.is_gpu else CPU_NEW_TOKENS
-    drawn = model.generate(PROMPT, count)
-    logits = tensor.to_numpy(model.logits(PROMPT + drawn[:-1]))[-count:]
-    shortfall = (logits.max(1) - logits[np.arange(count), drawn]).max()
-    require(shortfall < 0.2 * logits.std(), f"a decoded token's logit is {shortfall} under the whole pass's largest")
-
-    calls = {"ours": lambda: model.generate(PROMPT, count)}
-    peer = "transformers, compiled" if device.is_gpu else "transformers"
-    if pytorch.torch(device) and importlib.util.find_spec("transformers"):
-        from workbench.bench._peers.lm import transformers_decoder
-
-        calls[peer] = transformers_decoder(model, PROMPT, count)
-    timings = _time_in_turns(calls, count, device)
-    rate = 1 / timings["ours"].median_s
-    spread = timings["ours"].spread_s * rate**2
-    ours = Result(f"greedy decoding, {workload.name} model, batch 1", rate, "tokens/s", "higher", spread)
-    if peer in timings:
-        yield replace(ours, baseline_name=peer, baseline=1 / timings[peer].median_s, bar=3.0 if device.is_gpu else None)
-    elif not device.is_gpu:
-        yield ours
-    if device.is_gpu:
-        yield replace(ours, baseline_name="target on an H200", baseline=1000.0, bar=1.0)
+def small_training(device: Device) -> Iterator[Result]:
+    return _training(SMALL if device.is_gpu else SMALL_ON_CPU, device, with_peers=True)
 
 
-def first_step(device: Device) -> Result:
-    """`training` has filled the caches of compiled code."""
+def large_training(workload: Workload, device: Device, *, with_peers: bool) -> Iterator[Result]:
+    """Only on a GPU. Compiling the peer takes a minute the first time, so it has a case of its own."""
+    if not device.is_gpu or (with_peers and not pytorch.torch(device)):
+        return
+    # PyTorch needs its memory twice while it records its graph.
+    if workload.gigabytes * (2.5 if with_peers else 1.1) * 1e9 > device.memory_bytes:
+        if workload is LARGE:
+            return
+        workload = workload._replace(batch=2, target_ms=math.inf)
+    yield from _training(workload, device, with_peers=with_peers)
+
+
+def logits(device: Device) -> Iterator[Result]:
+    workload, length = (MEDIUM, _LOGITS_TOKENS) if device.is_gpu else (SMALL, SMALL.context)
+    model, ids = _model(workload.config, device), _tokens(workload.config, length)
+    loss = float(tensor.to_numpy(tensor.cross_entropy(model.logits(ids)[:-1], tensor.array(ids[1:], device=device))))
+    require(abs(loss - model.gradients(ids)[0]) < 0.01, f"the loss of the logits, {loss}, is not that of training")
+    # The length changes from call to call, as a user's does.
+    lengths = itertools.cycle(range(length, length - 8, -1))
+    timing = launch.measure(lambda: launch.synchronize(model.logits(ids[: next(lengths)])), warmup=8, device=device)
+    name = f"model.logits, {workload.name} model, {length:,} tokens"
+    yield Result(
+        name, timing.median_s * 1e3, "ms", "lower", timing.spread_s * 1e3, **h200_target(device, _LOGITS_TARGET_MS)
+    )
+
+
+def _seconds_to_first_row(device: Device, environment: Mapping[str, str]) -> float:
+    program = (
+        f"import time; from workbench.experiments import train; next(train(device={device.name!r})); print(time.time())"
+    )
     started = time.time()
-    child = subprocess.run([sys.executable, "-m", __name__, device.name], capture_output=True, text=True, check=False)
+    child = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | dict(environment), capture_output=True, text=True, check=False
+    )
     require(child.returncode == 0, f"a new process could not train: {child.stderr[-500:]}")
-    seconds = float(child.stdout) - started
-    target = ("target", 5.0, 1.0) if device.is_gpu else ()
-    return Result("a new process to its first training step", seconds, "s", "lower", None, *target)
+    return float(child.stdout) - started
 
 
-if __name__ == "__main__":
-    from workbench.device import resolve
+def first_row(device: Device) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {name: f"{folder}/{name}" for name in ("WORKBENCH_CACHE", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")}
+        cold, warm = (_seconds_to_first_row(device, caches) for _ in range(2))
+    yield Result("a new process to train's first row, empty caches", cold, "s")
+    yield Result("a new process to train's first row", warm, "s", **h200_target(device, 5.0))
 
-    chosen = resolve(sys.argv[1])
-    _trainer(SMALL if chosen.is_gpu else SMALL_ON_CPU, chosen).run(1)
-    print(time.time())
 
-
-CASES = {"all": run}
+CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
+    "train_small": small_training,
+    "train_135m": functools.partial(large_training, MEDIUM, with_peers=False),
+    "train_1b": functools.partial(large_training, LARGE, with_peers=False),
+    "peer_135m": functools.partial(large_training, MEDIUM, with_peers=True),
+    "peer_1b": functools.partial(large_training, LARGE, with_peers=True),
+    "logits": logits,
+    "first_row": first_row,
+}
