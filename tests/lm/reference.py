@@ -1,6 +1,7 @@
 """Small models and texts, and the same model in PyTorch in float64."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def exact_weights(model):
     return {name: torch.tensor(host(each), requires_grad=True) for name, each in model.weights().items()}
 
 
-def exact_logits(config, weights, ids, drop=lambda site, x: x):
+def exact_logits(config, weights, ids, drop=lambda site, x: x, activation=None):
     import torch
     from torch.nn import functional
 
@@ -77,7 +78,7 @@ def exact_logits(config, weights, ids, drop=lambda site, x: x):
         attended = functional.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
         x = x + drop(2 * index + 1, project(attended.transpose(-2, -3).flatten(-2), at + "self_attn.o_proj"))
         h = norm(x, at + "post_attention_layernorm")
-        hidden = functional.silu(project(h, at + "mlp.gate_proj")) * project(h, at + "mlp.up_proj")
+        hidden = (activation or functional.silu)(project(h, at + "mlp.gate_proj")) * project(h, at + "mlp.up_proj")
         x = x + drop(2 * index + 2, project(hidden, at + "mlp.down_proj"))
     return project(norm(x, "model.norm"), "model.embed_tokens" if config.tie_word_embeddings else "lm_head")
 
@@ -87,3 +88,20 @@ def exact_loss(config, weights, ids, targets, **options):
 
     logits = exact_logits(config, weights, ids, **options)
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2), torch.tensor(targets).long().flatten())
+
+
+CHATML = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": each} for i, each in enumerate(contents)]
+
+
+def chat_model(device, template=CHATML, **options):
+    model = make_model(device, **options)
+    model.tokenizer = lm.Tokenizer(model.tokenizer._files | {"chat_template.jinja": template})
+    return model
+
+
+def json_lines(records):
+    return "".join(json.dumps(each) + "\n" for each in records)

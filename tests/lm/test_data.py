@@ -6,29 +6,15 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.lm.reference import TEXT, error, host, make_model
+from tests.lm.reference import CHATML, TEXT, chat, chat_model, error, host, json_lines, make_model
 from workbench import lm
-from workbench.lm.tokenizer import ByteTokenizer
 
 DOCUMENTS = [f"Café {n} serves {n * n} cups.\nIt opens at {n % 12}." for n in range(12)]
-CHATML = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 # Like Qwen3's, this shows the reasoning of the last turn only.
 FORGETFUL = CHATML.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.split('|')[-1] }}")
 
 
-def chat(*contents):
-    return [{"role": ("user", "assistant")[i % 2], "content": each} for i, each in enumerate(contents)]
-
-
 CHATS = [chat(f"Count to {n}.", " ".join(map(str, range(n)))) for n in range(1, 11)]
-
-
-def chat_model(device, template=CHATML, **options):
-    model = make_model(device, **options)
-    model.tokenizer = lm.Tokenizer(ByteTokenizer()._files | {"chat_template.jinja": template})
-    return model
 
 
 def loss_on_brackets(model, *texts):
@@ -41,10 +27,6 @@ def loss_on_brackets(model, *texts):
         total += targets * model.gradients([byte for part in parts for byte in part], labels=labels)[0]
         count += targets
     return pytest.approx(total / count, rel=1e-5)
-
-
-def json_lines(records):
-    return "".join(json.dumps(each) + "\n" for each in records)
 
 
 def test_evaluate_predicts_each_token_once(device):
@@ -126,9 +108,7 @@ def test_an_epoch_takes_each_conversation_once(device):
 
 @pytest.mark.parametrize("data", [TEXT, CHATS], ids=["text", "conversations"])
 def test_accumulating_makes_the_update_of_a_larger_batch(device, data):
-    whole, split = (
-        lm.Trainer(chat_model(device), data, 3, 0, batch=6 // n, context=40, accumulate=n) for n in (1, 3)
-    )
+    whole, split = (lm.Trainer(chat_model(device), data, 3, 0, batch=6 // n, context=40, accumulate=n) for n in (1, 3))
     np.testing.assert_allclose(split.run(), whole.run(), rtol=1e-4)
     assert max(error(each, host(whole.model.weights()[name])) for name, each in split.model.weights().items()) < 1e-4
 

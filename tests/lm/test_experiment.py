@@ -1,8 +1,11 @@
+import signal
+
 import pytest
 
-from tests.lm.reference import TEXT
+from tests.lm.reference import TEXT, chat, chat_model, json_lines
 from workbench import lab, lm
 from workbench.experiments import train
+from workbench.experiments.language_model import read_text
 
 
 @pytest.mark.filterwarnings("error:Glyph")
@@ -24,7 +27,51 @@ def test_one_step_on_the_default_text(tmp_path):
     assert list(run.metrics["step"]) == [1] and (run.path / "figure.png").is_file()
 
 
-@pytest.mark.parametrize("params", [{"steps": 0}, {"size": "huge"}, {"lr": -1.0}, {"dropout": 1.0}])
+def run_quietly(params, tmp_path, **options):
+    return lab.run(train, params, directory=tmp_path / "runs", progress=False, figures=False, **options)
+
+
+def test_a_run_that_ctrl_c_stopped_continues_as_if_unbroken(tmp_path, monkeypatch):
+    params, real_run = {"steps": 50, "batch": 2, "context": 16, "device": "cpu"}, lm.Trainer.run
+
+    def press_ctrl_c(trainer, steps):
+        if trainer.step == 1:
+            signal.raise_signal(signal.SIGINT)
+        return real_run(trainer, steps)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lm.Trainer, "run", press_ctrl_c)
+        run_quietly(params, tmp_path)
+    continued, unbroken = run_quietly({}, tmp_path, resume=True), run_quietly(params, tmp_path)
+    assert continued.metrics["step"].is_unique and continued.metrics["step"].iloc[-1] == 50
+    results = ["validation_loss", "sample"]
+    assert list(continued.metrics.iloc[-1][results]) == list(unbroken.metrics.iloc[-1][results])
+
+    assert run_quietly({"steps": 52, "lr": 1e-4}, tmp_path, resume=continued).metrics["step"].iloc[-1] == 52
+    for change in ({"size": "mini"}, {"dropout": 0.5}, {"seed": 1}, {"model": "someone/model"}):
+        with pytest.raises(ValueError, match=f"{next(iter(change))} cannot change"):
+            run_quietly(change, tmp_path, resume=continued)
+
+
+def test_a_run_that_diverges_keeps_a_checkpoint_from_before(tmp_path):
+    with pytest.raises(FloatingPointError):
+        run_quietly({"lr": 3e4, "batch": 2, "context": 16, "device": "cpu"}, tmp_path)
+    [checkpoint] = tmp_path.glob("runs/*/checkpoint")
+    assert lm.Trainer.resume(checkpoint, read_text(None), "cpu").step >= 1
+
+
+def test_fine_tuning_a_chat_model_on_conversations(device, tmp_path):
+    chat_model("cpu").save(tmp_path / "base")
+    (tmp_path / "chats.jsonl").write_text(json_lines({"messages": chat(f"{n}?", "Yes.")} for n in range(40)))
+    params = {"model": str(tmp_path / "base"), "text": tmp_path / "chats.jsonl", "question": "7?", "lr": 1e-2}
+    run = run_quietly(params | {"batch": 2, "context": 40, "device": device}, tmp_path)
+    assert run.metrics["sample"].iloc[-1].startswith("7?\nYes.<end>")
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"steps": 0}, {"size": "huge"}, {"lr": -1.0}, {"dropout": 1.0}, {"batch": 0}, {"question": "Why?"}],
+)
 def test_wrong_parameters_are_refused_by_name(params):
     with pytest.raises(ValueError, match=next(iter(params))):
         next(train(**params, device="cpu"))

@@ -1,17 +1,20 @@
-"""A Llama-style model learns to predict the next byte of a text, and writes samples as it goes."""
+"""A language model learns to predict the next token of a text, and writes samples as it goes."""
 
 import math
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from workbench import _files, lab
-from workbench.device import resolve
-from workbench.lab import wording
+from workbench._checks import integer
+from workbench.device import Device, resolve
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
     from workbench import lm
 
 
@@ -22,34 +25,52 @@ class Size(NamedTuple):
     heads: int
     batch: int
     context: int
-    steps: int
+    steps: int  # at most, unless the user asks for more
     lr: float
     dropout: float
-    cpu_steps_a_row: int  # a few tenths of a second on two cores
 
 
 SIZES = {
-    "tiny": Size(2, 64, 192, 2, batch=8, context=64, steps=1200, lr=5e-3, dropout=0.0, cpu_steps_a_row=20),
-    "mini": Size(3, 128, 352, 2, batch=8, context=128, steps=2000, lr=3e-3, dropout=0.0, cpu_steps_a_row=4),
-    "small": Size(6, 384, 1024, 6, batch=64, context=256, steps=1000, lr=1e-3, dropout=0.2, cpu_steps_a_row=1),
+    "tiny": Size(2, 64, 192, 2, batch=8, context=64, steps=1200, lr=5e-3, dropout=0.0),
+    "mini": Size(3, 128, 352, 2, batch=8, context=128, steps=2000, lr=3e-3, dropout=0.0),
+    "small": Size(6, 384, 1024, 6, batch=64, context=256, steps=1000, lr=1e-3, dropout=0.2),
 }
-_GPU_STEPS_A_ROW = 16
-# After about this many passes over a text, the small model only memorises it.
+_FINE_TUNING_ON_GPU: dict[str, Any] = {"batch": 8, "context": 256, "lr": 1e-4, "dropout": 0.0}
+_FINE_TUNING_ON_CPU: dict[str, Any] = {"batch": 2, "context": 96, "lr": 1e-4, "dropout": 0.0}
+# After about this many passes over a text, a model only memorises it.
 _MOST_PASSES, _LEAST_STEPS = 24, 100
-_VALIDATIONS, _VALIDATION_BATCHES, _SAMPLES = 20, 8, 6
-_SAMPLE_BYTES, _SAMPLE_TEMPERATURE = 320, 0.7
-_SAMPLE_COLUMNS, _SAMPLE_LINES = 52, 9
+_MOST_FINE_TUNING_PASSES, _LEAST_FINE_TUNING_STEPS, _MOST_FINE_TUNING_STEPS = 3, 30, 1000
+_BYTES_PER_TOKEN = 4  # for a pretrained tokenizer, roughly
+_MAX_TEXT_BYTES = 1 << 30
+
+# A row should take a few tenths of a second, and a step costs about its tokens times the model's parameters.
+_CPU_WORK_PER_ROW, _MOST_CPU_STEPS_PER_ROW = 2.6e9, 20
+_GPU_WORK_PER_ROW, _MOST_GPU_STEPS_PER_ROW = 1e13, 16
+# This keeps saving to a few hundredths of the time: every second for a tiny model, every two minutes for 135M.
+_PARAMETERS_PER_CHECKPOINT_SECOND = 1e6
+_VALIDATIONS, _LEAST_VALIDATION_PERIOD, _VALIDATION_BATCHES, _SAMPLES = 20, 5, 8, 6
+_SAMPLE_BYTES, _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 320, 48, 0.7
+_SAMPLE_COLUMNS, _SAMPLE_LINES = 48, 9
+_BASE_MODEL_FILE = "base_model.txt"
+_FIRST_BFLOAT16_CAPABILITY = 80
+_LABELS = {
+    "loss": "training loss (nats per token)",
+    "validation_loss": "validation loss (nats per token)",
+    "tokens_per_s": "tokens per second",
+}
 
 
-def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
+def draw(figure: "Figure", metrics: "DataFrame", latest_row: dict[str, Any]) -> None:
+    from matplotlib.ticker import EngFormatter
+
     axes = figure.subplot_mosaic([["loss", "sample"], ["loss", "rate"]], height_ratios=[2.2, 1])
-    lab.plots.loss_curve(metrics, axes["loss"], unit="nats a byte")
+    lab.plots.loss_curve(metrics, axes["loss"], unit="nats per token")
 
     rate = lab.plots.label(lab.plots.styled(axes["rate"]), "step", "tokens/s")
     if "tokens_per_s" in metrics:
         lab.plots.curve(rate, metrics["step"], metrics["tokens_per_s"], color="C2")
         rate.set_ylim(0, 1.3 * metrics["tokens_per_s"].max())
-    rate.yaxis.set_major_formatter(lambda value, _: "{:.3g} {}".format(*wording.with_prefix(value)).strip())
+    rate.yaxis.set_major_formatter(EngFormatter())
 
     page = axes["sample"]
     page.set_axis_off()
@@ -60,19 +81,14 @@ def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
 
 
 def _as_page(sample: str) -> str:
-    from matplotlib import font_manager
-
-    # Matplotlib warns of each letter that its font lacks.
-    font = font_manager.findfont(font_manager.FontProperties(family="monospace"))
-    letters = font_manager.get_font(font).get_charmap()
-    known = "".join(each if ord(each) in letters or each in "\n\t" else "\ufffd" for each in wording.printable(sample))
-    lines = [line for paragraph in known.split("\n") for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
+    paragraphs = lab.plots.printable(sample).split("\n")
+    lines = [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
     return "\n".join(lines[:_SAMPLE_LINES])
 
 
-@lab.experiment(figure=draw)
+@lab.experiment(figure=draw, labels=_LABELS)
 def train(
-    text: Annotated[Path | None, "a text file; auto is Python's language reference"] = None,
+    text: Annotated[Path | None, "a text or JSON Lines file, or a folder; auto is Python's language reference"] = None,
     size: Annotated[
         Literal["auto", "tiny", "mini", "small"], "0.1, 0.6 or 10 million weights; auto is small on a GPU, else tiny"
     ] = "auto",
@@ -82,46 +98,81 @@ def train(
     prompt: Annotated[str, "how each sample begins"] = "The ",
     seed: int = 0,
     device: str = "auto",
+    model: Annotated[str, "a folder or Hugging Face name to fine-tune, in place of a new model"] = "",
+    question: Annotated[str, "for a chat model: samples answer this, in place of continuing the prompt"] = "",
+    batch: Annotated[int | None, "windows in a step; auto suits the size"] = None,
+    context: Annotated[int | None, "tokens in a window; auto suits the size"] = None,
 ) -> Iterator[dict[str, Any]]:
-    """Train a language model on the bytes of a text, and read what it writes as it learns.
+    """Train a new language model on the bytes of a text, or fine-tune a pretrained one, and read what it writes.
 
-    The last tenth of the text is held out for the validation loss. The stored run's `checkpoint` folder opens with
-    `lm.load` or `lm.Trainer.resume`.
+    The last tenth of the text is held out for the validation loss. The run keeps a `checkpoint` folder up to date,
+    which `lm.load` opens, and from which the run continues after it was stopped or killed.
+
+    >>> next(train(size="tiny"))["step"]
+    1
     """
     if size not in ("auto", *SIZES):
         raise ValueError(f"size must be auto or one of {', '.join(SIZES)}, got {size!r}")
-    if steps is not None and steps < 1:
-        raise ValueError(f"steps must be at least 1, got {steps}")
-    lab.status("building the model")
-    target = resolve(device)
-    chosen = SIZES[("small" if target.is_gpu else "tiny") if size == "auto" else size]
-    content = read_text(text)
-    if steps is None:
-        steps = min(chosen.steps, max(_LEAST_STEPS, _MOST_PASSES * len(content) // (chosen.batch * chosen.context)))
-    lr, dropout = chosen.lr if lr is None else lr, chosen.dropout if dropout is None else dropout
-    chosen = chosen._replace(steps=steps, lr=lr, dropout=dropout)
-    trainer = _make_trainer(chosen, content, seed, target)
-    validation_period = min(math.ceil(steps / _VALIDATIONS), 250)
-    sample_period = min(max(math.ceil(steps / _SAMPLES), _LEAST_STEPS), 500)
-    steps_a_row = _GPU_STEPS_A_ROW if target.is_gpu else chosen.cpu_steps_a_row
+    if model and size != "auto":
+        raise ValueError(f"size is for a new model, so leave it at auto to fine-tune {model}")
+    if question and not model:
+        raise ValueError("question needs a chat model as model; a new model only continues prompt")
+    if steps is not None:
+        integer("steps", steps, 1)
+    chosen = {"total_steps": steps, "lr": lr, "dropout": dropout, "batch": batch, "context": context, "seed": seed}
+    given = {name: value for name, value in chosen.items() if value is not None}
+    data, target = read_text(None) if text is None else _files.as_path(text, "text"), resolve(device)
+    if saved := lab.last_checkpoint():
+        lab.status("loading the checkpoint")
+        trainer = _resumed_trainer(saved, data, target, size, model, given)
+    else:
+        lab.status(f"loading {model}" if model else "building the model")
+        trainer = _new_trainer(data, target, size, model, given)
 
-    # The first step compiles or loads the kernels, so it gives no rate.
-    row = {"step": 1, "loss": trainer.run(1)["loss"].item()}
-    row |= {"checkpoint": lab.Artifact("checkpoint", trainer.save, at_end=True)}
-    previous = -1
-    while True:
+    def save(folder: Path) -> None:
+        trainer.save(folder)
+        if model:
+            (folder / _BASE_MODEL_FILE).write_text(model, encoding="utf-8")
+
+    def sample() -> str:
+        if question:
+            return _reply(trainer.model, question)
+        return _sample(trainer.model, prompt, trainer.settings["context"], seed)
+
+    lab.status("taking the first step; a first run also compiles the kernels")
+    parameters = sum(each.size for each in trainer.model.weights().values())
+    every_s = max(1.0, parameters / _PARAMETERS_PER_CHECKPOINT_SECOND)
+    checkpoint = {"checkpoint": lab.Checkpoint("checkpoint", save, every_s=every_s)}
+    for row in _rows(trainer, parameters, sample):
+        yield row | checkpoint
+        checkpoint = {}
+
+
+def _rows(trainer: "lm.Trainer", parameters: int, sample: Callable[[], str]) -> Iterator[dict[str, Any]]:
+    settings, first = trainer.settings, trainer.step
+    steps, tokens = settings["total_steps"], settings["batch"] * settings["context"]
+    work, most = _CPU_WORK_PER_ROW, _MOST_CPU_STEPS_PER_ROW
+    if trainer.model.device.is_gpu:
+        work, most = _GPU_WORK_PER_ROW, _MOST_GPU_STEPS_PER_ROW
+    steps_per_row = max(1, min(most, int(work / (tokens * parameters))))
+    validation_period = min(max(math.ceil(steps / _VALIDATIONS), _LEAST_VALIDATION_PERIOD), 250)
+    sample_period = min(max(math.ceil(steps / _SAMPLES), _LEAST_STEPS), 500)
+    has_sampled = False
+    while (before := trainer.step) < steps:
+        # The first step compiles or loads the kernels, so it has a row to itself, with no rate.
+        count, started = 1 if before == first else steps_per_row - before % steps_per_row, time.perf_counter()
+        losses = trainer.run(min(count, steps - before))["loss"]
+        row = {"step": trainer.step, "loss": losses.mean(), "progress": trainer.step / steps}
+        if before != first:
+            row["tokens_per_s"] = len(losses) * tokens / (time.perf_counter() - started)
         is_last = trainer.step == steps
-        if is_last or trainer.step // validation_period > previous // validation_period:
+        if is_last or not before or trainer.step // validation_period > before // validation_period:
             row["validation_loss"] = trainer.evaluate(_VALIDATION_BATCHES)
-        if is_last or trainer.step // sample_period > previous // sample_period:
-            row["sample"] = _sample(trainer.model, prompt, chosen.context, seed)
-        yield row | {"progress": trainer.step / steps}
-        if is_last:
-            return
-        previous, started = trainer.step, time.perf_counter()
-        losses = trainer.run(min(steps_a_row - previous % steps_a_row, steps - previous))["loss"]
-        tokens_per_s = len(losses) * chosen.batch * chosen.context / (time.perf_counter() - started)
-        row = {"step": trainer.step, "loss": losses.mean(), "tokens_per_s": tokens_per_s}
+        # Generating has kernels of its own to compile, which the first row does not wait for.
+        is_due = not has_sampled or trainer.step // sample_period > before // sample_period
+        if is_last or (is_due and before != first):
+            row["sample"], has_sampled = sample(), True
+        yield row
 
 
 def read_text(path: Path | str | None) -> str:
@@ -129,33 +180,81 @@ def read_text(path: Path | str | None) -> str:
     from pydoc_data.topics import topics
 
     if path is not None:
-        return _files.read_text(path, 1 << 30)
+        return _files.read_text(path, _MAX_TEXT_BYTES)
     # The topics overlap, and a repeated paragraph would leak into the validation text.
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     # Headings, tables, grammar and code seldom end as a sentence does.
     return "\n".join(each for each in paragraphs if each.endswith((".", ":")) and not each.startswith(">>>"))
 
 
-def _make_trainer(size: Size, text: str, seed: int, device: Any) -> "lm.Trainer":
+def _size_in_bytes(data: str | Path) -> int:
+    if isinstance(data, str):
+        return len(data)
+    return sum(each.stat().st_size for each in (data.rglob("*") if data.is_dir() else [data]) if each.is_file())
+
+
+def _config(size: Size) -> "lm.Config":
     from workbench import lm
 
-    config = lm.Config(
+    return lm.Config(
         num_hidden_layers=size.layers,
         hidden_size=size.width,
         intermediate_size=size.mlp_width,
         num_attention_heads=size.heads,
         tie_word_embeddings=True,
     )
-    model = lm.Model(config, "bfloat16" if device.is_gpu else "float32", device, seed)
-    warmup_steps = min(100, math.ceil(size.steps / 10))
-    return lm.Trainer(model, text, size.steps, warmup_steps, size.batch, size.context, size.lr, size.dropout, seed=seed)
+
+
+def _dtype(device: Device) -> str:
+    """float16, which older cards have, could overflow in a model that was made in bfloat16."""
+    return "bfloat16" if device.capability >= _FIRST_BFLOAT16_CAPABILITY else "float32"
+
+
+def _new_trainer(data: str | Path, device: Device, size: str, base: str, given: dict[str, Any]) -> "lm.Trainer":
+    from workbench import lm
+
+    if base:
+        model = lm.load(base, _dtype(device), device)
+        settings = (_FINE_TUNING_ON_GPU if device.is_gpu else _FINE_TUNING_ON_CPU) | given
+        tokens = _MOST_FINE_TUNING_PASSES * _size_in_bytes(data) // _BYTES_PER_TOKEN
+        least, most = _LEAST_FINE_TUNING_STEPS, _MOST_FINE_TUNING_STEPS
+    else:
+        chosen = SIZES[("small" if device.is_gpu else "tiny") if size == "auto" else size]
+        model = lm.Model(_config(chosen), _dtype(device), device, given["seed"])
+        settings = {name: getattr(chosen, name) for name in ("batch", "context", "lr", "dropout")} | given
+        tokens, least, most = _MOST_PASSES * _size_in_bytes(data), _LEAST_STEPS, chosen.steps
+    tokens_per_step = integer("batch", settings["batch"], 1) * integer("context", settings["context"], 1)
+    steps = settings.setdefault("total_steps", min(most, max(least, tokens // tokens_per_step)))
+    return lm.Trainer(model, data, warmup_steps=min(100, math.ceil(steps / 10)), **settings)
+
+
+def _resumed_trainer(
+    saved: Path, data: str | Path, device: Device, size: str, base: str, given: dict[str, Any]
+) -> "lm.Trainer":
+    from workbench import lm
+
+    trainer = lm.Trainer.resume(saved, data, device, total_steps=given.get("total_steps"), lr=given.get("lr"))
+    changed = [name for name, value in given.items() if value != trainer.settings[name]]
+    if size != "auto" and _config(SIZES[size]) != trainer.model.config:
+        changed.append("size")
+    named = saved / _BASE_MODEL_FILE
+    if base != (named.read_text(encoding="utf-8") if named.is_file() else ""):
+        changed.append("model")
+    if changed:
+        raise ValueError(f"{' and '.join(changed)} cannot change when a run continues; steps, lr and device can")
+    return trainer
 
 
 def _sample(model: "lm.Model", prompt: str, context: int, seed: int) -> str:
     """A model rambles past the context that it was trained on, so it goes on from its last half context."""
     ids = model.tokenizer.encode(prompt or "\n").tolist()
-    wanted, half = len(ids) + _SAMPLE_BYTES, context // 2
+    wanted = len(ids) + (_SAMPLE_BYTES if model.config.vocab_size == 256 else _SAMPLE_TOKENS)
+    half = max(1, context // 2)
     while len(ids) < wanted:
         count, fresh_seed = min(half, wanted - len(ids)), (seed + len(ids)) % 2**64
-        ids += model.generate(ids[-half:], count, _SAMPLE_TEMPERATURE, seed=fresh_seed)
+        ids += model.generate(ids[-half:], count, _SAMPLE_TEMPERATURE, seed=fresh_seed, stop_at_eos=False)
     return model.tokenizer.decode(ids)
+
+
+def _reply(model: "lm.Model", question: str) -> str:
+    return f"{question}\n{model.generate([{'role': 'user', 'content': question}], _SAMPLE_TOKENS)}"

@@ -29,8 +29,10 @@ def mean_loss(model: Transformer, logits_of: LogitsOf, batches: Iterable[Batch])
     total, count = 0.0, 0
     for batch in batches:
         ids, targets = _on_device(model, batch)
-        total += float(tensor.to_numpy(tensor.cross_entropy(logits_of(ids), targets, reduction="sum", check=False)))
-        count += int(np.count_nonzero(batch[1] != IGNORED))
+        # The gradient that this writes over the logits is wasted, but training has already compiled its kernels.
+        mean = tensor.fused_cross_entropy(logits_of(ids), targets, check=False)
+        counted = int(np.count_nonzero(batch[1] != IGNORED))
+        total, count = total + counted * float(tensor.to_numpy(mean)), count + counted
     return total / count
 
 
