@@ -90,7 +90,10 @@ def exact_loss(config, weights, ids, targets, **options):
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2), torch.tensor(targets).long().flatten())
 
 
-CHATML = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+CHATML = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 
 def chat(*contents):

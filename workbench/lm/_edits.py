@@ -9,7 +9,7 @@ import re
 from types import FunctionType, ModuleType
 
 # The `fingerprint` of the transformer.py that the fused kernels were checked against. A test holds the two together.
-SHIPPED_FINGERPRINT = "df0423fc19e23ec0"
+SHIPPED_FINGERPRINT = "d48896e184963baa"
 
 
 def fingerprint(source: str) -> str:

@@ -1,6 +1,6 @@
 """A user's own activation as the MLP's gate: checking it, and recognising it again when a saved model is opened."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from workbench import tensor
 from workbench._checks import describe
 from workbench.device import Device
 
-Activation = Any
+Activation = tensor.Elementwise
 # A saved model holds no code, so an activation is known by its values here. Renaming or tidying it then does no harm.
 _PROBES = -9.0, -3.1, -1.2, -0.3, 0.0, 0.2, 0.9, 2.3, 5.0, 11.0
 _TOLERANCE = 1e-4  # devices differ in the last bits of exp and tanh

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from workbench import _files, tensor
 from workbench._checks import UINT64_MAX, integer
@@ -27,10 +28,7 @@ from workbench.lm._weights import Weights, flat_size, initial_weights
 from workbench.lm.config import Config
 from workbench.lm.tokenizer import ByteTokenizer
 from workbench.lm.transformer import Transformer
-from workbench.tensor._operation import FLOATS
-from workbench.tensor.storage import as_dtype
 
-_FIRST_BFLOAT16_CAPABILITY = 80
 _EVALUATION_CONTEXT = 2048
 _EVALUATION_TOKENS = 2048  # in a batch, whose logits take 1 GB with Llama 3's vocabulary
 
@@ -53,7 +51,7 @@ class Model:
     def __init__(
         self,
         config: Config,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         device: DeviceLike = "auto",
         seed: int = 0,
         *,
@@ -254,7 +252,7 @@ class Model:
 
 def load(
     folder_or_name: PathLike,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     device: DeviceLike = "auto",
     *,
     revision: str | None = None,
@@ -285,13 +283,11 @@ def load(
     return Model._from_saved(saved, weights, target, activation)
 
 
-def placement(config: Config, dtype: Any, device: DeviceLike) -> tuple[np.dtype, Device]:
+def placement(config: Config, dtype: DTypeLike, device: DeviceLike) -> tuple[np.dtype, Device]:
     """The type and the device that a user means, once it is clear that the model can live there."""
-    chosen, target = as_dtype(dtype), resolve(device)
-    if chosen not in FLOATS:
+    chosen, target = tensor.as_dtype(dtype), resolve(device)
+    if chosen not in tensor.FLOATS:
         raise TypeError(f'dtype must be "float32", "bfloat16" or "float16", got {dtype!r}')
-    if chosen.name == "bfloat16" and target.is_gpu and target.capability < _FIRST_BFLOAT16_CAPABILITY:
-        raise ValueError(f'{target} cannot multiply in bfloat16; use dtype="float16" or "float32"')
     for each in {target, resolve("cpu")}:
         require_room(each, flat_size(config) * chosen.itemsize, "choose a smaller model")
     integer("num_hidden_layers", config.num_hidden_layers, 1, MAX_LAYERS)

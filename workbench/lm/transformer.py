@@ -20,11 +20,11 @@ import numpy as np
 from workbench import tensor
 from workbench.device import Device
 from workbench.lm import _edits
-from workbench.lm._buffers import Activations, Normed, TrainingBuffers, by_head, queries_and_keys, split_heads
+from workbench.lm._buffers import Activations, TrainingBuffers, by_head, queries_and_keys, split_heads
 from workbench.lm._memory import Array, allocate, require_room
 from workbench.lm._weights import Weights
 from workbench.lm.config import Config, rope_frequencies
-from workbench.tensor import add_rmsnorm, packed_swiglu, packed_swiglu_backward
+from workbench.tensor import Elementwise, add_rmsnorm, gemm, packed_swiglu, packed_swiglu_backward
 
 # Given a layer's number and its packed projections, applies RoPE and writes attention's output.
 Attend = Callable[[int, Array, Array], None]
@@ -49,7 +49,7 @@ NO_DROPOUT = Dropout()
 class Transformer:
     """Weights on a device, and the forward pass. `activation` is the MLP's gate, or None for SiLU."""
 
-    def __init__(self, weights: Weights, device: Device, activation: Any = None) -> None:
+    def __init__(self, weights: Weights, device: Device, activation: Elementwise | None = None) -> None:
         self.weights, self.device, self.activation = weights, device, activation
         self.config, self.dtype = weights.config, weights.flat.dtype
         self.gate = {} if activation is None else {"activation": activation}
@@ -64,24 +64,25 @@ class Transformer:
         next_gains = [*(layer.attention_norm for layer in weights.layers[1:]), weights.final_norm]
         next_inputs = [*(saved.before_attention for saved in arrays.layers[1:]), arrays.final]
         for index, (layer, saved) in enumerate(zip(weights.layers, arrays.layers, strict=True)):
-            linear(h, layer.qkv, layer.qkv_bias, saved.qkv)
+            gemm(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
             if self.config.qk_norm:
                 heads, gains = queries_and_keys(self.config, saved.qkv), (layer.query_norm, layer.key_norm)
                 for own, before, gain in zip(heads, saved.before_qk_norm, gains, strict=True):
                     tensor.copy(own, before)
                     tensor.rmsnorm(before, gain, eps, out=own)
             attend(index, saved.qkv, saved.attended)
-            dropout(2 * index + 1, linear(saved.attended, layer.output, layer.output_bias, branch), branch)
+            dropout(2 * index + 1, gemm(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, layer.mlp_norm, eps, out=saved.before_mlp)
 
-            packed_swiglu(linear(h, layer.gate_up, layer.gate_up_bias, saved.gate_up), out=saved.hidden, **self.gate)
-            dropout(2 * index + 2, linear(saved.hidden, layer.down, layer.down_bias, branch), branch)
+            gemm(h, layer.gate_up, bias=layer.gate_up_bias, out=saved.gate_up)
+            packed_swiglu(saved.gate_up, out=saved.hidden, **self.gate)
+            dropout(2 * index + 2, gemm(saved.hidden, layer.down, bias=layer.down_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, next_gains[index], eps, out=next_inputs[index])
         return h
 
     def project(self, h: Array, out: Array = None) -> Array:
         """The logits [rows, vocabulary] for the output of `forward`, in float32 unless `out` has the model's type."""
-        return tensor.gemm(h, self.weights.head, dtype="float32" if out is None else None, out=out)
+        return gemm(h, self.weights.head, dtype="float32" if out is None else None, out=out)
 
     def scratch(self, rows: int) -> Activations:
         """The arrays of a forward pass that no backward pass follows."""
@@ -117,17 +118,6 @@ class Transformer:
             "edited": is_edited(),
         }
         return frozenset(name for name, is_present in present.items() if is_present)
-
-
-def linear(x: Array, matrix: Array, bias: Array, out: Array) -> Array:
-    tensor.gemm(x, matrix, out=out)
-    if bias is not None:
-        tensor.add(out, _repeated(bias, out.shape), out=out)
-    return out
-
-
-def _repeated(bias: Array, shape: tuple[int, ...]) -> Array:
-    return np.broadcast_to(bias, shape)  # CuPy answers this too
 
 
 def rotate(config: Config, qkv: Array, sequences: int, table: Array, start: int = 0) -> tuple[Array, Array, Array]:
@@ -182,24 +172,25 @@ class Backpropagation:
         h = self._model.forward(ids, self._buffers.activations, self._attention, dropout)
         return self._model.project(h, out=self._buffers.logits)
 
-    def backward(self, ids: Array, d_logits: Array, dropout: Dropout = NO_DROPOUT) -> None:
+    def backward(self, ids: Array, d_logits: Array, dropout: Dropout = NO_DROPOUT, accumulate: bool = False) -> None:
+        """With `accumulate`, the gradients are added to what `gradients` holds."""
         model, gradients, buffers, arrays = self._model, self._gradients, self._buffers, self._buffers.activations
         weights, config, eps = model.weights, model.config, model.config.rms_norm_eps
         d_x, d_h = buffers.d_x, arrays.branch
 
         def through_linear(dy: Array, x: Array, matrix: Array, d_input: Array, d_matrix: Array, d_bias: Array) -> None:
-            tensor.gemm_backward(dy, x, matrix, out=(d_input, d_matrix))
-            if d_bias is not None:
-                zeros = tensor.zeros(len(dy), "int32", model.device)
-                tensor.embedding_backward(dy, zeros, 1, out=d_bias[None], check=False)
+            tensor.gemm_backward(dy, x, matrix, d_bias=d_bias, accumulate=accumulate, out=(d_input, d_matrix))
 
-        def through_norm(saved: Normed, gain: Array, d_gain: Array) -> None:
-            """From d_h, adding to what d_x holds of the gradient along the residual stream."""
-            residual = None if saved is arrays.final else d_x
-            tensor.rmsnorm_backward(d_h, saved.x, gain, eps, residual=residual, out=(d_x, d_gain))
+        def through_norm(
+            dy: Array, x: Array, gain: Array, d_input: Array, d_gain: Array, residual: Array = None
+        ) -> None:
+            out = d_input, None if accumulate else d_gain
+            _, own = tensor.rmsnorm_backward(dy, x, gain, eps, residual=residual, out=out)
+            if accumulate:
+                tensor.add(d_gain, own, out=d_gain)
 
         through_linear(d_logits, arrays.final.h, weights.head, d_h, gradients.head, None)
-        through_norm(arrays.final, weights.final_norm, gradients.final_norm)
+        through_norm(d_h, arrays.final.x, weights.final_norm, d_x, gradients.final_norm)
         for index in reversed(range(config.num_hidden_layers)):
             layer, d_layer, saved = weights.layers[index], gradients.layers[index], arrays.layers[index]
 
@@ -207,7 +198,7 @@ class Backpropagation:
             through_linear(d_branch, saved.hidden, layer.down, buffers.d_hidden, d_layer.down, d_layer.down_bias)
             d_gate_up = packed_swiglu_backward(buffers.d_hidden, saved.gate_up, out=saved.gate_up, **model.gate)
             through_linear(d_gate_up, saved.before_mlp.h, layer.gate_up, d_h, d_layer.gate_up, d_layer.gate_up_bias)
-            through_norm(saved.before_mlp, layer.mlp_norm, d_layer.mlp_norm)
+            through_norm(d_h, saved.before_mlp.x, layer.mlp_norm, d_x, d_layer.mlp_norm, residual=d_x)
 
             d_branch, d_attended = dropout(2 * index + 1, d_x, arrays.branch), buffers.d_attended
             through_linear(d_branch, saved.attended, layer.output, d_attended, d_layer.output, d_layer.output_bias)
@@ -215,16 +206,16 @@ class Backpropagation:
             if config.qk_norm:
                 d_queries, d_keys = queries_and_keys(config, buffers.d_qkv)
                 queries, keys = saved.before_qk_norm
-                tensor.rmsnorm_backward(d_queries, queries, layer.query_norm, eps, out=(d_queries, d_layer.query_norm))
-                tensor.rmsnorm_backward(d_keys, keys, layer.key_norm, eps, out=(d_keys, d_layer.key_norm))
+                through_norm(d_queries, queries, layer.query_norm, d_queries, d_layer.query_norm)
+                through_norm(d_keys, keys, layer.key_norm, d_keys, d_layer.key_norm)
             through_linear(buffers.d_qkv, saved.before_attention.h, layer.qkv, d_h, d_layer.qkv, d_layer.qkv_bias)
-            through_norm(saved.before_attention, layer.attention_norm, d_layer.attention_norm)
+            through_norm(d_h, saved.before_attention.x, layer.attention_norm, d_x, d_layer.attention_norm, residual=d_x)
         tensor.embedding_backward(
             dropout(0, d_x, d_x),
             ids,
             config.vocab_size,
             out=gradients.embedding,
-            accumulate=config.tie_word_embeddings,
+            accumulate=accumulate or config.tie_word_embeddings,
             check=False,
         )
 

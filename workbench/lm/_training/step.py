@@ -64,7 +64,7 @@ class _Report:
 def require_room_to_train(config: Config, dtype: np.dtype, device: Device, settings: Settings, extra: int = 0) -> None:
     """For what a `Stepper` allocates, and `extra` bytes more."""
     size = flat_size(config)
-    copies = 3 + (dtype != np.float32) + (settings.accumulate > 1)  # gradients, two moments, master weights, a total
+    copies = 3 if dtype == np.float32 else 4  # the gradients, two moments and, for a 16-bit model, master weights
     state = 4 * copies * size + extra
     require_room(device, state, f"choose a smaller model, as training adds {4 * copies} bytes for each parameter")
     buffers = bytes_needed(functools.partial(TrainingBuffers, config, settings.batch, settings.context, dtype))
@@ -86,7 +86,6 @@ class Stepper:
         require_room_to_train(config, model.dtype, device, settings)
         self.master = flat if model.dtype == np.float32 else tensor.array(flat, "float32", device)
         self.m, self.v, self._gradients = (tensor.zeros(flat.size, "float32", device) for _ in range(3))
-        self._total = self._gradients if settings.accumulate == 1 else tensor.zeros(flat.size, "float32", device)
         buffers = TrainingBuffers(config, settings.batch, settings.context, model.dtype, allocator(device))
         self.backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
         self.done = 0
@@ -175,13 +174,9 @@ class Stepper:
             tensor.cross_entropy_backward(feed.d_loss, logits, feed.targets, out=logits, check=False)
         else:
             tensor.fused_cross_entropy(logits, feed.targets, grad_scale=self._scale / accumulate, out=loss, check=False)
-        self.backpropagation.backward(feed.ids, logits, self._dropout)
-        if not is_first:
-            tensor.add(self._total, self._gradients, out=self._total)
-        elif not is_last:
-            tensor.copy(self._gradients, self._total)
+        self.backpropagation.backward(feed.ids, logits, self._dropout, accumulate=not is_first)
         if is_last:
-            tensor.gradient_norm(self._total, out=report.norm.reshape(()))
+            tensor.gradient_norm(self._gradients, out=report.norm.reshape(()))
         if self._model.device.is_gpu:
             _latch_divergence.launch_async(report.loss, report.norm, report.verdict, grid=1, block=1)
         else:
@@ -194,7 +189,7 @@ class Stepper:
         for part, decay in ((slice(split), settings.weight_decay), (slice(split, None), 0.0)):
             tensor.clipped_adamw_step(
                 weights[part],
-                self._total[part],
+                self._gradients[part],
                 self.m[part],
                 self.v[part],
                 master=None if self.master is weights else self.master[part],
