@@ -128,7 +128,7 @@ def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterat
 
     # Each call waits for its steps, so the host's share counts too.
     calls = {who: functools.partial(each.run, workload.steps) for who, each in {"ours": trainer, **rivals}.items()}
-    timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device)
+    timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device, clock="host")
     step_ms = {who: each.median_s * 1e3 / workload.steps for who, each in timings.items()}
     ours = Result(
         f"training step, {name}", step_ms["ours"], "ms", "lower", timings["ours"].spread_s * 1e3 / workload.steps
@@ -166,7 +166,9 @@ def logits(device: Device) -> Iterator[Result]:
     require(abs(loss - model.gradients(ids)[0]) < 0.01, f"the loss of the logits, {loss}, is not that of training")
     # The length changes from call to call, as a user's does.
     lengths = itertools.cycle(range(length, length - 8, -1))
-    timing = launch.measure(lambda: launch.synchronize(model.logits(ids[: next(lengths)])), warmup=8, device=device)
+    timing = launch.measure(
+        lambda: launch.synchronize(model.logits(ids[: next(lengths)])), warmup=8, device=device, clock="host"
+    )
     name = f"model.logits, {workload.name} model, {length:,} tokens"
     yield Result(
         name, timing.median_s * 1e3, "ms", "lower", timing.spread_s * 1e3, **h200_target(device, _LOGITS_TARGET_MS)

@@ -1,5 +1,6 @@
 """One optimiser step. On a GPU each batch is one CUDA graph, and the host prepares later batches while it runs."""
 
+import contextlib
 import functools
 import math
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import launch, tensor
-from workbench._runtime import memory
+from workbench._runtime import memory, overlap
 from workbench._runtime.recording import run_on_host
 from workbench._threads import uninterrupted
 from workbench.device import Device
@@ -159,7 +160,8 @@ class Stepper:
 
     def _graph(self, is_first: bool, is_last: bool) -> Graph:
         if (is_first, is_last) not in self._graphs:
-            with launch.capture(self._model.device) as graph:
+            device = self._model.device
+            with launch.capture(device) as graph, overlap.by_memory() if device.is_gpu else contextlib.nullcontext():
                 self._learn(is_first, is_last)
             self._graphs[is_first, is_last] = graph
         return self._graphs[is_first, is_last]
