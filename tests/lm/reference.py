@@ -102,7 +102,7 @@ def chat(*contents):
 
 def chat_model(device, template=CHATML, **options):
     model = make_model(device, **options)
-    model.tokenizer = lm.Tokenizer(model.tokenizer._files | {"chat_template.jinja": template})
+    model.tokenizer.chat_template = template
     return model
 
 

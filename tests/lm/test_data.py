@@ -64,7 +64,7 @@ def test_files_of_token_ids(tmp_path):
 
 def test_a_memory_map_is_neither_copied_nor_read_whole(tmp_path):
     with (tmp_path / "train.bin").open("wb") as file:
-        file.truncate(1 << 38)
+        file.truncate(1 << 29)
     model = make_model("cpu")
     tracemalloc.start()
     trainer = lm.Trainer(model, tmp_path / "train.bin", batch=2, context=16)

@@ -19,7 +19,7 @@ SMALLEST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "n
 def model_number(n):
     model = lm.Model(lm.Config(**SMALLEST, rope_theta=100 + n, eos_token_id=n), device="cpu", seed=n)
     if n == 0:
-        model.tokenizer = lm.Tokenizer(model.tokenizer._files | {"chat_template.jinja": "old"})
+        model.tokenizer.chat_template = "old"
     return model
 
 

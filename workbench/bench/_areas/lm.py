@@ -16,6 +16,7 @@ import numpy as np
 
 from workbench import launch, lm, tensor
 from workbench._runtime import streams
+from workbench.bench._areas import decoding
 from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, h200_target, require
 from workbench.device import Device
@@ -108,7 +109,7 @@ def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterat
     model, model_bytes = _with_peak_bytes(lambda: _model(workload.config, device), device)
     rivals = {}
     if with_peers and pytorch.torch(device):
-        from workbench.bench._peers.lm_training import TorchTrainer
+        from workbench.bench._peers.training import TorchTrainer
 
         rows = _tokens(workload.config, workload.batch, workload.context + 1)
         rivals = {peer: TorchTrainer(model, rows, compiled=peer == COMPILED) for peer in workload.bars}
@@ -202,5 +203,6 @@ CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "peer_135m": functools.partial(large_training, MEDIUM, with_peers=True),
     "peer_1b": functools.partial(large_training, LARGE, with_peers=True),
     "logits": logits,
+    **decoding.CASES,
     "first_row": first_row,
 }

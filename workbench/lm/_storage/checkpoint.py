@@ -26,7 +26,7 @@ from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
 FORMAT_VERSION = 1
 _WEIGHTS, _INDEX, _GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
 # What an earlier model may have left in the folder, and we or transformers would take for part of the new one.
-_SUPERSEDED = *tokenizers.FILES, "added_tokens.json", _INDEX, "model-*-of-*.safetensors"
+_SUPERSEDED = *tokenizers.FILES, _INDEX, "model-*-of-*.safetensors"
 _MAX_JSON_BYTES = 90 << 20
 # transformers has a "relu2" and a "gelu" of its own, which a user's function of that name need not be.
 _OWN_ACTIVATION = "workbench:"
@@ -97,8 +97,12 @@ def from_json(
             f"Define {gate.name} with @tensor.elementwise, and give it as activation="
         )
     kind = ours.get("tokenizer", "files" if "tokenizer.json" in files else "none")
-    reads_bytes = kind == "bytes" or (kind == "none" and config.vocab_size == tokenizers.BYTE_VALUES)
-    tokenizer = ByteTokenizer() if reads_bytes else Tokenizer(files if kind == "files" else {})
+    if kind == "bytes":
+        tokenizer: Tokenizer = ByteTokenizer(files)
+    elif kind == "none" and config.vocab_size == tokenizers.BYTE_VALUES:
+        tokenizer = ByteTokenizer()
+    else:
+        tokenizer = Tokenizer(files if kind == "files" else {})
     return Description(config, tokenizer, settings["model_type"], generation, gate, ours.get("edited") is True)
 
 
