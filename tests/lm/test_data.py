@@ -134,6 +134,7 @@ def test_separate_validation_data(tmp_path):
         ("a.jsonl", b"[" * 100_000, "line 1: this is not valid JSON"),
         ("a.jsonl", b'[{"role": "user", "content": "Hi"}]', "line 1: no message .* answers"),
         ("a.jsonl", b'[{"role": "user", "content": "Hi"}, 3]', "line 1: each message must"),
+        ("a.jsonl", b'{"text": "\\ud83d\\ude00"}\n{"text": "cut \\ud83d"}', "line 2: a text holds half"),
         ("a.jsonl", b"\n", "too short"),
         ("a.bin", b"abc", "no whole number of uint16"),
         ("a.bin", b"", "0 bytes"),

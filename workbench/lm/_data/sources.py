@@ -27,6 +27,7 @@ _TOKEN_SUFFIXES, _JSON_LINES_SUFFIXES = (".npy", ".bin"), (".jsonl", ".ndjson")
 _SYSTEM_FILES = "thumbs.db", "desktop.ini", "__macosx", "__pycache__"
 # llm.c begins its .bin files with 256 int32 words, of which the first tells the tokens' type.
 _LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
+_SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD]"), re.compile(r"[\ud800-\udfff]")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 Message = Mapping[str, Any]
@@ -155,6 +156,10 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {line}: this is not valid JSON ({error})") from None
+        if _SURROGATE_ESCAPE.search(text, start, end) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+            raise ValueError(
+                f"{path}, line {line}: a text holds half of an escaped character, as if cut inside an emoji"
+            )
         yield line, value
 
 

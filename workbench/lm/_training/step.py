@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from workbench._runtime import memory, overlap
 from workbench._runtime.recording import run_on_host
 from workbench._threads import uninterrupted
 from workbench.device import Device
-from workbench.launch import Graph, kernel
+from workbench.launch import kernel
 from workbench.lm import transformer
 from workbench.lm._buffers import TrainingBuffers
 from workbench.lm._data.corpus import Corpus, Examples
@@ -29,6 +30,13 @@ from workbench_kernels.lm.divergence import latch_divergence
 _BATCHES_AHEAD = 16
 _ADAMW_EPS = 1e-8
 _latch_divergence = kernel(latch_divergence)
+
+
+Action = Callable[[], object]
+
+
+def _nothing() -> None:
+    pass
 
 
 class Outcome(NamedTuple):
@@ -98,7 +106,7 @@ class Stepper:
         seeds = np.random.SeedSequence(settings.seed).generate_state(2 * config.num_hidden_layers + 1, np.uint64)
         self._dropout = Dropout(settings.dropout, seeds.tolist(), self._feed.batch_number)
 
-        self._graphs: dict[tuple[bool, bool], Graph] = {}
+        self._replays: dict[tuple[bool, bool], tuple[Action, Action]] = {}
         self._recorded_activation: str | None = None
         self._steps_ahead = max(1, _BATCHES_AHEAD // settings.accumulate) if device.is_gpu else 1
         empty, shape = memory.pinned_empty if device.is_gpu else np.empty, (self._steps_ahead, settings.accumulate)
@@ -111,7 +119,7 @@ class Stepper:
         """Take from 1 to `most` steps. One that is not finite is the last in the list, and does not count as done."""
         first, is_edited = self.done, transformer.is_edited()
         if (activation := self._model.activation) is not None and activation.digest != self._recorded_activation:
-            self._graphs, self._recorded_activation = {}, activation.digest
+            self._replays, self._recorded_activation = {}, activation.digest
         # After Ctrl-C, uploads from the staging arrays may still be queued.
         launch.synchronize(self._feed.words, self._report.values)
         shares = [self._queue_step(slot, is_edited) for slot in range(min(most, self._steps_ahead))]
@@ -132,14 +140,14 @@ class Stepper:
         """Returns each batch's share of the step's targets."""
         shares, last = self._stage(self._staged_feeds[slot]), self._settings.accumulate - 1
         for index, (feed, report) in enumerate(zip(self._staged_feeds[slot], self._staged_reports[slot], strict=True)):
-            role = index == 0, index == last
-            # A replay skips the checks of arguments, but it would also skip the NumPy lines of a user's edit.
-            learn = functools.partial(self._learn, *role) if is_edited else self._graph(*role).replay
+            is_last = index == last
+            differentiate, finish = self._parts(index == 0, is_last, is_edited)
+            self._copy(self._feed.words, feed.words)
+            differentiate()
             with uninterrupted():
-                self._copy(self._feed.words, feed.words)
-                learn()
+                finish()
                 self._copy(report.values, self._report.values)
-                self.done += index == last
+                self.done += is_last
         return shares
 
     def _stage(self, feeds: list[_Feed]) -> list[float]:
@@ -158,16 +166,33 @@ class Stepper:
     def _copy(self, target: Array, source: Array) -> None:
         (memory.copy_async if self._model.device.is_gpu else np.copyto)(target, source)
 
-    def _graph(self, is_first: bool, is_last: bool) -> Graph:
-        if (is_first, is_last) not in self._graphs:
-            device = self._model.device
-            with launch.capture(device) as graph, overlap.by_memory() if device.is_gpu else contextlib.nullcontext():
-                self._learn(is_first, is_last)
-            self._graphs[is_first, is_last] = graph
-        return self._graphs[is_first, is_last]
+    def _parts(self, is_first: bool, is_last: bool, is_edited: bool) -> tuple[Action, Action]:
+        """A batch's work: the part that Ctrl-C may cut short, and the part that changes the weights."""
+        differentiate = functools.partial(self._differentiate, is_first, is_last)
+        update = self._update if is_last else _nothing
+        # A replay skips the checks of arguments, but it would also skip the NumPy lines of a user's edit.
+        if is_edited:
+            return differentiate, update
+        if (is_first, is_last) not in self._replays:
+            if self._model.device.is_gpu:
+                parts = _nothing, self._recorded(differentiate, update)
+            else:
+                parts = self._recorded(differentiate), self._recorded(update) if is_last else _nothing
+            self._replays[is_first, is_last] = parts
+        return self._replays[is_first, is_last]
 
-    def _learn(self, is_first: bool, is_last: bool) -> None:
-        """Add the gradient of the batch in the feed to the step's, and after the step's last batch, update."""
+    def _recorded(self, *actions: Action) -> Action:
+        device = self._model.device
+
+        def call() -> None:
+            with overlap.by_memory() if device.is_gpu else contextlib.nullcontext():
+                for action in actions:
+                    action()
+
+        return launch.record(call, device=device).replay
+
+    def _differentiate(self, is_first: bool, is_last: bool) -> None:
+        """Add the gradient of the batch in the feed to the step's."""
         feed, report, accumulate = self._feed, self._report, self._settings.accumulate
         logits, loss = self.backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
         if accumulate > 1 and isinstance(self._corpus, Examples):
@@ -183,8 +208,6 @@ class Stepper:
             _latch_divergence.launch_async(report.loss, report.norm, report.verdict, grid=1, block=1)
         else:
             run_on_host(lambda: latch_divergence(report.loss, report.norm, report.verdict))
-        if is_last:
-            self._update()
 
     def _update(self) -> None:
         settings, weights, split = self._settings, self._model.weights.flat, self._model.weights.matrix_elements
