@@ -12,6 +12,10 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 PARTS := lm,spiking,operators,dask,$(or $(CUDA),compiler)
 # A notebook's cells share one kernel, so each file stays on one worker.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+TORCH := $(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+# PyTorch's usual build brings CUDA 13, whose libraries would take over the compiler and not run on a CUDA 12 driver.
+TORCH_cu12 := $(TORCH) --index-url https://download.pytorch.org/whl/cu126 \
+	|| $(TORCH) --index-url https://download.pytorch.org/whl/cpu
 
 LAB_READY := .venv/lab-$(CUDA).ready
 TEST_READY := .venv/test-$(CUDA).ready
@@ -36,8 +40,7 @@ lint: $(TEST_READY)
 	$(BIN)/mypy
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: name one, as in make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	python=$$($(PYTHON) tools/find_python.py) && "$$python" -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 $(LAB_READY): pyproject.toml | $(BIN)/uv
@@ -46,6 +49,6 @@ $(LAB_READY): pyproject.toml | $(BIN)/uv
 
 # PyTorch is the tests' reference. pip installs it, because uv ignores the pip settings that can select a CPU build.
 $(TEST_READY): pyproject.toml | $(BIN)/uv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(or $(TORCH_$(CUDA)),$(TORCH))
 	$(INSTALL) --editable ".[$(PARTS),torch,test]"
 	touch $@ $(LAB_READY)

@@ -1,3 +1,7 @@
+import ctypes
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 import workbench
@@ -98,6 +102,32 @@ def test_the_doctor_explains_an_unusable_gpu(machine, capsys):
     machine([H100], software_problem="CuPy does not start")
     assert doctor.main() == 1
     assert "cuda:0 cannot be used: CuPy does not start" in capsys.readouterr().out
+
+
+@pytest.mark.compiler
+def test_cuda_libraries_that_are_newer_than_the_driver_are_named(monkeypatch):
+    """As after `pip install torch` on a machine with a CUDA 12 driver."""
+    from cuda.bindings import nvjitlink
+
+    major = nvjitlink.version()[0]
+    assert not device._libraries_newer_than(major)
+    monkeypatch.setattr(_driver, "version", lambda: (major - 1, 8))
+    assert f"nvJitLink is from CUDA {major}" in device._software_problem.__wrapped__()
+
+
+def test_the_compiler_extra_is_advised_only_where_it_installs_something(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "pip" not in device.compiler_advice()
+
+
+def test_windows_is_asked_for_its_memory(monkeypatch):
+    def fill(status):
+        assert status[0] == ctypes.sizeof(status)
+        status[1] = 16 << 30
+
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=fill)), False)
+    assert device._memory_bytes() == 16 << 30
 
 
 def test_a_missing_extra_gives_the_command():

@@ -1,6 +1,8 @@
 """The product as people get it: from a wheel, from a git URL, and through conda."""
 
 import importlib.util
+import platform
+import runpy
 import shutil
 import subprocess
 import sys
@@ -58,6 +60,9 @@ def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, 
         call(scripts / "python", "-m", "pip", "install", package(source))
     shutil.rmtree(source)
 
+    diagnosis = call(scripts / "workbench", "doctor")
+    assert "test launch: correct" in diagnosis
+    assert "Simulator: compiled" in diagnosis or (sys.platform, platform.machine()) != ("linux", "x86_64")
     for name in names:
         call(scripts / "workbench", "run", name, "--set", *SMALL_RUNS[name])
     assert len(list(home.glob("runs/*/figure.png"))) == len(names)
@@ -69,6 +74,29 @@ def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, 
         assert server["hostname"] == "127.0.0.1" and len(server["token"]) > 20
     assert {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} <= {p.name for p in edited.parent.iterdir()}
     assert edited.read_text() == "my edits"
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(("extra", "is_usual_build"), [("cu12", False), ("cu13", True), ("", True)])
+def test_make_installs_a_pytorch_that_suits_the_driver(extra, is_usual_build):
+    commands = call("make", "--dry-run", "--always-make", "test", f"CUDA={extra}", cwd=ROOT)
+    (install,) = [line for line in commands.splitlines() if "torch==" in line]
+    assert ("--index-url" not in install) == is_usual_build
+
+
+def test_make_finds_a_python_that_has_wheels_or_says_which_is_needed(monkeypatch, tmp_path):
+    tool = runpy.run_path(str(ROOT / "tools" / "find_python.py"))
+    assert tool["find_python"]() == sys.executable
+    monkeypatch.setattr(sys, "version_info", (3, 15, 0))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"Python 3\.15, .* 3\.11 to 3\.14"):
+        tool["find_python"]()
+    (tmp_path / "python3.12").symlink_to(sys.executable)
+    assert tool["find_python"]() == str(tmp_path / "python3.12")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    with pytest.raises(SystemExit, match="Intel"):
+        tool["find_python"]()
 
 
 def test_the_conda_environment_asks_for_what_the_package_does():

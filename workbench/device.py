@@ -1,10 +1,12 @@
 """Finding devices and choosing one."""
 
+import ctypes
 import functools
 import importlib
 import os
 import platform
 import re
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,7 +24,14 @@ _TEST_SHARED_BYTES = {"sm_75": 64 * 1024, "sm_80": 163 * 1024, "sm_86": 99 * 102
 
 @dataclass(frozen=True)
 class Device:
-    """The CPU or one GPU. `processors` counts usable cores or multiprocessors; `capability` is 90 for sm_90."""
+    """The CPU or one GPU. `devices()` lists them, and every `device=` takes one.
+
+    `processors` counts usable cores or multiprocessors. For a GPU, `capability` is 90 for sm_90, and
+    `max_shared_bytes` is the most shared memory that one block can have.
+
+    >>> workbench.devices()[0].name
+    'cpu'
+    """
 
     name: str
     model: str
@@ -33,6 +42,7 @@ class Device:
 
     @property
     def is_gpu(self) -> bool:
+        """False for the CPU."""
         return self.name != "cpu"
 
     @property
@@ -48,12 +58,23 @@ DeviceLike = str | Device
 
 
 def devices() -> list[Device]:
-    """The CPU, then every usable GPU. `workbench doctor` says why a GPU is missing."""
+    """The CPU, then every usable GPU. `workbench doctor` says why a GPU is missing.
+
+    >>> [each.is_gpu for each in workbench.devices()][0]
+    False
+    """
     return [_cpu(), *(gpu for gpu in _survey()[0] if gpu_problem(gpu.index) is None)]
 
 
 def resolve(device: DeviceLike = "auto") -> Device:
-    """The device that a `device=` argument means."""
+    """The device that a `device=` argument means: "auto", "cpu", "cuda", "cuda:N" or a `Device`.
+
+    "auto" is WORKBENCH_DEVICE if that is set, and otherwise the first usable GPU or else the CPU. A GPU that was asked
+    for and cannot be used raises `DeviceError` with the cause.
+
+    >>> workbench.device.resolve("cpu").name
+    'cpu'
+    """
     if isinstance(device, Device):
         device = device.name
     if not isinstance(device, str):
@@ -148,6 +169,12 @@ def _software_problem() -> str | None:
     from workbench_kernels import compat
 
     problem = compat.compiler_problem()
+    if problem is None and (too_new := _libraries_newer_than(_driver.version()[0])):
+        return (
+            f"the driver runs CUDA {_driver.version()[0]}, but {too_new}, as happens when PyTorch's usual build is "
+            "installed beside it. Update the driver, or make a new environment and first install a PyTorch that is "
+            f"built for CUDA {_driver.version()[0]} or for the CPU"
+        )
     try:
         importlib.import_module("cupy").cuda.runtime.getDeviceCount()
     except Exception as error:  # a broken CuPy raises more than ImportError
@@ -155,10 +182,37 @@ def _software_problem() -> str | None:
     return problem and f"{problem}. Install the CUDA extra: {install_command(f'cu{min(_driver.version()[0], 13)}')}"
 
 
+def _libraries_newer_than(driver_major: int) -> str:
+    """Those of the compiler's libraries in use whose output this driver could not load."""
+    import cuda.bindings
+    from cuda.bindings import nvjitlink
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    majors = {"cuda-bindings": int(cuda.bindings.__version__.partition(".")[0]), "nvJitLink": nvjitlink.version()[0]}
+    # NVVM does not tell its CUDA version, but the wheels keep it in a folder that is named after it.
+    if found := re.search(r"\bcu(\d\d)\b", load_nvidia_dynamic_lib("nvvm").abs_path or ""):
+        majors["NVVM"] = int(found[1])
+    return " and ".join(f"{name} is from CUDA {major}" for name, major in majors.items() if major > driver_major)
+
+
+def compiler_advice() -> str:
+    """How to get the CUDA compiler on this machine."""
+    if sys.platform != "linux":
+        return "The [compiler] extra, which gives reports and lints with no GPU, exists only for Linux"
+    return f"Install it with: {install_command('compiler')}"
+
+
 @functools.cache
 def _cpu() -> Device:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
-    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Device("cpu", named[1] if named else platform.processor() or platform.machine(), memory_bytes, cores)
+    return Device("cpu", named[1] if named else platform.processor() or platform.machine(), _memory_bytes(), cores)
+
+
+def _memory_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, and then the total
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

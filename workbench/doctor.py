@@ -22,19 +22,21 @@ def versions() -> dict[str, str]:
 
 def main() -> int:
     """Fails if a device that should work does not. A machine with no GPU is healthy."""
-    from workbench._extras import install_command
+    from workbench.launch._simulator.entry import compiled_problem
     from workbench_kernels import compat, disk_cache
 
-    print("Versions:", ", ".join(f"{name} {version}" for name, version in versions().items()))
+    print("Versions: ", ", ".join(f"{name} {version}" for name, version in versions().items()))
     try:
-        print("Driver:   supports CUDA {}.{}".format(*_driver.version()))
+        print("Driver:    supports CUDA {}.{}".format(*_driver.version()))
     except (OSError, DeviceError):
-        print("Driver:   none")
+        print("Driver:    none")
     if problem := compat.compiler_problem():
-        print(f"Compiler: {problem}. For kernel reports with no GPU: {install_command('compiler')}")
+        print(f"Compiler:  {problem}. {device.compiler_advice()}")
     else:
-        print("Compiler:", compat.compiler_version())
-    print("Cache:   ", disk_cache.folder(), end="\n\n")
+        print("Compiler: ", compat.compiler_version())
+    problem = compiled_problem()
+    print("Simulator:", f"slow, because {problem}" if problem else "compiled")
+    print("Cache:    ", disk_cache.folder(), end="\n\n")
     healthy = [_examine(each) for each in device.devices()]
     for index in range(max(1, device.gpu_count())):
         if problem := device.gpu_problem(index):

@@ -1,5 +1,6 @@
 """The simulator's one entry point: it refuses a launch, or compiles it through the caches."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -13,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import llvmlite
 import numba
@@ -91,18 +93,31 @@ def _program(source: PythonSource, call: Call, debug: bool) -> Program:
     name = disk_cache.name_for((key, _toolchain()))
     with _lock:
         if name not in _programs:
-            with uninterrupted(), global_compiler_lock:
+            with uninterrupted():
                 if (stored := disk_cache.read(name)) is not None:
                     translated = Translation.from_bytes(stored)
                 else:
-                    lowered = source.lowered(call.arguments, ptx.SIMULATOR, checked=True)
-                    translated = translation.translate(lowered, watches_races=debug)
+                    lowered = _lowered(source, call)
+                    with global_compiler_lock:  # LLVM takes one thread at a time
+                        translated = translation.translate(lowered, watches_races=debug)
                     disk_cache.write(name, translated.to_bytes())
-                _programs[name] = Program(translated)
+                with global_compiler_lock:
+                    _programs[name] = Program(translated)
             if len(_programs) > _MAX_PROGRAMS:
                 _programs.popitem(last=False)
         _programs.move_to_end(name)
         return _programs[name]
+
+
+def _lowered(source: PythonSource, call: Call) -> compat.Lowered:
+    from numba.cuda.cudadrv.nvvm import NVVM
+
+    # Numba-CUDA's front end needs CUDA's libraries only to stamp each module with a version, which nothing here reads.
+    has_libraries = compat.compiler_problem() is None
+    with (
+        contextlib.nullcontext() if has_libraries else mock.patch.object(NVVM, "get_ir_version", lambda _: (2, 0, 3, 1))
+    ):
+        return source.lowered(call.arguments, ptx.SIMULATOR, checked=True)
 
 
 @functools.cache
