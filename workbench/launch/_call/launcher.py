@@ -120,7 +120,7 @@ class Launcher:
                 self.options.configure(variant)
             return variant
 
-        variant = self.variants.get((source.key(call.arguments), source.snapshot.locations, device.index), load)
+        variant = self.variants.get((repr(source.key(call.arguments)), source.snapshot.locations, device.index), load)
 
         def make_plan(placed: Call) -> Plan:
             return Plan(placed, variant, self.geometry(settings, variant.max_threads), source)
