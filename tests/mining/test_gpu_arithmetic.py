@@ -90,7 +90,7 @@ def test_products_are_right_or_raise_the_alarm():
         product, product_witness, square, square_witness, low, high, canonical = found
         assert product % P == a * b % P or product_witness == field.ALARM
         assert square % P == a * a % P or square_witness == field.ALARM
-        assert (low + high * B) % P == (a * b + field.LIMB_BIAS) % P
+        assert (low + high * B) % P == (a * b + constants.LIMB_BIAS) % P
         assert max(low, high) < 3 * B
         assert canonical == a % P
         if a not in EDGES and b not in EDGES:
@@ -130,12 +130,12 @@ def test_permutations_are_right_or_raise_the_alarm(vectors, doubles):
             assert state == [int(x, 16) for x in case["output"]]
 
 
-def tuned_checksum(job, start, count, doubles):
+def tuned_checksum(job, start, count, doubles, device="cuda"):
     """The sum of lane 0 as a search sees it: the kernel's own value, or the host's where the kernel asks for that."""
     tally, reported = np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
     (midstate,) = job._algorithm.for_batch(job.header, start)
     arguments = midstate, start % B, count, 0, tally, reported, job.variant == "legacy", doubles, True
-    search_kernel.launch(*arguments, over=min(count, 1 << 20), block=BLOCK, device="cuda")
+    search_kernel.launch(*arguments, over=min(count, 1 << 20), block=BLOCK, device=device)
     redone = reported[: int(tally[0]), 0].tolist()
     total = int(tally[1]) + sum(reference.lane0(job.hash(start + each % UNSURE)) for each in redone)
     return total % 2**64, len(redone)
@@ -183,6 +183,13 @@ def test_search_compiles_cleanly(compiles_cleanly, variant, doubles):
         search_kernel, (0,) * 12, 0, 0, 0, *buffers, variant == "legacy", doubles, False, allow=["double-precision"]
     )
     assert (".f64" in report.ptx) == doubles
+
+
+@pytest.mark.slow
+def test_the_search_kernel_runs_on_the_simulator():
+    job, start = mining.Job(HEADER, 1), 3**300
+    expected = sum(map(reference.lane0, job.hashes(range(start, start + 200), "cpu"))) % 2**64
+    assert tuned_checksum(job, start, 200, True, "cpu") == (expected, 0)
 
 
 def test_sponge_compiles_cleanly(compiles_cleanly):

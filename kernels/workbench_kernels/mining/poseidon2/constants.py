@@ -6,6 +6,7 @@ P = 2**64 - 2**32 + 1
 LANES = 12
 OUTER_ROUNDS = 4  # full rounds on each side of the partial ones
 PARTIAL_ROUNDS = 22
+LIMB_BIAS = 2**33  # ours: it keeps the low limb of a product from going negative
 
 # fmt: off
 INITIAL_CONSTANTS = np.array([

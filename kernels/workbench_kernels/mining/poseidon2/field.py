@@ -10,28 +10,30 @@ Everything here is exact except `reduce`, which leaves out the correction of a b
 It returns a *witness* word that equals ALARM whenever that happened; callers keep the largest.
 
 Each chain is spelled so that ptxas fuses it: a product and the sum after it into one IMAD.WIDE, and two carries into
-one IADD3.X. The counts in the comments are those instructions, "wide" and "adds".
+one IADD3.X. The counts in the comments are those instructions, "wide" and "adds". `plain` has the same in Python.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from workbench_kernels import ptx
+from workbench_kernels.mining.poseidon2 import plain
 from workbench_kernels.mining.poseidon2.constants import P
 
 ALARM = np.uint32(0xFFFFFFFF)
 _P = np.uint64(P)
 
-words = ptx.instruction("mov.b64 {$0, $1}, $2;", "u32 u32", "u64")
-join = ptx.instruction("mov.b64 $0, {$1, $2};", "u64", "u32 u32")
-following = ptx.instruction("add.u32 $0, $1, 1;", "u32", "u32")
-larger = ptx.instruction("max.u32 $0, $1, $2;", "u32", "u32 u32")
+words = ptx.instruction("mov.b64 {$0, $1}, $2;", "u32 u32", "u64", plain=plain.words)
+join = ptx.instruction("mov.b64 $0, {$1, $2};", "u64", "u32 u32", plain=plain.join)
+following = ptx.instruction("add.u32 $0, $1, 1;", "u32", "u32", plain=lambda x: x + 1)
+larger = ptx.instruction("max.u32 $0, $1, $2;", "u32", "u32 u32", plain=lambda x, y: max(x, y))
 
 
-def _chain(steps: str, returns: str, takes: str) -> Any:
+def _chain(steps: str, returns: str, takes: str, equivalent: Callable[..., Any]) -> Any:
     registers = ".reg .b32 a0, a1, b0, b1, w0, w1, w2, w3, m0, m1, c; .reg .b64 x, y; .reg .pred clear;"
-    return ptx.instruction(f"{{ {registers} {' '.join(steps.split())} }}", returns, takes)
+    return ptx.instruction(f"{{ {registers} {' '.join(steps.split())} }}", returns, takes, plain=equivalent)
 
 
 # (a, b, low, high) -> the product a * b + low + high * B, if no word of b is within 16 of B. 4 wide, 3 adds.
@@ -46,6 +48,7 @@ product = _chain(
     _PRODUCT % "mul.wide.u32 x, a0, b0;  mov.b64 {w0, w1}, x;  mul.wide.u32 y, a0, b1;  mov.b64 {m0, m1}, y;",
     "u32 u32 u32 u32",
     "u64 u64",
+    plain.product,
 )
 product_plus = _chain(
     _PRODUCT
@@ -53,6 +56,7 @@ product_plus = _chain(
          mov.b64 {m0, m1}, $7;  mad.lo.cc.u32 m0, a0, b1, m0;  madc.hi.u32 m1, a0, b1, m1;""",
     "u32 u32 u32 u32",
     "u64 u64 u64 u64",
+    plain.product_plus,
 )
 
 # a -> the product a * a. The cross term is doubled by shifting. 3 wide, 3 adds.
@@ -67,6 +71,7 @@ square = _chain(
     """,
     "u32 u32 u32 u32",
     "u64",
+    plain.square,
 )
 
 # Ends a reduction: (w0, w1) - m0, plus B - 1 for the 2^64 in the carry flag. The carry goes into the high word as it
@@ -86,6 +91,7 @@ reduce = _chain(
     + "mov.b32 $1, w1;",
     "u64 u32",
     "u32 u32 u32 u32",
+    plain.reduce,
 )
 
 # Limbs -> element. 4 adds.
@@ -93,11 +99,11 @@ reduce_limbs = _chain(
     "mov.b64 {w0, w1}, $1;  mov.b64 {m1, m0}, $2;  add.u32 w1, w1, m0;  add.cc.u32 w1, w1, m1;" + _SETTLE,
     "u64",
     "u64 u64",
+    plain.reduce_limbs,
 )
 
 # (a, b) -> the limbs of a * b + LIMB_BIAS, each below 3 * B. The bias keeps the low limb from going negative.
 # 4 wide, 6 adds.
-LIMB_BIAS = 2**33
 product_limbs = _chain(
     """
     mov.b64 {a0, a1}, $2;  mov.b64 {b0, b1}, $3;
@@ -111,6 +117,7 @@ product_limbs = _chain(
     """,
     "u64 u64",
     "u64 u64",
+    plain.product_limbs,
 )
 
 # (a, k, k * B mod p, low, high) -> the element a * k + low + high * B. Taking a's high word times the second constant
@@ -128,6 +135,7 @@ scale_plus = _chain(
     + _SETTLE,
     "u64",
     "u64 u64 u64 u64 u64",
+    plain.scale_plus,
 )
 
 
@@ -139,12 +147,16 @@ def is_narrow(factor: int) -> bool:
 # Below 2^52 a uint64 has the bits of a subnormal double, and those add exactly as the integers do. That puts sums of
 # limbs on the otherwise idle double-precision pipe, at one instruction each instead of two (4% on an H100).
 _add_as_doubles = ptx.instruction(
-    "{ .reg .f64 a, b; mov.b64 a, $1; mov.b64 b, $2; add.rn.f64 a, a, b; mov.b64 $0, a; }", "u64", "u64 u64"
+    "{ .reg .f64 a, b; mov.b64 a, $1; mov.b64 b, $2; add.rn.f64 a, a, b; mov.b64 $0, a; }",
+    "u64",
+    "u64 u64",
+    plain=lambda a, b: a + b,
 )
 _add_twice_as_doubles = ptx.instruction(
     "{ .reg .f64 a, b; mov.b64 a, $1; mov.b64 b, $2; fma.rn.f64 a, b, 0d4000000000000000, a; mov.b64 $0, a; }",
     "u64",
     "u64 u64",
+    plain=lambda a, b: a + b + b,
 )
 
 

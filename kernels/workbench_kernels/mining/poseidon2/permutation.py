@@ -31,7 +31,7 @@ def _fold_constants() -> tuple[np.ndarray, np.ndarray]:
         to_sum.insert(0, (wanted - sum(offsets)) % P)
     after_rounds = [*initial[1:], [partial[0], *offsets], *terminal[1:], [0] * LANES]
     # Every row of the external layer sums to 28, so that many biases reach each lane.
-    to_lanes = [initial[0], *([(each - 28 * field.LIMB_BIAS) % P for each in row] for row in after_rounds)]
+    to_lanes = [initial[0], *([(each - 28 * constants.LIMB_BIAS) % P for each in row] for row in after_rounds)]
     return _limbs(to_lanes), _limbs(to_sum)
 
 

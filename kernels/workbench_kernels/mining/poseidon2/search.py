@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.mining.poseidon2 import field
+from workbench_kernels.mining.poseidon2 import field, plain
 from workbench_kernels.mining.poseidon2.constants import LANES
 from workbench_kernels.mining.poseidon2.permutation import load, permute, store
 from workbench_kernels.mining.search import UNSURE, report
@@ -18,7 +18,7 @@ from workbench_kernels.params import Array, Atomic, Const, Out
 _U = np.uint64
 State = tuple[_U, _U, _U, _U, _U, _U, _U, _U, _U, _U, _U, _U]
 
-_swap_bytes = ptx.instruction("prmt.b32 $0, $1, 0, 0x0123;", "u32", "u32")
+_swap_bytes = ptx.instruction("prmt.b32 $0, $1, 0, 0x0123;", "u32", "u32", plain=plain.swap_bytes)
 
 
 def _current(state: Array[np.uint32], block: Array[np.uint32], word: np.uint32, doubles: bool) -> np.uint32:
