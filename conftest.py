@@ -49,7 +49,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.fixture(params=["sm_90", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_120"))])
 def arch(request):
     return request.param
 

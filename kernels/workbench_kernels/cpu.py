@@ -27,7 +27,7 @@ import numpy as np
 from numba.core import caching, compiler, serialize, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from workbench_kernels import dependencies, disk_cache
+from workbench_kernels import compat, dependencies, disk_cache
 from workbench_kernels.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 
@@ -121,7 +121,7 @@ def _build(snapshot: Snapshot, options: Options) -> Any:
     dispatcher = dependencies.private_copy(snapshot.root, copies, wrap)
     del copies[snapshot.root.digest]  # as a helper it would need other options
     if not numba.config.DISABLE_JIT:
-        dispatcher.compile = uninterrupted()(dispatcher.compile)
+        dispatcher.compile = uninterrupted()(compat.without_collections()(dispatcher.compile))
         if snapshot.is_cacheable:
             dispatcher._cache = _DiskCache((snapshot.root.digest, options))
     return dispatcher

@@ -9,7 +9,6 @@ import dis
 import enum
 import functools
 import hashlib
-import operator
 import secrets
 import struct
 from collections.abc import Callable, Hashable, Iterator
@@ -66,11 +65,28 @@ class Snapshot:
         self.root = self._helper(function, inline=True)
 
     def is_current(self) -> bool:
-        scopes, names, found = self._entries
-        owners, attributes, held = self._attributes
-        return all(map(operator.is_, map(dict.get, scopes, names), found)) and all(
-            map(operator.is_, map(getattr, owners, attributes), held)
-        )
+        try:
+            return self._is_unchanged()
+        except KeyError:  # a name was deleted
+            return False
+
+    @functools.cached_property
+    def _is_unchanged(self) -> Callable[[], bool]:
+        """Every launch asks about up to hundreds of names, and one expression is over twice as fast as a loop."""
+        objects: dict[str, Any] = {}
+
+        def named(value: Any) -> str:
+            objects[f"_{id(value)}"] = value
+            return f"_{id(value)}"
+
+        tests = [
+            f"{named(scope)}.get({name!r}) is None" if value is None else f"{named(scope)}[{name!r}] is {named(value)}"
+            for scope, name, value in zip(*self._entries, strict=True)
+        ]
+        tests += [
+            f"{named(owner)}.{name} is {named(value)}" for owner, name, value in zip(*self._attributes, strict=True)
+        ]
+        return eval(f"lambda: {' and '.join(dict.fromkeys(tests))}", objects)  # type: ignore[no-any-return]
 
     @functools.cached_property
     def locations(self) -> str:
@@ -150,7 +166,7 @@ class Snapshot:
         return secrets.token_hex()
 
     def _generator_digest(self, source: FunctionType) -> str:
-        if source.__module__ != "workbench_kernels.ptx":
+        if not source.__module__.startswith("workbench_kernels.ptx"):
             return self._helper(source, inline=False).digest
         # The module's text covers the generator, and its closure holds an instruction's own text and equivalent.
         held = [cell.cell_contents for cell in source.__closure__ or ()]
@@ -202,7 +218,10 @@ def _unwrap(value: Any) -> tuple[Any, ...] | None:
 
 @functools.cache
 def _file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    """Of one module of `ptx`, with the others beside it that it may call."""
+    file = Path(path)
+    files = sorted(file.parent.glob("*.py")) if file.parent.name == "ptx" else [file]
+    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
 
 
 def _in_library(value: Any) -> bool:
