@@ -39,6 +39,15 @@ DOCSTRINGS = {name: value.__doc__ or "" for name, value in CALLABLES.items()} | 
 }
 
 
+def test_every_public_callable_is_documented():
+    assert [name for name, text in DOCSTRINGS.items() if not text.strip()] == []
+
+
+def test_functions_and_classes_have_an_example():
+    is_exempt = {name for name, value in CALLABLES.items() if inspect.isclass(value) and issubclass(value, Exception)}
+    assert [name for name in CALLABLES if name not in is_exempt and ">>>" not in DOCSTRINGS[name]] == []
+
+
 @pytest.mark.parametrize("name", [name for name, text in DOCSTRINGS.items() if ">>>" in text])
 def test_example_runs(name, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

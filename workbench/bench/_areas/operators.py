@@ -11,7 +11,7 @@ from workbench import operators
 from workbench._extras import require as require_module
 from workbench.bench._results import Result, require
 from workbench.device import Device
-from workbench.launch import In, Out, kernel, timing
+from workbench.launch import In, Out, Timing, kernel, measure_interleaved
 
 LARGE, TINY = 16 * 2**20 // 4, 4
 CHAIN = 101
@@ -59,7 +59,7 @@ def _on_cuda(device: Device) -> Iterator[Result]:
         yield _result("fixed cost a node, with a launch", "µs", 1e6 / CHAIN, ours, built_in, f"{note}, CUDA provider")
 
 
-def _times(runtime: Any, provider: Any, nodes: int, size: int) -> tuple[timing.Timing, timing.Timing]:
+def _times(runtime: Any, provider: Any, nodes: int, size: int) -> tuple[Timing, Timing]:
     """Whole runs of an odd number of negations in a row: ours, and the built-in ones."""
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -70,7 +70,7 @@ def _times(runtime: Any, provider: Any, nodes: int, size: int) -> tuple[timing.T
         session = runtime.InferenceSession(_chain(name, nodes), options, providers=[provider])
         require(np.array_equal(session.run(None, feeds)[0], -feeds["v0"]), f"{name} did not negate its input")
         calls[name] = lambda session=session: session.run(None, feeds)
-    ours, built_in = timing.measure_interleaved(calls, repeats=101, device="cpu").values()
+    ours, built_in = measure_interleaved(calls, repeats=101, device="cpu").values()
     return ours, built_in
 
 
@@ -86,8 +86,8 @@ def _result(
     name: str,
     unit: str,
     scale: float,
-    ours: timing.Timing,
-    built_in: timing.Timing,
+    ours: Timing,
+    built_in: Timing,
     note: str,
     bar: float | None = None,
 ) -> Result:
