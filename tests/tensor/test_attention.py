@@ -1,43 +1,18 @@
 import numpy as np
 import pytest
 
-from tests.tensor.reference import DTYPES, RELATIVE, assert_close, exact, host, normal
+from tests.tensor.attention_cases import (
+    METHODS,
+    assert_all_close,
+    assert_same,
+    both_passes,
+    expected,
+    inputs,
+    use_method,
+)
+from tests.tensor.reference import DTYPES, RELATIVE, assert_close, host, normal
 from workbench import launch, tensor
-from workbench.tensor.ops.attention import attention, attention_backward
-from workbench.tensor.ops.rope import rope_backward, rope_table
-
-torch = pytest.importorskip("torch")
-
-
-def expected(q, k, v, d_out):
-    """(out, dq, dk, dv) from PyTorch in float64."""
-    q, k, v = (exact(each, grad=True) for each in (q, k, v))
-    queries, keys = q.shape[-2], k.shape[-2]
-    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
-    return out, *torch.autograd.grad(out, (q, k, v), exact(d_out))
-
-
-def both_passes(q, k, v, d_out, device, **options):
-    saved = tensor.zeros(q.shape[:-1], "float32", device)
-    out = attention(q, k, v, log_sum_exp=saved)
-    return out, *attention_backward(d_out, q, k, v, out, saved, **options)
-
-
-def inputs(batch, heads, groups, queries, keys, width, dtype, device, scale=1.0):
-    shapes = [(batch, *each, width) for each in ((heads, queries), (groups, keys), (groups, keys), (heads, queries))]
-    scales = scale, 1, scale, 1
-    return [normal(shapes[i], dtype, device, scale=scales[i], seed=i) for i in range(4)]
-
-
-def assert_all_close(results, references):
-    for got, reference in zip(results, references, strict=True):
-        assert_close(got, reference, a=RELATIVE[got.dtype.name])
-
-
-def assert_same(results, others):
-    for got, other in zip(results, others, strict=True):
-        np.testing.assert_array_equal(host(got), host(other))
+from workbench.tensor import attention, attention_backward, rope_backward, rope_table
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -59,11 +34,34 @@ def test_matches_pytorch_at_lengths_round_a_tile(device, dtype, batch, heads, gr
 
 @pytest.mark.parametrize(
     ("dtype", "width"),
-    [("bfloat16", 128), ("bfloat16", 80), ("bfloat16", 65), ("float32", 1), ("float32", 3), ("float32", 130)],
+    [
+        *(("bfloat16", width) for width in (128, 256, 80, 65)),
+        *(("float16", width) for width in (128, 256, 192)),
+        *(("float32", width) for width in (1, 3, 130)),
+    ],
 )
-def test_other_head_widths(device, dtype, width):
-    arrays = inputs(1, 2, 1, 67, 99, width, dtype, device)
-    assert_all_close(both_passes(*arrays, device), expected(*arrays))
+@pytest.mark.parametrize("queries", [2, 167])
+def test_other_head_widths(device, dtype, width, queries):
+    arrays, table = inputs(1, 2, 1, queries, 199, width, dtype, device), None
+    out, dq, dk, dv = expected(*arrays)
+    if width % 2 == 0:
+        table = rope_table(199, width, device=device)
+        dq, dk = (tensor.array(each.numpy(), device=device) for each in (dq, dk))
+        dq, dk = host(rope_backward(dq, table, start=199 - queries)), host(rope_backward(dk, table))
+    assert_all_close(both_passes(*arrays, device, rope_table=table), (out, dq, dk, dv))
+
+
+def test_more_tiles_than_the_gpu_has_multiprocessors_give_the_same_bits_each_time(device):
+    arrays = inputs(23, 6, 3, 260, 260, 64, "bfloat16", device)
+    first = both_passes(*arrays, device)
+    assert_all_close(first, expected(*arrays))
+    assert_same(both_passes(*arrays, device), first)
+
+
+def test_broadcast_keys(device):
+    q, k, v, d_out = inputs(3, 2, 1, 40, 40, 64, "bfloat16", device)
+    k, v = (np.broadcast_to(each[:1], each.shape) for each in (k, v))
+    assert_all_close(both_passes(q, k, v, d_out, device), expected(q, k, v, d_out))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -128,7 +126,9 @@ def test_any_layout_gives_the_same_bits(device, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("first_keys", [-np.inf, -1e30])
-def test_long_runs_of_very_negative_scores(device, dtype, first_keys):
+@pytest.mark.parametrize("method", METHODS)
+def test_long_runs_of_very_negative_scores(method, monkeypatch, dtype, first_keys):
+    device = use_method(method, monkeypatch)
     k = np.zeros((1, 200, 64))
     k[0, :, 0] = -1e30
     k[0, :198, 0] = first_keys
@@ -138,11 +138,11 @@ def test_long_runs_of_very_negative_scores(device, dtype, first_keys):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("nats_a_key", [0.06, 0.5])
-def test_scores_that_keep_rising(device, dtype, nats_a_key):
-    q, k, v, d_out = inputs(1, 1, 1, 200, 200, 64, dtype, device)
+@pytest.mark.parametrize("nats_per_key", [0.06, 0.5, -0.03, -0.5])
+def test_scores_that_keep_rising_or_falling(device, dtype, nats_per_key):
+    q, k, v, d_out = inputs(1, 1, 1, 400, 400, 64, dtype, device)
     q, k = host(q), host(k)
-    q[..., 0], k[..., 0] = 64, nats_a_key / 8 * np.arange(-100, 100)
+    q[..., 0], k[..., 0] = 64, nats_per_key / 8 * np.arange(-200, 200)
     arrays = tensor.array(q, dtype, device), tensor.array(k, dtype, device), v, d_out
     assert_close(attention(*arrays[:3]), expected(*arrays)[0], a=RELATIVE[dtype])
 

@@ -1,4 +1,4 @@
-"""Attention, RoPE, argmax and sampling are right in the last rows of an array of over 2^31 elements."""
+"""Attention and RoPE are right in the last rows of an array of over 2^31 elements."""
 
 import numpy as np
 import pytest
@@ -17,15 +17,6 @@ def ending_with(last):
     whole = tensor.zeros(((2**31 // last.size + 2) * len(last), *last.shape[1:]), last.dtype, "cuda")
     whole[-len(last) :] = last
     return whole
-
-
-def test_argmax_and_sampling():
-    last = normal((2, 50257), "bfloat16", "cuda", scale=3)
-    logits = ending_with(last)
-    seeds = np.arange(len(logits))
-    np.testing.assert_array_equal(host(tensor.argmax(logits)[-2:]), host(last).argmax(1))
-    drawn = tensor.sample(logits, seeds, top_k=50, top_p=0.9)
-    np.testing.assert_array_equal(host(drawn[-2:]), host(tensor.sample(last, seeds[-2:], top_k=50, top_p=0.9)))
 
 
 @pytest.mark.parametrize("width", [64, 62])

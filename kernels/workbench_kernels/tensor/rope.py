@@ -1,26 +1,25 @@
 """Rotary position embedding: x and out [B, heads, T, d] with any strides, table [positions, 2, d/2] (cos, sin).
 
-Element j of row t pairs with j + d/2, and the pair turns by the angle of position `start` + t; `sign` is -1 for the
-backward pass. On a GPU, a block's x axis goes along a row, `vector` pairs a thread, and its y axis over the heads,
-which thus share their angles in the L1 cache. Each thread reads its pairs before it writes them, so out may be x.
-"""
+    first, second = np.split(x, 2, axis=-1)
+    cos, sin = table[start : start + T, 0], sign * table[start : start + T, 1]      # sign is -1 in the backward pass
+    out = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
-from typing import Annotated, TypeVar
+On a GPU a thread owns `vector` pairs. A block's x axis goes along a row, and its y axis over the heads, which thus
+share their angles in the L1 cache. Each thread reads its pairs before it writes them, so out may be x.
+"""
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Const, In, Out, Strided
-from workbench_kernels.tensor.attention_rows import row_start
-from workbench_kernels.tensor.cpu_blocks import cpu_loop_for_views
-
-T = TypeVar("T")
+from workbench_kernels.params import Const, In
+from workbench_kernels.tensor.attention.cpu_product import cpu_loop_for_views
+from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, row_start
 
 
 def rotate(
-    x: Annotated[In[T], Strided],
-    out: Annotated[Out[T], Strided],
+    x: HeadsIn[T],
+    out: HeadsOut[T],
     table: In[np.float32],
     start: int,
     sign: np.float32,

@@ -1,9 +1,10 @@
-"""Attention, argmax and sampling beside PyTorch, if it is installed. They are part of the tensor area."""
+"""Attention beside the fastest of PyTorch's backends, if it is installed. These cases are part of the tensor area."""
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,41 +12,58 @@ from workbench import launch, tensor
 from workbench.bench._peers import pytorch
 from workbench.bench._results import NO_SLOWER, Result, require
 from workbench.device import Device
-from workbench.launch import measure_interleaved
 
-# Sequences, query heads, key/value heads, positions and head width.
-GPU_ATTENTION = (64, 6, 6, 256, 64), (16, 9, 3, 1024, 64), (2, 32, 8, 4096, 128)
-CPU_ATTENTION = ((4, 6, 6, 256, 64),)
-GPU_LOGITS, CPU_LOGITS = (256, 128256), (8, 128256)
-SAMPLING = {"temperature": (None, None), "top-k 50": (50, None), "top-p 0.9": (None, 0.9)}
-TEMPERATURE = 0.8
+_BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
+_RANDOM_VALUES = 1_000_003  # repeated to fill the arrays; a prime, so that no two rows are the same
 
 
-def run(device: Device) -> Iterator[Result]:
-    for shape in GPU_ATTENTION if device.is_gpu else CPU_ATTENTION:
-        yield from _attention(device, *shape)
-    yield from _choosing_tokens(device)
+class Shape(NamedTuple):
+    """With the least speeds wanted on a Hopper card, as shares of PyTorch's."""
+
+    sequences: int
+    heads: int
+    groups: int
+    keys: int
+    width: int
+    forward_bar: float | None = None
+    both_passes_bar: float | None = None
+    one_query: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.sequences}×{self.heads}/{self.groups}×{self.keys}×{self.width}"
 
 
-def _compare(name: str, device: Device, ours: Callable[[], Any], peer: Any, bar: float | None = None) -> Result:
-    """Both are replayed as graphs on a GPU, as some take less time than Python needs to queue them."""
-    with launch.capture(device) as graph:
-        ours()
-    calls = {"ours": graph.replay} | ({"PyTorch": pytorch.graphed(peer, device)} if peer else {})
-    timings = measure_interleaved(calls, repeats=7, device=device)
-    median_us, spread_us = timings["ours"].median_s * 1e6, timings["ours"].spread_s * 1e6
-    if not peer:
-        return Result(name, median_us, "µs", "lower", spread_us)
-    bar = bar if device.is_gpu else None
-    return Result(name, median_us, "µs", "lower", spread_us, "PyTorch", timings["PyTorch"].median_s * 1e6, bar)
+GPU_SHAPES = {
+    "attention-64": [
+        Shape(64, 6, 6, 256, 64),
+        Shape(16, 9, 3, 1024, 64, 0.95, 0.85),
+        Shape(8, 32, 8, 2048, 64, 0.95, 0.85),
+    ],
+    "attention-128": [
+        Shape(2, 32, 8, 4096, 128, NO_SLOWER, 0.85),
+        Shape(3, 32, 8, 3000, 128, NO_SLOWER, 0.85),
+        Shape(1, 16, 16, 16384, 128, NO_SLOWER, 0.8),
+    ],
+    "attention-256": [Shape(4, 8, 4, 2048, 256, 0.8, 0.6)],
+    "attention-cache": [
+        Shape(1, 32, 8, 32768, 128, NO_SLOWER, one_query=True),
+        Shape(32, 32, 8, 4096, 128, NO_SLOWER, one_query=True),
+    ],
+}
+CPU_SHAPES = {"attention-64": [Shape(4, 6, 6, 256, 64)]}
 
 
-def _attention(device: Device, batch: int, heads: int, groups: int, length: int, width: int) -> Iterator[Result]:
-    dtype, random = "bfloat16" if device.is_gpu else "float32", np.random.default_rng(0)
-    q, k, v, d_out = (
-        tensor.array(random.standard_normal((batch, count, length, width), np.float32), dtype, device)
-        for count in (heads, groups, groups, heads)
-    )
+def _run(case: str, device: Device) -> Iterator[Result]:
+    for shape in (GPU_SHAPES if device.is_gpu else CPU_SHAPES).get(case, []):
+        yield from _attention(device, shape)
+
+
+def _attention(device: Device, shape: Shape) -> Iterator[Result]:
+    dtype = "float32" if not device.is_gpu else "bfloat16" if device.capability >= 80 else "float16"
+    query_shape = shape.sequences, shape.heads, 1 if shape.one_query else shape.keys, shape.width
+    key_shape = shape.sequences, shape.groups, shape.keys, shape.width
+    shapes = query_shape, key_shape, key_shape, query_shape
+    q, k, v, d_out = (_normal(each, dtype, device, seed) for seed, each in enumerate(shapes))
     out, dq, dk, dv = (tensor.zeros(like.shape, dtype, device) for like in (q, q, k, v))
     saved = tensor.zeros(q.shape[:-1], "float32", device)
 
@@ -62,21 +80,62 @@ def _attention(device: Device, batch: int, heads: int, groups: int, length: int,
     if torch := pytorch.torch(device):
         leaves, peer_d_out = [pytorch.as_torch(each).requires_grad_() for each in (q, k, v)], pytorch.as_torch(d_out)
         attend = torch.nn.functional.scaled_dot_product_attention
-        peer_forward = functools.partial(attend, *leaves, is_causal=True, enable_gqa=True)
+        peer_forward = functools.partial(attend, *leaves, is_causal=not shape.one_query, enable_gqa=True)
 
         def peer_both() -> Any:
             return torch.autograd.grad(peer_forward(), leaves, peer_d_out)
 
-        for name, ours, theirs in zip("qkv", (dq, dk, dv), peer_both(), strict=True):
-            require(
-                (pytorch.as_torch(ours) - theirs).float().norm() < 0.02 * theirs.float().norm(), f"attention's d{name}"
-            )
-    shape = f"{batch}×{heads}/{groups}×{length}×{width}"
-    yield _compare(f"attention, {shape}", device, forward, peer_forward)
-    yield _compare(f"attention and its backward, {shape}", device, both_passes, peer_both)
+        results = zip(
+            ("output", "dq", "dk", "dv"), (out, dq, dk, dv), (peer_forward().detach(), *peer_both()), strict=True
+        )
+        for name, ours, theirs in results:
+            error = (pytorch.as_torch(ours) - theirs).float().norm()
+            require(error < 0.02 * theirs.float().norm(), f"attention's {name}")
+    if shape.one_query:
+        yield _compare(f"attention of one query, {shape}", device, forward, peer_forward, shape.forward_bar)
+        return
+    yield _compare(f"attention, {shape}", device, forward, peer_forward, shape.forward_bar)
+    yield _compare(f"attention and its backward, {shape}", device, both_passes, peer_both, shape.both_passes_bar)
 
 
-def _check_last_query(q: Any, k: Any, v: Any, d_out: Any, out: Any, dq: Any) -> None:
+def _normal(shape: tuple[int, ...], dtype: str, device: Device, seed: int) -> Any:
+    values = tensor.array(np.random.default_rng(seed).standard_normal(_RANDOM_VALUES, np.float32), dtype, "cpu")
+    return tensor.array(np.resize(values, shape), dtype, device)
+
+
+def _peer_graphs(call: Callable[[], Any], device: Device) -> dict[str, Callable[[], Any]]:
+    """PyTorch's call with each of its fast backends that takes it, or else with its own choice."""
+    attention, graphs = pytorch.torch(device).nn.attention, {}
+    for name, backend in _BACKENDS.items() if device.is_gpu else ():
+        with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                call()
+            except RuntimeError:
+                continue
+            graphs[f"PyTorch, {name}"] = pytorch.graphed(call, device)
+    return graphs or {"PyTorch": pytorch.graphed(call, device)}
+
+
+def _compare(
+    name: str, device: Device, ours: Callable[[], Any], peer: Callable[[], Any] | None, bar: float | None
+) -> Result:
+    """All are replayed as graphs on a GPU, as some take less time than Python needs to queue them."""
+    with launch.capture(device) as graph:
+        ours()
+    peers = _peer_graphs(peer, device) if peer else {}
+    timings = launch.measure_interleaved({"ours": graph.replay, **peers}, repeats=7, device=device)
+    median_us, spread_us = timings["ours"].median_s * 1e6, timings["ours"].spread_s * 1e6
+    if not peers:
+        return Result(name, median_us, "µs", "lower", spread_us)
+    best = min(peers, key=lambda each: timings[each].median_s)
+    bar = bar if device.capability == 90 else None
+    return Result(name, median_us, "µs", "lower", spread_us, best, timings[best].median_s * 1e6, bar)
+
+
+def _check_last_query(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, d_out: np.ndarray, out: np.ndarray, dq: np.ndarray
+) -> None:
     scale = 1 / math.sqrt(q.shape[-1])
     p = np.exp(k @ q[-1] * scale)
     p /= p.sum()
@@ -85,42 +144,4 @@ def _check_last_query(q: Any, k: Any, v: Any, d_out: Any, out: Any, dq: Any) -> 
         require(np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted), f"attention's {name}")
 
 
-def _choosing_tokens(device: Device) -> Iterator[Result]:
-    rows, width = GPU_LOGITS if device.is_gpu else CPU_LOGITS
-    values = 3 * np.random.default_rng(0).standard_normal((rows, width), np.float32)
-    logits, tokens = tensor.array(values, device=device), tensor.zeros(rows, "int32", device)
-    seeds, torch = tensor.array(np.arange(rows), "uint64", device), pytorch.torch(device)
-    theirs = torch and pytorch.as_torch(logits)
-
-    argmax = functools.partial(tensor.argmax, logits, out=tokens)
-    require((tensor.to_numpy(argmax()) == values.argmax(1)).all(), "argmax")
-    yield _compare(f"argmax, {rows}×{width} f32", device, argmax, torch and (lambda: theirs.argmax(-1)), NO_SLOWER)
-
-    for name, (top_k, top_p) in SAMPLING.items():
-        sample = functools.partial(tensor.sample, logits, seeds, TEMPERATURE, top_k, top_p, out=tokens, check=False)
-        _check_kept(values[:16], tensor.to_numpy(sample())[:16], top_k or width, top_p or 1, name)
-        peer = torch and functools.partial(_sample_with_torch, torch, theirs, top_k, top_p)
-        yield _compare(f"sample, {name}, {rows}×{width} f32", device, sample, peer, 10.0 if top_p else None)
-
-
-def _check_kept(values: np.ndarray, tokens: np.ndarray, top_k: int, top_p: float, name: str) -> None:
-    weights = np.exp(values.astype(float) / TEMPERATURE)
-    is_ahead = values > np.take_along_axis(values, tokens[:, None], 1)
-    share_ahead = (weights * is_ahead).sum(1) / weights.sum(1)
-    require((is_ahead.sum(1) < top_k).all() and (share_ahead < top_p + 1e-6).all(), f"{name} drew a token it had cut")
-    require(is_ahead.any(), f"{name} drew only the likeliest tokens")
-
-
-def _sample_with_torch(torch: Any, logits: Any, top_k: int | None, top_p: float | None) -> Any:
-    if top_k:
-        logits, order = logits.topk(top_k)
-    elif top_p:
-        logits, order = logits.sort(descending=True)
-    p = (logits / TEMPERATURE).softmax(-1)
-    if top_p:
-        p = p.masked_fill(p.cumsum(-1) - p >= top_p, 0)
-    drawn = torch.multinomial(p, 1)
-    return order.gather(-1, drawn) if top_k or top_p else drawn
-
-
-CASES = {"attention": run}
+CASES = {case: functools.partial(_run, case) for case in GPU_SHAPES}

@@ -1,65 +1,116 @@
-"""Causal attention with grouped heads."""
+"""Attention with grouped heads: causal or not, with a sliding window, and with a length for each sequence."""
 
 import math
-from typing import Any
 
+import numpy as np
+
+from workbench import _checks
 from workbench._runtime.arrays import ArrayInfo
-from workbench.tensor._operation import F32, Operation, copy
-from workbench.tensor.ops import _attention_gpu
-from workbench.tensor.ops.rope import as_heads, checked_table, has_plain_rows, queue_rotation, threaded
-from workbench.tensor.storage import fill_zeros
-from workbench_kernels.tensor import attention_cpu
+from workbench.tensor._copying import copy, fill_zeros
+from workbench.tensor._dtypes import F32, I32, Array, Stream
+from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.ops._attention import methods
+from workbench.tensor.ops._attention.call import Call, Gradients
+from workbench.tensor.ops.rope import as_heads, checked_table, has_plain_rows
+from workbench_kernels.tensor.attention.masks import MAX_LENGTH, UNLIMITED, Mask
 
-# Kernels count a sequence's rows, and the bytes from one to the next, in 32 bits.
-_MAX_LENGTH, _MAX_ROW_STRIDE = 2**30, 2**31 - 1
+_MAX_ROW_STRIDE = 2**31 - 1  # kernels count the bytes from one row to the next in 32 bits
 
 
-def attention(q: Any, k: Any, v: Any, *, out: Any = None, log_sum_exp: Any = None, stream: Any = None) -> Any:
-    """softmax(q k^T / sqrt(d) + mask) v, for q [..., H, Tq, d], and k and v [..., G, Tk, d].
+@profiled
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    lengths: Array | None = None,
+    out: Array | None = None,
+    log_sum_exp: Array | None = None,
+    stream: Stream = None,
+) -> Array:
+    """softmax(q @ k.T / sqrt(d)) @ v for each head, over the keys that each query sees.
 
-    Query head h uses key/value head h // (H / G). The queries are the last Tq positions: query i sees the keys up to
-    i + Tk - Tq. `log_sum_exp`, float32 [..., H, Tq], is an output that `attention_backward` needs.
+    Args:
+        q: The queries, [..., H, Tq, d]. They are the last Tq positions of their sequence.
+        k: The keys, [..., G, Tk, d], of q's type. G divides H, and query head h uses head h // (H / G).
+        v: The values, with k's shape and type.
+        causal: Whether a query sees only its own position and those before it.
+        window: A query sees only keys that are fewer than this many positions from it.
+        lengths: int32 [...], on q's device and read when the kernel runs. A sequence of length n is its first n keys
+            and, if causal or windowed, its first min(n, Tq) queries. Later rows are ignored, and their results are 0.
+        out: Where to write the result, [..., H, Tq, d].
+        log_sum_exp: float32 [..., H, Tq], a second output that `attention_backward` needs.
+        stream: The stream to queue the work on.
+
+    >>> q = k = tensor.zeros((1, 3, 1))  # equal scores, so each query averages the values that it sees
+    >>> v = tensor.array([[[0], [2], [4]]], "float32")
+    >>> tensor.to_numpy(attention(q, k, v)).ravel().round(3)
+    array([0., 1., 2.], dtype=float32)
+    >>> tensor.to_numpy(attention(q, k, v, window=2)).ravel().round(3)
+    array([0., 1., 3.], dtype=float32)
     """
+    mask = _mask(causal, window)
     with Operation("attention", q, stream) as op:
-        q, k, v = _checked_inputs(op, q, k, v)
+        q, k, v = _checked_inputs(op, q, k, v, is_positional=causal or window is not None)
+        lengths = _checked_lengths(op, lengths, q)
         result = op.output("out", out, q.shape, q.dtype, usable=_is_usable)
         saved = None if log_sum_exp is None else op.output("log_sum_exp", log_sum_exp, q.shape[:-1], F32)
         if q.size:
-            views = [as_heads(each) for each in (q, k, v, result)]
-            rows = views[0].shape[:-1]
-            saved = None if saved is None else saved.reshape(rows)
-            if op.on_gpu:
-                _attention_gpu.forward(op, *views, saved)  # type: ignore[call-arg]
+            q, k, v, heads_out = map(as_heads, (q, k, v, result))
+            if saved is None:
+                saved = op.empty((0, 0, 0) if op.on_gpu else q.shape[:-1], F32)
             else:
-                loop = _in_threads(attention_cpu.forward, math.prod(q.shape[:-2]), q, k)
-                op.on_cpu(loop, *views, op.empty(rows, F32) if saved is None else saved)
+                saved = saved.reshape(q.shape[:-1])
+            methods.forward(Call(op, q, k, v, heads_out, saved, lengths, mask))
         return op.result(result)
 
 
+@profiled
 def attention_backward(
-    d_out: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    output: Any,
-    log_sum_exp: Any,
+    d_out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    output: Array,
+    log_sum_exp: Array,
     *,
-    out: Any = None,
-    workspace: Any = None,
-    rope_table: Any = None,
-    stream: Any = None,
-) -> tuple[Any, Any, Any]:
-    """(dq, dk, dv), from the `output` and `log_sum_exp` of `attention`.
+    causal: bool = True,
+    window: int | None = None,
+    lengths: Array | None = None,
+    out: tuple[Array, Array, Array] | None = None,
+    workspace: Array | None = None,
+    rope_table: Array | None = None,
+    stream: Stream = None,
+) -> tuple[Array, Array, Array]:
+    """The gradients (dq, dk, dv) of `attention`. They have the same bits at every call.
 
-    `workspace` is scratch memory like `log_sum_exp`. If q and k came from `rope`, with key j at position j, then
-    `rope_table` makes dq and dk the gradients from before that rotation.
+    Args:
+        d_out: The gradient of attention's result, [..., H, Tq, d].
+        q, k, v, causal, window, lengths: As they were given to `attention`.
+        output, log_sum_exp: What `attention` wrote.
+        out: Where to write (dq, dk, dv).
+        workspace: Scratch memory like `log_sum_exp`, which spares an allocation.
+        rope_table: If q and k came from `rope`, with key j at position j, this makes dq and dk the gradients from
+            before that rotation. With `lengths`, Tq must then equal Tk.
+        stream: The stream to queue the work on.
+
+    >>> q = k = v = d_out = tensor.array(np.ones((1, 2, 1)), "float32")
+    >>> saved = tensor.zeros((1, 2))
+    >>> output = attention(q, k, v, log_sum_exp=saved)
+    >>> dq, dk, dv = attention_backward(d_out, q, k, v, output, saved)
+    >>> tensor.to_numpy(dv).ravel().round(3)  # the first value is all of one output, and half of the other
+    array([1.5, 0.5], dtype=float32)
     """
+    mask = _mask(causal, window)
     with Operation("attention_backward", q, stream) as op:
-        q, k, v = _checked_inputs(op, q, k, v)
+        q, k, v = _checked_inputs(op, q, k, v, is_positional=causal or window is not None)
         d_out = op.input("d_out", d_out, (q.dtype,), q.shape, usable=_is_usable)
         output = op.input("output", output, (q.dtype,), q.shape, usable=_is_usable)
         saved = op.input("log_sum_exp", log_sum_exp, (F32,), q.shape[:-1])
-        table = None if rope_table is None else checked_table(op, "rope_table", rope_table, *k.shape[-2:])
+        table = _checked_rope_table(op, rope_table, q, k, has_lengths=lengths is not None)
+        lengths = _checked_lengths(op, lengths, q)
         names = "dq", "dk", "dv"
         dq, dk, dv = (
             op.output(name, given, like.shape, q.dtype, usable=_is_usable)
@@ -67,16 +118,10 @@ def attention_backward(
         )
         workspace = op.output("workspace", workspace, saved.shape, F32)
         if q.size:
-            inputs, gradients = tuple(map(as_heads, (d_out, q, k, v, output))), [*map(as_heads, (dq, dk, dv))]
-            rows = inputs[0].shape[:-1]
-            if op.on_gpu:
-                _attention_gpu.backward(op, inputs, saved.reshape(rows), workspace.reshape(rows), gradients, table)
-            else:
-                loop = _in_threads(attention_cpu.backward, math.prod(k.shape[:-2]), q, k)
-                op.on_cpu(loop, *inputs, saved.reshape(rows), *gradients)
-                if table is not None:
-                    queue_rotation(op, gradients[0], gradients[0], table, k.shape[-2] - q.shape[-2], -1)
-                    queue_rotation(op, gradients[1], gradients[1], table, 0, -1)
+            q, k, v, output = map(as_heads, (q, k, v, output))
+            call = Call(op, q, k, v, output, saved.reshape(q.shape[:-1]), lengths, mask)
+            heads = as_heads(d_out), as_heads(dq), as_heads(dk), as_heads(dv)
+            methods.backward(call, Gradients(*heads, workspace.reshape(q.shape[:-1]), table))
         elif k.size:
             zeros = op.empty(k.shape, k.dtype)
             fill_zeros(zeros)
@@ -85,17 +130,17 @@ def attention_backward(
         return op.result(dq), op.result(dk), op.result(dv)
 
 
-def _in_threads(loop: Any, heads: int, q: Any, k: Any) -> Any:
-    """A task is one of `heads` heads, and costs about as much as its scores."""
-    scores = math.prod(q.shape[:-2]) * max(q.shape[-2], attention_cpu.QUERIES) * k.shape[-2]
-    return threaded(loop, heads, scores // heads)
+def _mask(causal: bool, window: int | None) -> Mask:
+    # No window reaches UNLIMITED, since that also says that positions do not matter.
+    reach = UNLIMITED if window is None else min(_checks.integer("window", window, 1), UNLIMITED) - 1
+    return Mask(behind=np.int32(reach), ahead=np.int32(0 if _checks.flag("causal", causal) else reach))
 
 
 def _is_usable(info: ArrayInfo) -> bool:
     return has_plain_rows(info) and abs(info.strides[-2]) <= _MAX_ROW_STRIDE
 
 
-def _checked_inputs(op: Operation, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+def _checked_inputs(op: Operation, q: Array, k: Array, v: Array, *, is_positional: bool) -> tuple[Array, Array, Array]:
     q = op.input("q", q, min_rank=3, usable=_is_usable)
     k = op.input("k", k, (q.dtype,), min_rank=3, usable=_is_usable)
     (*batch, heads, queries, width), (groups, keys) = q.shape, k.shape[-3:-1]
@@ -104,6 +149,22 @@ def _checked_inputs(op: Operation, q: Any, k: Any, v: Any) -> tuple[Any, Any, An
         raise ValueError(f"{op.name}: q must be [..., H, Tq, d] and k [..., G, Tk, d], {got}")
     if math.gcd(heads, groups) != groups:
         raise ValueError(f"{op.name}: k's {groups} heads must divide q's {heads}, {got}")
-    if not queries <= keys <= _MAX_LENGTH:
-        raise ValueError(f"{op.name}: k must have from q's {queries} to {_MAX_LENGTH:,} positions, {got}")
+    if is_positional and not queries <= keys <= MAX_LENGTH:
+        raise ValueError(f"{op.name}: k must have from q's {queries} to {MAX_LENGTH:,} positions, {got}")
+    if max(queries, keys) > MAX_LENGTH or (queries and not keys):
+        raise ValueError(f"{op.name}: q and k must have from 1 to {MAX_LENGTH:,} positions, {got}")
     return q, k, op.input("v", v, (q.dtype,), k.shape, usable=_is_usable)
+
+
+def _checked_lengths(op: Operation, lengths: Array | None, q: Array) -> Array:
+    return op.empty((0,), I32) if lengths is None else op.input("lengths", lengths, (I32,), q.shape[:-3]).reshape(-1)
+
+
+def _checked_rope_table(op: Operation, table: Array | None, q: Array, k: Array, *, has_lengths: bool) -> Array:
+    if table is None:
+        return op.empty((0, 0, 0), F32)
+    queries, keys = q.shape[-2], k.shape[-2]
+    if queries > keys or (has_lengths and queries != keys):
+        wanted = "as many queries as keys when there are lengths" if has_lengths else "no more queries than keys"
+        raise ValueError(f"{op.name}: rope_table needs {wanted}, got {queries} and {keys}")
+    return checked_table(op, "rope_table", table, keys, k.shape[-1])

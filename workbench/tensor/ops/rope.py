@@ -1,8 +1,6 @@
 """Rotary position embedding."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,10 @@ from workbench._runtime.arrays import ArrayInfo
 from workbench.device import DeviceLike
 from workbench.launch import kernel
 from workbench.tensor import storage
-from workbench.tensor._operation import ALIGNMENT, F32, Operation
+from workbench.tensor._dtypes import ALIGNMENT, F32, Array, Stream
+from workbench.tensor.operation import Operation, profiled
+from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import rope as kernels
 
 _THREADS, _MAX_BLOCK_DEPTH = 256, 64
@@ -20,8 +21,18 @@ _MAX_TABLE_ANGLES = 2**30
 _rotate = kernel(kernels.rotate, max_threads=_THREADS)
 
 
-def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: DeviceLike = "auto") -> Any:
-    """The cosines and sines of the angles t * theta^(-2j / head_width), as float32 [positions, 2, head_width / 2]."""
+def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: DeviceLike = "auto") -> Array:
+    """The cosines and sines of the angles t * theta^(-2j / head_width), as float32 [positions, 2, head_width / 2].
+
+    Args:
+        positions: How many positions t, from 0.
+        head_width: The even width d of the rows to rotate.
+        theta: The base of the wavelengths.
+        device: Where to keep the table.
+
+    >>> rope_table(100, 64).shape
+    (100, 2, 32)
+    """
     positions, head_width = _checks.integer("positions", positions, 0), _checks.integer("head_width", head_width, 0)
     if head_width % 2:
         raise ValueError(f"head_width must be even, got {head_width}")
@@ -34,17 +45,47 @@ def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: 
     return storage.array(np.stack([np.cos(angles), np.sin(angles)], axis=1), F32, device)
 
 
-def rope(x: Any, table: Any, *, start: int = 0, out: Any = None, stream: Any = None) -> Any:
-    """Rotate x [..., T, d], whose row t is at position `start` + t. Element j pairs with j + d/2. `out` may be x."""
+@profiled
+def rope(x: Array, table: Array, *, start: int = 0, out: Array | None = None, stream: Stream = None) -> Array:
+    """Rotate each pair of elements j and j + d/2 by its angle at the row's position.
+
+    Args:
+        x: Queries or keys, [..., T, d].
+        table: From `rope_table`, with at least `start` + T positions.
+        start: The position of row 0.
+        out: Where to write the result. It may be x.
+        stream: The stream to queue the work on.
+
+    >>> x = tensor.array([[1, 0], [1, 0]], "float32")
+    >>> tensor.to_numpy(rope(x, rope_table(2, 2))).round(2)  # the second row turns by one radian
+    array([[1.  , 0.  ],
+           [0.54, 0.84]], dtype=float32)
+    """
     return _rotated("rope", "x", x, table, start, 1, out, stream)
 
 
-def rope_backward(d_out: Any, table: Any, *, start: int = 0, out: Any = None, stream: Any = None) -> Any:
-    """The gradient of `rope`'s x, which is the opposite rotation."""
+@profiled
+def rope_backward(
+    d_out: Array, table: Array, *, start: int = 0, out: Array | None = None, stream: Stream = None
+) -> Array:
+    """The gradient of `rope`'s x, which is the opposite rotation.
+
+    Args:
+        d_out: The gradient of rope's result, [..., T, d].
+        table, start: As they were given to `rope`.
+        out: Where to write the result. It may be d_out.
+        stream: The stream to queue the work on.
+
+    >>> x, table = tensor.array(np.ones((3, 4)), "float32"), rope_table(3, 4)
+    >>> np.allclose(tensor.to_numpy(rope_backward(rope(x, table), table)), 1)
+    True
+    """
     return _rotated("rope_backward", "d_out", d_out, table, start, -1, out, stream)
 
 
-def _rotated(operation: str, name: str, x: Any, table: Any, start: int, sign: int, out: Any, stream: Any) -> Any:
+def _rotated(
+    operation: str, name: str, x: Array, table: Array, start: int, sign: int, out: Array, stream: Stream
+) -> Array:
     start = _checks.integer("start", start, 0)
     with Operation(operation, x, stream) as op:
         x = op.input(name, x, min_rank=2, usable=has_plain_rows)
@@ -55,7 +96,7 @@ def _rotated(operation: str, name: str, x: Any, table: Any, start: int, sign: in
         return op.result(y)
 
 
-def checked_table(op: Operation, name: str, table: Any, positions: int, width: int) -> Any:
+def checked_table(op: Operation, name: str, table: Array, positions: int, width: int) -> Array:
     if width % 2:
         raise ValueError(f"{op.name}: rotating needs an even head width (the last axis), got {width}")
     table = op.input(name, table, (F32,))
@@ -67,23 +108,20 @@ def checked_table(op: Operation, name: str, table: Any, positions: int, width: i
     return table
 
 
-def queue_rotation(op: Operation, x: Any, y: Any, table: Any, start: int, sign: int) -> None:
+def queue_rotation(op: Operation, x: Array, y: Array, table: Array, start: int, sign: int) -> None:
     """For [B, heads, T, d] arrays that satisfy `has_plain_rows`."""
     batch, heads, length, width = x.shape
     if not op.on_gpu:
-        op.on_cpu(threaded(kernels.rotate_on_cpu, batch * length, heads * width), x, y, table, start, np.float32(sign))
+        op.on_cpu(
+            pieces.threaded(kernels.rotate_on_cpu, batch * length, heads * width), x, y, table, start, np.float32(sign)
+        )
         return
     vector = ALIGNMENT // x.itemsize if width * x.itemsize % (2 * ALIGNMENT) == 0 else 1
-    along = min(width // 2 // vector, 32)
-    across = min(heads, _THREADS // along)
-    tokens = min(_THREADS // (along * across), _MAX_BLOCK_DEPTH)
-    shape: dict[str, Any] = {"grid": -(-batch * length // tokens), "block": (along, across, tokens)}
-    _rotate.launch_async(x, y, table, start, sign, vector, **shape, allow_aliasing=True)
-
-
-def threaded(loop: Callable[..., None], tasks: int, elements: int) -> Callable[..., Any]:
-    """`loop(first task, stop, *arguments)` on several threads. A task costs about as much as a pass over `elements`."""
-    return lambda *arguments: pieces.each(lambda piece: loop(*piece.indices(tasks)[:2], *arguments), (tasks, elements))
+    row_threads = min(width // 2 // vector, WARP)
+    block_heads = min(heads, _THREADS // row_threads)
+    block_tokens = min(_THREADS // (row_threads * block_heads), _MAX_BLOCK_DEPTH)
+    grid, block = ceil_div(batch * length, block_tokens), (row_threads, block_heads, block_tokens)
+    _rotate.launch_async(x, y, table, start, sign, vector, grid=grid, block=block, allow_aliasing=True)
 
 
 def has_plain_rows(info: ArrayInfo) -> bool:
@@ -96,6 +134,6 @@ def has_plain_rows(info: ArrayInfo) -> bool:
     return all(each % alignment == 0 for each in (info.pointer, *steps)) and info.strides[-1] % itemsize == 0
 
 
-def as_heads(array: Any) -> Any:
+def as_heads(array: Array) -> Array:
     """[..., T, d] as a [B, heads, T, d] view. With more axes than that, the array must be contiguous."""
     return array.reshape(-1, *array.shape[-3:]) if array.ndim > 4 else array[(None,) * (4 - array.ndim)]

@@ -3,34 +3,40 @@
 A call to BLAS would cost more than a product of attention's size, and BLAS cannot read a view with two strides.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, typeof, types
+from numba import typeof, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from workbench_kernels.tensor.cpu_math import cpu_loop
+from workbench_kernels import cpu
 
 # The sums of one block fill half of AVX2's registers.
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
 
 
 def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Like `cpu_loop`, which would compile again for each mix of contiguous, strided and read-only arguments."""
+    """Like `cpu.compiled`, which would compile again for each mix of contiguous, strided and read-only arguments."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        loop = cpu_loop(function)
-        compiled: list[Any] = []
+        loop, names = cpu.compiled(fastmath={"contract"})(function), tuple(inspect.signature(function).parameters)
 
+        @functools.lru_cache(maxsize=1)
+        def entries(dispatcher: Any) -> list[Callable[..., None]]:
+            return []
+
+        @functools.wraps(function)
         def call(*arguments: Any) -> None:
-            if not compiled:
-                named = zip(inspect.signature(function).parameters, map(typeof, arguments), strict=True)
-                compiled.append(loop.dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
-            compiled[0](*arguments)
+            dispatcher = loop.dispatcher
+            if not (made := entries(dispatcher)):
+                named = zip(names, map(typeof, arguments), strict=True)
+                made.append(dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
+            made[0](*arguments)
 
         return call
 
@@ -75,7 +81,7 @@ def _multiply_block(typing_context: Any, c: Any, a: Any, b: Any, row: Any, colum
     return types.none(c, a, b, types.intp, types.intp, types.boolean), generate
 
 
-@njit(nogil=True)
+@cpu.compiled
 def multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, columns: int, add: bool) -> None:
     """c = a @ b, or c += a @ b, in the first `columns` columns and as far as `a` reaches; all are float32.
 

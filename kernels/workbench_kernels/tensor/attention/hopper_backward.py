@@ -1,0 +1,192 @@
+"""Attention's backward pass on Hopper, for float16 and bfloat16. The package's docstring has the formulas.
+
+In `query_gradient` a consumer owns 64 queries, and keys and values stream past. In `key_value_gradients` it owns 64
+keys, the queries of every head that shares them stream past, and all its matrices are the formulas' transposes.
+"""
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import hopper, ptx
+from workbench_kernels.hopper import BOX_ROW_BYTES
+from workbench_kernels.params import Const, In, Out
+from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
+from workbench_kernels.tensor.attention import hopper_tiles as tiles
+from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, quotient
+from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, HeadsMap, Problem, Tiles, Tiling
+from workbench_kernels.tensor.attention.quads import LOG2_E
+
+
+def query_gradient(
+    q: HeadsMap,
+    d_out_map: HeadsMap,
+    k: HeadsMap,
+    v: HeadsMap,
+    d_out: HeadsIn[T],
+    out: HeadsIn[T],
+    log_sum_exp: In[np.float32],
+    deltas: Out[np.float32],
+    dq: HeadsOut[T],
+    rope_table: In[np.float32],
+    lengths: In[np.int32],
+    problem: Problem,
+    scale: np.float32,
+    shared: Tiles,
+    width: Const[int],
+    step: Const[int],
+    t: Const[Tiling],
+) -> None:
+    """Also leaves `deltas` [B, H, Tq] for the other kernel. An empty `rope_table` rotates nothing."""
+    owned, streamed = pipeline.make_rings(t, shared)
+    consumer = pipeline.consumer_number()
+    if consumer < 0:
+        pipeline.produce(t, problem, lengths, (owned, streamed), (q, d_out_map), (k, v), (np.uint64(0), np.uint64(0)))
+        return
+    pipeline.become_consumer(t)
+    sums, weights = hopper.accumulator(width), hopper.fragments(step)
+    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
+    shift, delta = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+
+    jobs, n = np.int32(0), np.int32(0)  # streamed item n is a tile of keys, and n + 1 has their values
+    while True:
+        job = pipeline.await_job(owned, jobs)
+        if job.b < 0:
+            break
+        queries = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        head_start = (job.b * problem.heads + job.head) * problem.queries
+        for half in ptx.unrolled(2):
+            query = max(tiles.thread_rows(job)[half], 0)
+            shift[half] = ptx.load_floats(log_sum_exp, head_start + query, 1)[0] * LOG2_E
+            delta[half] = quads.row_dot(t.width, d_out, out, job.b, job.head, query)
+        for half in ptx.unrolled(2):
+            if tiles.thread_rows(job)[half] >= 0 and quads.first_column() == 0:
+                ptx.store_floats(deltas, head_start + tiles.thread_rows(job)[half], (delta[half],))
+        quads.clear(sums, width)
+
+        key, steps = pipeline.streamed_steps(t, job)
+        last_n = np.int32(n + 2 * steps)
+        while n != last_n:
+            keys = pipeline.await_tile(streamed, n)
+            tiles.start_dot_products(t, p, queries, keys, dq)
+            tiles.start_dot_products(t, ds, queries + pipeline.owned_bytes(t), pipeline.await_tile(streamed, n + 1), dq)
+            hopper.wgmma_wait(1)
+            hopper.pin(p)
+            tiles.adjust_and_mask(t, p, slopes, job, job.head, key, scale)
+            for i in ptx.unrolled(p.size):
+                p[i] = ptx.exp2(p[i] * (scale * LOG2_E) - shift[quads.half_of(i)]) * slopes[i]
+            hopper.wgmma_wait(0)
+            hopper.pin(ds)
+            pipeline.release(streamed, n + 1)
+            for i in ptx.unrolled(p.size):
+                p[i] *= ds[i] - delta[quads.half_of(i)]
+            tiles.round_to_weights(weights, p, dq)
+            tiles.start_weighted_rows(t, sums, weights, keys, dq)
+            hopper.wgmma_wait(0)
+            hopper.pin(sums)
+            pipeline.release(streamed, n)
+            key, n = np.int32(key - t.step), np.int32(n + 2)
+
+        pipeline.release(owned, jobs)
+        if rope_table.size:
+            for half in ptx.unrolled(2):
+                position = masks.position_of(job.band, max(tiles.thread_rows(job)[half], 0))
+                quads.rotate_back(t.width, sums, half, rope_table, position)
+        tiles.store_rows(t, sums, (scale, scale), dq, job)
+        jobs = np.int32(jobs + 1)
+
+
+def key_value_gradients(
+    k: HeadsMap,
+    v: HeadsMap,
+    q: HeadsMap,
+    d_out: HeadsMap,
+    log_sum_exp: In[np.float32],
+    deltas: In[np.float32],
+    dk: HeadsOut[T],
+    dv: HeadsOut[T],
+    rope_table: In[np.float32],
+    lengths: In[np.int32],
+    problem: Problem,
+    scale: np.float32,
+    makes_dk: Const[bool],
+    makes_dv: Const[bool],
+    shared: Tiles,
+    width: Const[int],
+    step: Const[int],
+    t: Const[Tiling],
+) -> None:
+    """With heads of 256 a thread has registers for only one of the two gradients, so this is launched for each."""
+    owned, streamed = pipeline.make_rings(t, shared)
+    consumer = pipeline.consumer_number()
+    if consumer < 0:
+        floats = ptx.address(log_sum_exp, 0), ptx.address(deltas, 0)
+        pipeline.produce(t, problem, lengths, (owned, streamed), (k, v), (q, d_out), floats)
+        return
+    pipeline.become_consumer(t)
+    dk_sums, dv_sums = hopper.accumulator(width), hopper.accumulator(width)
+    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
+    p_weights, ds_weights = hopper.fragments(step), hopper.fragments(step)
+    group_size = np.int32(quotient(problem.heads, problem.groups))
+
+    jobs, n = np.int32(0), np.int32(0)  # item n is queries with their log_sum_exp, and n + 1 their d_out and deltas
+    while True:
+        job = pipeline.await_job(owned, jobs)
+        if job.b < 0:
+            break
+        keys = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        quads.clear(dk_sums, width)
+        quads.clear(dv_sums, width)
+
+        first_query, steps = pipeline.streamed_steps(t, job)
+        head, query, last_n = np.int32(job.head * group_size), first_query, np.int32(n + 2 * steps * group_size)
+        while n != last_n:
+            queries = pipeline.await_tile(streamed, n)
+            tiles.start_dot_products(t, p, keys, queries, dk)
+            d_outs = pipeline.await_tile(streamed, n + 1)
+            if makes_dk:
+                tiles.start_dot_products(t, ds, keys + pipeline.owned_bytes(t), d_outs, dk)
+                hopper.wgmma_wait(1)
+            else:
+                hopper.wgmma_wait(0)
+            hopper.pin(p)
+            tiles.adjust_and_mask(t, p, slopes, job, head, query, scale)
+            for i in ptx.unrolled(p.size // 4):
+                shifts = quads.load_shared_pair(pipeline.notes_of(streamed, n) + 4 * (8 * i + quads.first_column()))
+                for e in ptx.unrolled(4):
+                    p[4 * i + e] = ptx.exp2(p[4 * i + e] * (scale * LOG2_E) - shifts[e & 1] * LOG2_E)
+            if makes_dk:
+                hopper.wgmma_wait(0)
+                hopper.pin(ds)
+                for i in ptx.unrolled(p.size // 4):
+                    delta = quads.load_shared_pair(
+                        pipeline.notes_of(streamed, n + 1) + 4 * (8 * i + quads.first_column())
+                    )
+                    for e in ptx.unrolled(4):
+                        ds[4 * i + e] = p[4 * i + e] * slopes[4 * i + e] * (ds[4 * i + e] - delta[e & 1])
+                tiles.round_to_weights(ds_weights, ds, dk)
+            if makes_dv:
+                tiles.round_to_weights(p_weights, p, dk)
+                tiles.start_weighted_rows(t, dv_sums, p_weights, d_outs, dk)
+            if makes_dk:
+                tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
+            hopper.wgmma_wait(0)
+            if makes_dv:
+                hopper.pin(dv_sums)
+            if makes_dk:
+                hopper.pin(dk_sums)
+            pipeline.release(streamed, n)
+            pipeline.release(streamed, n + 1)
+            query, n = np.int32(query - t.step), np.int32(n + 2)
+            if query == np.int32(first_query - steps * t.step):
+                head, query = np.int32(head + 1), first_query
+
+        pipeline.release(owned, jobs)
+        if makes_dv:
+            tiles.store_rows(t, dv_sums, (np.float32(1), np.float32(1)), dv, job)
+        if makes_dk:
+            if rope_table.size:
+                for half in ptx.unrolled(2):
+                    quads.rotate_back(t.width, dk_sums, half, rope_table, max(tiles.thread_rows(job)[half], 0))
+            tiles.store_rows(t, dk_sums, (scale, scale), dk, job)
+        jobs = np.int32(jobs + 1)

@@ -1,0 +1,149 @@
+"""Attention's forward pass on Hopper, for float16 and bfloat16. The package's docstring has the formula.
+
+A consumer owns 64 queries, and keeps a running maximum, total and sum of values for each (the online softmax):
+
+    for k_tile, v_tile in tiles:
+        scores = q @ k_tile.T
+        fade = exp(top - new_top)                   # new_top = maximum(top, scores.max(axis=1))
+        weights = exp(scores - new_top)
+        total = fade * total + weights.sum(axis=1)
+        sums = fade * sums + weights @ v_tile
+    out = sums / total
+
+The tensor cores work while the threads take exponentials, in the two ways of FlashAttention-3 (Shah et al., 2024):
+the product with a tile of values runs during the next tile's softmax, and the consumers take turns to start theirs.
+"""
+
+import math
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import hopper, ptx
+from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
+from workbench_kernels.params import Const, Float32, In, Index, Out, Registers
+from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
+from workbench_kernels.tensor.attention import hopper_tiles as tiles
+from workbench_kernels.tensor.attention import quads
+from workbench_kernels.tensor.attention.heads import HeadsOut, T
+from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, HeadsMap, Problem, Tiles, Tiling
+from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+
+# Up to here, rounding an exponent's shift changes a weight by less than 16 bits can show.
+_LARGEST_SHIFT = np.float32(2048)
+_MOST_EXCESS = np.float32(6)
+
+
+def _await_turn(consumer: Index) -> None:
+    hopper.barrier_sync(1 + consumer, 2 * WARPGROUP)
+
+
+def _pass_turn(t: Tiling, consumer: Index) -> None:
+    hopper.barrier_arrive(1 if consumer == t.consumers - 1 else 2 + consumer, 2 * WARPGROUP)
+
+
+def _softmax_step(
+    t: Tiling, scores: Registers, top: Registers, total: Registers, fade: Registers, scale: Float32
+) -> None:
+    """Turn a tile's scores into weights, in place, and say by how much the earlier sums must fade."""
+    factor, shift = scale * LOG2_E, cuda.local.array(2, np.float32)
+    for half in ptx.unrolled(2):
+        new_top = top[half]
+        for n in ptx.unrolled(scores.size // 4):
+            new_top = ptx.maximum(new_top, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
+        new_top = quads.maximum(new_top)
+        if t.flags & 2:
+            new_top = new_top if (new_top - top[half]) * factor > _MOST_EXCESS else top[half]
+        fade[half] = ptx.exp2((top[half] - new_top) * factor)
+        top[half], shift[half] = new_top, new_top * factor
+        total[half] *= fade[half]
+    if quads.any_in_warp(ptx.maximum(abs(shift[0]), abs(shift[1])) > _LARGEST_SHIFT):
+        for i in ptx.unrolled(scores.size):
+            scores[i] -= top[quads.half_of(i)]
+        shift[0], shift[1] = 0, 0
+    for i in ptx.unrolled(scores.size):
+        scores[i] = ptx.exp2(scores[i] * factor - shift[quads.half_of(i)])
+        total[quads.half_of(i)] += scores[i]
+
+
+def attend(
+    q: HeadsMap,
+    k: HeadsMap,
+    v: HeadsMap,
+    out: HeadsOut[T],
+    log_sum_exp: Out[np.float32],
+    lengths: In[np.int32],
+    problem: Problem,
+    scale: np.float32,
+    shared: Tiles,
+    width: Const[int],
+    step: Const[int],
+    t: Const[Tiling],
+) -> None:
+    """`width` and `step` repeat the tiling's, as the literals that registers need. An empty log_sum_exp is skipped."""
+    owned, streamed = pipeline.make_rings(t, shared)
+    consumer = pipeline.consumer_number()
+    if consumer < 0:
+        pipeline.produce(t, problem, lengths, (owned, streamed), (q,), (k, v), (np.uint64(0), np.uint64(0)))
+        return
+    pipeline.become_consumer(t)
+    sums, scores, weights = hopper.accumulator(width), hopper.accumulator(step), hopper.fragments(step)
+    unused_slopes = hopper.accumulator(step)
+    top, total, fade = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    if consumer == t.consumers - 1:
+        _pass_turn(t, consumer)
+
+    jobs, n = np.int32(0), np.int32(0)  # streamed item n is a tile of keys, and n + 1 has their values
+    while True:
+        job = pipeline.await_job(owned, jobs)
+        if job.b < 0:
+            break
+        queries = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        key, steps = pipeline.streamed_steps(t, job)
+        last_n = np.int32(n + 2 * (steps - 1))
+
+        tiles.start_dot_products(t, scores, queries, pipeline.await_tile(streamed, n), out)
+        quads.clear(sums, width)
+        top[0], top[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+        hopper.wgmma_wait(0)
+        hopper.pin(scores)
+        pipeline.release(streamed, n)
+        tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
+        _softmax_step(t, scores, top, total, fade, scale)
+        tiles.round_to_weights(weights, scores, out)
+
+        while n != last_n:
+            key, n = np.int32(key - t.step), np.int32(n + 2)
+            keys = pipeline.await_tile(streamed, n)
+            _await_turn(consumer)
+            tiles.start_dot_products(t, scores, queries, keys, out)
+            tiles.start_weighted_rows(t, sums, weights, pipeline.await_tile(streamed, n - 1), out)
+            _pass_turn(t, consumer)
+            hopper.wgmma_wait(1)
+            hopper.pin(scores)
+            pipeline.release(streamed, n)
+            tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
+            _softmax_step(t, scores, top, total, fade, scale)
+            hopper.wgmma_wait(0)
+            hopper.pin(sums)
+            pipeline.release(streamed, n - 1)
+            tiles.round_to_weights(weights, scores, out)
+            if t.flags & 2 == 0 or quads.any_in_warp((fade[0] != 1) | (fade[1] != 1)):
+                for i in ptx.unrolled(sums.size):
+                    sums[i] *= fade[quads.half_of(i)]
+
+        tiles.start_weighted_rows(t, sums, weights, pipeline.await_tile(streamed, n + 1), out)
+        pipeline.release(owned, jobs)
+        for half in ptx.unrolled(2):
+            total[half], query = quads.total(total[half]), tiles.thread_rows(job)[half]
+            if log_sum_exp.size and query >= 0 and quads.first_column() == 0:
+                index = (job.b * problem.heads + job.head) * problem.queries + query
+                ptx.store_floats(log_sum_exp, index, (top[half] * scale + math.log(total[half]),))
+        hopper.wgmma_wait(0)
+        hopper.pin(sums)
+        pipeline.release(streamed, n + 1)
+        tiles.store_rows(t, sums, (ptx.reciprocal(total[0]), ptx.reciprocal(total[1])), out, job)
+        jobs, n = np.int32(jobs + 1), np.int32(n + 2)
+
+    if consumer == 0:
+        _await_turn(consumer)  # the last that was passed

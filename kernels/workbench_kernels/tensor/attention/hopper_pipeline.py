@@ -1,0 +1,291 @@
+"""How the Hopper kernels get their work and their data. The arithmetic is in hopper_forward and hopper_backward.
+
+One block stays on each multiprocessor, and goes through *jobs*: a job is one tile of one head's rows to own. The
+block's first warp is the *producer*. It picks the jobs, and has the copy engine fill two rings in shared memory: one
+with each job's owned rows, one with the tiles that stream past them. The other warpgroups are *consumers*, which own
+64 rows each. The producer runs ahead, so a job's first tiles are there when the job before it ends.
+
+Tiles are counted back from the end of their sequence. So the diagonal always lines up with them, nothing past the end
+is ever read, and the rows that a sequence lacks have negative numbers, for which the copy engine gives zeros.
+"""
+
+from typing import Annotated, NamedTuple, TypeAlias
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import hopper, ptx
+from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
+from workbench_kernels.params import Address, Aligned, Array, Count, In, Index, Shared, SharedAddress, TensorMap
+from workbench_kernels.tensor.attention import masks
+from workbench_kernels.tensor.attention.heads import quotient
+from workbench_kernels.tensor.attention.masks import Band, Mask
+
+HeadsMap: TypeAlias = In[TensorMap]
+Tiles: TypeAlias = Annotated[Shared[np.uint8], Aligned(1024)]
+
+BOX_COLUMNS, CONSUMER_ROWS = 64, 64
+_JOB_BYTES, _BARRIER_BYTES = 32, 8
+_store_four = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
+_load_four = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
+# (target, source, row): copies zeros, and reads nothing, when the row is negative.
+_copy_float = ptx.instruction(
+    "{ .reg .pred p; setp.lt.s32 p, $2, 0; cp.async.ca.shared.global [$0], [$1], 4, p; }", "", "u32 u64 s32", since=80
+)
+
+
+class Tiling(NamedTuple):
+    width: int  # of a head: 64, 128 or 256
+    step: int  # rows in a streamed tile
+    consumers: int
+    owned_slots: int
+    streamed_slots: int
+    owned_arrays: int = 1  # q alone; q and d_out; or k and v
+    owns_keys: bool = False
+    adjusts: bool = False  # whether `scores.adjust` changes anything
+    flags: int = 0
+
+
+class Problem(NamedTuple):
+    batch: np.int32
+    heads: np.int32
+    groups: np.int32
+    queries: np.int32
+    keys: np.int32
+    section: np.int32  # how many heads are worked on at a time, so that what they stream stays in the L2 cache
+    mask: Mask
+
+
+class Job(NamedTuple):
+    b: Index
+    head: Index
+    first_row: Index
+    band: Band  # with a row for each owned row
+
+
+class Ring(NamedTuple):
+    """Item n goes to slot n % slots. A slot is a tile, a few bytes of notes, and two barriers: full and empty."""
+
+    tiles: SharedAddress
+    tile_bytes: Count
+    notes: SharedAddress
+    note_bytes: Count
+    barriers: SharedAddress
+    slots: Count
+
+
+def owned_rows(t: Tiling) -> Count:
+    return CONSUMER_ROWS * t.consumers
+
+
+def owned_bytes(t: Tiling) -> Count:
+    """Of one array."""
+    return 2 * t.width * owned_rows(t)
+
+
+def _streamed_note_bytes(t: Tiling) -> Count:
+    """Streamed queries bring a float each."""
+    return 4 * t.step if t.owns_keys else 0
+
+
+def shared_bytes(t: Tiling) -> int:
+    owned_slot = t.owned_arrays * owned_bytes(t) + _JOB_BYTES + 2 * _BARRIER_BYTES
+    streamed_slot = 2 * t.width * t.step + _streamed_note_bytes(t) + 2 * _BARRIER_BYTES
+    return int(t.owned_slots * owned_slot + t.streamed_slots * streamed_slot)
+
+
+def _slot(ring: Ring, n: Index) -> Index:
+    return np.uint32(np.uint32(n) % np.uint32(ring.slots))
+
+
+def _parity(ring: Ring, n: Index) -> Index:
+    return quotient(n, ring.slots) & 1
+
+
+def _full(ring: Ring, n: Index) -> SharedAddress:
+    return np.uint32(ring.barriers + 2 * _BARRIER_BYTES * _slot(ring, n))
+
+
+def _empty(ring: Ring, n: Index) -> SharedAddress:
+    return np.uint32(_full(ring, n) + _BARRIER_BYTES)
+
+
+def tile_of(ring: Ring, n: Index) -> SharedAddress:
+    return np.uint32(ring.tiles + ring.tile_bytes * _slot(ring, n))
+
+
+def notes_of(ring: Ring, n: Index) -> SharedAddress:
+    return np.uint32(ring.notes + ring.note_bytes * _slot(ring, n))
+
+
+def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
+    """The rings of owned and of streamed tiles. The whole block calls this."""
+    owned_tile, streamed_tile, note_bytes = (
+        t.owned_arrays * owned_bytes(t),
+        2 * t.width * t.step,
+        _streamed_note_bytes(t),
+    )
+    owned_tiles = np.int64(ptx.shared_address(shared, 0))
+    streamed_tiles = owned_tiles + t.owned_slots * owned_tile
+    jobs = streamed_tiles + t.streamed_slots * streamed_tile
+    notes = jobs + t.owned_slots * _JOB_BYTES
+    owned_barriers = notes + t.streamed_slots * note_bytes
+    streamed_barriers = owned_barriers + 2 * _BARRIER_BYTES * t.owned_slots
+    owned = Ring(owned_tiles, owned_tile, jobs, np.int64(_JOB_BYTES), owned_barriers, t.owned_slots)
+    streamed = Ring(streamed_tiles, streamed_tile, notes, note_bytes, streamed_barriers, t.streamed_slots)
+    if cuda.threadIdx.x == 0:
+        _init_barriers(t, owned, 1)
+        _init_barriers(t, streamed, 1 + 32 if t.owns_keys else 1)
+        hopper.fence_async_proxy()
+    cuda.syncthreads()
+    return owned, streamed
+
+
+def _init_barriers(t: Tiling, ring: Ring, producer_arrivals: Count) -> None:
+    for n in ptx.unrolled(ring.slots):
+        hopper.mbarrier_init(_full(ring, n), producer_arrivals)
+        hopper.mbarrier_init(_empty(ring, n), t.consumers * WARPGROUP // 32)
+
+
+def streamed_steps(t: Tiling, job: Job) -> tuple[Index, Count]:
+    """Where the job's first streamed tile starts, and how many it has from each head. They go backwards."""
+    start, stop = masks.columns_seen(job.band, job.first_row, owned_rows(t))
+    return np.int32(stop - t.step), np.int32(quotient(max(stop - start, 0) + t.step - 1, t.step))
+
+
+# The consumers' side
+
+
+def consumer_number() -> Index:
+    """From 0, or -1 in the producer's warpgroup."""
+    return np.int32(hopper.warp_uniform(cuda.threadIdx.x >> 7) - 1)
+
+
+def become_consumer(t: Tiling) -> None:
+    if t.consumers == 2:
+        hopper.claim_registers(240)
+    else:
+        hopper.claim_registers(160)
+
+
+def await_tile(ring: Ring, n: Index) -> SharedAddress:
+    hopper.mbarrier_wait(_full(ring, n), _parity(ring, n))
+    return tile_of(ring, n)
+
+
+def release(ring: Ring, n: Index) -> None:
+    """This warp has finished with item n."""
+    cuda.syncwarp()
+    if cuda.threadIdx.x & 31 == 0:
+        hopper.mbarrier_arrive(_empty(ring, n))
+
+
+def await_job(owned: Ring, n: Index) -> Job:
+    """Wait for the block's job number n, and its owned rows. After the last one comes a job with a negative `b`."""
+    await_tile(owned, n)
+    b, head, first_row, _ = _load_four(notes_of(owned, n))
+    rows, columns, low, high = _load_four(notes_of(owned, n) + 16)
+    same = hopper.warp_uniform
+    return Job(same(b), head, same(first_row), Band(same(rows), same(columns), same(low), same(high)))
+
+
+# The producer's side
+
+
+def _job(t: Tiling, problem: Problem, lengths: Array[np.int32], number: Index, tiles: Count) -> Job:
+    """Within a section, jobs go from the longest to the shortest. Tiles that a sequence lacks lie outside its band."""
+    heads = problem.groups if t.owns_keys else problem.heads
+    first_head = quotient(number, problem.section * tiles) * problem.section
+    section, in_section = min(problem.section, problem.batch * heads - first_head), number - first_head * tiles
+    rank = quotient(in_section, section)
+    b = quotient(first_head + in_section - rank * section, heads)
+    head = first_head + in_section - rank * section - b * heads
+    band = masks.band_of(problem.mask, lengths, b, problem.queries, problem.keys)
+    if t.owns_keys:  # the first keys are seen by the most queries
+        band = masks.transposed(band)
+        rank = quotient(band.rows + owned_rows(t) - 1, owned_rows(t)) - 1 - rank
+    return Job(np.int32(b), np.int32(head), np.int32(band.rows - (rank + 1) * owned_rows(t)), band)
+
+
+def _await_room(ring: Ring, n: Index) -> None:
+    hopper.mbarrier_wait(_empty(ring, n), _parity(ring, n) ^ 1)
+
+
+def _load_tile(
+    t: Tiling, tile: SharedAddress, rows: Count, heads: Address, place: tuple[Index, Index, Index], full: SharedAddress
+) -> None:
+    b, head, row = place
+    for box in ptx.unrolled(t.width // BOX_COLUMNS):
+        hopper.load_box(tile + box * rows * BOX_ROW_BYTES, heads, (b, head, row, box * BOX_COLUMNS), full)
+
+
+def _send_job(t: Tiling, owned: Ring, n: Index, job: Job, maps: tuple[Address, ...]) -> None:
+    _await_room(owned, n)
+    if cuda.threadIdx.x == 0:
+        _store_four(notes_of(owned, n), job.b, job.head, job.first_row, 0)
+        _store_four(notes_of(owned, n) + 16, job.band.rows, job.band.columns, job.band.low, job.band.high)
+        hopper.mbarrier_expect_bytes(_full(owned, n), owned.tile_bytes)
+        for i in ptx.unrolled(t.owned_arrays):
+            tile = tile_of(owned, n) + i * owned_bytes(t)
+            _load_tile(t, tile, owned_rows(t), maps[i], (job.b, job.head, job.first_row), _full(owned, n))
+
+
+def _send_tile(
+    t: Tiling, streamed: Ring, n: Index, heads: Address, place: tuple[Index, Index, Index], floats: Address
+) -> None:
+    """`floats` is the address of a float for each of this head's rows, which only streamed queries have."""
+    _await_room(streamed, n)
+    if cuda.threadIdx.x == 0:
+        hopper.mbarrier_expect_bytes(_full(streamed, n), streamed.tile_bytes)
+        _load_tile(t, tile_of(streamed, n), t.step, heads, place, _full(streamed, n))
+    if t.owns_keys:
+        for i in ptx.unrolled(t.step // 32):
+            in_tile = cuda.threadIdx.x + 32 * i
+            row = np.int32(place[2] + in_tile)
+            _copy_float(notes_of(streamed, n) + 4 * in_tile, np.int64(floats) + 4 * row, row)
+        hopper.mbarrier_arrive_after_copies(_full(streamed, n))
+
+
+def produce(
+    t: Tiling,
+    problem: Problem,
+    lengths: Array[np.int32],
+    rings: tuple[Ring, Ring],
+    owned_maps: tuple[Address, ...],
+    streamed_maps: tuple[Address, Address],
+    floats: tuple[Address, Address],
+) -> None:
+    """The producer's whole life. The two streamed arrays take turns in their ring, each with its `floats`."""
+    if t.consumers == 2:
+        hopper.release_registers(24)
+    else:
+        hopper.release_registers(32)
+    if hopper.warp_uniform(cuda.threadIdx.x >> 5) != 0:
+        return
+    owned, streamed = rings
+    group_size = np.int32(quotient(problem.heads, problem.groups))
+    tiles = quotient((problem.keys if t.owns_keys else problem.queries) + owned_rows(t) - 1, owned_rows(t))
+    total = np.int32(problem.batch * (problem.groups if t.owns_keys else problem.heads) * tiles)
+    number, sent_jobs, n = np.int32(cuda.blockIdx.x), np.int32(0), np.int32(0)
+    while number < total:
+        job = _job(t, problem, lengths, number, tiles)
+        if -owned_rows(t) < job.first_row < job.band.rows:
+            _send_job(t, owned, sent_jobs, job, owned_maps)
+            sent_jobs = np.int32(sent_jobs + 1)
+            first_column, steps = streamed_steps(t, job)
+            first_head = job.head * group_size if t.owns_keys else quotient(job.head, group_size)
+            head, stop_head = np.int32(first_head), np.int32(first_head + (group_size if t.owns_keys else 1))
+            while head < stop_head:
+                offset = np.uint64(4 * (job.b * problem.heads + head) * problem.queries)
+                column, last_n = first_column, np.int32(n + 2 * steps)
+                while n != last_n:
+                    _send_tile(t, streamed, n, streamed_maps[0], (job.b, head, column), floats[0] + offset)
+                    _send_tile(t, streamed, n + 1, streamed_maps[1], (job.b, head, column), floats[1] + offset)
+                    column, n = np.int32(column - t.step), np.int32(n + 2)
+                head = np.int32(head + 1)
+        # Each round deals the jobs in the opposite order to the last, which evens out the blocks' shares.
+        number = np.int32(2 * (quotient(number, cuda.gridDim.x) + 1) * cuda.gridDim.x - 1 - number)
+    _await_room(owned, sent_jobs)
+    if cuda.threadIdx.x == 0:
+        _store_four(notes_of(owned, sent_jobs), -1, 0, 0, 0)
+        hopper.mbarrier_arrive(_full(owned, sent_jobs))

@@ -1,0 +1,127 @@
+"""Attention's forward pass through mma.sync, for float16 and bfloat16. The package's docstring has the formula.
+
+A warp owns 16 queries. Each step's scores live only in registers: a running maximum and total for each query turn them
+into a softmax piece by piece, as in FlashAttention-2 (Dao, 2023). The maximum may lag a little, which spares most steps
+from rescaling their sums.
+"""
+
+import math
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.params import Const, Float32, In, Out, Registers, Shared
+from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import mma_tiles as tiles
+from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, block_place, quotient, row_start
+from workbench_kernels.tensor.attention.masks import Mask
+from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
+from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+
+# Weights are exp(score - shift), so they stay under e^4, far inside float16's range.
+_MOST_EXCESS = np.float32(4)
+
+
+def shared_bytes(t: Tiling) -> int:
+    return int((tiles.owned_rows(t) + 4 * t.tile_rows) * tiles.pitch_bytes(t))
+
+
+def softmax_step(
+    t: Tiling, scores: Registers, sums: Registers, shifts: Registers, total: Registers, scale: Float32
+) -> None:
+    """Turn a step's scores into weights, in place.
+
+    Once a score passes its row's shift by too much, each shift becomes its row's maximum, and the sums are rescaled.
+    """
+    tops, is_needed = cuda.local.array(2, np.float32), False
+    for half in ptx.unrolled(2):
+        top = shifts[half]
+        for n in ptx.unrolled(t.step_rows // 8):
+            top = ptx.maximum(top, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
+        tops[half] = top
+        is_needed |= (top - shifts[half]) * scale > _MOST_EXCESS
+    if quads.any_in_warp(is_needed):
+        for half in ptx.unrolled(2):
+            top = quads.maximum(tops[half])
+            fade = ptx.exp2((shifts[half] - top) * (scale * LOG2_E))
+            shifts[half] = top
+            total[half] *= fade
+            for n in ptx.unrolled(t.width // 8):
+                sums[4 * n + 2 * half] *= fade
+                sums[4 * n + 2 * half + 1] *= fade
+    for i in ptx.unrolled(t.step_rows // 2):
+        scores[i] = ptx.exp2((scores[i] - shifts[quads.half_of(i)]) * (scale * LOG2_E))
+        total[quads.half_of(i)] += scores[i]
+
+
+def attend(
+    q: HeadsIn[T],
+    k: HeadsIn[T],
+    v: HeadsIn[T],
+    out: HeadsOut[T],
+    log_sum_exp: Out[np.float32],
+    lengths: In[np.int32],
+    mask: Mask,
+    scale: np.float32,
+    shared: Shared[np.uint8],
+    t: Const[Tiling],
+) -> None:
+    """An empty `log_sum_exp` is not written."""
+    b, h, number = block_place(q)
+    band = masks.band_of(mask, lengths, b, q.shape[2], k.shape[2])
+    block_first = tiles.first_query(t, number, q.shape[2])
+    if block_first >= band.rows:
+        return
+    first = np.int32(block_first + tiles.warp_row())
+    key, block_stop = masks.columns_seen(band, block_first, tiles.owned_rows(t))
+    warp_stop = masks.columns_seen(band, first, WARP_ROWS)[1]
+
+    pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
+    streamed = ptx.shared_address(shared, 0)
+    q_tile = streamed + 4 * tile_bytes
+    owned = q_tile + tiles.warp_row() * pitch
+    group = quotient(h, quotient(q.shape[1], k.shape[1]))
+    k_source, v_source = tiles.source_of(t, k, b, group, block_stop), tiles.source_of(t, v, b, group, block_stop)
+    tiles.start_copy(t, q_tile, tiles.source_of(t, q, b, h, band.rows), block_first, tiles.owned_rows(t))
+    tiles.start_copy(t, streamed, k_source, key, t.tile_rows)
+    tiles.start_copy(t, streamed + tile_bytes, v_source, key, t.tile_rows)
+
+    sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
+    shifts, total = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
+    quads.clear(sums, t.width)
+    shifts[0], shifts[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+    tiles.finish_copies()
+    tiles.hold_rows(t, q_rows, owned)
+
+    stage = np.int32(0)
+    while True:
+        next_key, next_stage = np.int32(key + t.tile_rows), np.int32(2 * tile_bytes - stage)
+        if next_key < block_stop:
+            tiles.start_copy(t, streamed + next_stage, k_source, next_key, t.tile_rows)
+            tiles.start_copy(t, streamed + next_stage + tile_bytes, v_source, next_key, t.tile_rows)
+        for step in ptx.rolled(t.tile_rows // t.step_rows):
+            step_key, k_step = np.int32(key + step * t.step_rows), streamed + stage + step * t.step_rows * pitch
+            if step_key < warp_stop:
+                quads.clear(scores, t.step_rows)
+                tiles.add_dot_products(t, scores, q_rows, owned, k_step)
+                tile = quads.Tile(band, (h, h), quads.thread_rows(first), step_key, t.step_rows)
+                tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
+                softmax_step(t, scores, sums, shifts, total, scale)
+                tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
+        if next_key >= block_stop:
+            break
+        tiles.finish_copies()
+        key, stage = next_key, next_stage
+
+    for half in ptx.unrolled(2):
+        whole, query = quads.total(total[half]), quads.thread_rows(first)[half]
+        inverse = ptx.reciprocal(whole)
+        for n in ptx.unrolled(t.width // 8):
+            sums[4 * n + 2 * half] *= inverse
+            sums[4 * n + 2 * half + 1] *= inverse
+        if log_sum_exp.size and query < band.rows and quads.first_column() == 0:
+            index = (b * q.shape[1] + h) * q.shape[2] + query
+            ptx.store_floats(log_sum_exp, index, (shifts[half] * scale + math.log(whole),))
+    tiles.store_rows(t, sums, np.float32(1), owned, out, row_start(out, b, h, first), band.rows - first)

@@ -1,0 +1,224 @@
+"""Attention's forward pass for few queries and many keys, as in decoding, for float16 and bfloat16.
+
+Such a call is bound by reading k and v, and has too few queries to keep a GPU busy. So the heads that share their keys
+go through the tensor cores together, as the rows of one tile, and each sequence's keys are split among blocks, and a
+block's among its warps. Each part gives an output and a log_sum_exp of its own, which merge exactly:
+
+    log_sum_exp = log(exp(part_log_sum_exps).sum())
+    out = (exp(part_log_sum_exps - log_sum_exp)[:, None] * part_outs).sum(axis=0)
+
+To lose nothing when scores are huge, a part keeps its log_sum_exp as a shift and a total, and its sums undivided.
+"""
+
+import math
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.arithmetic import round_up
+from workbench_kernels.params import Array, Const, Count, Float32, In, Index, Out, Pack, Shared, SharedAddress
+from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import mma_tiles as tiles
+from workbench_kernels.tensor.attention.heads import Heads, HeadsIn, HeadsOut, T, block_place, quotient, row_start
+from workbench_kernels.tensor.attention.masks import Mask
+from workbench_kernels.tensor.attention.mma_forward import softmax_step
+from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
+from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+
+# A part is a row of float32: the sums, the shift, the total, and two spare ones that keep rows aligned.
+PART_EXTRA = 4
+MERGE_THREADS = 512
+
+_commit_copies = ptx.instruction("cp.async.commit_group;", memory=True, since=80, plain=ptx.nothing)
+_await_all_but_one = ptx.instruction("cp.async.wait_group 1;", memory=True, since=80, plain=ptx.nothing)
+_await_all_but_two = ptx.instruction("cp.async.wait_group 2;", memory=True, since=80, plain=ptx.nothing)
+_await_all_but_four = ptx.instruction("cp.async.wait_group 4;", memory=True, since=80, plain=ptx.nothing)
+
+
+def shared_bytes(t: Tiling, stages: int) -> int:
+    return int((WARP_ROWS + 2 * stages * t.tile_rows) * tiles.pitch_bytes(t))
+
+
+def _merged(
+    parts: Array[np.float32], first: Index, stride: Count, count: Count, width: Count, column: Index
+) -> tuple[Pack, Float32, Float32]:
+    """Four columns of the sums, the shift and the total of `count` parts together."""
+    shift, total, a, b, c, d = LOWEST, np.float32(0), np.float32(0), np.float32(0), np.float32(0), np.float32(0)
+    for i in range(count):
+        part_shift, part_total = ptx.load_floats(parts, first + i * stride + width, 2)
+        sums, top = ptx.load_floats(parts, first + i * stride + column, 4), ptx.maximum(shift, part_shift)
+        old, new, shift = ptx.exp2((shift - top) * LOG2_E), ptx.exp2((part_shift - top) * LOG2_E), top
+        total = old * total + new * part_total
+        a, b, c, d = old * a + new * sums[0], old * b + new * sums[1], old * c + new * sums[2], old * d + new * sums[3]
+    return (a, b, c, d), shift, total
+
+
+def _store_part(
+    parts: Array[np.float32], first: Index, width: Count, column: Index, part: tuple[Pack, Float32, Float32]
+) -> None:
+    ptx.store_floats(parts, first + column, part[0])
+    if column == 0:
+        ptx.store_floats(parts, first + width, (part[1], part[2]))
+
+
+def _store_result(
+    out: Heads,
+    log_sum_exp: Array[np.float32],
+    place: tuple[Index, Index, Index],
+    column: Index,
+    whole: tuple[Pack, Float32, Float32],
+    is_padding: bool,
+) -> None:
+    (b, h, query), (sums, shift, total), zero = place, whole, np.float32(0)
+    inverse = ptx.reciprocal(total)
+    values = sums[0] * inverse, sums[1] * inverse, sums[2] * inverse, sums[3] * inverse
+    ptx.store_floats(out, row_start(out, b, h, query) + column, (zero, zero, zero, zero) if is_padding else values)
+    if log_sum_exp.size and column == 0:
+        value = zero if is_padding else shift + math.log(total)
+        ptx.store_floats(log_sum_exp, (b * out.shape[1] + h) * out.shape[2] + query, (value,))
+
+
+def _place_of(row: Index, group: Index, group_size: Count) -> tuple[Index, Index]:
+    """The head and the query of one of a group's rows."""
+    query = quotient(row, group_size)
+    return np.int32(group * group_size + row - query * group_size), np.int32(query)
+
+
+def _start_stage(t: Tiling, stage: SharedAddress, k: tiles.Source, v: tiles.Source, key: Index) -> None:
+    if key < k.stop:
+        tiles.start_copy(t, stage, k, key, t.tile_rows)
+        tiles.start_copy(t, stage + t.tile_rows * tiles.pitch_bytes(t), v, key, t.tile_rows)
+    _commit_copies()
+
+
+def _await_stage(stages: Count) -> None:
+    """After this barrier the oldest stage has landed, and no warp still reads the one before it."""
+    if stages == 2:
+        ptx.await_copies()
+    elif stages == 3:
+        _await_all_but_one()
+    elif stages == 4:
+        _await_all_but_two()
+    else:
+        _await_all_but_four()
+    cuda.syncthreads()
+
+
+def attend(
+    q: HeadsIn[T],
+    k: HeadsIn[T],
+    v: HeadsIn[T],
+    out: HeadsOut[T],
+    log_sum_exp: Out[np.float32],
+    parts: Out[np.float32],
+    lengths: In[np.int32],
+    mask: Mask,
+    scale: np.float32,
+    shared: Shared[np.uint8],
+    t: Const[Tiling],
+    stages: Const[int],
+) -> None:
+    """blockIdx.y picks the share of the keys. With several, it writes `parts` [B, H, Tq, shares, d + 4] for `merge`."""
+    ptx.await_previous_kernel()
+    ptx.release_next_kernel()
+    b, group, number = block_place(k)
+    band = masks.band_of(mask, lengths, b, q.shape[2], k.shape[2])
+    group_size, first_row = quotient(q.shape[1], k.shape[1]), number * WARP_ROWS
+    start, stop = masks.columns_seen(band, 0, band.rows)
+    share = round_up(quotient(max(stop - start, 0) + cuda.gridDim.y - 1, cuda.gridDim.y), t.step_rows)
+    key = np.int32(start + cuda.blockIdx.y * share)
+    stop = np.int32(min(stop, key + share))
+
+    pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
+    streamed = ptx.shared_address(shared, 0)
+    q_tile = streamed + 2 * stages * tile_bytes
+    k_source, v_source = tiles.source_of(t, k, b, group, stop), tiles.source_of(t, v, b, group, stop)
+    for piece in range(cuda.threadIdx.x, WARP_ROWS * t.width // 8, 32 * t.warps):
+        row, column = divmod(piece, t.width // 8)
+        h, query = _place_of(first_row + row, group, group_size)
+        address = ptx.address(q, row_start(q, b, h, query) + 8 * column)
+        tiles.copy_16_bytes(q_tile + row * pitch + 16 * column, address, query, band.rows)
+    for i in ptx.unrolled(stages - 1):
+        _start_stage(t, streamed + 2 * i * tile_bytes, k_source, v_source, key + i * t.tile_rows)
+
+    sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
+    shifts, total = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
+    quads.clear(sums, t.width)
+    shifts[0], shifts[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+    rows = quads.thread_rows(first_row)
+    upper, lower = _place_of(rows[0], group, group_size), _place_of(rows[1], group, group_size)
+    _await_stage(stages)
+    tiles.hold_rows(t, q_rows, q_tile)
+
+    stage, step_row = np.int32(0), (cuda.threadIdx.x >> 5) * t.step_rows
+    last_stage = free_stage = np.int32(2 * (stages - 1) * tile_bytes)
+    while key < stop:
+        _start_stage(t, streamed + free_stage, k_source, v_source, key + (stages - 1) * t.tile_rows)
+        step_key, k_step = np.int32(key + step_row), streamed + stage + step_row * pitch
+        if step_key < stop:
+            quads.clear(scores, t.step_rows)
+            tiles.add_dot_products(t, scores, q_rows, q_tile, k_step)
+            tile = quads.Tile(band, (upper[0], lower[0]), (upper[1], lower[1]), step_key, t.step_rows)
+            tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
+            softmax_step(t, scores, sums, shifts, total, scale)
+            tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
+        _await_stage(stages)
+        key, free_stage = np.int32(key + t.tile_rows), stage
+        stage = np.int32(0 if stage == last_stage else stage + 2 * tile_bytes)
+
+    # The warps' parts meet in the memory that the tiles were in.
+    part_length = t.width + PART_EXTRA
+    warp_parts = ptx.view(shared, 0, t.warps * WARP_ROWS * part_length, np.float32)
+    for half in ptx.unrolled(2):
+        part = quads.thread_rows(tiles.warp_row())[half] * part_length
+        for n in ptx.unrolled(t.width // 8):
+            ptx.store_floats(warp_parts, part + 8 * n + quads.first_column(), ptx.take(sums, 4 * n + 2 * half, 2))
+        whole = quads.total(total[half])
+        if quads.first_column() == 0:
+            ptx.store_floats(warp_parts, part + t.width, (shifts[half] * scale, whole))
+    cuda.syncthreads()
+    for piece in range(
+        cuda.threadIdx.x, min(WARP_ROWS, group_size * q.shape[2] - first_row) * t.width // 4, 32 * t.warps
+    ):
+        row, column = piece // (t.width // 4), 4 * (piece % (t.width // 4))
+        h, query = _place_of(first_row + row, group, group_size)
+        merged = _merged(warp_parts, row * part_length, WARP_ROWS * part_length, t.warps, t.width, column)
+        if cuda.gridDim.y == 1:
+            _store_result(out, log_sum_exp, (b, h, query), column, merged, query >= band.rows)
+        else:
+            part = (((b * q.shape[1] + h) * q.shape[2] + query) * cuda.gridDim.y + cuda.blockIdx.y) * part_length
+            _store_part(parts, part, t.width, column, merged)
+
+
+def merge(
+    parts: In[np.float32],
+    out: HeadsOut[T],
+    log_sum_exp: Out[np.float32],
+    lengths: In[np.int32],
+    mask: Mask,
+    keys: int,
+    teams: Shared[np.float32],
+) -> None:
+    """A block merges one query's parts. Its x axis goes along the row, and each y takes some of the parts first."""
+    ptx.await_previous_kernel()
+    ptx.release_next_kernel()
+    _, heads, queries, shares, part_length = parts.shape
+    width, column, team = part_length - PART_EXTRA, 4 * cuda.threadIdx.x, cuda.threadIdx.y
+    first = (cuda.blockIdx.x * shares + team) * part_length
+    count = quotient(shares - team + cuda.blockDim.y - 1, cuda.blockDim.y)
+    _store_part(
+        teams,
+        team * part_length,
+        width,
+        column,
+        _merged(parts, first, cuda.blockDim.y * part_length, count, width, column),
+    )
+    cuda.syncthreads()
+    if team == 0:
+        head = quotient(cuda.blockIdx.x, queries)
+        b, query = quotient(head, heads), cuda.blockIdx.x - head * queries
+        is_padding = query >= masks.band_of(mask, lengths, b, queries, keys).rows
+        merged = _merged(teams, 0, part_length, cuda.blockDim.y, width, column)
+        _store_result(out, log_sum_exp, (b, head - b * heads, query), column, merged, is_padding)

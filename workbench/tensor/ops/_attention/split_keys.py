@@ -1,0 +1,82 @@
+"""Launching the forward pass for few queries, with each sequence's keys shared out among blocks."""
+
+import numpy as np
+
+from workbench.device import Device
+from workbench.launch import kernel
+from workbench.tensor._dtypes import ALIGNMENT, BF16, F32, Array
+from workbench.tensor.ops._attention import mma
+from workbench.tensor.ops._attention.call import Call, adjusts_scores
+from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.collectives import WARP
+from workbench_kernels.tensor.attention import split_keys, split_keys_general
+from workbench_kernels.tensor.attention.mma_tiles import WARP_ROWS, Tiling
+from workbench_kernels.tensor.attention.split_keys import MERGE_THREADS, PART_EXTRA
+from workbench_kernels.tensor.attention.split_keys_general import WARP_COLUMNS
+
+_MOST_QUERIES, _MOST_ROWS = 16, 128  # every 16 of a group's rows read its keys again
+_STEP_ROWS = 16
+_BLOCKS_PER_PROCESSOR = 1
+_STAGES = 3
+_LEAST_SHARE = 256  # keys; fewer take less time than merging them would
+_MOST_GENERAL_QUERIES, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE = 8, 8, 64
+
+general_attend = kernel(split_keys_general.attend, max_threads=split_keys_general.WARPS * WARP)
+attend = kernel(split_keys.attend, max_threads=mma.WARPS * WARP, min_blocks=2, lints=mma.MAY_SPILL, early_start=True)
+merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True)
+
+
+def tiling(dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[int, Tiling, int]:
+    """The kernel's last three arguments. Each warp takes one step of a tile."""
+    t = Tiling(dtype == BF16, width, mma.WARPS, mma.WARPS * _STEP_ROWS, _STEP_ROWS, width <= 128, adjusts_scores())
+    stages = _STAGES if split_keys.shared_bytes(t, _STAGES) <= max_shared_bytes else 2
+    while split_keys.shared_bytes(t, stages) > max_shared_bytes:
+        t = t._replace(warps=t.warps // 2, tile_rows=t.tile_rows // 2)
+    return split_keys.shared_bytes(t, stages), t, stages
+
+
+def suits(device: Device, q: Array, k: Array) -> bool:
+    queries, group_size = q.shape[2], q.shape[1] // k.shape[1]
+    return mma.takes(device, q) and queries <= _MOST_QUERIES and (queries == 1 or queries * group_size <= _MOST_ROWS)
+
+
+def forward(call: Call) -> None:
+    (batch, heads, queries, width), groups, device = call.q.shape, call.k.shape[1], call.op.device
+    shared_bytes, t, stages = tiling(call.q.dtype, width, device.max_shared_bytes)
+    blocks = batch * groups * ceil_div(heads // groups * queries, WARP_ROWS)
+    shares = _shares(call, blocks, _BLOCKS_PER_PROCESSOR, _LEAST_SHARE)
+    parts = call.op.empty((batch, heads, queries, shares if shares > 1 else 0, width + PART_EXTRA), F32)
+    results, visible = (call.out, call.log_sum_exp), (call.lengths, call.mask)
+    arguments = call.q, call.k, call.v, *results, parts, *visible, call.scale, shared_bytes, t, stages
+    attend.launch_async(*arguments, grid=(blocks, shares), block=t.warps * WARP, allow_aliasing=True)
+    if shares > 1:
+        _merge(call, parts)
+
+
+def general_suits(device: Device, q: Array, k: Array) -> bool:
+    width, most = q.shape[-1], split_keys_general.MAX_PACKS * WARP_COLUMNS
+    return bool(q.shape[2] <= _MOST_GENERAL_QUERIES and width * q.itemsize % ALIGNMENT == 0 and width <= most)
+
+
+def general_forward(call: Call) -> None:
+    (batch, heads, queries, width), warps = call.q.shape, split_keys_general.WARPS
+    rows = batch * heads * queries
+    blocks = _shares(call, rows, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE)
+    parts = call.op.empty((batch, heads, queries, blocks * warps, width + PART_EXTRA), F32)
+    arguments = call.q, call.k, call.v, parts, call.lengths, call.mask, call.scale, ceil_div(width, WARP_COLUMNS)
+    general_attend.launch_async(*arguments, grid=(rows, blocks), block=(WARP, warps), allow_aliasing=True)
+    _merge(call, parts)
+
+
+def _shares(call: Call, blocks: int, blocks_per_processor: int, least_keys: int) -> int:
+    """Into how many shares to split the keys, if each share takes `blocks` blocks."""
+    seen = min(call.k.shape[2], int(call.mask.behind) + int(call.mask.ahead) + call.q.shape[2])
+    return int(max(1, min(blocks_per_processor * call.op.device.processors // blocks, seen // least_keys)))
+
+
+def _merge(call: Call, parts: Array) -> None:
+    batch, heads, queries, shares, part_length = parts.shape
+    row_threads = call.q.shape[-1] // 4
+    teams = min(MERGE_THREADS // row_threads, shares)
+    arguments = parts, call.out, call.log_sum_exp, call.lengths, call.mask, call.k.shape[2], teams * part_length
+    merge.launch_async(*arguments, grid=batch * heads * queries, block=(row_threads, teams), allow_aliasing=True)
