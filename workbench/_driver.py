@@ -1,4 +1,8 @@
-"""The few CUDA driver calls that CuPy lacks or makes slowly: discovery, loading, occupancy and the launch itself."""
+"""The CUDA driver calls that CuPy lacks or makes slowly.
+
+Most go through NVIDIA's cuda-bindings, by `request`. Two jobs use ctypes and the driver's own numbers: discovery, which
+must work before any CUDA package is installed, and the launch itself, where the bindings cost microseconds.
+"""
 
 import ctypes
 import functools
@@ -8,6 +12,20 @@ from typing import Any
 
 INVALID_CONTEXT = 201
 NOT_READY = 600
+_FAULTS = (
+    "ASSERT",
+    "ECC_UNCORRECTABLE",
+    "HARDWARE_STACK_ERROR",
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "INVALID_ADDRESS_SPACE",
+    "INVALID_PC",
+    "LAUNCH_FAILED",
+    "LAUNCH_TIMEOUT",
+    "MISALIGNED_ADDRESS",
+)
+# Of CUdevice_attribute.
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_WITH_OPT_IN = 16, 75, 76, 97
 
 
 class DeviceError(RuntimeError):
@@ -64,6 +82,25 @@ def fetch(kind: Any, name: str, *arguments: Any) -> Any:
     return result.value
 
 
+def bindings() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def request(name: str, *arguments: Any) -> Any:
+    """Call a function of the bindings, and give its first result, if it has one."""
+    status, *results = getattr(bindings(), name)(*arguments)
+    if status != bindings().CUresult.CUDA_SUCCESS:
+        raise DriverError(int(status), name)
+    return results[0] if results else None
+
+
+def is_fault(status: int) -> bool:
+    """Whether this error ruins the context."""
+    return any(status == int(getattr(bindings().CUresult, f"CUDA_ERROR_{name}")) for name in _FAULTS)
+
+
 def version() -> tuple[int, int]:
     """The newest CUDA version that the driver supports."""
     major, rest = divmod(fetch(c_int, "cuDriverGetVersion"), 1000)
@@ -81,19 +118,19 @@ def describe_gpus() -> list[dict[str, Any]]:
             {
                 "model": model.value.decode(),
                 "memory_bytes": fetch(c_size_t, "cuDeviceTotalMem_v2", index),
-                "processors": attribute(16, index),
-                "capability": 10 * attribute(75, index) + attribute(76, index),
-                "max_shared_bytes": attribute(97, index),
+                "processors": attribute(_MULTIPROCESSORS, index),
+                "capability": 10 * attribute(_CAPABILITY_MAJOR, index) + attribute(_CAPABILITY_MINOR, index),
+                "max_shared_bytes": attribute(_SHARED_BYTES_WITH_OPT_IN, index),
             }
         )
     return found
 
 
 @functools.cache
-def _primary_context(index: int) -> c_void_p:
-    return c_void_p(fetch(c_void_p, "cuDevicePrimaryCtxRetain", index))
+def _primary_context(index: int) -> Any:
+    return request("cuDevicePrimaryCtxRetain", index)
 
 
 def activate(index: int) -> None:
     """Give this thread the device's primary context, the one that CuPy and PyTorch use."""
-    call("cuCtxSetCurrent", _primary_context(index))
+    request("cuCtxSetCurrent", _primary_context(index))

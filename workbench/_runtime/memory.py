@@ -81,6 +81,9 @@ def synchronize(*arrays: Any, write: bool = True) -> None:
     """Wait until the host may use these arrays, or, with none given, until every launch has ended.
 
     With `write=False` the host only means to read, so launches that only read are not waited for.
+
+    >>> x = tensor.zeros(4)
+    >>> launch.synchronize(x, write=False)
     """
     spans = _spans(arrays, write) if arrays else None
     order.wait_on_host(spans)
@@ -88,7 +91,15 @@ def synchronize(*arrays: Any, write: bool = True) -> None:
 
 
 def move(array: Any, stream: Any) -> Handle:
-    """Hand a device array to a stream, which then waits for every launch that uses the array. Counts as a write."""
+    """Hand a device array to a stream, which then waits for every launch that uses the array. Counts as a write.
+
+    Do this before another library uses the array on that stream, which may be CuPy's, PyTorch's or Numba's.
+
+    >>> x = tensor.zeros(4)
+    >>> if not isinstance(x, np.ndarray):
+    ...     import cupy
+    ...     launch.move(x, cupy.cuda.Stream()).wait()
+    """
     info = arrays.inspect(array)
     if info is None or info.device is None:
         raise TypeError(f"array must be on a GPU, got {type(array).__name__}")

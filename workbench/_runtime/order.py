@@ -27,8 +27,6 @@ _BATCH_LAUNCHES = 256
 _PRUNE_BATCHES = 8
 # A wait spins this long, because a sleep overshoots by more than most kernels take. Then it lets other threads run.
 _SPIN_S, _NAP_S = 2e-3, 1e-4
-# The driver's errors that ruin the context: bad addresses, traps, time-outs and their like.
-_FAULTS = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719}
 
 lock = threading.RLock()
 _lanes: dict[Hashable, "Lane"] = {}
@@ -171,9 +169,11 @@ class Handle:
         self._batch = batch
 
     def ready(self) -> bool:
+        """Whether the work has ended. It raises if the GPU has faulted."""
         return self._batch is None or self._batch.finished()
 
     def wait(self) -> None:
+        """Return once the work has ended. After Ctrl-C it can be called again."""
         if self._batch is not None:
             self._batch.wait()
 
@@ -282,7 +282,7 @@ def _has_passed(event: Any) -> bool:
 
 
 def _with_context(error: RuntimeError) -> Exception:
-    if getattr(error, "status", None) not in _FAULTS:
+    if not _driver.is_fault(getattr(error, "status", 0)):
         return error
     batches = [batch for lane in _lanes.values() for batch in (*lane.sealed, lane.open)]
     names = (

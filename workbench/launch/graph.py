@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from workbench import _driver
 from workbench._checks import describe
 from workbench._runtime import memory, observing, order, recording, streams
 from workbench._runtime.order import Handle, Span, Submission, Work
@@ -27,11 +28,13 @@ class _Replay(Work):
 class Graph:
     """What `capture` recorded. It keeps the arrays alive, and reads their contents anew at each replay.
 
-    Scalars, constants and the kernels' code stay as they were during the capture. See `capture` for an example.
+    Scalars, constants and the kernels' code stay as they were during the capture.
 
-    >>> launch.Graph().replay()
-    Traceback (most recent call last):
-    RuntimeError: this graph's capture has failed or has not ended
+    >>> x, y = tensor.array([1.0]), tensor.zeros(1)
+    >>> graph = launch.record(lambda: tensor.add(x, y, out=y))
+    >>> graph.replay().wait()
+    >>> tensor.to_numpy(y).tolist()
+    [1.0]
     """
 
     def __init__(self) -> None:
@@ -119,8 +122,6 @@ def _on_cpu(graph: Graph) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_gpu(graph: Graph, device: int) -> Iterator[None]:
-    from cuda.bindings import driver
-
     cuda = streams.cupy().cuda
     # Temporaries come from a pool of the graph's own, so that nothing else is ever given their memory.
     pool = cuda.MemoryPool()
@@ -137,7 +138,10 @@ def _on_gpu(graph: Graph, device: int) -> Iterator[None]:
             del order.recordings[stream.ptr]
         captured = stream.end_capture()
     # CuPy's own operations are in the graph, but not in our list.
-    if not (recorded or observing.this_thread.uncompiled) and driver.cuGraphGetNodes(captured.graph)[-1] == 0:
+    if (
+        not (recorded or observing.this_thread.uncompiled)
+        and _driver.bindings().cuGraphGetNodes(captured.graph)[-1] == 0
+    ):
         _warn_of_emptiness()
     graph._recorded = _Replay(captured, device, recorded, (pool, stream))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,6 +12,7 @@ from workbench._runtime import order, streams
 from workbench._runtime.observing import this_thread
 from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
+from workbench.launch import tuning
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Shape, geometry
 from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher
@@ -20,7 +21,7 @@ from workbench.launch._call.signature import Signature
 from workbench.launch._compile import ptxas
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
-from workbench.launch._compile.options import Options
+from workbench.launch._compile.options import Options, spelled_out
 from workbench.launch._compile.variants import CacheInfo, Variant
 from workbench.launch.report import Report
 
@@ -29,7 +30,17 @@ if TYPE_CHECKING:
 
 
 class Kernel:
-    """Made by `kernel` or `load_ptx`. Kernel arguments are positional; keywords belong to the launch."""
+    """What `kernel` and `load_ptx` make. Its own arguments are positional, and keywords belong to the launch.
+
+    >>> @launch.kernel
+    ... def count(x: launch.InOut[np.int32]):
+    ...     x[0] += 1
+    >>> x = np.zeros(1, np.int32)
+    >>> count[1, 1](x)
+    >>> count.launch_async(x, grid=1, block=1).wait()
+    >>> x.tolist()
+    [2]
+    """
 
     def __init__(self, source: PythonSource | PtxSource) -> None:
         self._source, self._signature, self._options = source, source.signature, source.options
@@ -165,13 +176,53 @@ class Kernel:
             call = check(self._signature, flat, allow_aliasing=True, specialize=True)
             return self._launcher.variant(call, target)._resident_blocks(threads, call.shared_bytes) * target.processors
 
-    def tune(self, *arguments: Any, **keywords: Any) -> "pd.DataFrame":
-        """Try block sizes and Const values on copies of the arrays; see `workbench.launch.tuning.tune`."""
-        from workbench.launch.tuning import tune
+    def tune(
+        self,
+        *arguments: Any,
+        over: Any = None,
+        grid: Any = None,
+        block: Any = None,
+        constants: Mapping[str, Iterable[Any]] | None = None,
+        reference: Callable[..., Any] | None = None,
+        tolerance: float | None = None,
+        repeats: int = 9,
+        flush_l2: bool = False,
+        progress: bool = True,
+        device: DeviceLike = "auto",
+    ) -> "pd.DataFrame":
+        """Try block sizes and constants on copies of the arrays, and give a row for each combination, fastest first.
 
-        return tune(self, arguments, **keywords)
+        Args:
+            arguments: One for each of the kernel's parameters.
+            over: As for `launch`, or a function of a dict that holds "block" and the constants.
+            grid: Likewise.
+            block: A list of the block shapes to try.
+            constants: Lists of values to try, by the name of a Const or Shared parameter.
+            reference: A function that writes the right output into NumPy copies of the arguments. Without one, the
+                first variant's output counts as right.
+            tolerance: How far a float may be off, as a share of the largest value.
+            repeats: How many runs of each variant to time.
+            flush_l2: Empties the GPU's L2 cache before each timed launch.
+            progress: Whether to show a progress bar.
+            device: Where to run. On the CPU the variants are checked but not timed.
+        """
+        return tuning.tune(
+            self,
+            arguments,
+            over=over,
+            grid=grid,
+            block=block,
+            constants=constants,
+            reference=reference,
+            tolerance=tolerance,
+            repeats=repeats,
+            flush_l2=flush_l2,
+            progress=progress,
+            device=device,
+        )
 
     def cache_info(self) -> CacheInfo:
+        """How often a launch found its variant loaded, and how often one was loaded or compiled."""
         cache = self._launcher.variants
         return CacheInfo(
             cache.hits + self._launcher.plans.hits, cache.misses, self._source.compiles, len(cache.loaded), cache.limit
@@ -186,11 +237,35 @@ def _restore(kind: Any, code: Any, signature: Signature, options: Options) -> Ke
 def kernel(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
 @overload
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+@spelled_out
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a kernel of an annotated function. Nothing is compiled until the first launch or report.
 
-    Options: lints, configure, max_variants, fastmath, max_threads, min_blocks, max_registers, cooperative, cluster,
-    early_start, arch and literals.
+    Args:
+        function: Its parameters are annotated with number types, `In`, `Out`, `InOut`, `Atomic`, `Const` or `Shared`.
+        lints: "allow", "warn" or "deny" by lint, as in {"double-precision": "deny"}.
+        configure: A function that is given each loaded variant before its first launch.
+        max_variants: How many variants stay loaded.
+        fastmath: Allows approximate division, roots and transcendental functions.
+        max_threads: The largest block, as in CUDA's launch bounds.
+        min_blocks: How many such blocks a multiprocessor must be able to hold.
+        max_registers: The most registers that a thread may have.
+        cooperative: Makes all blocks resident at once, so that they can wait for each other.
+        cluster: The number of blocks in a cluster, on sm_90 and newer.
+        early_start: Lets the kernel start before the last one has ended, on sm_90 and newer.
+        arch: "sm_90a" opens the instructions that only sm_90 has, such as wgmma.
+        literals: "data", np.float32 or np.float64: the precision that numbers in the code take, in place of float64.
+
+    >>> from numba import cuda
+    >>> @launch.kernel(literals="data")
+    ... def halve(x: launch.InOut[np.float32]):
+    ...     i = cuda.grid(1)
+    ...     if i < x.size:
+    ...         x[i] *= 0.5
+    >>> x = np.float32([2, 4, 6])
+    >>> halve.launch(x, over=x.size)
+    >>> x.tolist()
+    [1.0, 2.0, 3.0]
     """
     chosen = Options(**options)
 
@@ -205,8 +280,21 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     return make if function is None else make(function)
 
 
+@spelled_out
 def load_ptx(ptx: str | bytes, entry: str, params: Mapping[str, Any] | Sequence[Any], **options: Any) -> Kernel:
-    """A kernel from another compiler's PTX. `params` gives its annotations in order, as a dict by name or a list."""
+    """Make a kernel of another compiler's PTX. It runs only on a GPU, and each array is passed as a pointer.
+
+    Args:
+        ptx: The PTX text.
+        entry: The name of the kernel in it.
+        params: The annotations of its parameters in order, as a dict by name or as a list.
+
+    The other keywords are those of `kernel`.
+
+    >>> text = ".version 8.0\\n.target sm_75\\n.address_size 64\\n.visible .entry idle(.param .u64 x) { ret; }"
+    >>> launch.load_ptx(text, "idle", {"x": launch.In[np.float32]})
+    <kernel idle(x)>
+    """
     text = ptx.decode() if isinstance(ptx, bytes) else ptx
     if not isinstance(text, str):
         raise TypeError(f"ptx must be the PTX text, got {type(ptx).__name__}")

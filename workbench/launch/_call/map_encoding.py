@@ -2,6 +2,7 @@
 
 import ctypes
 
+from workbench import _driver
 from workbench._runtime.arrays import ArrayInfo
 from workbench.launch._call.signature import Parameter
 
@@ -36,8 +37,7 @@ def check_array(parameter: Parameter, info: ArrayInfo) -> None:
 
 
 def encode(parameter: Parameter, info: ArrayInfo) -> bytes:
-    from cuda.bindings import driver
-
+    driver = _driver.bindings()
     assert parameter.tiling is not None
     check_array(parameter, info)  # a host array's copy on the GPU has strides of its own
     box, swizzle = parameter.tiling

@@ -1,11 +1,14 @@
 """The keyword arguments of `@kernel`."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack", "serialized-wgmma")
 LEVELS = ("allow", "warn", "deny")
@@ -55,3 +58,16 @@ class Options:
     @property
     def launch_bounds(self) -> tuple[int, ...] | None:
         return tuple(each for each in (self.max_threads, self.min_blocks) if each) or None
+
+
+def spelled_out(function: F) -> F:
+    """Let help and Shift-Tab show each option and its default, in place of the function's `**options`."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    defaults = Options()
+    options = [
+        each.replace(kind=each.KEYWORD_ONLY, default=getattr(defaults, each.name))
+        for each in inspect.signature(Options).parameters.values()
+    ]
+    setattr(function, "__signature__", signature.replace(parameters=own + options))  # noqa: B010
+    return function

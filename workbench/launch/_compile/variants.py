@@ -5,8 +5,8 @@ import warnings
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from ctypes import c_int, c_size_t, c_void_p
-from typing import NamedTuple
+from ctypes import c_void_p
+from typing import Any, NamedTuple
 
 from workbench import _driver
 from workbench.device import Device
@@ -14,14 +14,12 @@ from workbench.launch._compile.binary import Binary
 from workbench.launch.errors import RecompileWarning
 from workbench.launch.report import Report
 
-_MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED, _SHARED_CARVEOUT, _LARGE_CLUSTERS = 0, 1, 8, 9, 14
-_THREADS_PER_PROCESSOR = 39
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _CHURN_LAUNCHES = 16
 
 # Launches in flight, bound launches and graphs all hold their variant, so a collected one is idle. It is unloaded
 # at the next load, because a collection can happen at a moment when the driver must not be called.
-_unused_modules: deque[tuple[int, c_void_p]] = deque()
+_unused_modules: deque[tuple[int, Any]] = deque()
 every_variant: "weakref.WeakSet[Variant]" = weakref.WeakSet()
 
 
@@ -34,31 +32,36 @@ class Variant:
         while _unused_modules:
             index, module = _unused_modules.popleft()
             _driver.activate(index)
-            _driver.library().cuModuleUnload(module)
+            _driver.bindings().cuModuleUnload(module)
         _driver.activate(device.index)
-        module = c_void_p(_driver.fetch(c_void_p, "cuModuleLoadData", binary.cubin))
+        module = _driver.request("cuModuleLoadData", binary.cubin)
         weakref.finalize(self, _unused_modules.append, (device.index, module))
-        self.function = c_void_p(_driver.fetch(c_void_p, "cuModuleGetFunction", module, binary.symbol.encode()))
-        self.max_threads: int = _driver.fetch(c_int, "cuFuncGetAttribute", _MAX_THREADS, self.function)
-        self._static_shared: int = _driver.fetch(c_int, "cuFuncGetAttribute", _STATIC_SHARED, self.function)
-        self._dynamic_shared = _SHARED_WITHOUT_OPT_IN - self._static_shared
+        self._function = _driver.request("cuModuleGetFunction", module, binary.symbol.encode())
+        self.function = c_void_p(int(self._function))
+        self.max_threads = self._attribute("MAX_THREADS_PER_BLOCK")
+        self._static_shared = self._attribute("SHARED_SIZE_BYTES")
+        self._dynamic_shared = min(_SHARED_WITHOUT_OPT_IN, device.max_shared_bytes) - self._static_shared
 
     def set_attribute(self, attribute: int, value: int) -> None:
-        """Set a CUfunction_attribute."""
-        _driver.call("cuFuncSetAttribute", self.function, int(attribute), int(value))
+        """Set a CUfunction_attribute, given as a number or as a member of that enumeration in cuda-bindings."""
+        member = _driver.bindings().CUfunction_attribute(int(attribute))
+        _driver.request("cuFuncSetAttribute", self._function, member, int(value))
 
     def prefer_shared_memory(self, percent: int) -> None:
         """Ask for this share of the multiprocessor's L1 cache as shared memory."""
-        self.set_attribute(_SHARED_CARVEOUT, percent)
+        self.set_attribute(_function_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT"), percent)
+
+    def _attribute(self, name: str) -> int:
+        return int(_driver.request("cuFuncGetAttribute", _function_attribute(name), self._function))
 
     def _allow_large_clusters(self) -> None:
-        self.set_attribute(_LARGE_CLUSTERS, 1)
+        self.set_attribute(_function_attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
 
     def _reserve_shared(self, dynamic_bytes: int) -> None:
         if dynamic_bytes <= self._dynamic_shared:
             return
         refuse_excess_shared(self.report.name, self._static_shared + dynamic_bytes, self.device.max_shared_bytes)
-        self.set_attribute(_MAX_DYNAMIC_SHARED, dynamic_bytes)
+        self.set_attribute(_function_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic_bytes)
         self._dynamic_shared = dynamic_bytes
 
     def _resident_blocks(self, threads: int, dynamic_bytes: int) -> int:
@@ -66,11 +69,16 @@ class Variant:
         _driver.activate(self.device.index)
         self._reserve_shared(dynamic_bytes)
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-        return int(_driver.fetch(c_int, query, self.function, threads, c_size_t(dynamic_bytes)))
+        return int(_driver.request(query, self._function, threads, dynamic_bytes))
 
     def _occupancy(self, threads: int, dynamic_bytes: int) -> float:
-        room = _driver.fetch(c_int, "cuDeviceGetAttribute", _THREADS_PER_PROCESSOR, self.device.index)
+        limit = _driver.bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR
+        room = _driver.request("cuDeviceGetAttribute", limit, self.device.index)
         return float(self._resident_blocks(threads, dynamic_bytes) * threads / room)
+
+
+def _function_attribute(name: str) -> Any:
+    return getattr(_driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
 def refuse_excess_shared(kernel: str, needed_bytes: int, limit_bytes: int) -> None:
