@@ -187,6 +187,7 @@ class Kernel:
         tolerance: float | None = None,
         repeats: int = 9,
         flush_l2: bool = False,
+        debug: bool = False,
         progress: bool = True,
         device: DeviceLike = "auto",
     ) -> "pd.DataFrame":
@@ -203,6 +204,7 @@ class Kernel:
             tolerance: How far a float may be off, as a share of the largest value.
             repeats: How many runs of each variant to time.
             flush_l2: Empties the GPU's L2 cache before each timed launch.
+            debug: Checks each variant's indices in its first run.
             progress: Whether to show a progress bar.
             device: Where to run. On the CPU the variants are checked but not timed.
         """
@@ -217,6 +219,7 @@ class Kernel:
             tolerance=tolerance,
             repeats=repeats,
             flush_l2=flush_l2,
+            debug=debug,
             progress=progress,
             device=device,
         )
