@@ -23,6 +23,8 @@ from numba import cuda, types
 from numba.core.errors import NumbaError
 from numba.cuda.extending import intrinsic
 
+from workbench_kernels.interrupts import uninterrupted
+
 __all__ = ["NumbaError", "intrinsic", "types"]
 
 _target = threading.local()
@@ -42,6 +44,7 @@ def compiler_problem() -> str | None:
 
 
 @functools.cache
+@uninterrupted()  # an import can swallow Ctrl-C
 def compiler_version() -> str:
     import numba
     import numba_cuda
@@ -271,7 +274,8 @@ def to_ptx(lowered: Lowered, capability: int, *, fastmath: bool, lineinfo: bool)
         # 16-bit arithmetic is in C++ that numba-cuda ships; only link-time optimisation inlines it.
         parts = [nvvm.compile_ir(texts, **options, **{"gen-lto": None})]
         parts += [nvrtc.compile(each.data, each.name, cc, ltoir=True)[0].code for each in sources]
-        codes.insert(0, _link(parts, "LTOIR", [f"-arch=sm_{capability}", "-lto", "-ptx", *["-lineinfo"] * lineinfo])[0])
+        flags = [f"-arch=sm_{capability}", "-lto", "-ptx", *(["-lineinfo"] if lineinfo else [])]
+        codes.insert(0, _link(parts, "LTOIR", flags)[0])
     else:
         codes.insert(0, nvvm.compile_ir(texts, **options))
     return [(code.decode() if isinstance(code, bytes) else code).strip("\0") for code in codes]

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from numba import cuda
 
 from workbench import launch
 from workbench._runtime import memory
@@ -46,3 +47,14 @@ def test_only_an_asynchronous_copy_can_be_recorded():
     up[:] = 7
     graph.replay().wait()
     assert down.tolist() == [7] * 4
+
+
+def test_a_host_array_keeps_what_an_out_parameter_leaves_alone(device):
+    @launch.kernel
+    def count(values: launch.In[np.int32], counts: launch.Out[np.int32]):
+        cuda.atomic.add(counts, values[cuda.threadIdx.x], 1)
+
+    for start in (100, 0):
+        counts = np.full(3, start, np.int32)
+        count.launch(np.int32([0, 0, 2]), counts, grid=1, block=3, device=device)
+        assert (counts - start).tolist() == [2, 0, 1]

@@ -1,3 +1,5 @@
+import contextlib
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 
 from tests.launch.samples import axpy, run_python
 from workbench.launch import kernel
+from workbench_kernels import compat
 
 pytestmark = pytest.mark.compiler
 
@@ -48,3 +51,15 @@ def test_a_damaged_entry_costs_one_recompile(empty_cache, damage):
 def test_an_unwritable_cache_costs_only_recompiles(empty_cache):
     empty_cache.write_text("a file where the folder should be")
     assert min(compiles(), compiles()) >= 1
+
+
+def test_ctrl_c_while_compiling_is_raised_and_the_work_is_kept(empty_cache, monkeypatch):
+    def swallowing(*arguments, assemble=compat.assemble):
+        with contextlib.suppress(KeyboardInterrupt):  # as Python does in a finaliser or a callback from C
+            signal.raise_signal(signal.SIGINT)
+        return assemble(*arguments)
+
+    monkeypatch.setattr(compat, "assemble", swallowing)
+    with pytest.raises(KeyboardInterrupt):
+        compiles()
+    assert compiles() == 0

@@ -101,3 +101,16 @@ def test_another_precision_is_refused():
         with_precision(helper, np.int32)
     with pytest.raises(ValueError, match="literals must be"):
         kernel(literals=True)
+
+
+@pytest.mark.compiler
+def test_a_lint_can_point_into_a_lambda_that_is_half_of_a_statement():
+    helpers = dict(
+        scale=lambda x: x * 0.1)  # fmt: skip
+    scale = helpers["scale"]
+
+    @kernel
+    def tenth(x: Out[np.float32]):
+        x[0] = scale(x[0])
+
+    assert "x * 0.1" in tenth.report(np.zeros(1, np.float32)).lints["double-precision"]

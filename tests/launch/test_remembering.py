@@ -129,3 +129,15 @@ def test_numbas_arrays_are_remembered_too(checks):
         assert y.copy_to_host()[0] == 2 * value
     assert len(checks) == 1
     launch.synchronize()
+
+
+def test_a_graph_holds_the_storage_of_a_tensor_that_is_given_another():
+    torch = pytest.importorskip("torch")
+    x, y = torch.nn.Parameter(torch.ones(11, device="cuda")), torch.zeros(11, device="cuda")
+    copy.launch(x, y, over=11)
+    with launch.capture() as graph:
+        copy.launch(x, y, over=11)
+    x.data = torch.zeros(11, device="cuda")
+    usurpers = [torch.full((11,), 7.0, device="cuda") for _ in range(8)]
+    graph.replay().wait()
+    assert (y.tolist(), usurpers[0].tolist()) == ([1] * 11, [7] * 11)

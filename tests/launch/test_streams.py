@@ -148,7 +148,7 @@ class TestOrdering:
         launch.synchronize()
         with pytest.raises(launch.AliasingError):
             copy.launch_async(x, x, **ONE, stream=a)
-        assert not order._lanes
+        assert not order._timelines
 
     def test_threads_on_their_own_streams_take_turns(self, lab, cupy):
         _, _, x, y, _ = lab

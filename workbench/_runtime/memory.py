@@ -45,11 +45,14 @@ def empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
     )
 
 
-def lasting_empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
+def persistent_empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
     """Like `empty`, for an array that outlives any graph being recorded, and so must not come from that one's pool."""
     cupy = streams.cupy()
     with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
         return empty(shape, dtype, device)
+
+
+lasting_empty = persistent_empty
 
 
 def pinned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

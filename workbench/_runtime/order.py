@@ -1,7 +1,7 @@
 """Ordering work across streams by the memory that it touches, and keeping its buffers alive until it ends.
 
-Each stream with unfinished work has a lane of batches. A batch stays open, with no event, until something needs one:
-work on a second stream, a handle that is still held, or enough accumulated work to be worth pruning. Sealing it
+Each stream with unfinished work has a timeline of batches. A batch stays open, with no event, until something needs
+one: work on a second stream, a handle that is still held, or enough accumulated work to be worth pruning. Sealing it
 records one event, which stands for everything in it.
 """
 
@@ -29,7 +29,7 @@ _PRUNE_BATCHES = 8
 _SPIN_S, _NAP_S = 2e-3, 1e-4
 
 lock = threading.RLock()
-_lanes: dict[Hashable, "Lane"] = {}
+_timelines: dict[Hashable, "Timeline"] = {}
 recordings: dict[int, list["Submission"]] = {}  # by the address of the capturing stream
 _captured_elsewhere: set["Work"] = set()  # another library's graph may use these variants at any time
 
@@ -71,6 +71,8 @@ class Region(NamedTuple):
 class MovableWork(Work):
     """Work that is told where its arrays are each time that it is submitted."""
 
+    address_slots: Sequence[int]
+
     def __init__(self, name: str, device: int, regions: Sequence[Region]) -> None:
         super().__init__(name, device, ())
         self.address_slots = [each.slot for each in regions]
@@ -93,10 +95,10 @@ def conflict(some: Iterable[Span], others: Sequence[Span]) -> bool:
 
 
 class Batch:
-    __slots__ = ("_spans", "event", "lane", "submissions", "weight")
+    __slots__ = ("_spans", "event", "submissions", "timeline", "weight")
 
-    def __init__(self, lane: "Lane") -> None:
-        self.lane: Lane | None = lane  # None once it is known to have finished
+    def __init__(self, timeline: "Timeline") -> None:
+        self.timeline: Timeline | None = timeline  # None once it is known to have finished
         self.event: Any = None
         self.submissions: list[Submission] = []
         self.weight = 0
@@ -111,14 +113,14 @@ class Batch:
 
     def finished(self) -> bool:
         with lock:
-            if (lane := self.lane) is None:
+            if (timeline := self.timeline) is None:
                 return True
             if self.event is None:
-                lane.seal()
+                timeline.seal()
             if self.event is None or not _has_passed(self.event):
                 return False
-            while self.lane is not None:
-                lane.release_oldest()
+            while self.timeline is not None:
+                timeline.release_oldest()
             return True
 
     def wait(self) -> None:
@@ -129,7 +131,7 @@ class Batch:
                 time.sleep(_NAP_S)
 
 
-class Lane:
+class Timeline:
     __slots__ = ("device", "handle", "key", "open", "sealed", "stream")
 
     def __init__(self, key: Hashable, stream: Any, device: int) -> None:
@@ -154,10 +156,10 @@ class Lane:
 
     def release_oldest(self) -> None:
         batch = self.sealed.popleft()
-        batch.lane = batch.event = None
+        batch.timeline = batch.event = None
         batch.submissions.clear()
         if not self.sealed and not self.open.submissions:
-            del _lanes[self.key]
+            del _timelines[self.key]
 
 
 class Handle:
@@ -182,8 +184,8 @@ class Handle:
             yield from asyncio.sleep(_NAP_S).__await__()
 
 
-_idle = Lane(None, None, -1)
-_UNHELD = sys.getrefcount(_idle.handle)  # the count for a handle that only its lane has
+_idle = Timeline(None, None, -1)
+_UNHELD = sys.getrefcount(_idle.handle)  # the count for a handle that only its timeline has
 
 
 def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Handle:
@@ -200,25 +202,29 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
             if stream.is_capturing():
                 return _record(work, stream, keep, values)
             key, borrowed = streams.identity(stream, work.device)
-        lane = _lanes.get(key)
-        if lane is not None and sys.getrefcount(lane.handle) > _UNHELD:  # so that a held one covers no later work
-            lane.seal()
-        contended = len(_lanes) > (lane is not None) and _wait_for_other_lanes(lane, work.spans_at(values), stream)
+        timeline = _timelines.get(key)
+        if (
+            timeline is not None and sys.getrefcount(timeline.handle) > _UNHELD
+        ):  # so that a held one covers no later work
+            timeline.seal()
+        contended = len(_timelines) > (timeline is not None) and _wait_for_other_timelines(
+            timeline, work.spans_at(values), stream
+        )
         try:
             work.queue(stream, values)
         except RuntimeError as error:
             raise _with_context(error) from None
-        if lane is None or key not in _lanes:
-            lane = _lanes[key] = Lane(key, stream, work.device)
-        batch = lane.open
+        if timeline is None or key not in _timelines:
+            timeline = _timelines[key] = Timeline(key, stream, work.device)
+        batch = timeline.open
         batch.submissions.append((work, values, keep))
         batch.weight += work.weight
-        handle = lane.handle
+        handle = timeline.handle
         if contended or borrowed or batch.weight >= _BATCH_BYTES:
-            lane.seal()
-            lane.prune()
-        elif len(lane.sealed) >= _PRUNE_BATCHES:
-            lane.prune()
+            timeline.seal()
+            timeline.prune()
+        elif len(timeline.sealed) >= _PRUNE_BATCHES:
+            timeline.prune()
         return handle
 
 
@@ -231,20 +237,20 @@ def _record(work: Work, stream: Any, keep: Any, values: Sequence[Any]) -> Handle
     return Handle()
 
 
-def _wait_for_other_lanes(own: Lane | None, spans: Sequence[Span], stream: Any) -> bool:
+def _wait_for_other_timelines(own: Timeline | None, spans: Sequence[Span], stream: Any) -> bool:
     """Returns whether another stream is still busy."""
     for batch in _conflicting(spans, own):
         stream.wait_event(batch.event)
-    return any(lane is not own for lane in _lanes.values())
+    return any(timeline is not own for timeline in _timelines.values())
 
 
-def _conflicting(spans: Sequence[Span] | None, skip: Lane | None = None) -> list[Batch]:
-    """The newest unfinished batch of each lane that conflicts with `spans`; None conflicts with everything."""
+def _conflicting(spans: Sequence[Span] | None, skip: Timeline | None = None) -> list[Batch]:
+    """The newest unfinished batch of each timeline that conflicts with `spans`; None conflicts with everything."""
     found = []
-    for lane in [lane for lane in _lanes.values() if lane is not skip]:
-        lane.seal()
-        lane.prune()
-        for batch in reversed(lane.sealed):
+    for timeline in [timeline for timeline in _timelines.values() if timeline is not skip]:
+        timeline.seal()
+        timeline.prune()
+        for batch in reversed(timeline.sealed):
             if spans is None or conflict(batch.spans, spans):
                 found.append(batch)
                 break
@@ -261,10 +267,10 @@ def wait_on_host(spans: Sequence[Span] | None = None) -> None:
 def limit_held_memory(limit_bytes: int) -> None:
     """Let go of finished work, and wait for the oldest while unfinished work holds more than the limit."""
     with lock:
-        for lane in list(_lanes.values()):
-            lane.prune()
-        # The newest two of a lane stay, so that the GPU has work while the host waits.
-        older = [batch for lane in _lanes.values() for batch in list(lane.sealed)[:-2]]
+        for timeline in list(_timelines.values()):
+            timeline.prune()
+        # The newest two of a timeline stay, so that the GPU has work while the host waits.
+        older = [batch for timeline in _timelines.values() for batch in list(timeline.sealed)[:-2]]
     excess = sum(batch.weight for batch in older) - limit_bytes
     for batch in older:
         if excess <= 0:
@@ -284,7 +290,7 @@ def _has_passed(event: Any) -> bool:
 def _with_context(error: RuntimeError) -> Exception:
     if not _driver.is_fault(getattr(error, "status", 0)):
         return error
-    batches = [batch for lane in _lanes.values() for batch in (*lane.sealed, lane.open)]
+    batches = [batch for timeline in _timelines.values() for batch in (*timeline.sealed, timeline.open)]
     names = (
         ", ".join(dict.fromkeys(work.name for batch in batches for work, _, _ in batch.submissions)) or "none of ours"
     )

@@ -107,10 +107,6 @@ def is_capturing() -> bool:
     return bool(order.recordings) and streams.cupy().cuda.get_current_stream().ptr in order.recordings
 
 
-def simulated_recording() -> CpuRecording | None:
-    return this_thread.recording
-
-
 def unprotect(value: Any) -> None:
     """Call this on each operand before an operation looks at it. Outside a capture on the CPU it does nothing."""
     if this_thread.recording is not None and isinstance(value, np.ndarray):

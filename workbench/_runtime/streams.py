@@ -56,7 +56,7 @@ def identity(stream: Any, device: int) -> tuple[Hashable, bool]:
 
 
 def is_capturing(stream: Any) -> bool:
-    # An ExternalStream's lane is sealed at each launch, so this is never asked of a destroyed one.
+    # An ExternalStream's timeline is sealed at each launch, so this is never asked of a destroyed one.
     return bool(stream.ptr) and stream.is_capturing()
 
 

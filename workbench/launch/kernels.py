@@ -113,9 +113,11 @@ class Kernel:
         flat = self._signature.flatten(arguments)
         settings = over, grid, block, device, allow_aliasing, specialize, debug
         found = self._launcher.plans.find(flat, settings)
-        if found is not None and this_thread.dry_run is None and (stream is None or not this_thread.watchers):
+        if found is not None and this_thread.dry_run is None:
             plan, values, has_tensors = found
-            if (chosen := streams.choose(plan.device, stream)) is not None:
+            # A capture watches, and needs to see the stream and to hold a tensor's storage.
+            is_direct = (stream is None and not has_tensors) or not this_thread.watchers
+            if is_direct and (chosen := streams.choose(plan.device, stream)) is not None:
                 if has_tensors:
                     streams.follow_pytorch(chosen, plan.device)
                 return order.submit(plan, chosen, flat, values)

@@ -67,9 +67,9 @@ class Launcher:
                 return self._launch_checked(self.check(flat, settings), target, settings, chosen)
             if (found := self.plans.find(flat, settings)) is not None:
                 plan, values, has_tensors = found
-                if has_tensors:
-                    streams.follow_pytorch(chosen, plan.device)
-                return order.submit(plan, chosen, flat, values)
+                # A view waits for PyTorch's stream, and holds the storage even if the tensor is given another.
+                keep = [arrays.as_array(_unmapped(flat[slot])) for slot in plan.address_slots] if has_tensors else flat
+                return order.submit(plan, chosen, keep, values)
             call = self.check(flat, settings)
             if not self.geometry(settings).threads or self._is_put_off(call, target):
                 return Handle()
@@ -157,8 +157,7 @@ class Launcher:
         chosen = None if isinstance(device, str) and device == "auto" else devices.resolve(device)
         origin = "device="
         for position in self._array_positions:
-            value = flat[position]
-            if (index := arrays.gpu_index(value.array if isinstance(value, MappedArray) else value)) is None:
+            if (index := arrays.gpu_index(_unmapped(flat[position]))) is None:
                 continue
             parameter = self.signature.parameters[position]
             if chosen is None or (device == "cuda" and origin == "device="):
@@ -243,3 +242,7 @@ class Launcher:
         if key not in self._linted and compat.compiler_problem() is None:
             report.enforce(self.report(call, capability), self.options)
             self._linted.add(key)
+
+
+def _unmapped(value: Any) -> Any:
+    return value.array if isinstance(value, MappedArray) else value

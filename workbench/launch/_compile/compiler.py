@@ -246,8 +246,10 @@ def _entry(
         expressions.append(expression)
 
     def group(group: Group, items: list[str]) -> str:
-        maker = f"record{len(scope)}" if group.named else ""
-        scope[maker or "unused"] = group.named
+        maker = ""
+        if group.named:
+            maker = f"record{len(scope)}"
+            scope[maker] = group.named
         return f"{maker}({''.join(f'{item}, ' for item in items)})"
 
     types = maps | types
