@@ -15,6 +15,7 @@ from workbench.launch.errors import (
 from workbench.launch.graph import Graph, capture, record
 from workbench.launch.kernels import Kernel, kernel, load_ptx
 from workbench.launch.profiling import dry_run, profile
+from workbench.launch.report import Report
 from workbench.launch.tensor_maps import tensor_map
 from workbench.launch.timing import Timing, measure, measure_interleaved
 from workbench_kernels.params import Aligned, Atomic, Const, In, InOut, Out, Rank, Shared, Strided, TensorMap
@@ -36,6 +37,7 @@ __all__ = [
     "Out",
     "Rank",
     "RecompileWarning",
+    "Report",
     "Shared",
     "SimulatorError",
     "Strided",

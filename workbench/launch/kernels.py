@@ -12,7 +12,7 @@ from workbench._runtime import order, streams
 from workbench._runtime.observing import this_thread
 from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
-from workbench.launch import tuning
+from workbench.launch import _tuning
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Shape, geometry
 from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher
@@ -210,7 +210,7 @@ class Kernel:
             progress: Whether to show a progress bar.
             device: Where to run. On the CPU the variants are checked but not timed.
         """
-        return tuning.tune(
+        return _tuning.tune(
             self,
             arguments,
             over=over,

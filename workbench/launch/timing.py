@@ -36,6 +36,7 @@ class Timing:
 
     @property
     def median_s(self) -> float:
+        """The figure to quote."""
         return statistics.median(self.samples_s)
 
     @property
