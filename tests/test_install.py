@@ -17,7 +17,17 @@ from packaging.utils import canonicalize_name
 from tests.jupyterlab import serving
 
 ROOT = Path(__file__).parent.parent
-SOURCES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", "workbench", "kernels", "notebooks"]
+SOURCES = [
+    "pyproject.toml",
+    "setup.py",
+    "MANIFEST.in",
+    "README.md",
+    "LICENSE",
+    "workbench",
+    "kernels",
+    "notebooks",
+    "docs",
+]
 SMALL_RUNS = {"mining": ["duration=1"], "spiking": ["neurons=500", "duration_s=0.1"], "train": ["steps=3"]}
 
 
@@ -74,6 +84,7 @@ def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, 
         assert server["hostname"] == "127.0.0.1" and len(server["token"]) > 20
     assert {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} <= {p.name for p in edited.parent.iterdir()}
     assert edited.read_text() == "my edits"
+    assert (edited.parent / "workbench-docs" / "lab.md").is_file()
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

@@ -40,6 +40,7 @@ class Report:
     ptx: str = field(repr=False)
     occupancy: float | None = None
     unchecked: dict[str, str] = field(default_factory=dict)
+    float64_instructions: int = 0
 
     def _rows(self) -> list[tuple[str, str]]:
         figures = {
@@ -113,7 +114,17 @@ def analyse(
     known = {"local-memory": stack, "register-spills": spills, "dynamic-stack": stack}
     unknown = tuple(lint for lint, value in known.items() if value is None and lint not in lints)
     return Report(
-        name, f"sm_{capability}", registers, stack, spills, shared, lints, unknown, binary.ptx, unchecked=unchecked
+        name,
+        f"sm_{capability}",
+        registers,
+        stack,
+        spills,
+        shared,
+        lints,
+        unknown,
+        binary.ptx,
+        unchecked=unchecked,
+        float64_instructions=count,
     )
 
 
