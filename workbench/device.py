@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import os
 import platform
 import re
@@ -193,6 +193,20 @@ def _libraries_newer_than(driver_major: int) -> str:
     if found := re.search(r"\bcu(\d\d)\b", load_nvidia_dynamic_lib("nvvm").abs_path or ""):
         majors["NVVM"] = int(found[1])
     return " and ".join(f"{name} is from CUDA {major}" for name, major in majors.items() if major > driver_major)
+
+
+@functools.cache
+def simulator_problem() -> str | None:
+    """Why kernels cannot be compiled for this machine's CPU, and so run in the slow simulator; or None."""
+    from llvmlite import binding
+
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "the compiled simulator needs x86-64 Linux"
+    if importlib.util.find_spec("numba_cuda") is None:
+        return "the compiled simulator needs the numba-cuda package"
+    if not binding.get_host_cpu_features().get("f16c"):
+        return "the compiled simulator needs a CPU with the F16C instructions"
+    return None
 
 
 def compiler_advice() -> str:

@@ -22,7 +22,6 @@ def versions() -> dict[str, str]:
 
 def main() -> int:
     """Fails if a device that should work does not. A machine with no GPU is healthy."""
-    from workbench.launch._simulator.entry import compiled_problem
     from workbench_kernels import compat, disk_cache
 
     print("Versions: ", ", ".join(f"{name} {version}" for name, version in versions().items()))
@@ -34,7 +33,7 @@ def main() -> int:
         print(f"Compiler:  {problem}. {device.compiler_advice()}")
     else:
         print("Compiler: ", compat.compiler_version())
-    problem = compiled_problem()
+    problem = device.simulator_problem()
     print("Simulator:", f"slow, because {problem}" if problem else "compiled")
     print("Cache:    ", disk_cache.folder(), end="\n\n")
     healthy = [_examine(each) for each in device.devices()]

@@ -238,3 +238,10 @@ def test_an_instruction_with_no_equivalent_is_named_when_it_is_reached():
     timed.launch(np.zeros(1, np.uint64), False, over=1, block=1, device="cpu")
     with pytest.raises(SimulatorError, match=r"(?s)timed uses .*globaltimer.*plain=.*out\[0\] = clock\(\)"):
         timed.launch(np.zeros(1, np.uint64), True, over=1, block=1, device="cpu")
+
+
+def test_a_failed_assert_is_raised(device):
+    scope = {"np": np, "In": In, "__name__": "cell"}
+    exec("def positive(x: In[np.float32]):\n    assert x[0] > 0, 'not positive'", scope)  # pytest rewrites this file's
+    with pytest.raises(AssertionError, match="positive: not positive, in thread 0"):
+        kernel(scope["positive"]).launch(floats(1), grid=1, block=1, device=device, debug=True)

@@ -13,7 +13,7 @@ from workbench.launch._simulator import entry, translation
 @pytest.fixture
 def interpreted(monkeypatch):
     """As on a machine that the compiled simulator does not serve."""
-    monkeypatch.setattr(entry, "compiled_problem", lambda: "the compiled simulator needs x86-64 Linux")
+    monkeypatch.setattr("workbench.device.simulator_problem", lambda: "the compiled simulator needs x86-64 Linux")
     entry._announce_interpreter.cache_clear()
     with pytest.warns(RuntimeWarning, match="slow simulator here, because .* needs x86-64 Linux"):
         axpy.launch(1, np.ones(1, np.float32), np.ones(1, np.float32), grid=1, block=1, device="cpu")

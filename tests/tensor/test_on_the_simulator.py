@@ -8,9 +8,9 @@ import pytest
 
 from tests.tensor.reference import assert_close, host
 from workbench import launch, tensor
-from workbench.launch._simulator.entry import compiled_problem
+from workbench.device import simulator_problem
 
-pytestmark = pytest.mark.skipif(compiled_problem() is not None, reason=str(compiled_problem()))
+pytestmark = pytest.mark.skipif(simulator_problem() is not None, reason=str(simulator_problem()))
 ROWS = 5
 
 

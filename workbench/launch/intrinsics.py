@@ -1,5 +1,6 @@
 """The functions that make the built-in kernels fast, for use inside your own. They run on the simulator too."""
 
+from workbench_kernels import hopper
 from workbench_kernels.collectives import (
     block_max,
     block_scan,
@@ -41,6 +42,7 @@ __all__ = [
     "copy_async",
     "fast_exp",
     "grid_barrier",
+    "hopper",
     "instruction",
     "load_floats",
     "load_words",

@@ -27,6 +27,13 @@ class Report:
     `lints` maps each lint that fired to its evidence. A figure that the compiler withheld is None, and the lints that
     rest on it are listed in `unknown`. `unchecked` maps a lint that does not apply to the reason. `occupancy` is the
     share of a multiprocessor's threads that can be resident, and needs a GPU.
+
+    >>> report = launch.Report("fill", "sm_90", 8, 0, 0, 0, lints={}, unknown=(), ptx="")
+    >>> print(report)
+    fill for sm_90
+      registers per thread: 8
+      ...
+      dynamic-stack: clean
     """
 
     name: str

@@ -210,7 +210,8 @@ def _checks() -> str:
 
 @functools.cache
 def _toolchain() -> tuple[Any, ...]:
-    texts = b"".join(Path(str(path)).read_bytes() for path in (ptx.__file__, compat.__file__, __file__))
+    paths = *sorted(Path(ptx.__file__).parent.glob("*.py")), compat.__file__, __file__
+    texts = b"".join(Path(str(path)).read_bytes() for path in paths)
     return compat.compiler_version(), sys.version_info[:2], np.__version__, hashlib.sha256(texts).hexdigest()
 
 

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import math
-import platform
 import struct
 import sys
 import threading
@@ -21,6 +19,7 @@ import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
+from workbench import device
 from workbench.launch._call.checks import Call
 from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.signature import ARRAYS, WRITTEN
@@ -45,18 +44,6 @@ _lock = threading.RLock()
 advice.add_alternatives()
 
 
-@functools.cache
-def compiled_problem() -> str | None:
-    """Why kernels cannot be compiled for this machine's CPU, or None."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "the compiled simulator needs x86-64 Linux"
-    if importlib.util.find_spec("numba_cuda") is None:
-        return "the compiled simulator needs numba-cuda (pip install numba-cuda)"
-    if "+f16c" not in translation.host()[1]:
-        return "the compiled simulator needs a CPU with the F16C instructions"
-    return None
-
-
 def prepare(source: Any, call: Call, shape: Geometry, *, debug: bool = False) -> Callable[[], None]:
     """Compile or refuse this launch now, and give a function that runs it."""
     name = source.signature.kernel
@@ -70,7 +57,7 @@ def prepare(source: Any, call: Call, shape: Geometry, *, debug: bool = False) ->
     if needs:
         raise SimulatorError(f"{name} uses {', '.join(needs)}, which the simulator cannot run. {NEEDS_A_GPU}")
     refuse_excess_shared(name, call.shared_bytes, MAX_SHARED_BYTES)
-    if problem := compiled_problem():
+    if problem := device.simulator_problem():
         _announce_interpreter(problem)
         return interpreter.prepare(source, call, shape)
     program = _program(source, call, debug)
@@ -124,7 +111,8 @@ def _lowered(source: PythonSource, call: Call) -> compat.Lowered:
 def _toolchain() -> str:
     import numba_cuda
 
-    shaping = [Path(str(module.__file__)) for module in (ptx, compat, compiler, instrumentation, failures)]
+    shaping = [Path(str(module.__file__)) for module in (compat, compiler, instrumentation, failures)]
+    shaping += sorted(Path(ptx.__file__).parent.glob("*.py"))
     shaping += [Path(__file__).with_name(f"{name}.py") for name in ("library", "runtime", "state", "translation")]
     versions = [module.__version__ for module in (llvmlite, numba, numba_cuda, np)]
     described = repr((versions, sys.version_info[:2], translation.host())).encode()
