@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.lm.reference import TEXT, TINY, error, host, make_model, random_ids
-from workbench import lm, tensor
+from workbench import lm
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -88,15 +88,26 @@ def test_a_trained_model_goes_back_to_transformers(device, family, tmp_path):
     assert resumed.model.config == trainer.model.config and resumed.run().equals(trainer.run())
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_every_feature_at_once_in_16_bits(device, dtype):
-    features = {"attention_bias": True, "mlp_bias": True, "qk_norm": True, "sliding_window": 9}
-    narrow, wide = make_model(device, dtype=dtype, **features), make_model(device, **features)
-    for ours, theirs in zip(wide.weights().values(), narrow.weights().values(), strict=True):
-        ours[...] = tensor.array(theirs, "float32", device)
-    ids, tolerance = random_ids(wide, 3, 38), 8 * (2**-7 if dtype == "bfloat16" else 2**-10)
-    wanted, got = wide.gradients(ids)[1], narrow.gradients(ids)[1]
-    assert max(error(got[name], host(each)) for name, each in wanted.items()) < tolerance
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_biases_windows", "bfloat16"), ("biases", "float16")])
+def test_16_bit_gradients_are_as_accurate_as_those_of_transformers(device, family, dtype, tmp_path):
+    theirs = their_model(*FAMILIES[family]).to(getattr(torch, dtype))
+    theirs.save_pretrained(tmp_path)
+    model = lm.load(tmp_path, dtype, device)
+    ids = random_ids(model, 3, 38)
+
+    def their_gradients():
+        theirs.zero_grad()
+        theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+        return {name: each.grad.float().numpy().copy() for name, each in theirs.named_parameters()}
+
+    their_narrow = their_gradients()
+    theirs.float()
+    exact = their_gradients()
+
+    def worst_error(gradients):
+        return max(error(gradients[name], each) for name, each in exact.items())
+
+    assert worst_error(model.gradients(ids)[1]) < 1.25 * worst_error(their_narrow)
 
 
 def test_a_mixture_that_no_family_has_opens_here_and_not_as_a_llama(tmp_path):
@@ -137,11 +148,3 @@ def test_two_different_tables_stay_apart_though_the_file_says_tied(tmp_path):
     with pytest.warns(UserWarning, match="differs from the embedding"):
         loaded = lm.load(tmp_path, device="cpu")
     np.testing.assert_array_equal(loaded.logits("text"), model.logits("text"))
-
-
-@pytest.fixture(autouse=True)
-def _until_attention_has_windows(request):
-    if "window" not in tensor.attention.__code__.co_varnames and any(
-        word in request.node.name for word in ("mistral", "_windows", "16_bits")
-    ):
-        pytest.skip("attention has no window yet")

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.lm.reference import host
-from workbench import lm
+from tests.lm.reference import chat, host
+from workbench import experiments, lab, lm
+from workbench.lm._data.corpus import batches
+from workbench.lm._data.encoding import as_corpus
 from workbench.lm._storage import checkpoint
 
 KNOWN = json.loads((Path(__file__).parent / "samples" / "smollm2.json").read_text())
@@ -49,6 +51,14 @@ def test_a_long_text_is_encoded_in_parts_to_the_same_ids(folder, monkeypatch):
     assert tokenizer.decode(tokenizer.encode("漢字" * 99)) == "漢字" * 99
 
 
+def test_the_targets_of_a_conversation_are_its_replies_and_their_end_tokens(folder):
+    saved, messages = checkpoint.read_description(folder), chat("Hi", "Héllo", "And?", "Bye")
+    [(ids, targets)] = batches(as_corpus("data", messages, saved.tokenizer, saved.config), 1, 64)
+    prompt = saved.tokenizer.encode_chat(messages[:3])
+    np.testing.assert_array_equal(ids[0, : len(prompt)], prompt)
+    assert saved.tokenizer.decode(targets[targets >= 0]) == "Héllo<|im_end|>\nBye<|im_end|>\n"
+
+
 @pytest.mark.slow
 def test_bfloat16(folder, device):
     model = lm.load(folder, "bfloat16", device)
@@ -66,3 +76,18 @@ def test_fine_tuning_lowers_the_loss_and_keeps_the_tokenizer(folder, device, tmp
     trainer.model.save(tmp_path)
     del trainer
     assert lm.load(tmp_path, device=device).generate("The capital of Blefuscu is", 1) == " Mild"
+
+
+@pytest.mark.slow
+def test_the_notebook_teaches_it_new_facts(folder, tmp_path, monkeypatch):
+    """nbval skips these cells, which need the download and a minute or two."""
+    cells = json.loads((Path(__file__).parents[2] / "notebooks" / "13_your_own_model.ipynb").read_text("utf-8"))[
+        "cells"
+    ]
+    pytest.importorskip("ipywidgets")
+    monkeypatch.chdir(tmp_path)
+    names = {"json": json, "Path": Path, "experiments": experiments, "lab": lab, "lm": lm}
+    for cell in cells:
+        if "nbval-skip" in cell["metadata"].get("tags", ()):
+            exec("".join(cell["source"]), names)
+    assert "Ada Thorn" in names["messages"][1]["content"]

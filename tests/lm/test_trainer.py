@@ -99,6 +99,12 @@ def test_a_checkpoint_of_format_1_resumes():
     assert lm.load(SAMPLES / "checkpoint-1", device="cpu").generate("ab", 1) in "abcd"
 
 
+def test_a_checkpoint_of_format_2_resumes():
+    data = [{"prompt": "ab", "completion": each} for each in ("c", "dd", "abc")]
+    trainer = lm.Trainer.resume(SAMPLES / "checkpoint-2", data, "cpu")
+    assert list(trainer.run()["loss"]) == pytest.approx([4.92864, 5.73907, 4.86671], rel=1e-4)
+
+
 def test_a_run_of_format_1_goes_on_reading_its_file_as_plain_text(tmp_path):
     (path := tmp_path / "letters.jsonl").write_text("abcabd" * 20)
     lm.Trainer.resume(SAMPLES / "checkpoint-1", path, "cpu").save(tmp_path / "again")

@@ -9,7 +9,7 @@ import re
 from types import FunctionType, ModuleType
 
 # The `fingerprint` of the transformer.py that the fused kernels were checked against. A test holds the two together.
-SHIPPED_FINGERPRINT = "d48896e184963baa"
+SHIPPED_FINGERPRINT = "c002271296abb45d"
 
 
 def fingerprint(source: str) -> str:

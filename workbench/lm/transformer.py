@@ -13,7 +13,7 @@ and each addition is fused with the RMSNorm that follows it. Logits, training an
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class CausalAttention:
     def __call__(self, layer: int, qkv: Array, attended: Array) -> None:
         tensor.attention(
             *rotate(self._config, qkv, self._sequences, self._table),
-            **self._window(layer),
+            window=self._config.window(layer),
             out=by_head(self._config, attended, self._sequences),
             log_sum_exp=self._log_sum_exps[layer] if self._log_sum_exps else None,
         )
@@ -149,14 +149,11 @@ class CausalAttention:
             *split_heads(config, saved.qkv, sequences),
             by_head(config, saved.attended, sequences),
             self._log_sum_exps[layer],
-            **self._window(layer),
+            window=self._config.window(layer),
             out=split_heads(config, buffers.d_qkv, sequences),
             workspace=buffers.attention_workspace,
             rope_table=self._table,
         )
-
-    def _window(self, layer: int) -> dict[str, Any]:
-        return {} if self._config.window(layer) is None else {"window": self._config.window(layer)}
 
 
 class Backpropagation:

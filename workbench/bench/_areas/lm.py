@@ -36,29 +36,7 @@ class Workload(NamedTuple):
 
 
 COMPILED, EAGER = "torch.compile", "PyTorch eager"
-SMOLLM2_SHAPE = lm.Config(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    rms_norm_eps=1e-5,
-    rope_theta=1e5,
-    tie_word_embeddings=True,
-)
-LLAMA_1B_SHAPE = lm.Config(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    max_position_embeddings=8192,
-    rms_norm_eps=1e-5,
-    rope_theta=5e5,
-    tie_word_embeddings=True,
-)
+SMOLLM2_SHAPE, LLAMA_1B_SHAPE = decoding.MEDIUM.config, decoding.LARGE.config
 SMALL = Workload("small", lm.Config(tie_word_embeddings=True), 64, 256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0})
 MEDIUM = Workload("135M", SMOLLM2_SHAPE, 16, 1024, steps=3, bars={COMPILED: 1.1}, target_ms=39, gigabytes=14)
 LARGE = Workload("1.2B", LLAMA_1B_SHAPE, 4, 4096, steps=1, bars={COMPILED: 1.0}, target_ms=255, gigabytes=48)
