@@ -235,7 +235,7 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         _replaced(inline_closurecall.InlineWorker, "inline_function", inline_uncopied),
         _replaced(base.BaseContext, "get_abi_sizeof", size_of),
         # Every look-up of an overload compares the compiler's flags, property by property.
-        _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(type(flags)) | flags._values),
+        _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(flags.__class__) | flags._values),
     ):
         yield
 
@@ -271,7 +271,9 @@ def to_ptx(lowered: Lowered, capability: int, *, fastmath: bool, lineinfo: bool)
     linked = [LinkableCode.from_path_or_obj(each) for each in lowered.linking_files]
     codes = [each.data for each in linked if each.kind != "cu"]
     if sources := [each for each in linked if each.kind == "cu"]:
-        # 16-bit arithmetic is in C++ that numba-cuda ships; only link-time optimisation inlines it.
+        # 16-bit arithmetic is in C++ that numba-cuda ships; only link-time optimisation inlines it. That
+        # refuses modules whose flags differ, and NVRTC marks this one as strict.
+        texts = [text.replace('i32 2, !"Debug Info Version"', 'i32 1, !"Debug Info Version"') for text in texts]
         parts = [nvvm.compile_ir(texts, **options, **{"gen-lto": None})]
         parts += [nvrtc.compile(each.data, each.name, cc, ltoir=True)[0].code for each in sources]
         flags = [f"-arch=sm_{capability}", "-lto", "-ptx", *(["-lineinfo"] if lineinfo else [])]

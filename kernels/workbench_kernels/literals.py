@@ -136,7 +136,9 @@ def _conversion(front_end: FrontEnd, rule: Callable[..., Any], precision: str) -
         target = types.unliteral(rule(value, types.unliteral(other), getattr(types, precision)))
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            converted = context.cast(builder, values[0], value, target)
+            # Numba narrows to 16 bits with an instruction, which would not be folded and would take a float64.
+            step = types.float32 if str(target) == "float16" and value != target else value
+            converted = context.cast(builder, context.cast(builder, values[0], value, step), step, target)
             if context.enable_nrt:
                 context.nrt.incref(builder, target, converted)
             return converted
@@ -209,7 +211,7 @@ class _Rewriter:
 
     def _operands(self, function: Any, operands: list[Any]) -> list[Any]:
         """The operands of an operator or a function of numbers. At least one of them is not a literal."""
-        if function in _COMPARISONS and any(isinstance(self._constant(each), int) for each in operands):
+        if function in _COMPARISONS and any(isinstance(self._constant(each), int | str) for each in operands):
             return operands  # exact in any precision, and Numba prunes branches by such tests
         literals = [self._is_literal(each) for each in operands]
         data = operands[literals.index(False)]

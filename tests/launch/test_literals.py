@@ -114,3 +114,17 @@ def test_a_lint_can_point_into_a_lambda_that_is_half_of_a_statement():
         x[0] = scale(x[0])
 
     assert "x * 0.1" in tenth.report(np.zeros(1, np.float32)).lints["double-precision"]
+
+
+@pytest.mark.compiler
+def test_half_precision_arithmetic_is_linted_and_takes_literals():
+    def mix(x: Out[np.float32], half: In[np.float16], mode: Const[str]):
+        if mode == "mix":
+            x[0] = np.float32(half[0] * half[1]) * 0.1
+
+    def scale(half: Out[np.float16]):
+        half[0] = half[1] * 0.1 + 2
+
+    arguments = np.zeros(1, np.float32), np.zeros(2, np.float16), "mix"
+    assert "* 0.1" in kernel(mix).report(*arguments).lints["double-precision"]
+    assert not kernel(scale, literals="data").report(arguments[1]).lints

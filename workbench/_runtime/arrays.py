@@ -56,7 +56,8 @@ def on_gpu(array: Any) -> bool:
 
 def is_gpu_tensor(value: Any) -> bool:
     """Whether this is a PyTorch tensor on a GPU whose memory holds its values as they are."""
-    return _is_tensor_type(type(value)) and value.is_cuda and not (value.is_sparse or value.is_neg() or value.is_conj())
+    kind: type = type(value)
+    return _is_tensor_type(kind) and value.is_cuda and not (value.is_sparse or value.is_neg() or value.is_conj())
 
 
 @functools.cache

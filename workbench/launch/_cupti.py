@@ -61,7 +61,8 @@ _finished: list[tuple[int, Activity]] = []
 @contextlib.contextmanager
 def tracing(device: int) -> Iterator[list[Activity]]:
     """Gives a list which, once the block has ended, holds what the process ran on its GPUs, in order."""
-    library, activities = _library(), []
+    library = _library()
+    activities: list[Activity] = []
     if not _lock.acquire(blocking=False):
         raise RuntimeError("a profile is already under way; profiles do not nest")
     try:
