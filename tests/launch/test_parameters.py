@@ -284,3 +284,15 @@ def test_a_kernel_can_be_sent_to_a_worker(device):
     axpy.launch(1, X, y, over=8, device=device)
     pickle.loads(cloudpickle.dumps(axpy)).launch(1, X, y, over=8, device=device)
     assert np.array_equal(y, 2 * X)
+
+
+def test_an_array_on_another_makers_gpu_is_refused_by_name():
+    class OnMetal:
+        device = "mps:0"
+        __dlpack__ = None
+
+        def __dlpack_device__(self):
+            return 8, 0
+
+    with pytest.raises(TypeError, match="on mps:0, which the workbench cannot use"):
+        axpy.launch(1, OnMetal(), np.zeros(1, np.float32), over=1)

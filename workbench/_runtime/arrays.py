@@ -11,6 +11,7 @@ import numpy as np
 from workbench._runtime import streams
 
 _DLPACK_HOST = (1, 3)  # plain and page-locked memory
+_DLPACK_CUDA = (2, 13)  # plain and managed memory
 _WIDEST_ALIGNMENT = 16
 _TENSOR_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
@@ -90,13 +91,22 @@ def gpu_index(value: Any) -> int | None:
     if is_gpu_tensor(value):
         return int(value.get_device())
     if hasattr(value, "__dlpack_device__"):
-        kind, index = value.__dlpack_device__()
-        return None if kind in _DLPACK_HOST else int(index)
+        return _dlpack_gpu(value)
     if hasattr(value, "__cuda_array_interface__") and (pointer := value.__cuda_array_interface__["data"][0]):
         import cupy
 
         return int(cupy.cuda.runtime.pointerGetAttributes(pointer).device)
     return None
+
+
+def _dlpack_gpu(value: Any) -> int | None:
+    kind, index = value.__dlpack_device__()
+    if kind not in (*_DLPACK_HOST, *_DLPACK_CUDA):
+        place = getattr(value, "device", f"a device of DLPack's kind {int(kind)}")
+        raise TypeError(
+            f"this array is on {place}, which the workbench cannot use; move it to the CPU or an NVIDIA GPU"
+        )
+    return None if kind in _DLPACK_HOST else int(index)
 
 
 def as_array(value: Any) -> Any:
@@ -111,7 +121,7 @@ def as_array(value: Any) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
         # PyTorch does not export a tensor that autograd tracks.
         value = value.detach() if getattr(value, "requires_grad", False) else value
-        if value.__dlpack_device__()[0] not in _DLPACK_HOST:
+        if _dlpack_gpu(value) is not None:
             import cupy
 
             return cupy.from_dlpack(value)

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from workbench._extras import install_command
-from workbench.device import assembled_for
+from workbench.device import assembled_for, compiler_advice
 from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
@@ -159,9 +158,7 @@ def place_of(function: Any) -> str:
 
 def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) -> Binary:
     if problem := compat.compiler_problem():
-        raise ModuleNotFoundError(
-            f"cannot compile for a GPU: {problem}. Install it with: {install_command('compiler')}"
-        )
+        raise ModuleNotFoundError(f"cannot compile for a GPU: {problem}. {compiler_advice()}")
     name = _cache_name(key, capability, source.options)
     if (stored := disk_cache.read(name)) is not None:
         return Binary.from_bytes(stored)
