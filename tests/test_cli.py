@@ -190,6 +190,5 @@ def test_every_link_in_the_notebooks_leads_to_a_file_that_jupyterlab_can_open(wo
     links = set(re.findall(r"\]\((?!http)([^)#]+\.(?:md|ipynb|py))", texts))
     targets = {link: (notebooks / link).resolve() for link in links}
     assert any(link.endswith(".md") for link in links)
-    assert [
-        link for link, path in targets.items() if not (path.is_file() and path.is_relative_to(root.resolve()))
-    ] == []
+    in_reach = {link for link, path in targets.items() if path.is_file() and path.is_relative_to(root.resolve())}
+    assert links == in_reach

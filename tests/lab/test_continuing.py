@@ -217,3 +217,10 @@ def test_the_newest_run_with_rows_is_one_line_away(monkeypatch, tmp_path):
     assert lab.Run(f"~/runs/{made[0].path.name}").status == "finished" and not Path("~").exists()
     with pytest.raises(FileNotFoundError, match="it has runs of decay"):
         lab.latest("train", "~/runs")
+
+
+def test_a_save_that_another_machine_may_be_making_is_left_alone():
+    path = shutil.copytree(VERSION_2, Path("run")) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"status": "running", "host": "another machine"}))
+    Path("run/.writing").mkdir()
+    assert lab.load("run").status == "interrupted" and Path("run/.writing").exists()

@@ -44,8 +44,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.plots")
     if name in _WIDGET_MODULES:
         return getattr(importlib.import_module(f"{__name__}._widgets.{name}"), name)
-    if name == "wording":  # until the train experiment has moved to lab.plots
-        return importlib.import_module(f"{__name__}._wording")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

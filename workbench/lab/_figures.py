@@ -7,6 +7,7 @@ import textwrap
 import threading
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -92,7 +93,7 @@ def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels
         ax = figure.add_subplot(rows, columns, index + 1)
         line = plots.curve(ax, x, metrics[name], color=f"C{index}")
         plots.label(ax, labels.get(x_name) or x_name, textwrap.fill(labels.get(name) or name, 36 if rows == 1 else 22))
-        if not len(line.get_xdata()):
+        if not np.size(line.get_xydata()):
             ax.set(xticks=[], yticks=[])
             ax.text(0.5, 0.5, "No finite values", ha="center", color="grey", transform=ax.transAxes)
         elif columns == 3:

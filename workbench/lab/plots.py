@@ -23,6 +23,7 @@ __all__ = ["curve", "hash_rate", "label", "legend", "loss_curve", "printable", "
 _CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
 _LONGEST_LABEL = 80
+_MOST_DOTS = 25
 _INK, _FRAME, _GRID = "#444b54", "#aab1ba", "#e9ecf0"
 
 # A DataFrame, a dict of equal columns, or a plain sequence where the function says so.
@@ -209,7 +210,8 @@ def curve(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
     array([5., 3.])
     """
     x, y = thinned(np.asarray(x, float), np.asarray(y, float))
-    return ax.plot(x, y, **{"marker": "o" if len(y) <= 25 else "", "markersize": 3.5, "linewidth": 1.5} | style)[0]
+    style = {"marker": "o" if len(y) <= _MOST_DOTS else "", "markersize": 3.5, "linewidth": 1.5} | style
+    return ax.plot(x, y, **style)[0]
 
 
 def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

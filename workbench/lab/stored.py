@@ -1,5 +1,6 @@
 """Reading stored runs: one as a Run, or a folder of them as a table."""
 
+import platform
 import warnings
 from collections.abc import Iterable
 from datetime import datetime
@@ -40,7 +41,9 @@ class Run:
             record = reader.read_record(self.path)  # it may have ended between the two looks
             if record["status"] == "running":
                 record.update(status="interrupted", error="its process died before the run ended")
-        if record["status"] not in ("running", "finished"):
+        # Where a network disk does not share its locks, another machine's live run looks interrupted.
+        has_surely_ended = record["status"] != "interrupted" or record.get("host") == platform.node()
+        if record["status"] not in ("running", "finished") and has_surely_ended:
             artifacts.tidy(self.path)
         self._record = record
         self.experiment: str = record["experiment"]

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from workbench.lab.definition import Experiment, name_of, underlying
+from workbench.lab.definition import Experiment, Params, module_of, name_of
 
 _CONSTANTS = (types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, PurePath, enum.Enum)
 _CHANGING_METHODS = ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update")
@@ -38,7 +38,7 @@ def function_digests(function: Experiment) -> tuple[str, dict[str, str]]:
     return code, {name: _digest(contents) for name, contents in inputs.items() if contents is not None}
 
 
-def file_digests(params: Mapping[str, Any]) -> dict[str, str]:
+def file_digests(params: Params) -> dict[str, str]:
     digests = {}
     for value in params.values():
         with contextlib.suppress(OSError, ValueError):
@@ -47,7 +47,7 @@ def file_digests(params: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
-def point_digest(function: Experiment, params: Mapping[str, Any]) -> str:
+def point_digest(function: Experiment, params: Params) -> str:
     return _digest(_Describer(function, counts_inputs=True).given(dict(params)))
 
 
@@ -60,7 +60,7 @@ class _Describer:
 
     def __init__(self, function: Experiment, counts_inputs: bool = False) -> None:
         self._counts_inputs = counts_inputs  # two closures in a grid may differ in nothing but a list
-        self._home = getattr(underlying(function), "__module__", None)
+        self._home = module_of(function)
         self._seen: set[int] = set()
         self._enclosing: list[int] = []
         self.inputs: dict[str, Any] = {}
@@ -130,7 +130,7 @@ class _Describer:
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, type) and self._is_new(value):
-            members = {name: item for name, item in vars(value).items() if callable(item) or name[:2] != "__"}
+            members = {name: item for name, item in vars(value).items() if callable(item) or not name.startswith("__")}
             return [(name, self._found(item)) for name, item in members.items()]
         if callable(value) and not isinstance(value, type) and hasattr(value, "__wrapped__"):
             return self._found(value.__wrapped__)

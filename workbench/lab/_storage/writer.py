@@ -54,7 +54,7 @@ class RunWriter:
     def __init__(self, directory: Path, record: Record) -> None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{name_in_folders(record['experiment'])}-{secrets.token_hex(5)}"
         self.path = directory / name
-        self.record = record | {"artifacts": {}}
+        self.record: Record = record | {"artifacts": {}}
         self._rows = self._written_bytes = self._crc32 = 0
         self._synced_at = time.monotonic()
         with replacing_files(self.path) as folder:

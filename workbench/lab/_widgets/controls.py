@@ -36,7 +36,8 @@ class Control:
         if parameter.range and (parameter.kind in (int, float) or slider.is_pair(parameter)):
             self._slider = slider.Slider(parameter, parameter.range, self.set)
             self.box.add_class("wb-with-slider")
-        self._given, self._shown = REQUIRED, None
+        self._given: Any = REQUIRED
+        self._shown: int | str | None = None  # the widget's value when it was given
         self.set(value)
 
     def get(self) -> Any:
@@ -53,7 +54,7 @@ class Control:
         if type(self._widget) is not kind:
             self._make(kind)
         if kind is widgets.Dropdown:
-            shown = self._position_of(value)
+            shown: int | str = self._position_of(value)
         else:
             shown = value is True if kind is widgets.Checkbox else self._spelling(value)
         self._given, self._shown = value, shown

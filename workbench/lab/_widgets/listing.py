@@ -59,7 +59,7 @@ def _holds(value: Any, sign: str, wanted: str) -> bool:
     if isinstance(value, int | float) and not isinstance(value, bool):
         if number is None and asks_for_order:
             raise ValueError(f"The filter compares a number with {wanted!r}; write it like loss<0.5")
-        return compare(value, number)
+        return sign == "!=" if number is None else compare(value, number)
     if asks_for_order and number is not None:
         return False
     if isinstance(value, list):

@@ -287,5 +287,6 @@ class Panel(widgets.VBox):
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    is_comparable = type(one) is type(other) and (isinstance(one, Path) or (has_literal(one) and has_literal(other)))
-    return one is other or (is_comparable and one == other)
+    if one is other or type(one) is not type(other):
+        return one is other
+    return (isinstance(one, Path | float) or (has_literal(one) and has_literal(other))) and one == other
