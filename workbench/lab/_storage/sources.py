@@ -14,6 +14,7 @@ import importlib
 import os
 import secrets
 import site
+import stat
 import sys
 import sysconfig
 import threading
@@ -21,6 +22,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 _PACKAGES = {name: Path(importlib.import_module(name).__path__[0]) for name in ("workbench", "workbench_kernels")}
 _NEVER_SHAPE_A_RESULT = {f"workbench.{part}" for part in ("lab", "cli", "doctor", "_jupyter", "_complaints")}
@@ -42,6 +44,12 @@ def _process_start() -> float:
         start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK"))
     return time.time()
+
+
+class _Stamp(NamedTuple):
+    file: str
+    modified: float
+    size: int
 
 
 class _ImportClock:
@@ -96,7 +104,7 @@ class Present:
         return [
             name
             for name, source in self._imported.items()
-            if name != home and any(source.before < modified <= now for _, modified, _ in _stamps(source.path))
+            if name != home and any(source.before < stamp.modified <= now for stamp in _stamps(source.path))
         ]
 
 
@@ -146,13 +154,17 @@ def _locate(module: str, file: object) -> tuple[str, Path] | None:
     return None if file.startswith(_library_folders()) else (module, Path(file).absolute())
 
 
-def _stamps(path: Path) -> tuple[tuple[Path, float, int], ...]:
-    """Each file of a source, with the time of its last change and its size."""
+def _stamps(path: Path) -> tuple[_Stamp, ...]:
+    """Every run takes these for hundreds of files, for which pathlib is too slow."""
+    files = [] if path.is_dir() else [str(path)]
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        files += [f"{folder}/{name}" for name in names if name.endswith(".py")]
     stamps = []
-    for file in sorted(path.rglob("*.py")) if path.is_dir() else filter(Path.is_file, [path]):
+    for file in sorted(files):
         with contextlib.suppress(OSError):
-            status = file.stat()
-            stamps.append((file, status.st_mtime, status.st_size))
+            if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
+                stamps.append(_Stamp(file, status.st_mtime, status.st_size))
     return tuple(stamps)
 
 
@@ -160,15 +172,15 @@ def _digest(path: Path, imported: _Imported | None) -> str | None:
     if not (stamps := _stamps(path)):
         return None
     digest = hashlib.sha256(_contents_digest(stamps))
-    if imported and any(modified > imported.after for _, modified, _ in stamps):
+    if imported and any(stamp.modified > imported.after for stamp in stamps):
         digest.update(imported.secret.encode())
     return digest.hexdigest()[:20]
 
 
 @functools.lru_cache(maxsize=4096)
-def _contents_digest(stamps: tuple[tuple[Path, float, int], ...]) -> bytes:
+def _contents_digest(stamps: tuple[_Stamp, ...]) -> bytes:
     digest = hashlib.sha256()
-    for file, _, _ in stamps:
+    for stamp in stamps:
         with contextlib.suppress(OSError):
-            digest.update(file.read_bytes())
+            digest.update(Path(stamp.file).read_bytes())
     return digest.digest()
