@@ -92,7 +92,7 @@ def test_a_reply_ends_at_the_token_that_closes_a_turn():
     assert model.generate(MESSAGES, 12, 2.0, stop_at_eos=False) == whole
 
 
-@pytest.mark.parametrize("reads_bytes", [False])
+@pytest.mark.parametrize("reads_bytes", [False, True])
 def test_an_assigned_template_survives_saving_and_copying(tmp_path, reads_bytes):
     model = make_model("cpu")
     model.tokenizer = ByteTokenizer() if reads_bytes else Tokenizer(tokenizer_files({"chat_template": "old"}))
@@ -156,3 +156,18 @@ def test_the_tokenizer_takes_arrays_and_names_wrong_arguments(device):
     for wrong in (65, [65.7], [-100], np.ones((1, 2), int)):
         with pytest.raises((TypeError, ValueError), match="ids must be"):
             tokenizer.decode(wrong)
+
+
+@pytest.mark.slow
+def test_a_published_instruct_model_answers_as_in_transformers():
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = lm.load(name, device="cpu")
+    except (OSError, ModuleNotFoundError) as problem:
+        pytest.skip(f"the model cannot be downloaded: {problem}")
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    for messages in (question, MESSAGES):
+        wanted = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+        assert model.tokenizer.encode_chat(messages).tolist() == wanted
+    assert model.generate(question, 30, stop=".") == "The capital of France is Paris"

@@ -1,5 +1,6 @@
 """Drawing tokens one after another. A decoder yields the int32 [B] tokens of each step, with -1 for bad logits."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,7 @@ from workbench.lm._memory import Allocate, Array, allocate
 from workbench.lm.transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.lm import tokens
+from workbench_kernels.lm.cache_attention import MAX_HEAD_WIDTH
 
 _penalise_repeats = kernel(tokens.penalise_repeats)
 _advance = kernel(tokens.advance)
@@ -106,8 +108,14 @@ class CachedDecoder:
         self._model, self._device, self._cache = model, model.device, Cache(model, sequences, capacity)
         self._activation = _activation_digest(model)
         self._prefill, self._sampler = Prefill(model, self._cache), Sampler(model, sequences, capacity)
-        self.step = steps.choose(model, sequences)(model, self._cache)
-        self._graph, self._recorded_sampling = launch.Graph(), None
+        self._step = steps.choose(model, sequences)(model, self._cache)
+        self._graph = launch.Graph()
+        self._recorded_sampling: Sampling | None = None
+
+    @staticmethod
+    def supports(model: Transformer) -> bool:
+        is_too_wide = model.device.is_gpu and model.config.head_dim > MAX_HEAD_WIDTH
+        return not (is_too_wide or "edited" in model.features())
 
     def serves(self, request: Request) -> bool:
         fits = len(request.prompts) == self._cache.sequences and request.positions <= self._cache.capacity
@@ -116,10 +124,8 @@ class CachedDecoder:
     def decode(self, request: Request) -> Iterator[np.ndarray]:
         sampler, count = self._sampler, request.new_tokens
         if request.sampling != self._recorded_sampling:
-            with launch.capture(self._device) as graph:
-                self.step(sampler.tokens, sampler.positions, sampler.logits)
-                sampler.draw(request.sampling)
-            self._graph, self._recorded_sampling = graph, request.sampling
+            self._graph = launch.record(functools.partial(self._take_step, request.sampling), device=self._device)
+            self._recorded_sampling = request.sampling
         sampler.start(request)
         # The first step takes each prompt's last token, so logits are worked out for no other.
         self._prefill([prompt[:-1] for prompt in request.prompts])
@@ -131,6 +137,10 @@ class CachedDecoder:
             if self._device.is_gpu:
                 queued += self._replay(min(_STEPS_AHEAD, count - queued))
             yield from drawn
+
+    def _take_step(self, sampling: Sampling) -> None:
+        self._step(self._sampler.tokens, self._sampler.positions, self._sampler.logits)
+        self._sampler.draw(sampling)
 
     def _replay(self, count: int) -> int:
         for _ in range(count):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from workbench._checks import UINT64_MAX, describe, integer
-from workbench.lm import transformer
 from workbench.lm._chat import Message, is_conversation
 from workbench.lm._generation.decoders import CachedDecoder, decode_uncached
 from workbench.lm._generation.request import Request, Sampling
@@ -61,7 +60,7 @@ class Generator:
         if not request.new_tokens:
             return
         model = self._model if self._model.device.is_gpu else self._model.widened()
-        if transformer.is_edited():
+        if not CachedDecoder.supports(model):
             yield from decode_uncached(model, request)
             return
         # A decoder that is in use is off the list, so streams can interleave.

@@ -113,8 +113,8 @@ def shared_lengths(sizes: Plan, layers: int) -> SharedLengths:
     return SharedLengths(
         slots=sizes.slots * ring.SLOT_BYTES,
         inputs=max(sizes.sequences * sizes.input_pitch, attention.query_word(sizes, sizes.heads // sizes.groups)),
-        sums=2 * plan.WARPS * sizes.sequences * plan.TILE_ROWS,
-        residual=round_up(2 * ceil_div(sizes.width // 2, sizes.blocks), 4) * sizes.sequences,
+        sums=plan.SUM_BUFFERS * plan.WARPS * sizes.sequences * plan.TILE_ROWS,
+        residual=round_up(ceil_div(sizes.width, sizes.blocks), plan.TILE_ROWS) * sizes.sequences,
         small=attention.SMALL_FLOATS,
         table=(layers + 1) * plan.TABLE_WIDTH,
     )

@@ -20,7 +20,7 @@ _MAX_HIDDEN_UNITS = 1 << 26
 # A GPU does a small pass faster than the host can queue it, so the last few are kept as graphs, for rounded lengths.
 _MAX_RECORDED_ROWS = 2048
 _MAX_RECORDED_LENGTH = 256
-_LEAST_RECORDED_LENGTH = 32
+_LEAST_RECORDED_LENGTH = 16
 _KEPT_GRAPHS = 4
 
 
@@ -36,9 +36,7 @@ class _Pass:
         self._graph: launch.Graph | None = None
 
     def record(self) -> None:
-        with launch.capture(self._model.device) as graph:
-            self._forward()
-        self._graph = graph
+        self._graph = launch.record(self._forward, device=self._model.device)
 
     def run(self, sequences: list[int], prompts: Sequence[np.ndarray]) -> None:
         padded = np.zeros((len(sequences), self._length), np.int32)

@@ -117,7 +117,7 @@ def _upload_stream(gpu: int) -> Stream:
 def _uploaded(seeds: np.ndarray, gpu: int) -> Array:
     """On a stream of its own, the copy neither waits for queued work nor becomes part of a capture."""
     with _upload_stream(gpu) as stream:
-        made = memory.lasting_empty(seeds.shape, np.uint64, gpu)
+        made = memory.persistent_empty(seeds.shape, np.uint64, gpu)
         made.set(seeds.view(np.uint64))
         stream.synchronize()
     return made

@@ -41,15 +41,15 @@ from workbench_kernels.lm.persistent.plan import (
     warp_index,
 )
 from workbench_kernels.lm.persistent.products import LOG2_E
-from workbench_kernels.params import Array
+from workbench_kernels.params import Array, Registers
 
 PARTS = WARPS + 1
 # block.small holds each part's largest score and total weight, after what RMSNorm uses.
 _STATISTICS = 64
 SMALL_FLOATS = _STATISTICS + 2 * PARTS * MAX_HEADS_PER_GROUP
-_MAX_KEYS_PER_ROW = 2 * WARPS
-_MAX_TILES = _MAX_KEYS_PER_ROW // WARPS
+_MAX_TILES = 2
 _MAX_SQUARES = MAX_HEAD_WIDTH // 16
+CACHED_WORDS = 2, _MAX_SQUARES, 4
 _LEAST_SPLIT_KEYS = 128
 # Finite, so that a part that never meets a key computes no inf - inf.
 _NO_SCORE = np.float32(-3e38)
@@ -86,7 +86,8 @@ def share_of(plan: Plan, block: Block, layer: int, position: int) -> Share:
 
 
 def _keys_per_row(plan: Plan) -> int:
-    return min(_MAX_KEYS_PER_ROW, ring.ROW_ELEMENTS // plan.head_width)
+    """Each warp gets two tiles of narrow keys, or one of wide keys."""
+    return _MAX_TILES * WARPS if plan.head_width <= MAX_HEAD_WIDTH // _MAX_TILES else WARPS
 
 
 def _heads(plan: Plan) -> int:
@@ -103,14 +104,15 @@ def query_word(plan: Plan, head: int) -> int:
 
 
 def feed(plan: Plan, block: Block, share: Share, layer: int, keys: Array, values: Array) -> None:
-    per_row, first = _keys_per_row(plan), share.first_key
-    while share.split < share.splits and first < share.stop_key:
+    per_row, own_keys = _keys_per_row(plan), max(0, share.stop_key - share.first_key)
+    slots = quotient(own_keys + TILE_ROWS * per_row - 1, TILE_ROWS * per_row) if share.split < share.splits else 0
+    for slot in ptx.rolled(2 * slots):
+        first = share.first_key + (slot >> 1) * TILE_ROWS * per_row
         count = min(TILE_ROWS * per_row, share.stop_key - first)
         start = _cache_index(plan, keys, layer, share.task, first + lane_index() * per_row)
         own = min(per_row, count - lane_index() * per_row) * plan.head_width
-        ring.fill(plan, block, ptx.address(keys, start), own, count * plan.head_width)
-        ring.fill(plan, block, ptx.address(values, start), own, count * plan.head_width)
-        first += count
+        source = ptx.address(values, start) if slot & 1 else ptx.address(keys, start)
+        ring.fill(plan, block, source, own, count * plan.head_width)
 
 
 def own_column(plan: Plan) -> int:
@@ -201,37 +203,60 @@ def take_new_position(
     sync_warps()
 
 
-def attend_to_cache(plan: Plan, block: Block, share: Share, like: Array) -> None:
-    """Leaves each warp's part in shared memory. A quad of lanes owns a query head, as in mma's layout."""
+def _is_cached(plan: Plan, tile: int, i: int, remaining: int) -> bool:
+    """Whether there is a key for the i-th of this lane's four scores in a tile."""
+    row = 2 * (lane_index() & 3) + (i & 1) + 8 * (i >> 1)
+    return np.int32(row * _keys_per_row(plan) + warp_index() + tile * WARPS) < np.int32(remaining)
+
+
+def load_cached(plan: Plan, block: Block, remaining: int, cached: Registers) -> None:
+    """Move the warp's next keys and values, if any remain, from the ring to `cached`, whose shape is CACHED_WORDS."""
+    lane, squares = lane_index(), plan.head_width // 16
+    key_offset = ((lane & 7) + 8 * (lane >> 4)) * ring.ROW_BYTES + 2 * (lane & 8)
+    value_offset = (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4)
+    if remaining > 0:
+        for is_value in ptx.unrolled(2):
+            slot = ring.take(plan, block)
+            for tile in ptx.unrolled(_keys_per_row(plan) // WARPS):
+                start = slot + 2 * plan.head_width * (warp_index() + tile * WARPS)
+                for k in ptx.unrolled(squares):
+                    if is_value:
+                        words = load_transposed(start + value_offset + 32 * k)
+                    else:
+                        words = load_matrices(start + key_offset + 32 * k)
+                    for i in ptx.unrolled(4):
+                        # Where a slot has no value it holds old bytes, and even a weight of zero would not hide a NaN.
+                        mask = 0xFFFF if _is_cached(plan, tile, 2 * (i & 1), remaining) else 0
+                        mask |= 0xFFFF0000 if _is_cached(plan, tile, 2 * (i & 1) + 1, remaining) else 0
+                        cached[is_value, tile * squares + k, i] = words[i] & mask if is_value else words[i]
+            ring.release(slot)
+
+
+def attend_to_cache(plan: Plan, block: Block, share: Share, cached: Registers, like: Array) -> None:
+    """`cached` holds the first keys. Leaves each warp's part in shared memory. Four lanes own a head, as in mma."""
     lane, warp, width, per_row = lane_index(), warp_index(), plan.head_width, _keys_per_row(plan)
-    head, squares, tiles = min(lane >> 2, _heads(plan) - 1), width // 16, (per_row + WARPS - 1) // WARPS
+    head, squares, tiles = min(lane >> 2, _heads(plan) - 1), width // 16, per_row // WARPS
     queries, mixed = cuda.local.array((_MAX_SQUARES, 2), np.uint32), cuda.local.array((_MAX_SQUARES, 4), np.float32)
-    scores, visible = cuda.local.array((_MAX_TILES, 4), np.float32), cuda.local.array((_MAX_TILES, 4), np.bool_)
+    scores = cuda.local.array((_MAX_TILES, 4), np.float32)
     zero, none = np.float32(0), np.uint32(0)
     for k in ptx.unrolled(squares):
         for half in ptx.unrolled(2):
-            queries[k, half] = ptx.load_words(block.inputs, query_word(plan, head) + 8 * k + 4 * half + (lane & 3), 1)[
-                0
-            ]
+            word = query_word(plan, head) + 8 * k + 4 * half + (lane & 3)
+            queries[k, half] = ptx.load_words(block.inputs, word, 1)[0]
             mixed[k, 2 * half] = mixed[k, 2 * half + 1] = zero
     largest, total, remaining = _NO_SCORE, zero, share.stop_key - share.first_key
     while remaining > 0:
-        slot, earlier = ring.take(plan, block), largest
+        earlier = largest
         for tile in ptx.unrolled(tiles):
-            in_row = warp + tile * WARPS
-            start = slot + ((lane & 7) + 8 * (lane >> 4)) * ring.ROW_BYTES + 2 * (lane & 8)
             upper = lower = zero, zero, zero, zero
             for k in ptx.unrolled(squares):
-                key = load_matrices(start + 2 * width * min(in_row, per_row - 1) + 32 * k)
-                query = queries[k, 0], none, queries[k, 1], none
+                query, key = (queries[k, 0], none, queries[k, 1], none), ptx.take(cached, 4 * (tile * squares + k), 4)
                 upper, lower = mma(plan, query, key[0], key[1], upper), mma(plan, query, key[2], key[3], lower)
             products = upper[0], upper[1], lower[0], lower[1]
             for i in ptx.unrolled(4):
-                row = 2 * (lane & 3) + (i & 1) + 8 * (i >> 1)
-                visible[tile, i] = (in_row < per_row) & (np.int32(row * per_row + in_row) < np.int32(remaining))
-                scores[tile, i] = products[i] * _score_scale(plan) if visible[tile, i] else np.float32(-np.inf)
+                score = products[i] * _score_scale(plan)
+                scores[tile, i] = score if _is_cached(plan, tile, i, remaining) else np.float32(-np.inf)
                 largest = ptx.maximum(largest, scores[tile, i])
-        ring.release(slot)
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 1))
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 2))
         fade = ptx.exp2(earlier - largest)
@@ -240,25 +265,19 @@ def attend_to_cache(plan: Plan, block: Block, share: Share, like: Array) -> None
             for i in ptx.unrolled(4):
                 mixed[k, i] *= fade
 
-        slot = ring.take(plan, block)
         for tile in ptx.unrolled(tiles):
             for i in ptx.unrolled(4):
                 scores[tile, i] = ptx.exp2(scores[tile, i] - largest)
                 total += scores[tile, i]
             packed = ptx.pack(like, ptx.take(scores, 4 * tile, 4))
-            weights = packed[0], none, packed[1], none
-            # Where a slot has no value it holds old bytes, and even a weight of zero would not hide a NaN.
-            upper_mask = (0xFFFF if visible[tile, 0] else 0) | (0xFFFF0000 if visible[tile, 1] else 0)
-            lower_mask = (0xFFFF if visible[tile, 2] else 0) | (0xFFFF0000 if visible[tile, 3] else 0)
-            start = slot + (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4)
             for k in ptx.unrolled(squares):
-                value = load_transposed(start + 2 * width * min(warp + tile * WARPS, per_row - 1) + 32 * k)
-                for half in ptx.unrolled(2):
-                    old = mixed[k, 2 * half], mixed[k, 2 * half + 1], zero, zero
-                    new = mma(plan, weights, value[2 * half] & upper_mask, value[2 * half + 1] & lower_mask, old)
-                    mixed[k, 2 * half], mixed[k, 2 * half + 1] = new[0], new[1]
-        ring.release(slot)
+                # The weights' upper eight rows serve the first eight columns, and their lower rows the others.
+                value, sums = ptx.take(cached, 4 * (_MAX_SQUARES + tile * squares + k), 4), ptx.take(mixed, 4 * k, 4)
+                sums = mma(plan, (packed[0], none, packed[1], none), value[0], value[1], sums)
+                sums = mma(plan, (none, packed[0], none, packed[1]), value[2], value[3], sums)
+                mixed[k, 0], mixed[k, 1], mixed[k, 2], mixed[k, 3] = sums
         remaining -= TILE_ROWS * per_row
+        load_cached(plan, block, remaining, cached)
 
     total = sum_over_lanes(total, 1, 4)
     if lane >> 2 < _heads(plan):

@@ -39,7 +39,8 @@ _MAX_POLLS = 1 << 22
 
 peek = ptx.instruction("ld.relaxed.gpu.global.u32 $0, [$1];", "u32", "u64", memory=True)
 peek_vector = ptx.instruction("ld.relaxed.gpu.global.v4.u32 {$0, $1, $2, $3}, [$4];", "u32 " * 4, "u64", memory=True)
-post = ptx.instruction("st.relaxed.gpu.global.u32 [$0], $1;", "", "u64 u32", memory=True)
+# An AND with EMPTY is a store. It reaches readers sooner than a plain store to part of a sector does.
+post = ptx.instruction("red.relaxed.gpu.global.and.b32 [$0], $1;", "", "u64 u32", memory=True)
 post_vector = ptx.instruction(
     "st.relaxed.gpu.global.v4.u32 [$0], {$1, $2, $3, $4};", "", "u64" + " u32" * 4, memory=True
 )

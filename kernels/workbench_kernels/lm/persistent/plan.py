@@ -6,6 +6,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.params import Array
 
@@ -14,6 +15,8 @@ WARPS = 8
 THREADS = WARPS * WARP
 # mma multiplies 16 rows of weights by 8 columns, which are sequences; in attention, its 8 rows are query heads.
 TILE_ROWS = 16
+# Two tiles can be added up while the next two are multiplied, so that one barrier for each result is enough.
+SUM_BUFFERS = 4
 MAX_SEQUENCES = 8
 MAX_HEADS_PER_GROUP = 8
 MAX_HEAD_WIDTH = 128
@@ -54,7 +57,7 @@ class Block(NamedTuple):
 
     ring: int  # a shared address
     inputs: Array[np.uint32]  # the vectors that the weights are multiplied by, in pairs; attention borrows the space
-    sums: Array[np.float32]  # [2, WARPS, sequences, TILE_ROWS]: each warp's part of a tile's products
+    sums: Array[np.float32]  # [SUM_BUFFERS, WARPS, sequences, TILE_ROWS]: each warp's part of a tile's products
     residual: Array[np.float32]  # [rows, sequences]: the block's own rows of the residual stream
     small: Array[np.float32]  # what the warps exchange for RMSNorm and for softmax
     table: Array[np.int64]
@@ -109,7 +112,18 @@ def entry(block: Block, layer: int, column: int) -> int:
     return block.table[np.uint32(layer * TABLE_WIDTH + column)]
 
 
+def row_unit(plan: Plan, rows: int) -> int:
+    """Results travel in pairs. A small matrix goes to fewer blocks in whole tiles, whose results arrive sooner."""
+    return TILE_ROWS if rows <= TILE_ROWS * plan.blocks else 2
+
+
 def own_rows(plan: Plan, rows: int) -> tuple[int, int]:
-    """The block's equal share of a matrix. It starts on an even row, as results travel in pairs."""
-    pairs, number = (rows + 1) >> 1, cuda.blockIdx.x
-    return 2 * quotient(number * pairs, plan.blocks), min(rows, 2 * quotient((number + 1) * pairs, plan.blocks))
+    """The block's share of a matrix, which may be empty."""
+    unit, number = row_unit(plan, rows), cuda.blockIdx.x
+    units = ceil_div(rows, unit)
+    return unit * quotient(number * units, plan.blocks), min(rows, unit * quotient((number + 1) * units, plan.blocks))
+
+
+def has_rows(plan: Plan, rows: int) -> bool:
+    first, stop = own_rows(plan, rows)
+    return first < stop

@@ -1,6 +1,6 @@
 """The block's rows of `inputs @ matrix.T`, and what becomes of them.
 
-A tile is 16 rows of the matrix; for the MLP's first product, 8 rows of the gate and their 8 partners. It passes through
+A tile is 16 rows of the matrix, and a tile of the MLP's gate is followed by its partner. A tile passes through
 the ring in chunks of columns. The warps share each chunk's columns, and add up their parts once per tile. Then a
 thread owns two neighbouring rows of one sequence.
 """
@@ -14,6 +14,7 @@ from workbench_kernels import ptx
 from workbench_kernels.lm.persistent import mailboxes, ring
 from workbench_kernels.lm.persistent.plan import (
     ABSENT,
+    SUM_BUFFERS,
     TILE_ROWS,
     WARPS,
     WIDTH_MULTIPLE,
@@ -23,13 +24,13 @@ from workbench_kernels.lm.persistent.plan import (
     load_matrices,
     mma,
     own_rows,
+    quotient,
     sync_warps,
     warp_index,
 )
 from workbench_kernels.params import Array
 
 LOG2_E = math.log2(math.e)
-GATE_ROWS = TILE_ROWS // 2
 # The columns that all the warps cover with one ldmatrix of the inputs each.
 STRIDE = WARPS * WIDTH_MULTIPLE
 _MAX_STRIDES = ring.ROW_ELEMENTS // STRIDE
@@ -45,19 +46,16 @@ def chunk_width(width: int) -> int:
 
 def feed(plan: Plan, block: Block, weights: Array, matrix: int, rows: int, width: int, gated: bool) -> None:
     """Pass the block's rows of the matrix at weights[matrix] through the ring. A gated one has twice `rows`."""
-    row, stop = own_rows(plan, rows)
-    tile_rows, lane = GATE_ROWS if gated else TILE_ROWS, lane_index()
-    within = lane & (tile_rows - 1)
-    while row < stop:
-        count = min(tile_rows, stop - row)
-        start = matrix + (row + within + (rows if gated and lane >= GATE_ROWS else 0)) * width
-        column = 0
-        while column < width:
-            columns = min(chunk_width(width), width - column)
-            own = columns if lane < TILE_ROWS and within < count else 0
-            ring.fill(plan, block, ptx.address(weights, start + column), own, columns * count * (2 if gated else 1))
-            column += columns
-        row += tile_rows
+    (first, stop), lane, chunk = own_rows(plan, rows), lane_index(), chunk_width(width)
+    tiles = quotient(stop - first + TILE_ROWS - 1, TILE_ROWS)
+    for tile in ptx.rolled(2 * tiles if gated else tiles):
+        row = first + (tile >> 1 if gated else tile) * TILE_ROWS
+        count = min(TILE_ROWS, stop - row)
+        start = matrix + (row + lane + (rows if gated and tile & 1 else 0)) * width
+        for number in ptx.rolled((width + chunk - 1) // chunk):
+            columns = min(chunk, width - number * chunk)
+            source = ptx.address(weights, start + number * chunk)
+            ring.fill(plan, block, source, columns if lane < count else 0, columns * count)
 
 
 def _multiply_tile(plan: Plan, block: Block, width: int) -> int:
@@ -84,16 +82,14 @@ def _multiply_tile(plan: Plan, block: Block, width: int) -> int:
         ring.release(slot)
         column += chunk_width(width)
 
-    # Tiles take turns with two halves of the sums, so that one barrier per tile is enough.
-    half = (block.tiles_done[0] & 1) * WARPS * plan.sequences * TILE_ROWS
+    parts = (block.tiles_done[0] & (SUM_BUFFERS - 1)) * WARPS * plan.sequences * TILE_ROWS
     block.tiles_done[0] += 1
     for i in ptx.unrolled(4):
         sequence, row = 2 * (lane & 3) + (i & 1), (lane >> 2) + 8 * (i >> 1)
         if sequence < plan.sequences:
-            at = half + (warp_index() * plan.sequences + sequence) * TILE_ROWS + row
+            at = parts + (warp_index() * plan.sequences + sequence) * TILE_ROWS + row
             ptx.store_floats(block.sums, at, (even[i] + odd[i],))
-    sync_warps()
-    return half
+    return parts
 
 
 def _own_pair() -> tuple[int, int]:
@@ -102,10 +98,10 @@ def _own_pair() -> tuple[int, int]:
     return thread >> 3, 2 * (thread & 7)
 
 
-def _total(plan: Plan, block: Block, half: int, sequence: int, row: int, bias: Pair) -> Pair:
+def _total(plan: Plan, block: Block, parts: int, sequence: int, row: int, bias: Pair) -> Pair:
     first, second = bias
     for warp in ptx.unrolled(WARPS):
-        part = ptx.load_floats(block.sums, half + (warp * plan.sequences + sequence) * TILE_ROWS + row, 2)
+        part = ptx.load_floats(block.sums, parts + (warp * plan.sequences + sequence) * TILE_ROWS + row, 2)
         first, second = first + part[0], second + part[1]
     return first, second
 
@@ -126,9 +122,10 @@ def project(plan: Plan, block: Block, weights: Array, bias: int, rows: int, mail
     while first < stop:
         row = first + within
         added = _bias(weights, bias, row, rows)
-        half = _multiply_tile(plan, block, plan.width)
+        parts = _multiply_tile(plan, block, plan.width)
+        sync_warps()
         if sequence < plan.sequences and row < stop:
-            _post(weights, mailbox, sequence * rows + row, _total(plan, block, half, sequence, within, added))
+            _post(weights, mailbox, sequence * rows + row, _total(plan, block, parts, sequence, within, added))
         first += TILE_ROWS
 
 
@@ -148,11 +145,12 @@ def add_to_residual(plan: Plan, block: Block, weights: Array, bias: int, width: 
     while first < stop:
         row = first + within
         added = _bias(weights, bias, row, plan.width)
-        half = _multiply_tile(plan, block, width)
+        parts = _multiply_tile(plan, block, width)
+        sync_warps()
         if sequence < plan.sequences and row < stop:
             at = (row - start) * plan.sequences + 2 * sequence
             old = ptx.load_floats(block.residual, at, 2)
-            new = _total(plan, block, half, sequence, within, (old[0] + added[0], old[1] + added[1]))
+            new = _total(plan, block, parts, sequence, within, (old[0] + added[0], old[1] + added[1]))
             _post(weights, mailbox, sequence * plan.width + row, new)
             ptx.store_floats(block.residual, at, new)
         first += TILE_ROWS
@@ -168,20 +166,22 @@ def project_swiglu(plan: Plan, block: Block, weights: Array, bias: int, mailbox:
     while first < stop:
         unit = first + within
         gate_bias, up_bias = _bias(weights, bias, unit, units), _bias(weights, bias, units + unit, 2 * units)
-        half = _multiply_tile(plan, block, plan.width)
-        if sequence < plan.sequences and within < GATE_ROWS and unit < stop:
-            gate = _total(plan, block, half, sequence, within, gate_bias)
-            up = _total(plan, block, half, sequence, GATE_ROWS + within, up_bias)
+        gates, ups = _multiply_tile(plan, block, plan.width), _multiply_tile(plan, block, plan.width)
+        sync_warps()
+        if sequence < plan.sequences and unit < stop:
+            gate = _total(plan, block, gates, sequence, within, gate_bias)
+            up = _total(plan, block, ups, sequence, within, up_bias)
             _post(weights, mailbox, sequence * units + unit, (_swiglu(gate[0], up[0]), _swiglu(gate[1], up[1])))
-        first += GATE_ROWS
+        first += TILE_ROWS
 
 
 def project_logits(plan: Plan, block: Block, logits: Array[np.float32]) -> None:
     (first, stop), (sequence, within) = own_rows(plan, plan.vocabulary), _own_pair()
     while first < stop:
-        half = _multiply_tile(plan, block, plan.width)
+        parts = _multiply_tile(plan, block, plan.width)
+        sync_warps()
         if sequence < plan.sequences:
-            pair = _total(plan, block, half, sequence, within, (np.float32(0), np.float32(0)))
+            pair = _total(plan, block, parts, sequence, within, (np.float32(0), np.float32(0)))
             for i in ptx.unrolled(2):
                 if first + within + i < stop:
                     ptx.store_floats(logits, sequence * plan.vocabulary + first + within + i, (pair[i],))

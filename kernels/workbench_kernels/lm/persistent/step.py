@@ -20,6 +20,7 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.lm.persistent import attention, mailboxes, products, ring
+from workbench_kernels.lm.persistent.attention import CACHED_WORDS
 from workbench_kernels.lm.persistent.plan import (
     ATTENTION_NORM,
     DOWN,
@@ -36,6 +37,7 @@ from workbench_kernels.lm.persistent.plan import (
     Plan,
     attended_width,
     entry,
+    has_rows,
     qkv_width,
     quotient,
     warp_index,
@@ -109,25 +111,31 @@ def decode_step(
     products.start_residual(plan, block, weights, first_mailbox)
     for layer in ptx.rolled(layers):
         boxes = mailboxes.of_layer(plan, first_mailbox, layer)
-        mailboxes.receive_normalised(plan, block, boxes.x, weights, entry(block, layer, ATTENTION_NORM), eps)
+        if has_rows(plan, qkv_width(plan)):
+            mailboxes.receive_normalised(plan, block, boxes.x, weights, entry(block, layer, ATTENTION_NORM), eps)
         products.project(plan, block, weights, entry(block, layer, QKV_BIAS), qkv_width(plan), boxes.qkv)
 
         share = attention.share_of(plan, block, layer, position)
         if share.split < share.splits:
+            cached = cuda.local.array(CACHED_WORDS, np.uint32)
+            attention.load_cached(plan, block, share.stop_key - share.first_key, cached)
             attention.take_new_position(
                 plan, block, share, layer, boxes.qkv, weights, eps, angles, position, keys, values
             )
-            attention.attend_to_cache(plan, block, share, weights)
+            attention.attend_to_cache(plan, block, share, cached, weights)
             attention.merge_warps(plan, block, share, layer, packets, boxes.attended, weights)
             if share.splits > 1:
                 attention.merge_splits(plan, block, share, layer, packets, boxes.attended, weights)
-        mailboxes.receive(plan, block, boxes.attended, attended_width(plan))
+        if has_rows(plan, plan.width):
+            mailboxes.receive(plan, block, boxes.attended, attended_width(plan))
         output_bias = entry(block, layer, OUTPUT_BIAS)
         products.add_to_residual(plan, block, weights, output_bias, attended_width(plan), boxes.mlp_x)
 
-        mailboxes.receive_normalised(plan, block, boxes.mlp_x, weights, entry(block, layer, MLP_NORM), eps)
+        if has_rows(plan, plan.mlp_width):
+            mailboxes.receive_normalised(plan, block, boxes.mlp_x, weights, entry(block, layer, MLP_NORM), eps)
         products.project_swiglu(plan, block, weights, entry(block, layer, GATE_UP_BIAS), boxes.hidden)
-        mailboxes.receive(plan, block, boxes.hidden, plan.mlp_width)
+        if has_rows(plan, plan.width):
+            mailboxes.receive(plan, block, boxes.hidden, plan.mlp_width)
         products.add_to_residual(plan, block, weights, entry(block, layer, DOWN_BIAS), plan.mlp_width, boxes.next_x)
 
     last_x = mailboxes.of_layer(plan, first_mailbox, layers).x

@@ -1,0 +1,170 @@
+"""Each way of taking a decoding step gives the logits of the whole forward pass."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.lm.reference import AWKWARD, TINY, error, host, make_model, random_ids
+from workbench import lm, tensor
+from workbench.device import resolve
+from workbench.lm import transformer
+from workbench.lm._generation import cache, decoders, persistent, steps
+from workbench.lm._generation.persistent import PersistentStep
+from workbench.lm._generation.prefill import similar_lengths
+from workbench.lm._generation.request import Request, Sampling
+from workbench.lm._generation.steps import ForwardStep, MatrixVectorStep
+
+PLAIN = dataclasses.replace(TINY, vocab_size=261, intermediate_size=96, max_position_embeddings=8192)
+# Every feature at once, with seven query heads to a group, and an MLP wider than a slot of the persistent kernel.
+FEATURED = dataclasses.replace(
+    PLAIN,
+    intermediate_size=1056,
+    num_attention_heads=14,
+    num_key_value_heads=2,
+    head_dim=128,
+    initializer_range=0.03,
+    attention_bias=True,
+    mlp_bias=True,
+    qk_norm=True,
+    sliding_window=300,
+    layer_types=("sliding_attention", "full_attention"),
+    rope_scaling={"rope_type": "linear", "factor": 2.0},
+)
+ODD_HEADS = dataclasses.replace(PLAIN, num_attention_heads=3, num_key_value_heads=3, head_dim=96, sliding_window=1)
+CONFIGS = {"plain": PLAIN, "featured": FEATURED, "odd heads": ODD_HEADS, "awkward": AWKWARD}
+# The two sides round their 16-bit activations at different places.
+TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def assert_steps_match(model, lengths, count=4):
+    prompts = [random_ids(model, length, seed=length).astype(np.int32) for length in lengths]
+    request = Request(prompts, count, np.arange(len(prompts), dtype=np.uint64), Sampling(temperature=5.0))
+    decoder = decoders.CachedDecoder(model._transformer, request)
+    # Whatever an earlier request left in the cache must not matter.
+    if model.config.head_dim % 8 == 0:
+        for each in (decoder._cache.keys, decoder._cache.values):
+            each.view(np.uint8).fill(0xFF)
+    for _ in range(2):
+        drawn = np.array(list(decoder.decode(request)))
+        for row, prompt in enumerate(prompts):
+            wanted = host(model.logits([*prompt, *drawn[:-1, row]])[-1])
+            assert error(decoder._sampler.logits[row], wanted) < TOLERANCES[model.dtype.name]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_forward_step(device, monkeypatch, config):
+    monkeypatch.setattr(steps, "STEPS", [ForwardStep])
+    assert_steps_match(make_model(device, CONFIGS[config]), [1, 298, 2, 40, 200])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("step", "config", "dtype", "sequences"),
+    [
+        (PersistentStep, "plain", "bfloat16", 1),
+        (PersistentStep, "featured", "float16", 3),
+        (PersistentStep, "odd heads", "float16", 8),
+        (MatrixVectorStep, "plain", "bfloat16", 1),
+        (MatrixVectorStep, "featured", "float32", 3),
+        (ForwardStep, "featured", "float16", 3),
+        (ForwardStep, "awkward", "float16", 8),
+    ],
+)
+def test_short_and_split_contexts_on_a_gpu(monkeypatch, step, config, dtype, sequences):
+    model = make_model("cuda", CONFIGS[config], dtype, max_position_embeddings=8192)
+    if not step.supports(model._transformer, sequences):
+        assert model.device.capability < 90
+        pytest.skip("needs sm_90")
+    monkeypatch.setattr(steps, "STEPS", [step])
+    for first in (1, 255, 511, 5000):
+        assert_steps_match(model, [first, 700, 17, 2, 1100, 33, 64, 300][:sequences])
+
+
+def test_prompts_are_grouped_with_bounded_padding_and_size():
+    assert list(similar_lengths([3, 0, 100, 90, 4, 2, 1], 1000)) == [[2, 3, 4], [0, 5, 6]]
+    assert list(similar_lengths([50, 50, 500, 50], 100)) == [[2], [0, 1], [3]]
+
+
+def greedy_by_whole_passes(model, prompt, count):
+    text = list(prompt)
+    for _ in range(count):
+        text.append(int(host(model.logits(text))[-1].argmax()))
+    return text[len(prompt) :]
+
+
+SLOPE = 3.0
+
+
+def test_a_users_activation_is_followed_after_an_edit_too(device, monkeypatch):
+    @tensor.elementwise
+    def leaky(x):
+        return max(x, 0) + SLOPE * min(x, 0)
+
+    model = lm.Model(TINY, device=device, activation=leaky)
+    before = model.generate([1, 2], 6)
+    assert before == greedy_by_whole_passes(model, [1, 2], 6)
+    monkeypatch.setitem(globals(), "SLOPE", -3.0)
+    assert before != model.generate([1, 2], 6) == greedy_by_whole_passes(model, [1, 2], 6)
+
+
+def test_an_edit_to_attention_itself_is_followed(device, monkeypatch):
+    def shifted(config, qkv, sequences, table, start=0):
+        """Each position takes its projections from the one before it, by plain array work, and has no RoPE."""
+        by_position = qkv.reshape(sequences, -1, qkv.shape[1])
+        by_position[:, 1:] = by_position[:, :-1].copy()
+        return transformer.split_heads(config, qkv, sequences)
+
+    model, prompts = make_model(device), [[5, 6, 7, 8], [9]]
+    before = model.generate(prompts, 5)
+    monkeypatch.setattr(transformer, "rotate", shifted)
+    assert before != model.generate(prompts, 5) == [greedy_by_whole_passes(model, each, 5) for each in prompts]
+
+
+def on_an_h200(config, dtype):
+    device = dataclasses.replace(resolve("cpu"), name="cuda:0", processors=132, capability=90, max_shared_bytes=232448)
+    return SimpleNamespace(config=config, device=device, dtype=tensor.as_dtype(dtype), features=frozenset)
+
+
+def zeros(rank, dtype):
+    return np.zeros((8,) * rank, tensor.as_dtype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("width", "mlp_width", "heads", "groups", "head_width"),
+    [(576, 1536, 9, 3, 64), (896, 4864, 14, 2, 64), (1024, 3072, 16, 8, 128), (4096, 14336, 32, 8, 128)],
+    ids=["SmolLM2", "Qwen2.5", "Qwen3", "Mistral"],
+)
+def test_the_persistent_kernel_serves_published_shapes(width, mlp_width, heads, groups, head_width):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": head_width}
+    config = lm.Config(hidden_size=width, intermediate_size=mlp_width, num_hidden_layers=32, **sizes)
+    assert PersistentStep.supports(on_an_h200(config, "bfloat16"), 1)
+    assert not PersistentStep.supports(on_an_h200(config, "float32"), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90"])
+def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
+    sizes, caches = persistent.make_plan(on_an_h200(FEATURED, "bfloat16"), 4), [zeros(5, "bfloat16")] * 2
+    inputs = zeros(1, "bfloat16"), zeros(1, "int64"), 1e-5, zeros(3, "float32"), zeros(1, "int32")
+    outputs = *caches, zeros(1, "uint32"), zeros(5, "uint32"), zeros(2, "float32")
+    compiles_cleanly(persistent._decode_step, sizes, *inputs, *outputs, *persistent.shared_lengths(sizes, 2))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_75", "float16"), pytest.param("sm_86", "bfloat16", marks=pytest.mark.slow)]
+)
+def test_the_other_kernels_compile_cleanly_for_older_cards(compiles_cleanly, arch, dtype):
+    vector, matrix, keys, rows = zeros(1, dtype), zeros(2, dtype), zeros(4, dtype), zeros(2, "float32")
+    integers, floats = zeros(1, "int32"), zeros(3, "float32")
+    layout = cache._layout(on_an_h200(FEATURED, dtype), 64, 256)
+    new_position = rows, vector, vector, 1e-5, floats, integers, 300
+    compiles_cleanly(cache._extend_and_attend, layout, *new_position, keys, keys, rows, floats, integers, 8, 8)
+    compiles_cleanly(cache._store_prompts, layout, zeros(3, dtype), integers, keys, keys, 4)
+    compiles_cleanly(steps._project, rows, vector, 1e-5, matrix, vector, rows, 576)
+    compiles_cleanly(steps._project_swiglu, rows, vector, 1e-5, matrix, None, rows, 576)
+    compiles_cleanly(steps._add_projection, rows, matrix, None, rows, 1536)
+    compiles_cleanly(steps._embed, matrix, integers, rows)
+    compiles_cleanly(decoders._penalise_repeats, rows, zeros(2, "uint8"), integers, 1.1)
+    compiles_cleanly(decoders._advance, integers, integers, zeros(1, "int64"), zeros(2, "int32"))
