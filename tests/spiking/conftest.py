@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from workbench.spiking._engine import layout
-from workbench.spiking.exactness import Bounds
+from workbench.spiking._engine.integer import layout
+from workbench.spiking._engine.integer.bounds import Bounds
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import scipy.sparse
 
 from workbench import spiking
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*was given no weights")
+
 
 def connected(rule, pre="a", post="b", **columns):
     net = spiking.Network()

@@ -86,7 +86,7 @@ def test_the_first_names_format_still_loads(tmp_path):
     net = spiking.Network()
     net.input("in", 5)
     net.population("p", 2)
-    net.connect("in", "p", sources=0, targets=1)
+    net.connect("in", "p", sources=0, targets=1, weights=0)
     net.save(tmp_path)
     shutil.copy(reference.DATA / "workbench_v1.json", tmp_path / "workbench.json")
     loaded = spiking.load(tmp_path)
@@ -145,10 +145,10 @@ def test_a_wrong_folder_or_a_cut_file(saved):
         spiking.load(saved)
 
 
-@pytest.mark.parametrize("signature", [b"HEAP", b"SNOD", b"TREE"])
+@pytest.mark.parametrize("signature", [b"OHDR", b"GCOL"])
 def test_damage_inside_a_file_names_it(saved, signature):
     path = saved / "network" / "projections.h5"
-    path.write_bytes(b"????".join(path.read_bytes().rsplit(signature, 1)))
+    path.write_bytes(path.read_bytes().replace(signature, b"????"))
     with pytest.raises(ValueError, match=r"projections\.h5: "):
         spiking.load(saved)
 
@@ -167,8 +167,8 @@ def test_a_network_loaded_without_names_saves_again(tmp_path):
     net.input("in", 1)
     net.population("p", 3)
     for i in range(3):
-        net.connect("in", "p", sources=0, targets=i)
-        net.connect("p", "p", sources=0, targets=i)
+        net.connect("in", "p", sources=0, targets=i, weights=0)
+        net.connect("p", "p", sources=0, targets=i, weights=0)
     net.save(tmp_path)
     for _ in range(2):
         (tmp_path / "workbench.json").unlink()

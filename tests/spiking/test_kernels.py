@@ -3,12 +3,19 @@
 import numpy as np
 import pytest
 
-from tests.spiking import reference
+from tests.spiking import models, reference
 from workbench import spiking
-from workbench.spiking._engine import gpu
+from workbench.spiking import _drawing as drawing
+from workbench.spiking._engine import recorders, store
+from workbench.spiking._engine.floating import loops as model_loops
+from workbench.spiking._engine.floating import synapses
+from workbench.spiking._engine.integer import loops as gpu
 from workbench.spiking.examples import balanced
+from workbench_kernels.spiking import model
 from workbench_kernels.spiking.balanced import Columns, Wiring
-from workbench_kernels.spiking.tables import Record, Synapses
+from workbench_kernels.spiking.floating import tables as floating
+from workbench_kernels.spiking.integer.tables import Chunk, Synapses
+from workbench_kernels.spiking.record import Record
 
 NARROW, WIDE = (np.uint32, np.int32), (np.uint64, np.int64)
 
@@ -22,10 +29,50 @@ def sim():
     return spiking.Simulator(reference.build(reference.random_case(0)), "cpu")
 
 
+def record(dtype):
+    return Record(zeros(np.uint32, 3), zeros(np.int32, 2), zeros(np.int32, 2), zeros(np.int32), zeros(dtype, 3))
+
+
 def tables(sim, offset, word):
-    record = Record(zeros(np.uint32, 3), zeros(np.int32, 2), zeros(np.int32, 2), zeros(np.int32), zeros(np.int32, 3))
-    engine, stretch = sim._engine, sim._inputs.stretch(0, 1, 1, 1)
-    return engine.plan.layout, Synapses(zeros(offset), zeros(word)), engine.neurons, engine.state, stretch, record
+    own = sim._simulation.tables._replace(synapses=Synapses(zeros(offset), zeros(word)))
+    return *own, Chunk(0, 1, zeros(np.int64), zeros(np.uint32)), record(np.int32)
+
+
+def model_kernel(classes, in_shared):
+    """With its arguments."""
+    given = zeros(np.int64), zeros(np.uint32), zeros(np.int32), zeros(np.float32, 3), zeros(np.int32)
+    own = spiking.Simulator(models.network(), "cpu")._simulation.tables
+    loop = model_loops.gpu_loop(tuple(model.describe(each).code() for each in classes))
+    return loop, *own, floating.Chunk(0, 1, 0, True, *given), record(np.float32), in_shared, 64, 64
+
+
+@pytest.mark.parametrize("classes", [[spiking.LIF], pytest.param(models.ALL, marks=pytest.mark.slow)], ids=len)
+def test_model_kernel(classes, arch, compiles_cleanly):
+    compiles_cleanly(*model_kernel(classes, in_shared=arch == "sm_90"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
+def test_the_engines_suit_smaller_cards(sim, compiles_cleanly):
+    compiles_cleanly(*model_kernel([spiking.LIF], in_shared=True))
+    compiles_cleanly(gpu.advance_tiled, *tables(sim, *NARROW), 0, 1024)
+
+
+@pytest.mark.slow
+def test_kernels_that_build_networks_of_models(compiles_cleanly):
+    net = models.network()
+    net.population("p", 2, model=spiking.LIF)
+    net.connect("p", "p", rule=spiking.AllToAll(), weights=spiking.Uniform(0, 1))
+    simulation, projection = spiking.Simulator(net, "cpu")._simulation, net.projections[0]
+    arguments = simulation.plan.layout, simulation._wires._piece(projection, 0, 4), simulation._wires._plastic
+    compiles_cleanly(
+        drawing.draw_pairs, projection.given_pairs, 0, zeros(np.int32), zeros(np.int32), allow=["double-precision"]
+    )
+    compiles_cleanly(drawing.draw_values, projection.given_weights.distribution, 0, 0.1, zeros(np.float32))
+    compiles_cleanly(synapses.widen_range, zeros(np.float32), zeros(np.int32))
+    compiles_cleanly(synapses.count_synapses, *arguments)
+    compiles_cleanly(synapses.place_synapses, *arguments)
+    compiles_cleanly(synapses.restart_plastic, zeros(np.uint32, 2), zeros(np.uint32, 3))
 
 
 def test_tiled_kernel(sim, compiles_cleanly):
@@ -41,14 +88,14 @@ def test_scattered_kernel(types, guarded, sim, compiles_cleanly):
 
 @pytest.mark.parametrize(("offset", "word"), [NARROW, pytest.param(*WIDE, marks=pytest.mark.slow)])
 def test_packing_kernels(offset, word, sim, compiles_cleanly):
-    layout, piece = sim._engine.plan.layout, next(sim._circuit.pieces())
+    layout, piece = sim._simulation.plan.layout, next(sim._simulation.circuit.pieces())
     compiles_cleanly(gpu.count_synapses, layout, piece, zeros(offset), zeros(np.int64))
-    compiles_cleanly(gpu.running_sum, zeros(offset), 32, zeros(np.int64), True)
+    compiles_cleanly(store.running_sum, zeros(offset), 32, zeros(np.int64), True)
     compiles_cleanly(gpu.place_synapses, layout, piece, zeros(offset), zeros(word))
 
 
 def test_raster_kernel(compiles_cleanly):
-    compiles_cleanly(gpu.list_raster, zeros(np.uint32, 2), zeros(np.int64), zeros(np.int32))
+    compiles_cleanly(recorders.list_raster, zeros(np.uint32, 2), zeros(np.int64), zeros(np.int32))
 
 
 def test_wiring_kernel(compiles_cleanly):

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from workbench import spiking
-from workbench.spiking._engine.circuit import Circuit
-from workbench.spiking.exactness import Bounds
+from workbench.spiking._engine.integer.bounds import Bounds
+from workbench.spiking._engine.integer.circuit import IntegerCircuit
 
 LIMIT = 2**24
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*was given no weights")
 
 
 @pytest.fixture
@@ -90,12 +92,13 @@ def test_total_weight(net, device):
     """Reaching the limit takes two billion synapses, so the sums and their check are tested apart."""
     net.connect("in", "p", sources=0, targets=[2, 2, 1], weights=[-5, 7, 1], inhibitory=[0, 1, 0])
     net.connect("p", "p", sources=0, targets=2, weights=-3)
-    assert spiking.Simulator(net, device)._engine.total_weights.tolist() == [[0, 0, 3, 0], [0, 1, 12, 0]]
+    assert spiking.Simulator(net, device)._simulation.total_weights.tolist() == [[0, 0, 3, 0], [0, 1, 12, 0]]
+    circuit = IntegerCircuit(net)
     totals = np.array([[0, 0, 138_572_296_226_783, 0], [0, 0, 1, 0]])
-    Bounds(Circuit(net), totals)
+    Bounds(circuit, totals, circuit.parameter)
     totals[1, 2] = 2
     with pytest.raises(ValueError, match="neuron 2 of 'p'"):
-        Bounds(Circuit(net), totals)
+        Bounds(circuit, totals, circuit.parameter)
 
 
 def test_models_and_names(net):

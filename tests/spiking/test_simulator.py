@@ -9,9 +9,9 @@ import pytest
 
 from tests.spiking import reference
 from workbench import spiking
-from workbench._runtime import memory
-from workbench.spiking import _transfer, simulator
-from workbench.spiking._engine import cpu, gpu
+from workbench.spiking import simulator
+from workbench.spiking._engine import recorders
+from workbench.spiking._engine.integer import loops
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_gpu_equals_cpu_when_the_work_fills_the_card(size, trials, guarded, forc
     wanted = on_cpu.run(40, inputs).spikes("p0")
     on_gpu = spiking.Simulator(net, "cuda", batch=trials)
     if guarded:
-        monkeypatch.setattr(on_gpu._bounds, "safe_steps", lambda *_: 0)
+        monkeypatch.setattr(on_gpu._simulation._bounds, "safe_steps", lambda *_: 0)
     assert on_gpu.run(40, inputs).spikes("p0").equals(wanted)
     assert np.array_equal(on_gpu.potential("p0"), on_cpu.potential("p0"))
 
@@ -117,9 +117,9 @@ def test_nothing_to_simulate(device):
 
 @pytest.mark.parametrize("size", [1, 127, 129, 4097])
 def test_no_spike_is_dropped_when_every_neuron_fires(size, device, monkeypatch):
-    monkeypatch.setattr(cpu, "_LOG_SPIKES", 300)
-    monkeypatch.setattr(gpu, "_LISTED_SPIKES", 300)
-    monkeypatch.setattr(gpu, "_RASTER_BYTES", 2000)
+    monkeypatch.setattr(recorders, "_LOG_SPIKES", 300)
+    monkeypatch.setattr(recorders, "_LISTED_SPIKES", 300)
+    monkeypatch.setattr(recorders, "_RASTER_BYTES", 2000)
     spikes = spiking.Simulator(all_firing(size), device, batch=2).run(9).spikes("p")
     assert np.array_equal(spikes, np.indices((2, 9, size)).reshape(3, -1).T)
 
@@ -128,7 +128,7 @@ def test_no_spike_is_dropped_when_every_neuron_fires(size, device, monkeypatch):
 def test_device_memory_does_not_grow_with_the_run(monkeypatch):
     import cupy
 
-    monkeypatch.setattr(gpu, "_RASTER_BYTES", 1 << 16)
+    monkeypatch.setattr(recorders, "_RASTER_BYTES", 1 << 16)
     sim, pool = spiking.Simulator(all_firing(2000), "cuda"), cupy.get_default_memory_pool()
     sim.run(1000)
     before = pool.total_bytes()
@@ -151,7 +151,7 @@ def test_cupy_arrays_are_checked_and_copied(dtype):
 
 @pytest.mark.gpu
 def test_other_sizes_and_weights_compile_nothing():
-    kernels = [each for each in vars(gpu).values() if isinstance(each, gpu.Kernel)]
+    kernels = [each for each in vars(loops).values() if isinstance(each, loops.Kernel)]
     loads = []
     for seed, size, delay, scale in [(0, 20, 3, 30), (1, 700, 64, 3000), (2, 9, 1, 8)]:
         reference.simulate(reference.random_case(seed, (size,), delay, scale=scale), "cuda")
@@ -207,16 +207,16 @@ def test_an_interrupted_run_stops_at_a_whole_step(case, device):
 def test_ctrl_c_keeps_the_recording_so_far(case, device, monkeypatch):
     sim, twin = (spiking.Simulator(reference.build(case), device) for _ in range(2))
     options = {"record": {"p0": "counts", "p1": "spikes"}, "potentials": {"p0": [2]}}
-    advance = sim._engine.advance
+    advance = sim._simulation._loop.advance
 
-    def interrupted_in_the_second_stretch(stretch, *arguments, **keywords):
-        outcome = advance(stretch, *arguments, **keywords)
-        if stretch.first_step:
+    def interrupted_in_the_second_chunk(chunk, *arguments, **keywords):
+        outcome = advance(chunk, *arguments, **keywords)
+        if chunk.first_step:
             signal.raise_signal(signal.SIGINT)
         return outcome
 
-    monkeypatch.setattr(sim._engine, "advance", interrupted_in_the_second_stretch)
-    monkeypatch.setattr(simulator, "_STRETCH_VALUES", 40)
+    monkeypatch.setattr(sim._simulation._loop, "advance", interrupted_in_the_second_chunk)
+    monkeypatch.setattr(simulator, "_CHUNK_VALUES", 40)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt, match="recording") as caught:
@@ -282,21 +282,12 @@ def test_damaged_checkpoints_are_refused(tmp_path):
         spiking.Simulator.resume(whole, "cpu").save(tmp_path)
     with np.load(whole) as file:
         arrays = dict(file)
-    newer = np.frombuffer(arrays["header"].tobytes().replace(b'"version": 1', b'"version": 2'), np.uint8)
+    newer = np.frombuffer(arrays["header"].tobytes().replace(b'"version": 1', b'"version": 3'), np.uint8)
     for change, message in [
         ({"spikes": [[0, 3, 1]]}, "do not fit"),
-        ({"header": newer}, "version 2"),
+        ({"header": newer}, "version 3"),
         ({"potential": [None]}, "pickle"),
     ]:
         np.savez(path, **arrays | change)
         with pytest.raises(ValueError, match=message):
             spiking.Simulator.resume(path)
-
-
-@pytest.mark.gpu
-def test_copies_in_parts_arrive_whole(monkeypatch):
-    monkeypatch.setattr(_transfer, "_BUFFER_BYTES", 1000)
-    monkeypatch.setattr(_transfer, "_THREAD_BYTES", 100)
-    values, array = np.arange(1001).reshape(7, 143), memory.empty((7, 143), np.int32, 0)
-    _transfer.to_device(array, values)
-    assert np.array_equal(array.get(), values) and np.array_equal(_transfer.to_host(array), values)

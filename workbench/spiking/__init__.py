@@ -1,32 +1,59 @@
-"""Spiking networks of integer neurons, spike for spike as the Kaspersky Neuromorphic Platform (KNP) runs them."""
+"""Spiking networks: of neuron models written in Python, or of the Kaspersky Neuromorphic Platform's integer neuron."""
 
+from workbench.spiking import examples
 from workbench.spiking._limits import NEURON_MODELS, SYNAPSE_MODELS
 from workbench.spiking.conversion import ConvertedNetwork, from_relu
+from workbench.spiking.distributions import Normal, Uniform
 from workbench.spiking.encoding import poisson_spikes, rate_coded_spikes
-from workbench.spiking.exactness import ExactnessError
+from workbench.spiking.errors import DivergenceError, ExactnessError
 from workbench.spiking.network import Network
 from workbench.spiking.network_files import load
+from workbench.spiking.plasticity import STDP
 from workbench.spiking.recording import Recording
-from workbench.spiking.rules import AllToAll, FixedInDegree, FixedOutDegree, FixedProbability, OneToOne, SparseMatrix
+from workbench.spiking.rules import (
+    AllToAll,
+    FixedInDegree,
+    FixedOutDegree,
+    FixedProbability,
+    FixedTotal,
+    OneToOne,
+    SparseMatrix,
+)
 from workbench.spiking.simulator import Simulator
 from workbench.spiking.spike_files import read_spikes, write_spikes
+from workbench_kernels.spiking.model import State, neuron_model
+from workbench_kernels.spiking.models import LIF, AdEx, ConductanceLIF, Izhikevich
+from workbench_kernels.spiking.models.altai_lif import AltAILIF
 
 __all__ = [
+    "LIF",
     "NEURON_MODELS",
+    "STDP",
     "SYNAPSE_MODELS",
+    "AdEx",
     "AllToAll",
+    "AltAILIF",
+    "ConductanceLIF",
     "ConvertedNetwork",
+    "DivergenceError",
     "ExactnessError",
     "FixedInDegree",
     "FixedOutDegree",
     "FixedProbability",
+    "FixedTotal",
+    "Izhikevich",
     "Network",
+    "Normal",
     "OneToOne",
     "Recording",
     "Simulator",
     "SparseMatrix",
+    "State",
+    "Uniform",
+    "examples",
     "from_relu",
     "load",
+    "neuron_model",
     "poisson_spikes",
     "rate_coded_spikes",
     "read_spikes",

@@ -7,9 +7,9 @@ import numpy as np
 
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.circuit import Circuit
-from workbench_kernels.spiking.tables import Stretch
 
 _ANY_INDEX = limits.Range(-limits.MAX_STEP, limits.MAX_STEP, np.int64)
+_FEW_SPIKES, _INTEGERS = 64, {int, np.int64, np.int32}
 
 
 def spike_rows(name: str, spikes: Any, *, batched: bool) -> np.ndarray:
@@ -45,6 +45,8 @@ class InputQueue(NamedTuple):
     def of(cls, circuit: Circuit, batch: int | None, steps: range, inputs: Any) -> "InputQueue":
         if not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict from an input's name to its spikes, got {type(inputs).__name__}")
+        if (few := cls._of_a_few(circuit, batch, steps, inputs)) is not None:
+            return few
         trials, lines = batch or 1, max(1, circuit.sources - circuit.neurons)
         keys = [np.empty(0, np.int64)]
         for name, spikes in inputs.items():
@@ -79,19 +81,46 @@ class InputQueue(NamedTuple):
             )
         return queue
 
+    @classmethod
+    def _of_a_few(cls, circuit: Circuit, batch: int | None, steps: range, inputs: Any) -> "InputQueue | None":
+        """For a closed loop's handful of valid spikes, where NumPy's calls would cost more than the step. Else None."""
+        found, trials, width = [], batch or 1, 2 if batch is None else 3
+        for name, spikes in inputs.items():
+            if type(spikes) is np.ndarray and spikes.ndim == 2 and len(spikes) <= _FEW_SPIKES:
+                spikes = spikes.tolist()
+            if name not in circuit.lines or type(spikes) is not list or len(spikes) > _FEW_SPIKES:
+                return None
+            span = circuit.lines[name]
+            for row in spikes:
+                if type(row) not in (list, tuple) or len(row) != width or not _INTEGERS.issuperset(map(type, row)):
+                    return None
+                trial, step, line = map(int, (0, *row)[-3:])
+                if not (0 <= trial < trials and step in steps and 0 <= line < span.stop - span.start):
+                    return None
+                found.append((step * trials + trial, span.start + line))
+        found.sort()
+        rows, sources = zip(*found, strict=True) if found else ((), ())
+        repeats = len(found) - len(set(found)) + 1 if found else 0
+        return cls(np.array(rows, np.int64), np.array(sources, np.uint32), repeats)
+
     def between(self, first_step: int, end_step: int, trials: int) -> "InputQueue":
-        start, end = self.rows.searchsorted([first_step * trials, end_step * trials])
+        if not self.rows.size:
+            return self
+        start, end = self.rows.searchsorted(first_step * trials), self.rows.searchsorted(end_step * trials)
         return InputQueue(self.rows[start:end], self.sources[start:end], self.repeats if start < end else 0)
 
     def then(self, later: "InputQueue") -> "InputQueue":
+        if not later.rows.size:
+            return self
         rows, sources = np.concatenate([self.rows, later.rows]), np.concatenate([self.sources, later.sources])
         return InputQueue(rows, sources, max(self.repeats, later.repeats))
 
-    def stretch(self, first_step: int, steps: int, longest_delay: int, trials: int) -> Stretch:
-        oldest, end = first_step - longest_delay, first_step + steps
-        part = self.between(oldest, end, trials)
-        starts = part.rows.searchsorted(np.arange(oldest * trials, end * trials + 1)) if part.rows.size else part.rows
-        return Stretch._make([np.int64(first_step), np.int32(steps), starts, part.sources])
+    def indexed(self, first_step: int, end_step: int, trials: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where the spikes of each step and trial begin (nothing if there are none), and their sources."""
+        part = self.between(first_step, end_step, trials)
+        if not part.rows.size:
+            return part.rows, part.sources
+        return part.rows.searchsorted(np.arange(first_step * trials, end_step * trials + 1)), part.sources
 
     def by_input(self, circuit: Circuit, trials: int) -> dict[str, np.ndarray]:
         """Rows of [trial, step, line] for each input."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench import _checks
-from workbench_kernels.spiking.neuron import EXACT_LIMIT
+from workbench._runtime import memory
+from workbench_kernels.spiking.models.altai_lif import EXACT_LIMIT
 
 NEURON_MODELS = ("AltAILIF",)
 SYNAPSE_MODELS = ("DeltaSynapse",)
@@ -35,6 +35,7 @@ class Range(NamedTuple):
         return f"whole numbers from {self.low:,} to {self.high:,}"
 
 
+ANY_STEP = Range(0, MAX_STEP, np.int64)
 FLAG = Range(0, 1, np.bool_)
 WEIGHT = Range(-MAX_WEIGHT, MAX_WEIGHT, np.int32)
 DELAY = Range(1, MAX_DELAY, np.uint8)
@@ -57,9 +58,6 @@ NEURON_RANGES = {
 
 def indices_of(size: int) -> Range:
     return Range(0, size - 1, np.int32)
-
-
-whole_number, positive = _checks.integer, _checks.positive
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -95,11 +93,7 @@ def refuse_mask(name: str, value: Any, advice: str) -> None:
 
 def on_host(name: str, value: Any) -> np.ndarray:
     array = as_array(name, value)
-    if not is_on_gpu(array):
-        return array
-    from workbench.spiking._transfer import to_host
-
-    return to_host(array)
+    return memory.to_host(array) if is_on_gpu(array) else array
 
 
 def compact(array: Any) -> Any:
@@ -132,7 +126,10 @@ def _first_misfit(array: np.ndarray, allowed: Range) -> str:
 
 
 def one_or_each(name: str, value: Any, allowed: Range, size: int, each: str) -> np.ndarray:
-    array = integers(name, value, allowed)
+    return spread(name, integers(name, value, allowed), size, each)
+
+
+def spread(name: str, array: np.ndarray, size: int, each: str) -> np.ndarray:
     if array.shape not in ((), (size,)):
         raise ValueError(f"{name} must be one number, or {size:,} (one for each {each}), got shape {list(array.shape)}")
     return np.broadcast_to(array, size)

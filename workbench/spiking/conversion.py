@@ -1,7 +1,7 @@
 """Converting a trained ReLU network into integer spiking neurons with 8-bit weights.
 
 A neuron that subtracts its threshold when it fires, and keeps the rest, fires at the rate max(0, input / threshold):
-a ReLU, up to one spike a step. So each activation is scaled until nearly all samples stay below that rate (Rueckauer
+a ReLU, up to one spike per step. So each activation is scaled until nearly all samples stay below that rate (Rueckauer
 et al. 2017), the bias becomes the leak, and the threshold becomes the factor that makes the weights whole numbers.
 """
 
@@ -25,18 +25,28 @@ _LARGEST_LEAK, _LARGEST_THRESHOLD = limits.NEURON_RANGES["leak"].high, limits.NE
 class ConvertedNetwork(Network):
     """Made by `from_relu`: the input "input", and the populations "hidden1", "hidden2", ... and "output".
 
-    A sample's value of `input_scale` is one spike a step.
+    A sample's value of `input_scale` is one spike per step.
+
+    >>> converted = spiking.from_relu([(np.eye(2), None)], [[4.0, 1.0]])
+    >>> converted.input_scale, list(converted.populations)
+    (4.0, ['output'])
     """
 
     input_scale = 1.0
 
     def encode(self, samples: Any, steps: int) -> dict[str, np.ndarray]:
-        """The `inputs` of a run with a trial for each sample. Values above `input_scale` spike at every step."""
+        """The `inputs` for a run of so many `steps`, with a trial for each of the `samples` [n, inputs].
+
+        Values above `input_scale` spike at every step.
+        """
         rates = np.minimum(_samples(samples, self.inputs["input"]) / self.input_scale, 1)
         return {"input": rate_coded_spikes(rates, steps)}
 
     def classify(self, samples: Any, steps: int = 32, *, device: DeviceLike = "auto") -> np.ndarray:
-        """For each sample, the output neuron that fired most. The higher potential breaks a tie."""
+        """For each of the `samples` [n, inputs], the output neuron that fired most in `steps` steps on `device`.
+
+        The higher potential breaks a tie.
+        """
         if self.populations["output"].size < 2:
             raise ValueError(
                 "classify needs an output for each class, and this network has one output. For a single logit of two "
@@ -52,7 +62,12 @@ def from_relu(layers: Iterable[tuple[Any, Any]], samples: Any, *, percentile: fl
     """Convert `layers` of (weights [inputs, outputs], biases [outputs] or None), with a ReLU after all but the last.
 
     `samples` [n, inputs] are typical inputs, none negative. The `percentile` of a neuron's activations over them
-    becomes one spike a step: a lower one answers sooner, and clips more.
+    becomes one spike per step: a lower one answers sooner, and clips more.
+
+    >>> layers = [(np.array([[1.0, -1.0], [-1.0, 1.0]]), np.zeros(2)), (np.eye(2), None)]
+    >>> samples = np.array([[0.9, 0.1], [0.3, 0.8]])
+    >>> spiking.from_relu(layers, samples).classify(samples).tolist()
+    [0, 1]
     """
     checked = _layers(layers)
     activations = _samples(samples, checked[0][0].shape[0])

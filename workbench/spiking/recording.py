@@ -3,161 +3,228 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from workbench import _checks as checks
 from workbench.spiking import _limits as limits
-from workbench.spiking._engine.base import Outcome
-from workbench.spiking._engine.circuit import Circuit
+from workbench.spiking import _neo
+from workbench.spiking._engine.selection import Selection
+from workbench.spiking._engine.simulation import Outcome
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Selection:
-    """The `record` and `potentials` arguments of a run, checked."""
+class _Spikes(NamedTuple):
+    """Ordered by step, trial and neuron."""
 
-    def __init__(self, circuit: Circuit, record: Any, potentials: Any) -> None:
-        self.spans, self.neurons = circuit.populations, circuit.neurons
-        kinds = record if isinstance(record, Mapping) else dict.fromkeys(self.spans, record)
-        for name, kind in kinds.items():
-            circuit.span(name)
-            if not (kind is None or (isinstance(kind, str) and kind in ("spikes", "counts"))):
-                raise ValueError(
-                    f'record must be "spikes", "counts" or None, or a dict of those by population, got {kind!r}'
-                )
-        self.listed = {name for name, kind in kinds.items() if kind == "spikes"}
-        self.counted = {name for name, kind in kinds.items() if kind == "counts"}
-
-        if not isinstance(potentials, Mapping | None):
-            raise TypeError(f'potentials must be a dict like {{"population": [0, 5]}}, got {type(potentials).__name__}')
-        self.probed: dict[str, slice] = {}
-        self.probes = np.empty(0, np.int32)
-        for name, chosen in (potentials or {}).items():
-            span, label = circuit.span(name), f"potentials[{name!r}]"
-            limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
-            indices = limits.integers(label, chosen, limits.indices_of(span.stop - span.start)).ravel()
-            self.probed[name] = slice(self.probes.size, self.probes.size + indices.size)
-            self.probes = np.concatenate([self.probes, indices + span.start])
-
-    def narrow(self, outcome: Outcome) -> Outcome:
-        """Without the spikes of populations that were not asked for."""
-        if not self.listed or len(self.listed) == len(self.spans):
-            return outcome
-        kept = self._is_listed[outcome.neurons]
-        kept_by_row = np.concatenate([[0], kept.cumsum()])[outcome.totals.cumsum()]
-        totals = np.diff(kept_by_row, prepend=0).reshape(outcome.totals.shape)
-        return outcome._replace(totals=totals, neurons=outcome.neurons[kept])
-
-    @functools.cached_property
-    def _is_listed(self) -> np.ndarray:
-        mask = np.zeros(self.neurons, bool)
-        for name in self.listed:
-            mask[self.spans[name]] = True
-        return mask
+    trial: np.ndarray
+    step: np.ndarray
+    neuron: np.ndarray
 
 
 class Recording:
-    """The result of `Simulator.run`, on the host. `steps` is the range of steps that it covers."""
+    """The result of `Simulator.run`, on the host.
+
+    `steps` is the range of steps that it covers. `dt_ms` is the network's, and `batch` the simulator's. With `dt_ms`,
+    step k ends at the time (k + 1) * dt_ms, which is the time of its spikes and of its recorded state.
+
+    >>> net = spiking.Network(dt_ms=0.5)
+    >>> net.population("p", 2, model=spiking.LIF, I_e=[0, 1000])
+    >>> recording = spiking.Simulator(net).run(30, potentials={"p": [1]})
+    >>> recording.spikes("p")
+       step  neuron  time_ms
+    0     9       1      5.0
+    1    23       1     12.0
+    >>> recording.potentials("p").shape
+    (30, 1)
+    """
 
     def __init__(
-        self, selection: Selection, batch: int | None, steps: range, outcomes: list[Outcome], counts: np.ndarray
+        self,
+        selection: Selection,
+        batch: int | None,
+        steps: range,
+        outcomes: list[Outcome],
+        counts: dict[str, np.ndarray],
     ) -> None:
-        self.steps = steps
-        self._selection, self._batch, self._outcomes, self._counts = selection, batch, outcomes, counts
+        self.steps, self.batch, self.dt_ms = steps, batch, selection.dt_ms
+        self._selection, self._outcomes, self._input_spikes = selection, outcomes, counts
 
     def __repr__(self) -> str:
-        spikes = f", {sum(each.neurons.size for each in self._outcomes):,} spikes" * bool(self._selection.listed)
+        spikes = f", {sum(each.neurons.size for each in self._outcomes):,} spikes" if self._selection.listed else ""
         return f"<Recording of {len(self.steps):,} steps from step {self.steps.start:,}{spikes}>"
 
+    @property
+    def spike_sources(self) -> dict[str, int]:
+        """The size of each population and input whose spikes were recorded."""
+        names = [*(name for name in self._selection.spans if name in self._selection.listed), *self._input_spikes]
+        return {name: self._shape(name)[1] for name in names}
+
+    @property
+    def state_variables(self) -> list[tuple[str, str]]:
+        """The population and the variable of everything that `state` can give."""
+        return list(self._selection.probed)
+
     def spikes(self, population: str) -> "pd.DataFrame":
-        """A row for each spike: `step` and `neuron`, after `trial` in a batch, and sorted in that order."""
+        """A row for each spike of a `population` or an input: `step`, `neuron` and, with `dt_ms`, `time_ms`.
+
+        A batch has `trial` first. The rows are sorted in the order of the columns.
+        """
         trial, step, neuron = self._spikes(population)
-        if self._batch is None:
-            return _frame({"step": step, "neuron": neuron})
-        order = trial.argsort(kind="stable")
-        return _frame({"trial": trial[order], "step": step[order], "neuron": neuron[order]})
+        columns = {"step": step, "neuron": neuron}
+        if self.batch is not None:
+            order = trial.argsort(kind="stable")
+            columns = {"trial": trial[order], "step": step[order], "neuron": neuron[order]}
+        if self.dt_ms is not None:
+            columns["time_ms"] = (columns["step"] + 1) * self.dt_ms
+        return _frame(columns)
 
     def counts(self, population: str) -> np.ndarray:
-        """How often each neuron fired: [neuron], or [trial, neuron] in a batch."""
-        span, shape = self._span(population), self._shape(population)
-        if population in self._selection.counted:
-            counts = self._counts[:, span].astype(np.int64)
+        """How often each neuron of a `population` fired: [neuron], or [trial, neuron] in a batch."""
+        shape, selection = self._shape(population), self._selection
+        if population in selection.counted and self._outcomes:
+            counts = self._outcomes[0].counts[:, selection.spans[population]].astype(np.int64)
+        elif population in selection.counted:
+            counts = np.zeros(shape, np.int64)
         else:
             trial, _, neuron = self._spikes(population)
             counts = np.bincount(trial * shape[1] + neuron, minlength=math.prod(shape)).reshape(shape)
-        return counts[0] if self._batch is None else counts
+        return counts[0] if self.batch is None else counts
 
     def rates(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
-        """A row for each neuron: its `spikes` and its `rate`, in spikes a step, or in Hz if `step_ms` is given."""
-        counts = self.counts(population).ravel()
-        duration = len(self.steps) * (1 if step_ms is None else checks.positive("step_ms", step_ms) / 1000)
+        """A row for each neuron of a `population`: its `spikes` and its `rate`.
+
+        The rate is in Hz if the network has `dt_ms` or `step_ms` is given, and otherwise in spikes per step.
+        """
+        counts, step_ms = self.counts(population).ravel(), self._step_ms(step_ms)
+        duration = len(self.steps) * (1 if step_ms is None else step_ms / 1000)
         return self._by_neuron(population, {"spikes": counts, "rate": counts / (duration or np.nan)})
 
-    def intervals(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
-        """A row for each neuron: its number of inter-spike `intervals`, their `mean` and `std`, and `cv` = std / mean.
+    def population_rate(self, population: str, bin_ms: float = 1.0, step_ms: float | None = None) -> "pd.DataFrame":
+        """The mean `rate_hz` of a `population`'s neurons, in bins of `bin_ms` that start at `time_ms`.
 
-        They are in steps, or in ms if `step_ms` is given. The mean is NaN without an interval, the rest without two.
+        A batch has `trial` first. A last, shorter bin counts for its own length. Without `dt_ms`, give `step_ms`.
+        """
+        step_ms = self._known_step_ms(step_ms)
+        width = round(checks.positive("bin_ms", bin_ms) / step_ms)
+        if not math.isclose(width * step_ms, bin_ms, rel_tol=1e-6):
+            raise ValueError(f"bin_ms must be a whole number of steps of {step_ms:g} ms, got {bin_ms:g}")
+        (trials, size), (trial, step, _) = self._shape(population), self._spikes(population)
+        starts = np.array(self.steps[::width], np.int64)
+        counts = np.bincount(trial * starts.size + (step - self.steps.start) // width, minlength=trials * starts.size)
+        seconds = np.minimum(width, self.steps.stop - starts) * step_ms / 1000
+        columns = {
+            "time_ms": np.tile(starts * step_ms, trials),
+            "rate_hz": counts / np.tile(seconds * (size or np.nan), trials),
+        }
+        return _frame(columns if self.batch is None else {"trial": np.arange(trials).repeat(starts.size)} | columns)
+
+    def intervals(self, population: str, step_ms: float | None = None) -> "pd.DataFrame":
+        """A row for each neuron of a `population`: its number of inter-spike `intervals`, their `mean`, `std` and `cv`.
+
+        `cv` is std / mean. Times are in ms if the network has `dt_ms` or `step_ms` is given, and otherwise in steps.
+        The mean is NaN without an interval, and the rest without two.
         """
         trial, step, neuron = self._spikes(population)
         trials, size = self._shape(population)
         owner = trial * size + neuron
         order = owner.argsort(kind="stable")
         follows = np.diff(owner[order]) == 0
-        gaps = np.diff(step[order])[follows] * (1.0 if step_ms is None else checks.positive("step_ms", step_ms))
+        gaps = np.diff(step[order])[follows] * (self._step_ms(step_ms) or 1.0)
         owner = owner[order][1:][follows]
         count = np.bincount(owner, minlength=trials * size)
         mean = np.bincount(owner, gaps, count.size) / np.where(count > 0, count, np.nan)
         std = np.sqrt(np.bincount(owner, (gaps - mean[owner]) ** 2, count.size) / np.where(count > 1, count, np.nan))
-        return self._by_neuron(population, {"intervals": count, "mean": mean, "std": std, "cv": std / mean})
+        cv = std / np.where(mean > 0, mean, np.nan)
+        return self._by_neuron(population, {"intervals": count, "mean": mean, "std": std, "cv": cv})
 
     def potentials(self, population: str) -> "pd.DataFrame":
-        """The potential after each step: a column for each chosen neuron, indexed by `step`, or `trial` and `step`."""
+        """The potential after each step, with a column for each chosen neuron of a `population`.
+
+        It is indexed by `step`, or in a batch by `trial` and `step`.
+        """
+        return self.state(population, self._selection.potential_name)
+
+    def state(self, population: str, variable: str) -> "pd.DataFrame":
+        """A `population`'s state `variable` after each step, laid out like `potentials`."""
         import pandas as pd
 
-        span, selection = self._span(population), self._selection
-        if population not in selection.probed:
-            raise ValueError(
-                f"no potentials of {population!r} were recorded; run with potentials={{{population!r}: [0]}}"
-            )
-        columns, trials = selection.probed[population], self._batch or 1
-        neurons = pd.Index(selection.probes[columns] - span.start, dtype=np.int64, name="neuron")
-        parts = [np.empty((0, trials, neurons.size), np.int64), *(each.traces[..., columns] for each in self._outcomes)]
-        values = np.concatenate(parts).swapaxes(0, 1).reshape(trials * len(self.steps), neurons.size)
+        selection = self._selection
+        span = limits.named(population, selection.spans, "population")
+        if (population, variable) not in selection.probed:
+            if variable == selection.potential_name:
+                what, how = "potentials", f"potentials={{{population!r}: [0]}}"
+            else:
+                what, how = f"values of {variable!r}", f"states={{{population!r}: {{{variable!r}: [0]}}}}"
+            raise ValueError(f"no {what} of {population!r} were recorded; run with {how}")
+        columns, trials = selection.probed[population, variable], self.batch or 1
+        neurons = pd.Index(selection.wanted.probes[columns] - span.start, dtype=np.int64, name="neuron")
+        parts = [each.traces[..., columns] for each in self._outcomes] or [
+            np.empty((0, trials, neurons.size), np.int64)
+        ]
+        values = np.concatenate(parts, dtype=np.float32 if parts[0].dtype.kind == "f" else np.int64)
         index = pd.MultiIndex.from_product([range(trials), self.steps], names=["trial", "step"])
-        return pd.DataFrame(values, index.droplevel("trial") if self._batch is None else index, neurons)
+        table = values.swapaxes(0, 1).reshape(len(index), neurons.size)
+        return pd.DataFrame(table, index.droplevel("trial") if self.batch is None else index, neurons)
 
-    def _span(self, population: str) -> slice:
-        return limits.named(population, self._selection.spans, "population")
+    def to_neo(self, step_ms: float | None = None, units: Mapping[str, str] | None = None) -> Any:
+        """A `neo.Block`, for Elephant and other tools. It needs `step_ms` if the network has no `dt_ms`.
 
-    def _shape(self, population: str) -> tuple[int, int]:
-        span = self._span(population)
-        return self._batch or 1, span.stop - span.start
+        Each trial is a segment, with a spike train for each neuron and an analog signal for each recorded variable.
+        `units` names the units of the variables; by default `v` is in mV, and the rest have none.
+        """
+        return _neo.to_block(self, self._known_step_ms(step_ms), {"v": "mV"} if units is None else units)
 
-    def _spikes(self, population: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Trials, steps and neurons, ordered by step, trial and neuron."""
-        span, trials = self._span(population), self._batch or 1
-        if population not in self._selection.listed:
-            raise ValueError(f'the spikes of {population!r} were not recorded; run with record="spikes"')
-        none = [np.empty(0, np.int64)]
-        totals = np.concatenate(none + [each.totals.ravel() for each in self._outcomes])
-        rows, neurons = (
-            np.arange(totals.size).repeat(totals),
-            np.concatenate(none + [each.neurons for each in self._outcomes]),
-        )
-        if len(self._selection.listed) > 1:
-            own = (span.start <= neurons) & (neurons < span.stop)
-            rows, neurons = rows[own], neurons[own]
+    def _known_step_ms(self, given: float | None) -> float:
+        if (step_ms := self._step_ms(given)) is None:
+            raise ValueError("times in ms need the length of a step; pass step_ms, or make a Network(dt_ms=...)")
+        return step_ms
+
+    def _step_ms(self, given: float | None) -> float | None:
+        return self.dt_ms if given is None else checks.positive("step_ms", given)
+
+    def _shape(self, name: str) -> tuple[int, int]:
+        if isinstance(name, str) and name in self._selection.inputs:
+            return self.batch or 1, self._selection.inputs[name]
+        span = limits.named(name, self._selection.spans, "population")
+        return self.batch or 1, span.stop - span.start
+
+    def _spikes(self, name: str) -> _Spikes:
+        trials, _ = self._shape(name)
+        if name in self._input_spikes:
+            return _Spikes(*self._input_spikes[name].T.copy())
+        if name not in self._selection.listed:
+            how = f'{{{name!r}: "spikes"}}' if name in self._selection.inputs else '"spikes"'
+            raise ValueError(f"the spikes of {name!r} were not recorded; run with record={how}")
+        rows, neurons = self._by_population[name] if len(self._selection.listed) > 1 else self._all_spikes()
         steps, trial = (rows, np.zeros(rows.size, np.int64)) if trials == 1 else np.divmod(rows, trials)
-        steps += self.steps.start
-        neurons -= span.start
-        return trial, steps, neurons
+        return _Spikes(
+            trial, steps + self.steps.start, np.subtract(neurons, self._selection.spans[name].start, dtype=np.int64)
+        )
+
+    def _all_spikes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each spike's step * trials + trial, and its neuron among all populations."""
+        none = [np.empty(0, np.int32)]
+        totals = np.concatenate(none + [each.totals.ravel() for each in self._outcomes])
+        return np.arange(totals.size).repeat(totals), np.concatenate(none + [each.neurons for each in self._outcomes])
+
+    @functools.cached_property
+    def _by_population(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Sorted once, so that reading every population costs about one pass over the spikes."""
+        (rows, neurons), spans = self._all_spikes(), self._selection.spans
+        sizes = [span.stop - span.start for span in spans.values()]
+        owner = np.arange(len(spans), dtype=np.min_scalar_type(len(spans))).repeat(sizes)[neurons]
+        order, ends = owner.argsort(kind="stable"), np.bincount(owner, minlength=len(spans)).cumsum()[:-1]
+        return dict(
+            zip(spans, zip(np.split(rows[order], ends), np.split(neurons[order], ends), strict=True), strict=True)
+        )
 
     def _by_neuron(self, population: str, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
         trial, neuron = (each.ravel() for each in np.indices(self._shape(population)))
-        return _frame(({} if self._batch is None else {"trial": trial}) | {"neuron": neuron} | columns)
+        return _frame(({} if self.batch is None else {"trial": trial}) | {"neuron": neuron} | columns)
 
 
 def _frame(columns: dict[str, np.ndarray]) -> "pd.DataFrame":

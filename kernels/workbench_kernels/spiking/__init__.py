@@ -1,1 +1,1 @@
-"""Integer spiking networks. Read `neuron` for the model, `tables` for the data, and then `tiled` for a GPU step."""
+"""Spiking networks. `models` has the neurons; `floating` and `integer` have the loops that step them."""

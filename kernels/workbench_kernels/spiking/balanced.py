@@ -6,9 +6,9 @@ Neuron i has a synapse into each of `fan_out` blocks of neurons, which are as eq
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda, njit
-from numba.extending import register_jitable
+from numba import cuda
 
+from workbench_kernels import cpu
 from workbench_kernels.params import In, Out
 
 MAGNITUDES = 15
@@ -30,7 +30,6 @@ class Columns(NamedTuple):
     delays: Out[np.uint8]
 
 
-@register_jitable
 def mix(x: Any) -> Any:
     """MurmurHash3's finaliser."""
     x = np.uint32(np.uint32(x ^ (x >> 16)) * np.uint32(0x85EBCA6B))
@@ -38,7 +37,6 @@ def mix(x: Any) -> Any:
     return np.uint32(x ^ (x >> 16))
 
 
-@register_jitable
 def _make_synapse(wiring: Any, columns: Any, i: Any) -> None:
     source, place = np.uint32(i) // wiring.fan_out, mix(np.uint32(i + wiring.salt))
     traits = mix(place)
@@ -56,7 +54,7 @@ def wire(wiring: Wiring, columns: Columns) -> None:
         _make_synapse(wiring, columns, i)
 
 
-@njit(cache=True, nogil=True)
+@cpu.compiled(allocates=False)
 def wire_on_cpu(wiring: Any, columns: Any) -> None:
     for i in range(columns.sources.size):
         _make_synapse(wiring, columns, i)

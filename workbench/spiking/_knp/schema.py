@@ -2,6 +2,7 @@
 
 import uuid
 
+from workbench.device import resolve
 from workbench.spiking import _limits as limits
 
 VERSION = 1
@@ -31,3 +32,12 @@ SYNAPSE_FIELDS = {
     "delays": ("0/delay", "<u4"),
     "inhibitory": ("0/output_type_", "<i4"),
 }
+FILE_BYTES_PER_SYNAPSE = 44
+
+
+def require_memory(synapses: int, bytes_per_synapse: int, doing: str) -> None:
+    if (needed := synapses * bytes_per_synapse) > (available := resolve("cpu").memory_bytes) > 0:
+        raise MemoryError(
+            f"{doing} {synapses:,} synapses in KNP's format takes {needed / 2**30:,.0f} GiB, and this machine has "
+            f"{available / 2**30:,.0f}"
+        )

@@ -3,33 +3,35 @@
 import itertools
 import json
 import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench._files import PathLike, replacing_files
+from workbench._files import PathLike, as_path, reading, replacing_files
 from workbench.spiking import _hdf5 as hdf5
 from workbench.spiking._knp import schema
 from workbench.spiking._parts import Parts, Population, Projection
 
 
 def save(network: Parts, folder: PathLike) -> None:
-    if Path(folder).is_file():
+    folder = as_path(folder, "folder")
+    if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, and a network is saved as a folder")
-    if (Path(folder) / "config.json").exists() and not (Path(folder) / "network" / "populations.h5").exists():
-        raise FileExistsError(f"{folder} has a config.json that is not a saved network's; save to another folder")
+    with reading(folder):
+        if (folder / "config.json").exists() and not (folder / "network" / "populations.h5").exists():
+            raise FileExistsError(f"{folder} has a config.json that is not a saved network's; save to another folder")
+    schema.require_memory(sum(map(len, network.projections)), schema.FILE_BYTES_PER_SYNAPSE, "saving")
     # KNP reads an empty group's first type id unchecked, so only workbench.json has those.
     nodes = {name: _uuid("population", name) for name, each in network.populations.items() if each.size}
     edges = _projection_uuids(network)
     with replacing_files(folder) as temporary:
         (temporary / "network").mkdir()
-        with hdf5.h5py().File(temporary / "network" / "populations.h5", "w") as file:
+        with hdf5.writing(temporary / "network" / "populations.h5") as file:
             file.attrs["network_uid"] = _uuid("network", " ".join(nodes.values()))
             groups = file.create_group("nodes")
             for name, uid in nodes.items():
                 _write_population(groups.create_group(uid), network.populations[name])
-        with hdf5.h5py().File(temporary / "network" / "projections.h5", "w") as file:
+        with hdf5.writing(temporary / "network" / "projections.h5") as file:
             groups = file.create_group("edges")
             for each, uid in edges.items():
                 _write_projection(
@@ -59,23 +61,24 @@ def _projection_uuids(network: Parts) -> dict[Projection, str]:
 
 
 def _write_population(group: Any, population: Population) -> None:
-    group["node_id"] = group["node_group_index"] = np.arange(population.size, dtype="<u8")
-    group["node_type_id"] = np.full(population.size, schema.ALTAI_LIF, "<u8")
-    group["node_group_id"] = np.zeros(population.size, "<u8")
+    hdf5.add(group, "node_id", np.arange(population.size, dtype="<u8"))
+    hdf5.add(group, "node_group_index", np.arange(population.size, dtype="<u8"))
+    hdf5.add(group, "node_type_id", np.full(population.size, schema.ALTAI_LIF, "<u8"))
+    hdf5.add(group, "node_group_id", np.zeros(population.size, "<u8"))
     for name, path in schema.NEURON_FIELDS.items():
         values = population.parameters[name]
-        group[path] = values.astype("<f4") if name == "potential" else values
+        hdf5.add(group, path, values.astype("<f4") if name == "potential" else values)
 
 
 def _write_projection(group: Any, projection: Projection, source: str, target: str) -> None:
     group.attrs["is_locked"] = True
     for name, (path, dtype) in schema.SYNAPSE_FIELDS.items():
-        group[path] = getattr(projection, name).astype(dtype)
+        hdf5.add(group, path, getattr(projection, name).astype(dtype))
     group["source_node_id"].attrs["node_population"] = source
     group["target_node_id"].attrs["node_population"] = target
-    group["edge_type_id"] = np.full(len(projection), schema.DELTA, "<i4")
-    group["edge_group_id"] = np.zeros(len(projection), "<i4")
-    group["edge_group_index"] = np.arange(len(projection), dtype="<u8")
+    hdf5.add(group, "edge_type_id", np.full(len(projection), schema.DELTA, "<i4"))
+    hdf5.add(group, "edge_group_id", np.zeros(len(projection), "<i4"))
+    hdf5.add(group, "edge_group_index", np.arange(len(projection), dtype="<u8"))
 
 
 def _text_files(network: Parts, nodes: dict[str, str], edges: dict[Projection, str]) -> dict[str, Any]:
@@ -98,6 +101,8 @@ def _text_files(network: Parts, nodes: dict[str, str], edges: dict[Projection, s
         "network/synapses.csv": f"edge_type_id dynamics_params model_template\n{schema.DELTA}  knp:DeltaSynapse\n",
         "workbench.json": {
             "version": schema.VERSION,
+            "dt_ms": network.dt_ms,
+            "seed": network.seed,
             "inputs": [{"name": name, "size": size} for name, size in network.inputs.items()],
             "populations": [
                 {"name": name, "uuid": nodes.get(name)}
@@ -105,7 +110,8 @@ def _text_files(network: Parts, nodes: dict[str, str], edges: dict[Projection, s
                 for name, each in network.populations.items()
             ],
             "projections": [
-                {"uuid": edges.get(each), "pre": each.pre, "post": each.post} for each in network.projections
+                {"uuid": edges.get(each), "pre": each.pre, "post": each.post, "name": each.name}
+                for each in network.projections
             ],
         },
     }

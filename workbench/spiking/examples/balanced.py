@@ -12,6 +12,7 @@ from workbench._runtime import memory
 from workbench.device import DeviceLike, resolve
 from workbench.launch import kernel
 from workbench.spiking.network import Network
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.spiking import balanced
 
 POPULATION = "neurons"
@@ -21,7 +22,7 @@ wire = kernel(balanced.wire)
 
 
 def excitatory_count(neurons: int) -> int:
-    return -(-4 * neurons // 5)
+    return ceil_div(4 * neurons, 5)
 
 
 def synapses(

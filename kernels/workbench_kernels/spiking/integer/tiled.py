@@ -15,9 +15,18 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Shared
-from workbench_kernels.spiking import team
-from workbench_kernels.spiking.tables import Layout, Neurons, Record, State, Stretch, Synapses, ring_cell, segment_of
-from workbench_kernels.spiking.team import MAX_SLOTS
+from workbench_kernels.spiking.integer import team
+from workbench_kernels.spiking.integer.tables import (
+    Chunk,
+    Layout,
+    Neurons,
+    State,
+    Synapses,
+    ring_cell,
+    segment_of,
+)
+from workbench_kernels.spiking.integer.team import MAX_SLOTS
+from workbench_kernels.spiking.record import Record
 
 QUAD = 4
 
@@ -60,7 +69,7 @@ def advance_tiled(
     synapses: Synapses,
     neurons: Neurons,
     state: State,
-    stretch: Stretch,
+    chunk: Chunk,
     record: Record,
     lane_bits: np.int32,
     ring: Shared[np.int32],
@@ -71,7 +80,7 @@ def advance_tiled(
     end = np.int32(min(first + layout.tile_size, size))
     if cuda.threadIdx.x == 0:
         scratch[0] = 0
-        state.clock[0] = stretch.first_step + stretch.steps
+        state.clock[0] = chunk.first_step + chunk.steps
 
     trial = np.uint32(cuda.blockIdx.y)
     while trial < trials:
@@ -80,15 +89,15 @@ def advance_tiled(
         while cell < np.uint32(ring.size):
             ring[cell], cell = 0, np.uint32(cell + cuda.blockDim.x)
         team.load_lengths(tally, lengths)
-        slot, row_start = np.int32((stretch.first_step + 1 - layout.window + slots) % slots), np.int32(0)
+        slot, row_start = np.int32((chunk.first_step + 1 - layout.window + slots) % slots), np.int32(0)
         # The ring does not outlive a launch. The steps before 0 only deliver, and so fill it again from the history.
-        for step in range(1 - layout.window, stretch.steps):
+        for step in range(1 - layout.window, chunk.steps):
             for group in range(layout.groups - 1, -1, -1):
                 age = np.int32(1 + group * layout.window)
                 if step - age < -layout.longest_delay:
                     continue
-                if stretch.input_starts.size:
-                    lines = team.input_spikes(stretch, layout, trials, trial, step - age)
+                if chunk.input_starts.size:
+                    lines = team.input_spikes(chunk, layout, trials, trial, step - age)
                     _deliver(ring, layout, synapses, lane_bits, row_start, group, lines)
                 past = team.earlier(slot, age, slots)
                 if group == 0 and step > 0:
@@ -100,7 +109,7 @@ def advance_tiled(
             fired, bit, i = np.uint32(0), np.uint32(1), np.uint32(first + cuda.threadIdx.x)
             while i < np.uint32(end):
                 own_cell = np.uint32(row_start + i - first)
-                if step >= 0 and team.update(neurons, state, stretch, trial, step, i, ring[own_cell], None):
+                if step >= 0 and team.update(neurons, state, chunk, trial, step, i, ring[own_cell], None):
                     fired = np.uint32(fired | bit)
                 ring[own_cell] = 0
                 bit, i = np.uint32(bit << 1), np.uint32(i + cuda.blockDim.x)

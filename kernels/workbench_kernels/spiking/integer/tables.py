@@ -12,14 +12,11 @@ So the ring need not span every delay and can stay in fast memory: until then, a
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numba.extending import register_jitable
 
 from workbench_kernels.params import Atomic, In, InOut, Out
 
 Offset = TypeVar("Offset", np.uint32, np.uint64)
 Word = TypeVar("Word", np.int32, np.int64)
-
-NO_FAILURE = np.iinfo(np.int64).max
 
 
 class Layout(NamedTuple):
@@ -54,7 +51,7 @@ class State(NamedTuple):
     failure: Atomic[np.int64]  # [1]: the least (step * B + trial) * N + neuron that met the guard
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """The steps of one call, and the input spikes from D steps before the first."""
 
     first_step: np.int64
@@ -63,22 +60,10 @@ class Stretch(NamedTuple):
     input_sources: In[np.uint32]
 
 
-class Record(NamedTuple):
-    """What a stretch keeps. An empty array is not filled."""
-
-    raster: Atomic[np.uint32]  # [steps, B, words]: on a GPU a bit for each neuron, so that no burst can overflow it
-    totals: Atomic[np.int32]  # [steps, B]: the spikes in each row of the raster
-    counts: Atomic[np.int32]  # [B, N]
-    probes: In[np.int32]  # [P]: the neurons whose potentials are kept
-    traces: Out[np.int32]  # [steps, B, P]
-
-
-@register_jitable
 def segment_of(layout: Any, source: Any, group: Any, tile: Any) -> Any:
     return np.uint64((np.int64(source) * layout.groups + np.int64(group)) * layout.tiles + np.int64(tile))
 
 
-@register_jitable
 def ring_cell(word: Any, cell_bits: Any, row_start: Any, cells: Any) -> Any:
     """The cell that a synapse adds to, when the current step's row begins at `row_start`."""
     cell = np.uint32(np.uint32(word & ((1 << cell_bits) - 1)) + np.uint32(row_start))

@@ -16,9 +16,18 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Atomic
-from workbench_kernels.spiking import team
-from workbench_kernels.spiking.tables import Layout, Neurons, Record, State, Stretch, Synapses, ring_cell, segment_of
-from workbench_kernels.spiking.team import MAX_SLOTS
+from workbench_kernels.spiking.integer import team
+from workbench_kernels.spiking.integer.tables import (
+    Chunk,
+    Layout,
+    Neurons,
+    State,
+    Synapses,
+    ring_cell,
+    segment_of,
+)
+from workbench_kernels.spiking.integer.team import MAX_SLOTS
+from workbench_kernels.spiking.record import Record
 
 
 def _deliver(
@@ -74,7 +83,7 @@ def advance_scattered(
     synapses: Synapses,
     neurons: Neurons,
     state: State,
-    stretch: Stretch,
+    chunk: Chunk,
     record: Record,
     lane_bits: np.int32,
     rings: Atomic[np.int32],
@@ -87,15 +96,15 @@ def advance_scattered(
     first, end = np.int32(min(cuda.blockIdx.x * share, size)), np.int32(min((cuda.blockIdx.x + 1) * share, size))
     if cuda.threadIdx.x == 0:
         scratch[0] = 0
-        state.clock[0] = stretch.first_step + stretch.steps
+        state.clock[0] = chunk.first_step + chunk.steps
 
     trial = np.uint32(cuda.blockIdx.y)
     while trial < trials:
         tally = state.tally[trial]
         team.load_lengths(tally, lengths)
-        slot, row, barriers = np.int32((stretch.first_step + 1 - layout.window + slots) % slots), np.int32(0), 0
+        slot, row, barriers = np.int32((chunk.first_step + 1 - layout.window + slots) % slots), np.int32(0), 0
         # As in `tiled`, the steps before 0 only fill the rings again.
-        for step in range(1 - layout.window, stretch.steps):
+        for step in range(1 - layout.window, chunk.steps):
             if step > 0:
                 team.await_step(tally, team.earlier(slot, 1, slots), cuda.gridDim.x, lengths)
             item = np.int64(cuda.threadIdx.x >> lane_bits) * cuda.gridDim.x + cuda.blockIdx.x
@@ -103,8 +112,8 @@ def advance_scattered(
                 age = np.int32(1 + group * layout.window)
                 if step - age < -layout.longest_delay:
                     break
-                if stretch.input_starts.size:
-                    lines = team.input_spikes(stretch, layout, trials, trial, step - age)
+                if chunk.input_starts.size:
+                    lines = team.input_spikes(chunk, layout, trials, trial, step - age)
                     item = _deliver(rings, magnitudes, trial, layout, synapses, lane_bits, row, group, lines, item)
                 past = team.earlier(slot, age, slots)
                 spikes = ptx.view(state.history[trial, past], 0, lengths[past], np.uint32)
@@ -119,7 +128,7 @@ def advance_scattered(
                     tile = np.int64(i // np.uint32(layout.tile_size))
                     cell = np.uint64((tile * (layout.window - 1) + row) * layout.tile_size + i)
                     arriving, magnitude = _take(rings, trial, cell), _take(magnitudes, trial, cell)
-                    if step >= 0 and team.update(neurons, state, stretch, trial, step, i, arriving, magnitude):
+                    if step >= 0 and team.update(neurons, state, chunk, trial, step, i, arriving, magnitude):
                         fired = np.uint32(fired | bit)
                     bit, i = np.uint32(bit << 1), np.uint32(i + cuda.blockDim.x)
                 if step >= 0:

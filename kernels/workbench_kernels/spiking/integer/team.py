@@ -12,7 +12,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.spiking import neuron
+from workbench_kernels.spiking.models import altai_lif
 
 MAX_THREADS = 1024
 NEURONS_PER_THREAD = 32
@@ -69,29 +69,29 @@ def finish_step(tally: Any, slot: Any, is_leader: Any) -> None:
 
 
 @ptx.inline
-def input_spikes(stretch: Any, layout: Any, trials: Any, trial: Any, step: Any) -> Any:
+def input_spikes(chunk: Any, layout: Any, trials: Any, trial: Any, step: Any) -> Any:
     row = np.uint64((step + layout.longest_delay) * trials + trial)
-    first = stretch.input_starts[row]
-    return ptx.view(stretch.input_sources, first, stretch.input_starts[row + np.uint64(1)] - first, np.uint32)
+    first = chunk.input_starts[row]
+    return ptx.view(chunk.input_sources, first, chunk.input_starts[row + np.uint64(1)] - first, np.uint32)
 
 
-def update(neurons: Any, state: Any, stretch: Any, trial: Any, step: Any, i: Any, arriving: Any, magnitude: Any) -> Any:
+def update(neurons: Any, state: Any, chunk: Any, trial: Any, step: Any, i: Any, arriving: Any, magnitude: Any) -> Any:
     """Take neuron `i` through a step, and say whether it sends a spike. With no `magnitude` there is no guard."""
     flags, reset_value = neurons.flags[i], neurons.reset_value[i]
-    begun = neuron.begin(state.potential[trial, i], reset_value, flags)
-    integrated = neuron.integrate(begun, arriving, neurons.leak[i], flags)
-    potential, fires = neuron.compare(
+    begun = altai_lif.begin(state.potential[trial, i], reset_value, flags)
+    integrated = altai_lif.integrate(begun, arriving, neurons.leak[i], flags)
+    potential, fires = altai_lif.compare(
         integrated, neurons.threshold[i], neurons.negative_threshold[i], reset_value, flags
     )
     state.potential[trial, i] = potential
-    if step == stretch.steps - 1:
+    if step == chunk.steps - 1:
         state.pre_impact[trial, i] = begun
     if magnitude is not None:  # noqa: SIM102 (Numba prunes only a test that stands alone)
-        if neuron.is_inexact(begun, magnitude, integrated):
+        if altai_lif.is_inexact(begun, magnitude, integrated):
             trials, size = state.potential.shape
-            cuda.atomic.min(state.failure, 0, ((stretch.first_step + step) * trials + trial) * size + i)
-    if fires and flags & neuron.MUTED:
-        return stretch.first_step + step >= neurons.silent_until[i]
+            cuda.atomic.min(state.failure, 0, ((chunk.first_step + step) * trials + trial) * size + i)
+    if fires and flags & altai_lif.MUTED:
+        return chunk.first_step + step >= neurons.silent_until[i]
     return fires
 
 

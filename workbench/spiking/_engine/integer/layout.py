@@ -1,13 +1,14 @@
-"""Choosing the tiles and delay groups (see `workbench_kernels.spiking.tables`) that suit a network and a device."""
+"""Choosing the tiles and delay groups (see the kernels' `integer.tables`) that suit a network and a device."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.device import Device
-from workbench.spiking._engine.circuit import Circuit
-from workbench_kernels.spiking.tables import Layout
-from workbench_kernels.spiking.team import MAX_THREADS, NEURONS_PER_THREAD
+from workbench.spiking._engine.integer.circuit import IntegerCircuit
+from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.spiking.integer.tables import Layout
+from workbench_kernels.spiking.integer.team import MAX_THREADS, NEURONS_PER_THREAD
 
 # A step with less work than this, counted in neurons, is over before CPU threads could share it.
 _PARALLEL_WORK = 100_000
@@ -31,18 +32,18 @@ class Plan(NamedTuple):
     def ring_cells(self) -> int:
         return int(self.layout.window) * int(self.layout.tile_size)
 
-    def segments(self, circuit: Circuit) -> int:
+    def segments(self, circuit: IntegerCircuit) -> int:
         return circuit.sources * int(self.layout.groups) * int(self.layout.tiles)
 
 
-def choose(circuit: Circuit, trials: int, device: Device) -> Plan:
+def choose(circuit: IntegerCircuit, trials: int, device: Device) -> Plan:
     if not device.is_gpu:
         work = trials * (circuit.neurons + circuit.synapses // 100)
         is_shared = work >= _PARALLEL_WORK and device.processors > 1
-        tiles = min(-(-device.processors // trials), work * 4 // _PARALLEL_WORK) if is_shared else 1
+        tiles = min(ceil_div(device.processors, trials), work * 4 // _PARALLEL_WORK) if is_shared else 1
         return cut(circuit, tiles, _CPU_RING_CELLS, is_tiled=is_shared)
     cells = min((device.max_shared_bytes - _STATIC_SHARED_BYTES) // 4, _cells_in_a_word(circuit))
-    fewest = -(-circuit.neurons // min(cells, MAX_THREADS * NEURONS_PER_THREAD))
+    fewest = ceil_div(circuit.neurons, min(cells, MAX_THREADS * NEURONS_PER_THREAD))
     most_segments = max(_FREE_SEGMENTS, int(_SEGMENTS_PER_SYNAPSE * circuit.synapses))
     most = min(device.processors // trials, circuit.neurons // _SMALLEST_TILE, most_segments // circuit.sources)
     if fewest <= device.processors:
@@ -52,15 +53,15 @@ def choose(circuit: Circuit, trials: int, device: Device) -> Plan:
     return cut(circuit, 1, _GPU_RING_CELLS // trials, is_tiled=False)
 
 
-def cut(circuit: Circuit, tiles: int, ring_cells: int, *, is_tiled: bool) -> Plan:
+def cut(circuit: IntegerCircuit, tiles: int, ring_cells: int, *, is_tiled: bool) -> Plan:
     """About `tiles` tiles, with as few delay groups as keep a ring within `ring_cells`."""
-    tile_size = -(-circuit.neurons // tiles)
+    tile_size = ceil_div(circuit.neurons, tiles)
     widest = max(1, min(ring_cells, _cells_in_a_word(circuit)) // tile_size)
-    groups = -(-circuit.longest_delay // widest)
-    window = -(-circuit.longest_delay // groups)
+    groups = ceil_div(circuit.longest_delay, widest)
+    window = ceil_div(circuit.longest_delay, groups)
     cells = window * tile_size
     fields = (
-        -(-circuit.neurons // tile_size),
+        ceil_div(circuit.neurons, tile_size),
         tile_size,
         groups,
         window,
@@ -73,6 +74,6 @@ def cut(circuit: Circuit, tiles: int, ring_cells: int, *, is_tiled: bool) -> Pla
     return Plan(Layout._make(map(np.int32, fields)), word, offset, is_tiled)
 
 
-def _cells_in_a_word(circuit: Circuit) -> int:
+def _cells_in_a_word(circuit: IntegerCircuit) -> int:
     """How many cells 32 bits can tell apart, beside a signed weight."""
     return 1 << (31 - circuit.largest_weight.bit_length())

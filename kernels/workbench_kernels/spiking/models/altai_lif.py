@@ -3,28 +3,47 @@
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
 # The bits of a neuron's flags. MUTED marks one that starts with a negative activity time.
 IS_DIFF, IS_RESET, LEAK_REV, SATURATE, DO_NOT_SAVE, MUTED = 1, 2, 4, 8, 16, 32
+FLAG_BITS = {
+    "is_diff": IS_DIFF,
+    "is_reset": IS_RESET,
+    "leak_rev": LEAK_REV,
+    "saturate": SATURATE,
+    "do_not_save": DO_NOT_SAVE,
+}
 
 # float32, in which KNP adds, holds every integer up to here.
 EXACT_LIMIT = 1 << 24
 
 
-@register_jitable
+class AltAILIF:
+    """KNP's integer leaky integrate-and-fire neuron, which is the default model of `Network.population`.
+
+    In each step the arriving weights and then `leak` are added to the `potential`, so decay is a negative leak. With
+    `leak_rev`, the leak of a negative potential has the opposite sign. At `threshold` the neuron fires, and goes to
+    `reset_value` if `is_reset`, or else loses the threshold if `is_diff`. `negative_threshold` is a magnitude, at which
+    the potential stops if `saturate`. With `do_not_save`, every step starts from `reset_value`. Spikes are withheld
+    while `activity_time` is negative. KNP's learning rules use `additional_threshold`, which must be 0 here.
+
+    >>> net = spiking.Network()
+    >>> net.population("p", 2, model=spiking.AltAILIF, threshold=10, leak=[2, 5])
+    >>> spiking.Simulator(net).run(10).counts("p").tolist()
+    [2, 5]
+    """
+
+
 def begin(potential: Any, reset_value: Any, flags: Any) -> Any:
     return np.int32(reset_value) if flags & DO_NOT_SAVE else np.int32(potential)
 
 
-@register_jitable
 def integrate(potential: Any, arriving: Any, leak: Any, flags: Any) -> Any:
     charged = np.int32(potential + arriving)
     reverses = ((flags & LEAK_REV) != 0) & (charged < 0)
     return np.int32(charged - leak) if reverses else np.int32(charged + leak)
 
 
-@register_jitable
 def compare(potential: Any, threshold: Any, negative_threshold: Any, reset_value: Any, flags: Any) -> Any:
     """The new potential, and whether the neuron fires. Choices, not branches, so that the CPU vectorises them."""
     high, low, reset = np.int32(threshold), np.int32(-np.int32(negative_threshold)), np.int32(reset_value)
@@ -37,7 +56,6 @@ def compare(potential: Any, threshold: Any, negative_threshold: Any, reset_value
     return (above if potential >= high else quiet), potential >= high
 
 
-@register_jitable
 def is_inexact(begun: Any, magnitude: Any, integrated: Any) -> Any:
     """The guard. `magnitude` is a float32 sum of |weight|: exact below the limit, and unable to wrap above it."""
     return (magnitude >= np.float32(np.int32(EXACT_LIMIT - abs(begun)))) | (abs(np.int64(integrated)) > EXACT_LIMIT)

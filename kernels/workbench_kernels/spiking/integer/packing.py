@@ -7,13 +7,13 @@ them back down to starts. The order within a segment is arbitrary, which integer
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda, njit
-from numba.extending import register_jitable
+from numba import cuda
 
+from workbench_kernels import cpu
 from workbench_kernels.collectives import WARP
 from workbench_kernels.params import Atomic, In, InOut, Out
+from workbench_kernels.spiking.integer.tables import Layout, Offset, Word, segment_of
 from workbench_kernels.spiking.raster import EVERY_LANE, sum_up_to_lane
-from workbench_kernels.spiking.tables import Layout, Offset, Word, segment_of
 
 
 class Piece(NamedTuple):
@@ -27,7 +27,6 @@ class Piece(NamedTuple):
     first_target: np.int32
 
 
-@register_jitable
 def _locate(layout: Any, piece: Any, i: Any) -> Any:
     """A synapse's segment and its word."""
     target, lag = np.uint32(piece.first_target + piece.targets[i]), np.uint32(piece.delays[i] - 1)
@@ -66,14 +65,14 @@ def place(layout: Layout, piece: Piece, starts: Atomic[Offset], words: Out[Word]
         words[np.int64(cuda.atomic.sub(starts, segment, 1)) - 1] = word
 
 
-@njit(cache=True, nogil=True)
+@cpu.compiled(allocates=False)
 def count_on_cpu(layout: Any, piece: Any, starts: Any, total_weight: Any) -> None:
     for i in range(piece.sources.size):
         starts[_locate(layout, piece, i)[0]] += np.uint32(1)
         total_weight[piece.first_target + piece.targets[i]] += abs(piece.weights[i])
 
 
-@njit(cache=True, nogil=True)
+@cpu.compiled(allocates=False)
 def place_on_cpu(layout: Any, piece: Any, starts: Any, words: Any) -> None:
     for i in range(piece.sources.size):
         segment, word = _locate(layout, piece, i)

@@ -1,0 +1,149 @@
+"""Many steps of a network of neuron models on the CPU. Shapes are in `tables`.
+
+Within a step, the tiles of all trials are shared out as tasks (see `turns`). Spikes go straight into the list `log`,
+and the steps stop early rather than risk overflowing it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from workbench_kernels import cpu
+from workbench_kernels.spiking import turns
+from workbench_kernels.spiking.floating import stdp, tables
+from workbench_kernels.spiking.floating.stdp import Plastic
+from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, Chunk, Layout, Noise, State, Synapses
+from workbench_kernels.spiking.record import NO_FAILURE, Record
+
+
+def _deliver(
+    layout: Layout, synapses: Synapses, plastic: Plastic, state: State, chunk: Chunk, step: int, trial: int, tile: int
+) -> None:
+    now, size, visits = chunk.first_step + step, layout.tile_size, synapses.visits
+    ring, row_start = state.rings[trial, tile], now % layout.static.window * 2 * size
+    for visit in range(len(visits)):
+        if not tables.is_due(layout, visits, visit, step):
+            continue
+        slot, lag = (now - visits[visit, AGE]) % state.history.shape[1], visits[visit, LAG]
+        groups = layout.static.groups if lag == tables.STATIC else layout.plastic.groups
+        starts = synapses.starts if lag == tables.STATIC else plastic.starts
+        for sender in range(layout.tiles):
+            for spike in range(np.int64(np.uint32(state.lengths[trial, slot, sender]))):
+                source, count = tables.read_entry(state.history[trial, slot, sender * size + spike])
+                segment = tables.segment_of(layout, groups, sender * size + source, visits[visit, GROUP], tile)
+                for i in range(np.uint64(starts[segment]), np.uint64(starts[segment + np.uint64(1)])):
+                    if lag == tables.STATIC:
+                        place = tables.ring_place(synapses.words[i, 0], row_start, ring.size)
+                        ring[place] += np.int64(stdp.as_float(synapses.words[i, 1])) * np.int64(count)
+                    elif lag == stdp.lag_of(plastic.synapses[trial, i, stdp.LABEL]):
+                        for _ in range(np.int64(count)):
+                            local, weight = stdp.arrive(plastic, trial, i, tile * size, now, chunk.learns)
+                            quanta = np.int64(weight / state.values[trial, tables.QUANTUM, tile * size + local])
+                            ring[row_start + local + (size if weight < 0 else 0)] += quanta
+
+
+def _add_inputs(row: np.ndarray, chunk: Chunk, given: int, first: int, size: int) -> None:
+    if chunk.input_starts.size:
+        for line in chunk.input_lines[chunk.input_starts[given] : chunk.input_starts[given + 1]]:
+            if first <= line < first + size:
+                row[line - first] += 1
+
+
+def _record_step(
+    layout: Layout, state: State, chunk: Chunk, record: Record, log: np.ndarray, failures: np.ndarray, step: int
+) -> bool:
+    """Says whether the steps must stop. The last element of `log` is its length."""
+    trials, slots, cells = state.history.shape
+    now, neurons = chunk.first_step + step, 0
+    for trial in range(trials):
+        for tile in range(layout.tiles):
+            if failures[trial, tile] >= 0:
+                state.failure[0] = min(state.failure[0], (now * trials + trial) * cells + failures[trial, tile])
+            for spike in range(np.int64(np.uint32(state.lengths[trial, now % slots, tile]))):
+                first = tile * layout.tile_size
+                cell = first + tables.read_entry(state.history[trial, now % slots, first + spike])[0]
+                if state.values[trial, tables.KIND, cell] == tables.LINE:
+                    continue
+                if record.totals.size:
+                    record.totals[step, trial] += 1
+                    log[log[-1] + neurons] = cell
+                    neurons += 1
+                if record.counts.size:
+                    record.counts[trial, cell] += 1
+        for probe in range(record.probes.size):
+            record.traces[step, trial, probe] = state.values[trial, chunk.probe_rows[probe], record.probes[probe]]
+    log[-1] += neurons
+    state.clock[0] = now + 1
+    return state.failure[0] != NO_FAILURE or (record.totals.size > 0 and log[-1] + trials * cells >= log.size)
+
+
+def specialise(step_cell: Callable[..., tuple[int, bool]]) -> cpu.Compiled:
+    """The loop for the models that `step_cell` takes through a step."""
+
+    def update(
+        layout: Layout, plastic: Plastic, noise: Noise, state: State, chunk: Chunk, step: int, trial: int, tile: int
+    ) -> int:
+        """Gives the first cell whose state is not finite, or -1."""
+        trials, slots, cells = state.history.shape
+        now, size, first = chunk.first_step + step, layout.tile_size, tile * layout.tile_size
+        row = state.rings[trial, tile, now % layout.static.window * 2 * size :][: 2 * size]
+        failed, listed = -1, 0
+        if step >= 0:
+            _add_inputs(row, chunk, step * trials + trial, first, size)
+            if noise.keys.size:
+                for local in range(np.uint64(size)):
+                    tables.add_noise(noise, row, size, local, np.uint32(first + local), np.uint32(trial), now)
+            spikes, values = state.history[trial, now % slots, first:], state.values[trial].reshape(-1)
+            for local in range(np.uint64(size)):
+                cell = np.uint64(first) + local
+                current = tables.current_of(chunk, cell, np.uint32(trial), step)
+                sums = row[local], row[local + np.uint64(size)]
+                count, is_finite = step_cell(values, cell, cells, sums[0], sums[1], current, layout.dt)
+                if count:
+                    spikes[listed] = tables.spike_entry(now, local, count)
+                    listed += 1
+                    if plastic.rules.size:
+                        stdp.target_spiked(plastic, trial, np.uint32(cell), now, chunk.learns, 0, 1)
+                if not is_finite and failed < 0:
+                    failed = np.int64(cell)
+            state.lengths[trial, now % slots, tile] = tables.stamped(now, listed)
+        for place in range(row.size):
+            row[place] = 0
+        return failed
+
+    @cpu.compiled(allocates=False)
+    def advance(
+        layout: Layout,
+        synapses: Synapses,
+        plastic: Plastic,
+        noise: Noise,
+        state: State,
+        chunk: Chunk,
+        record: Record,
+        log: np.ndarray,
+        failures: np.ndarray,
+        counters: np.ndarray,
+        tasks: int,
+    ) -> int:
+        while True:
+            turn = turns.take(counters)
+            if turn < 0:
+                return turn
+            step, task = turn // tasks - chunk.refill, turn % tasks
+            for piece in range(failures.size * task // tasks, failures.size * (task + 1) // tasks):
+                trial, tile = piece // layout.tiles, piece % layout.tiles
+                _deliver(layout, synapses, plastic, state, chunk, step, trial, tile)
+                failures[trial, tile] = update(layout, plastic, noise, state, chunk, step, trial, tile)
+            if turns.completes_step(counters, tasks):
+                stops = step >= 0 and _record_step(layout, state, chunk, record, log, failures, step)
+                turns.open_next_step(counters, tasks, stops)
+
+    return advance
+
+
+@cpu.compiled(allocates=False)
+def draw_line_counts(noise: Noise, first_cell: int, trial: int, first_step: int, counts: np.ndarray) -> None:
+    """The spikes [steps, lines] of a Poisson input, as either device draws them while it runs."""
+    for step in range(counts.shape[0]):
+        for line in range(counts.shape[1]):
+            counts[step, line] = tables.noise_count(noise, 0, np.uint32(first_cell + line), trial, first_step + step)

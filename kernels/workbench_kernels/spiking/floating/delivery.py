@@ -1,0 +1,221 @@
+"""How a block takes the spikes of all tiles to the synapses onto its own. Shapes are in `tables`.
+
+A step brings a block few synapses, so what costs is the chain of loads that leads to them. Each link is therefore
+made for all spikes at once, with a queue in shared memory between one link and the next:
+
+1. A thread for each visit and tile waits for the length of that tile's list, and queues its spikes.
+2. A thread for each spike looks up its segment, and queues that in batches of up to 16 synapses.
+3. Eight threads for each batch load its synapses, and add them to the ring.
+
+When a queue is full, its writers keep the rest for another round, so no burst is too large.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import ptx
+from workbench_kernels.params import Address, Array, Count, Index, Word, Word64
+from workbench_kernels.spiking.floating import stdp, tables
+from workbench_kernels.spiking.floating.stdp import Plastic
+from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, STATIC, Layout, State, Synapses
+
+MAX_THREADS = 768
+BATCH_ROOM = 1024
+LANES, LOADS = 8, 2
+_SPIKES, _BATCHES = 0, 1
+# About ten seconds. A kernel broken by an edit then fails, instead of holding the GPU for ever.
+_MAX_POLLS = 1 << 25
+
+load_fresh = ptx.instruction("ld.relaxed.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
+publish = ptx.instruction("st.relaxed.gpu.global.u64 [$0], $1;", "", "u64 u64", memory=True)
+# Shared memory has no 64-bit addition, only a loop of compare-and-swap. The carry makes two 32-bit additions exact.
+_add_in_shared = ptx.instruction(
+    "{ .reg .u32 low, high, old; mov.b64 {low, high}, $1; atom.shared.add.u32 old, [$0], low;"
+    " add.cc.u32 old, old, low; addc.u32 high, high, 0; red.shared.add.u32 [$0+4], high; }",
+    "",
+    "u32 s64",
+    memory=True,
+)
+
+
+class Queues(NamedTuple):
+    """Arrays in shared memory. The two totals only ever grow, so nobody has to wait for them to be cleared."""
+
+    totals: Array
+    spikes: Array  # [MAX_THREADS, 2]: the visit; the tile above the place in its list
+    batches: Array  # [BATCH_ROOM, 2]: the first synapse; a note of the lag + 1, the count of spikes, and the length
+
+
+class Tile(NamedTuple):
+    """What a block owns in one trial."""
+
+    trial: Index
+    first: Index
+    ring: Array
+    values: Array  # row r of the cell `local` is at r * stride + local
+    stride: Count
+    in_shared: bool
+
+
+def await_word(address: Address, step: Index, least: Count) -> Word64:
+    """The word of the history, once it is stamped with this step. Memory that was never written holds no spike."""
+    for _ in ptx.rolled(_MAX_POLLS):
+        word = load_fresh(address)
+        if np.uint32(word >> np.uint64(32)) == np.uint32(step) and np.uint32(word) >= np.uint32(least):
+            return word
+    ptx.trap()
+    return np.uint64(0)
+
+
+def await_spike(state: State, trial: Index, slot: Index, place: Index, step: Index) -> tuple[Index, Count]:
+    _, slots, cells = state.history.shape
+    return tables.read_entry(await_word(ptx.address(state.history, (trial * slots + slot) * cells + place), step, 1))
+
+
+def _add(tile: Tile, place: Index, quanta: Count) -> None:
+    if tile.in_shared:
+        _add_in_shared(ptx.shared_address(tile.ring, 0) + 8 * place, quanta)
+    else:
+        cuda.atomic.add(tile.ring, place, quanta)
+
+
+def _reserve(totals: Array, which: Index, count: Count, before: Count) -> Index:
+    return np.uint32(cuda.atomic.add(totals, which, np.uint32(count)) - before)
+
+
+def _queue_spikes(
+    layout: Layout,
+    visits: Array,
+    state: State,
+    queues: Queues,
+    trial: Index,
+    time: tuple[Index, Index, Index],
+    box: Index,
+    taken: Count,
+    before: Count,
+) -> tuple[Index, Count]:
+    """A box is the list of one visit and tile. Gives the box that this thread has reached, and its spikes so far."""
+    step, now, slot = time
+    slots, room = np.int32(state.history.shape[1]), np.uint32(cuda.blockDim.x)
+    while box < np.uint32(len(visits) * layout.tiles):
+        visit = np.uint32(box // np.uint32(layout.tiles))
+        sender, age = np.uint32(box - visit * np.uint32(layout.tiles)), visits[visit, AGE]
+        if tables.is_due(layout, visits, visit, step):
+            index = (trial * slots + np.int64(tables.earlier_slot(slot, age, slots))) * layout.tiles + np.int64(sender)
+            length = np.uint32(await_word(ptx.address(state.lengths, index), now - age, 0))
+            if length:
+                place = _reserve(queues.totals, _SPIKES, length - taken, before)
+                while taken < length and place < room:
+                    queues.spikes[place, 0], queues.spikes[place, 1] = visit, (sender << 16) | taken
+                    taken, place = np.uint32(taken + 1), np.uint32(place + 1)
+                if taken < length:
+                    break
+        box, taken = np.uint32(box + room), np.uint32(0)
+    return box, taken
+
+
+def _find_segment(
+    layout: Layout,
+    synapses: Synapses,
+    plastic: Plastic,
+    state: State,
+    queues: Queues,
+    trial: Index,
+    now: Index,
+    slot: Index,
+) -> tuple[Index, Index, Word]:
+    """The start, the end and the note of the segment for this thread's spike."""
+    thread, visits = np.uint32(cuda.threadIdx.x), synapses.visits
+    visit, where = queues.spikes[thread, 0], queues.spikes[thread, 1]
+    age, group, lag = visits[visit, AGE], visits[visit, GROUP], visits[visit, LAG]
+    first = np.int32(np.int32(where >> 16) * layout.tile_size)
+    past = tables.earlier_slot(slot, age, np.int32(state.history.shape[1]))
+    local, count = await_spike(state, trial, past, first + np.int32(where & 0xFFFF), now - age)
+    groups = layout.static.groups if lag == STATIC else layout.plastic.groups
+    starts = synapses.starts if lag == STATIC else plastic.starts
+    segment = tables.segment_of(layout, groups, first + local, group, cuda.blockIdx.x)
+    return starts[segment], starts[segment + np.uint64(1)], np.uint32(((lag + 1) << 20) | (np.int32(count) << 8))
+
+
+def _queue_batches(queues: Queues, start: Index, end: Index, note: Word, before: Count) -> Index:
+    """Gives the first synapse that found no room."""
+    most = np.uint32(LANES * LOADS)
+    if start < end:
+        place = _reserve(queues.totals, _BATCHES, np.uint32(end - start + most - 1) // most, before)
+        while start < end and place < BATCH_ROOM:
+            queues.batches[place, 0], queues.batches[place, 1] = start, note | min(most, np.uint32(end - start))
+            start, place = np.uint32(start + most), np.uint32(place + 1)
+    return start
+
+
+def _add_static(synapses: Synapses, tile: Tile, row_start: Index, start: Index, length: Count, count: Count) -> None:
+    lane, words = np.uint32(cuda.threadIdx.x & (LANES - 1)), cuda.local.array((LOADS, 2), np.uint32)
+    # A lane past the end loads the last synapse again, so that all the loads are under way before the first addition.
+    for load in ptx.unrolled(LOADS):
+        position = np.uint32(start + min(np.uint32(lane + load * LANES), np.uint32(length - 1)))
+        words[load, 0], words[load, 1] = ptx.load_words(synapses.words, 2 * np.int64(position), 2)
+    for load in ptx.unrolled(LOADS):
+        if np.uint32(lane + load * LANES) < length:
+            place = tables.ring_place(words[load, 0], row_start, tile.ring.size)
+            _add(tile, place, np.int64(stdp.as_float(words[load, 1])) * np.int64(count))
+
+
+def _add_plastic(
+    layout: Layout,
+    plastic: Plastic,
+    tile: Tile,
+    row_start: Index,
+    position: Index,
+    note: Word,
+    now: Index,
+    learns: bool,
+) -> None:
+    if stdp.lag_of(plastic.synapses[tile.trial, position, stdp.LABEL]) == np.int32(note >> 20) - 1:
+        for _ in ptx.rolled(np.int64((note >> 8) & 0xFFF)):
+            local, weight = stdp.arrive(plastic, tile.trial, position, tile.first, now, learns)
+            quanta = np.int64(weight / tile.values[np.uint32(tables.QUANTUM * tile.stride + local)])
+            _add(tile, np.uint32(row_start + local + (layout.tile_size if weight < 0 else 0)), quanta)
+
+
+def deliver(
+    layout: Layout,
+    synapses: Synapses,
+    plastic: Plastic,
+    state: State,
+    queues: Queues,
+    tile: Tile,
+    time: tuple[Index, Index, Index],
+    row_start: Index,
+    learns: bool,
+    queued: tuple[Count, Count],
+) -> tuple[Count, Count]:
+    """For the whole block. `time` is the step in the chunk, in the run, and as a slot. `queued` are the two totals."""
+    thread, threads, now = np.uint32(cuda.threadIdx.x), np.uint32(cuda.blockDim.x), time[1]
+    spikes_before, batches_before = queued
+    box, taken, more_spikes = thread, np.uint32(0), True
+    while more_spikes:
+        box, taken = _queue_spikes(layout, synapses.visits, state, queues, tile.trial, time, box, taken, spikes_before)
+        more_spikes = cuda.syncthreads_or(np.int32(box < np.uint32(len(synapses.visits) * layout.tiles))) != 0
+        spikes, spikes_before = np.uint32(queues.totals[_SPIKES] - spikes_before), queues.totals[_SPIKES]
+        start, end, note, more_batches = np.uint32(0), np.uint32(0), np.uint32(0), True
+        if thread < spikes:
+            start, end, note = _find_segment(layout, synapses, plastic, state, queues, tile.trial, now, time[2])
+        while more_batches:
+            start = _queue_batches(queues, start, end, note, batches_before)
+            more_batches = cuda.syncthreads_or(np.int32(start < end)) != 0
+            batches = min(np.uint32(queues.totals[_BATCHES] - batches_before), np.uint32(BATCH_ROOM))
+            batch, batches_before = np.uint32(thread // LANES), queues.totals[_BATCHES]
+            while batch < batches:
+                first, about = queues.batches[batch, 0], queues.batches[batch, 1]
+                length, lane = np.uint32(about & 0xFF), np.uint32(thread & (LANES - 1))
+                if about >> 20 == 0:
+                    _add_static(synapses, tile, row_start, first, length, np.uint32(about >> 8))
+                else:
+                    while lane < length:
+                        _add_plastic(layout, plastic, tile, row_start, np.uint32(first + lane), about, now, learns)
+                        lane = np.uint32(lane + LANES)
+                batch = np.uint32(batch + threads // LANES)
+            cuda.syncthreads()
+    return spikes_before, batches_before

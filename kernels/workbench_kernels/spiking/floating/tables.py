@@ -1,0 +1,145 @@
+"""The data of a simulation of neuron models, which is the same on the CPU and a GPU. B is the number of trials.
+
+All populations, and after them the input lines, are numbered as one row of U *cells*, which is cut into *tiles*. An
+input line is a cell that sends on as many spikes as it is given. Only the owner of a tile, a block or a CPU thread,
+touches its cells and the synapses onto them. All that owners tell each other is who fired, through the history.
+
+A tile sums what is about to arrive in a *ring* [window, 2, tile_size]: a row for each coming step, with excitation
+apart from inhibition. The sums are 64-bit integers, so their order does not matter. Delays are cut into *groups* of
+`window` in a row, and the synapses of one source, group and tile lie together as a *segment*. A static segment is
+added to the ring when its spike is as old as the group's shortest delay, so the ring need not span every delay. A
+plastic synapse must act with the weight that it has on arrival, so its segment is gone through at each of its delays.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench_kernels.params import Array, Atomic, Count, In, Index, InOut, Out, Word64
+from workbench_kernels.spiking import random
+
+MAX_TILE_SIZE = 1 << 16
+
+# The rows of `State.values`. A cell's kind is the number of its model, and its quantum is what 1 in the ring weighs.
+KIND, QUANTUM, FIRST_FIELD = 0, 1, 2
+LINE, UNUSED = -1, -2
+
+# The columns of `Synapses.visits`. The lag is a plastic delay's place in its group, or STATIC.
+AGE, GROUP, LAG = 0, 1, 2
+STATIC = -1
+
+# The rows of `Noise.settings`. A count is the sum of PARTS counts, each with this MEAN and these chances.
+PARTS, MEAN, CHANCE_OF_NONE, CHANCE_OF_SOME, WEIGHT = range(5)
+_STEP_BITS = 40
+
+
+class Grouping(NamedTuple):
+    shortest_delay: np.int32
+    window: np.int32
+    groups: np.int32
+
+
+class Layout(NamedTuple):
+    tiles: np.int32
+    tile_size: np.int32
+    longest_delay: np.int32
+    static: Grouping
+    plastic: Grouping
+    dt: np.float32
+
+
+class Synapses(NamedTuple):
+    visits: In[np.int32]  # [V, 3]: in each step, the spikes of this age are taken to the segments of this group
+    starts: In[np.uint32]  # [U * groups * tiles + 1]: where each static segment begins
+    words: In[np.uint32]  # [M, 2]: the place in the ring, from the current row; the float32 weight, in quanta
+
+
+class Noise(NamedTuple):
+    """Poisson counts that are added to the ring in every step. A cell has up to S sources of them."""
+
+    keys: In[np.uint64]  # [S, U]
+    settings: In[np.float32]  # [S, 5, U]
+
+
+class State(NamedTuple):
+    values: InOut[np.float32]  # [B, rows, U]: each cell's state variables, and the constants that its step reads
+    rings: InOut[np.int64]  # [B, tiles, window * 2 * tile_size]
+    history: InOut[np.uint64]  # [B, slots, U]: in slot step % slots, each tile lists its spikes from its first cell on
+    lengths: InOut[np.uint64]  # [B, slots, tiles]: how long those lists are
+    clock: Out[np.int64]  # [1]: the steps done, written here so that an interrupt cannot part it from the rest
+    failure: Atomic[np.int64]  # [1]: the least (step * B + trial) * U + cell whose state was not finite
+
+
+class Chunk(NamedTuple):
+    """The steps of one call, and what they are given."""
+
+    first_step: np.int64
+    steps: np.int32
+    refill: np.int32  # so many steps before the first only deliver, which fills empty rings from the history
+    learns: np.bool_
+    input_starts: In[np.int64]  # [steps * B + 1], by step and then trial; empty if no line is given a spike
+    input_lines: In[np.uint32]
+    current_columns: In[np.int32]  # [U], or empty: each cell's column of `currents`
+    currents: In[np.float32]  # [steps, B or 1, columns]
+    probe_rows: In[np.int32]  # [P]: the row of `values` that each probe reads
+
+
+def segment_of(layout: Layout, groups: Count, source: Index, group: Index, tile: Index) -> Index:
+    return np.uint64((np.int64(source) * groups + np.int64(group)) * layout.tiles + np.int64(tile))
+
+
+def ring_place(offset: Index, row_start: Index, size: Count) -> Index:
+    place = np.uint32(offset + row_start)
+    # Unless the place is past the ring's end, the difference wraps round to a huge number.
+    return min(place, np.uint32(place - np.uint32(size)))
+
+
+def earlier_slot(slot: Index, age: Count, slots: Count) -> Index:
+    return np.uint32(slot - age if slot >= age else slot - age + slots)
+
+
+def is_due(layout: Layout, visits: Array, visit: Index, step: Index) -> bool:
+    """While the rings are refilled, only static synapses deliver, and only spikes that can still be in flight."""
+    return step >= 0 or (visits[visit, LAG] == STATIC and step - visits[visit, AGE] >= -layout.longest_delay)
+
+
+def stamped(step: Index, content: Count) -> Word64:
+    """A word of the history. Its step tells a reader on a GPU that it has arrived, so no fence is needed."""
+    return (np.uint64(np.uint32(step)) << np.uint64(32)) | np.uint64(content)
+
+
+def spike_entry(step: Index, local: Index, count: Count) -> Word64:
+    return stamped(step, (np.int64(count) << 16) | np.int64(local))
+
+
+def read_entry(entry: Word64) -> tuple[Index, Count]:
+    """The cell's place in its tile, and how many spikes it sent."""
+    return np.uint32(np.uint32(entry) & 0xFFFF), np.uint32(np.uint32(entry) >> 16)
+
+
+def noise_count(noise: Noise, source: Index, cell: Index, trial: Index, step: Index) -> Count:
+    settings, count = noise.settings, np.int32(0)
+    parts, mean = settings[source, PARTS, cell], settings[source, MEAN, cell]
+    none, some = settings[source, CHANCE_OF_NONE, cell], settings[source, CHANCE_OF_SOME, cell]
+    word = random.bits(noise.keys[source, cell], (np.int64(trial) << _STEP_BITS) + step)
+    while parts > 0:
+        count = np.int32(count + random.poisson(word, mean, none, some))
+        parts -= np.float32(1)
+        if parts > 0:
+            word = random.bits(word, 1)
+    return count
+
+
+def add_noise(noise: Noise, row: Array, tile_size: Count, local: Index, cell: Index, trial: Index, step: Index) -> None:
+    source = np.uint32(0)
+    while source < np.uint32(noise.keys.shape[0]):
+        weight = noise.settings[source, WEIGHT, cell]
+        place = np.uint32(local + tile_size) if weight < 0 else np.uint32(local)
+        row[place] += noise_count(noise, source, cell, trial, step) * np.int64(weight)
+        source = np.uint32(source + 1)
+
+
+def current_of(chunk: Chunk, cell: Index, trial: Index, step: Index) -> float:
+    if not chunk.current_columns.size:
+        return np.float32(0)  # type: ignore[return-value]
+    return chunk.currents[step, trial if chunk.currents.shape[1] > 1 else np.uint32(0), chunk.current_columns[cell]]

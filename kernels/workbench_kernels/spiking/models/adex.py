@@ -1,0 +1,61 @@
+"""The adaptive exponential integrate-and-fire neuron, by Euler's method."""
+
+import math
+
+from workbench_kernels.spiking.model import State, neuron_model
+from workbench_kernels.spiking.models.checks import require_positive, whole_steps
+
+
+@neuron_model
+class AdEx:
+    """The neuron of Brette and Gerstner (2005), with their values. Weights are in pA.
+
+    Parameters: the capacitance `C_m` (pF); the leak `g_L` and the adaptation's coupling `a` (nS); `E_L`, the soft
+    threshold `V_th`, its sharpness `Delta_T`, `V_reset`, and `V_peak`, where a spike is counted (mV); `tau_w`,
+    `tau_syn` and `t_ref` (ms); the adaptation's jump `b` and the current `I_e` (pA).
+    State: the potential `v`, the currents `w` and `I_syn`, and `held`, the refractory steps that remain.
+
+    >>> net = spiking.Network(dt_ms=0.1)
+    >>> net.population("p", 1, model=spiking.AdEx, I_e=1000)
+    >>> times = spiking.Simulator(net).run(1000).spikes("p").time_ms
+    >>> bool(times.diff().dropna().is_monotonic_increasing)  # it adapts
+    True
+    """
+
+    C_m: float = 281.0
+    g_L: float = 30.0
+    E_L: float = -70.6
+    V_th: float = -50.4
+    Delta_T: float = 2.0
+    a: float = 4.0
+    b: float = 80.5
+    tau_w: float = 144.0
+    V_reset: float = -70.6
+    V_peak: float = -40.4
+    tau_syn: float = 5.0
+    t_ref: float = 0.0
+    I_e: float = 0.0
+    v: State = -70.6
+    w: State = 0.0
+    I_syn: State = 0.0
+    held: State = 0.0
+
+    def prepare(self, dt: float) -> None:
+        require_positive(C_m=self.C_m, Delta_T=self.Delta_T, tau_w=self.tau_w, tau_syn=self.tau_syn)
+        self.refractory_steps = whole_steps(self.t_ref, dt)
+        self.gain, self.rate_w, self.loss_syn = dt / self.C_m, dt / self.tau_w, dt / self.tau_syn
+
+    def step(self, excitation: float, inhibition: float, dt: float) -> bool:
+        v, fires = self.v, False
+        if self.held > 0:
+            self.held -= 1
+        else:
+            upswing = self.Delta_T * math.exp((v - self.V_th) / self.Delta_T)
+            self.v += self.gain * (self.g_L * (self.E_L - v + upswing) - self.w + self.I_e + self.I_syn)
+            fires = self.v > self.V_peak
+        self.w += self.rate_w * (self.a * (v - self.E_L) - self.w)
+        if fires:
+            self.v, self.held = self.V_reset, self.refractory_steps
+            self.w += self.b
+        self.I_syn += excitation + inhibition - self.loss_syn * self.I_syn
+        return fires

@@ -1,0 +1,1 @@
+"""Running networks of neuron models."""

@@ -1,0 +1,206 @@
+"""Drawing and packing the synapses of a network of neuron models on its device, and reading plastic ones back."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from workbench.launch import kernel
+from workbench.spiking import _drawing as drawing
+from workbench.spiking import _limits as limits
+from workbench.spiking import _values as values
+from workbench.spiking._drawing import Drawn
+from workbench.spiking._engine.circuit import Circuit
+from workbench.spiking._engine.floating.layout import Delays, Plan
+from workbench.spiking._engine.store import Store
+from workbench.spiking._parts import FloatProjection
+from workbench_kernels.spiking.floating import packing, stdp
+from workbench_kernels.spiking.floating.packing import Packed, Piece
+from workbench_kernels.spiking.floating.stdp import Plastic
+from workbench_kernels.spiking.floating.tables import STATIC, Grouping, Synapses
+from workbench_kernels.spiking.wiring import Wiring
+
+widen_range = kernel(packing.widen_range)
+count_synapses = kernel(packing.count)
+place_synapses = kernel(packing.place)
+restart_plastic = kernel(packing.restart_plastic)
+
+MAX_SYNAPSES = 2**32 - 2**12  # the margin is for threads that look past the end of the last segment
+_PIECE_SYNAPSES = 1 << 22
+_SUM_BITS = 62
+_LEAST_WEIGHT_BITS = 12
+_SAMPLED_WEIGHTS = 4096
+
+
+class Wires:
+    """The projections of a circuit, in three stages: surveyed, then packed by `pack`, and then run."""
+
+    def __init__(self, circuit: Circuit, store: Store) -> None:
+        self._circuit, self._store = circuit, store
+        self._projections = [cast(FloatProjection, each) for each in circuit.network.projections if len(each)]
+        self.rules = list(dict.fromkeys(each.plasticity for each in self._projections if each.plasticity))
+        if len(self.rules) > stdp.MAX_RULES:
+            raise ValueError(f"a network can have {stdp.MAX_RULES} different STDP rules, got {len(self.rules):,}")
+        if circuit.synapses > MAX_SYNAPSES:
+            raise ValueError(f"a network of models holds at most {MAX_SYNAPSES:,} synapses, got {circuit.synapses:,}")
+        self.spans: dict[FloatProjection, slice] = {}  # among the plastic synapses
+        self.plastic_count = 0
+        for each in self._of_kind(is_plastic=True):
+            self.spans[each] = slice(self.plastic_count, self.plastic_count + len(each))
+            self.plastic_count += len(each)
+        self.quanta = {name: self._quantum(name) for name in circuit.populations}
+
+    def needed_bytes(self, trials: int) -> int:
+        return 8 * self._circuit.synapses + self.plastic_count * (8 + 16 * trials)
+
+    def delays(self, *, is_plastic: bool) -> Delays:
+        chosen = self._of_kind(is_plastic)
+        ranges = np.array([self._delay_range(each) for each in chosen])
+        return Delays(int(ranges.min()), int(ranges.max()), sum(map(len, chosen))) if chosen else Delays()
+
+    def pack(self, plan: Plan, trials: int) -> tuple[Synapses, Plastic]:
+        store, dt_ms = self._store, self._circuit.network.dt_ms or 0
+        static = self._packed(plan, plan.layout.static, is_plastic=False)
+        self._plastic = packed = self._packed(plan, plan.layout.plastic, is_plastic=True)
+        rules = [(-dt_ms / r.tau_pre, -dt_ms / r.tau_post, r.a_pre, r.a_post, r.w_min, r.w_max) for r in self.rules]
+        self.plastic = Plastic(
+            rules=store.upload(np.reshape(rules, (-1, 6)), np.float32),
+            starts=packed.starts,
+            synapses=store.zeros((trials, self.plastic_count, 4), np.uint32),
+            incoming_starts=packed.incoming_starts,
+            incoming=packed.incoming,
+            post_traces=store.zeros((trials, len(self.rules), plan.cells, 2), np.uint32),
+        )
+        store.finish_building(self._circuit.synapses)
+        return Synapses(store.upload(plan.visits), static.starts, static.words), self.plastic
+
+    def forget(self) -> None:
+        """Go back to the first weights."""
+        words, synapses = self._plastic.words, self.plastic.synapses
+        self._store.clear(self.plastic.post_traces)
+        if self._store.gpu is None:
+            packing.restart_plastic_on_cpu(cast(np.ndarray, words), cast(np.ndarray, synapses))
+        elif self.plastic_count:
+            restart_plastic.launch(words, synapses, over=len(synapses) * self.plastic_count)
+
+    def learned(self, span: slice = slice(None)) -> np.ndarray:
+        """[B, M, 3]: the words of the weight, the trace and its step, in the order in which they were connected."""
+        positions = self._store.read(self._plastic.positions[span])
+        return self._store.read(self.plastic.synapses)[:, positions, : stdp.LABEL]
+
+    def set_learned(self, words: np.ndarray) -> None:
+        synapses = self._store.read(self.plastic.synapses).copy()
+        synapses[:, self._store.read(self._plastic.positions), : stdp.LABEL] = words
+        self._store.write(self.plastic.synapses, synapses)
+
+    def _of_kind(self, is_plastic: bool) -> list[FloatProjection]:
+        return [each for each in self._projections if (each.plasticity is not None) == is_plastic]
+
+    def _quantum(self, population: str) -> float:
+        """The power of two in which a population's weights are summed, chosen so that no sum can overflow."""
+        network, most, typical = self._circuit.network, 0.0, []
+        for each in (each for each in self._projections if each.post == population):
+            largest, usual = _magnitudes(each)
+            typical.append((f"the weights of {each.label}", usual))
+            most += largest * len(each) * (limits.MAX_REPEATS if each.pre in network.inputs else 1)
+        for noise in network._noise:
+            if noise.target == population and noise.weights is not None and noise.weights.size:
+                largest = np.abs(limits.compact(noise.weights)).max()
+                typical.append(("the weights of its background", largest))
+                most += largest * 2 * values.MAX_BACKGROUND_MEAN
+        quantum = 2.0 ** max(math.frexp(most)[1] - _SUM_BITS, np.finfo(np.float32).minexp)
+        for what, weight in typical:
+            if 0 < weight < quantum * 2**_LEAST_WEIGHT_BITS:
+                raise OverflowError(
+                    f"the weights onto {population!r} could add up to {most:.3g} in a step. A 64-bit accumulator "
+                    f"would either overflow, or lose {what}, which are near {weight:.3g}; check the weights' units"
+                )
+        return quantum
+
+    def _delay_range(self, projection: FloatProjection) -> tuple[int, int]:
+        store, given = self._store, projection.given_delays
+        if not isinstance(given, Drawn):
+            return int(limits.compact(given).min()), int(limits.compact(given).max())
+        extremes = store.upload([2**30, -(2**30)], np.int32)
+        for first, count in _parts(projection):
+            delays = self._column(given, first, count)
+            if store.gpu is None:
+                extremes[:] = min(extremes[0], delays.min()), max(extremes[1], delays.max())
+            else:
+                widen_range.launch_async(delays, extremes, over=count)
+        shortest, longest = store.read(extremes).tolist()
+        values.check_delays(projection.label, shortest, longest, self._circuit.network.dt_ms or 0)
+        return shortest, longest
+
+    def _packed(self, plan: Plan, grouping: Grouping, *, is_plastic: bool) -> Packed:
+        store, chosen = self._store, self._of_kind(is_plastic)
+        size = sum(map(len, chosen))
+        packed = Packed(
+            starts=store.zeros(plan.segments(grouping) + 1, np.uint32),
+            words=store.zeros((size, 2), np.uint32),
+            incoming_starts=store.zeros(plan.cells + 1, np.uint32),
+            incoming=store.zeros(size if is_plastic else 0, np.uint32),
+            positions=store.zeros(size if is_plastic else 0, np.uint32),
+        )
+        if chosen:
+            self._for_each_piece(count_synapses, packing.count_on_cpu, plan, chosen, packed)
+            store.accumulate(packed.starts)
+            store.accumulate(packed.incoming_starts)
+            self._for_each_piece(place_synapses, packing.place_on_cpu, plan, chosen, packed)
+        return packed
+
+    def _for_each_piece(
+        self, on_gpu: Any, on_cpu: Any, plan: Plan, chosen: list[FloatProjection], packed: Packed
+    ) -> None:
+        for projection in chosen:
+            for first, count in _parts(projection):
+                piece = self._piece(projection, first, count)
+                if self._store.gpu is None:
+                    on_cpu(plan.layout, piece, packed)
+                else:
+                    on_gpu.launch_async(plan.layout, piece, packed, over=count)
+
+    def _piece(self, projection: FloatProjection, first: int, count: int) -> Piece:
+        pairs, spans, rule = projection.given_pairs, self._circuit.spans, projection.plasticity
+        if isinstance(pairs, Wiring):
+            sources, targets = drawing.pairs(pairs, first, count, self._store.gpu)
+        else:
+            sources, targets = (self._store.upload(each[first : first + count]) for each in pairs)
+        return Piece(
+            sources,
+            targets,
+            weights=self._column(projection.given_weights, first, count),
+            delays=self._column(projection.given_delays, first, count),
+            first_source=np.int32(spans[projection.pre].start),
+            first_target=np.int32(spans[projection.post].start),
+            quantum=np.float32(self.quanta[projection.post]),
+            rule=np.int32(STATIC if rule is None else self.rules.index(rule)),
+            first_number=np.int64(0 if rule is None else self.spans[projection].start + first),
+        )
+
+    def _column(self, given: Drawn | np.ndarray, first: int, count: int) -> Any:
+        if not isinstance(given, Drawn):
+            if self._store.gpu is None or limits.compact(given).size > 1:
+                return self._store.upload(given[first : first + count], np.float32)
+            given = Drawn.constant(given[0])
+        return given.values(first, count, np.float32, self._store.gpu)
+
+
+def _parts(projection: FloatProjection) -> Iterator[tuple[int, int]]:
+    for first in range(0, len(projection), _PIECE_SYNAPSES):
+        yield first, min(_PIECE_SYNAPSES, len(projection) - first)
+
+
+def _magnitudes(projection: FloatProjection) -> tuple[float, float]:
+    """The largest |weight| that a projection can have, and a typical one."""
+    given, rule = projection.given_weights, projection.plasticity
+    if isinstance(given, Drawn):
+        largest = typical = max(abs(float(given.distribution.low)), abs(float(given.distribution.high)))
+    else:
+        weights = limits.compact(given)
+        sample = np.abs(weights[:: max(1, weights.size // _SAMPLED_WEIGHTS)])
+        largest = max(float(weights.max()), -float(weights.min()))
+        # A long tail towards zero, as from a Gaussian of the distance, weighs nothing beside the rest.
+        typical = float(np.quantile(sample[sample > 0], 0.99, method="lower")) if sample.any() else 0
+    return (largest if rule is None else max(largest, abs(rule.w_min), abs(rule.w_max))), typical

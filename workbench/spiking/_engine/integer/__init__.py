@@ -1,0 +1,1 @@
+"""Running networks of KNP's integer neuron."""

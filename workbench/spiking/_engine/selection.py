@@ -1,0 +1,84 @@
+"""The arguments of a run that say what it records, checked."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.spiking import _limits as limits
+from workbench.spiking._engine.simulation import Outcome, Simulation, Wanted
+from workbench.spiking._inputs import spike_rows
+
+_NO_PROBES = np.empty(0, np.int32)
+
+
+class Selection:
+    def __init__(self, simulation: Simulation, record: Any, potentials: Any, states: Any) -> None:
+        circuit = simulation.circuit
+        self.spans, self.neurons, self.dt_ms = circuit.populations, circuit.neurons, circuit.network.dt_ms
+        self.inputs = circuit.network.inputs.copy()  # type: ignore[attr-defined]
+        kinds = record if isinstance(record, Mapping) else dict.fromkeys(self.spans, record)
+        for name, kind in kinds.items():
+            limits.named(name, circuit.spans, "population or input")
+            if not (kind is None or (isinstance(kind, str) and kind in ("spikes", "counts"))):
+                raise ValueError(
+                    f'record must be "spikes", "counts" or None, or a dict of those by population, got {kind!r}'
+                )
+        self.listed = {name for name, kind in kinds.items() if kind == "spikes" and name in self.spans}
+        self.counted = {name for name, kind in kinds.items() if kind == "counts" and name in self.spans}
+        self._recorded_inputs = [name for name, kind in kinds.items() if kind and name in self.inputs]
+
+        self.probed: dict[tuple[str, str], slice] = {}
+        self.potential_name = simulation.potential_name
+        probes = rows = _NO_PROBES
+        for label, name, variable, chosen in self._requests(potentials, states):
+            span = circuit.span(name)
+            limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
+            indices = limits.integers(label, chosen, limits.indices_of(span.stop - span.start)).ravel()
+            if (name, variable) in self.probed:
+                raise ValueError(f"{label} asks for what potentials[{name!r}] already records; keep one of them")
+            self.probed[name, variable] = slice(probes.size, probes.size + indices.size)
+            probes = np.concatenate([probes, indices + span.start])
+            rows = np.concatenate([rows, np.full(indices.size, simulation.probe_row(name, variable), np.int32)])
+        self.wanted = Wanted(bool(self.listed), bool(self.counted), probes, rows)
+
+    def keep(self, outcome: Outcome, outcomes: list[Outcome]) -> None:
+        """Add an outcome to those so far. The first one holds the counts of all."""
+        if outcomes and self.counted:
+            outcomes[0] = outcomes[0]._replace(counts=np.add(outcomes[0].counts, outcome.counts, dtype=np.int64))
+            outcome = outcome._replace(counts=_NO_PROBES)
+        if self.listed and len(self.listed) < len(self.spans):
+            kept = self._is_listed[outcome.neurons]
+            kept_by_row = np.concatenate([[0], kept.cumsum()])[outcome.totals.cumsum()]
+            totals = np.diff(kept_by_row, prepend=0).reshape(outcome.totals.shape)
+            outcome = outcome._replace(totals=totals, neurons=outcome.neurons[kept])
+        outcomes.append(outcome)
+
+    def input_spikes(self, simulation: Simulation, given: Any, steps: range) -> dict[str, np.ndarray]:
+        """Rows of [trial, step, line] for each recorded input, ordered by step, trial and line."""
+        found = {}
+        for name in self._recorded_inputs:
+            if (rows := simulation.drawn_spikes(name, steps)) is None:
+                rows = spike_rows(name, (given or {}).get(name, []), batched=simulation.batch is not None)
+                rows = np.pad(rows, ((0, 0), (3 - rows.shape[1], 0)))[rows[:, -2] < steps.stop]
+            found[name] = rows[np.lexsort(rows.T[[2, 0, 1]])]
+        return found
+
+    def _requests(self, potentials: Any, states: Any) -> list[tuple[str, str, str, Any]]:
+        if not isinstance(potentials, Mapping | None):
+            raise TypeError(f'potentials must be a dict like {{"population": [0, 5]}}, got {type(potentials).__name__}')
+        requests = [(f"potentials[{n!r}]", n, self.potential_name, each) for n, each in (potentials or {}).items()]
+        if states is not None:
+            if not isinstance(states, Mapping) or not all(isinstance(each, Mapping) for each in states.values()):
+                raise TypeError('states must be a dict of dicts, like {"population": {"w": [0, 5]}}')
+            for name, variables in states.items():
+                requests += [(f"states[{name!r}][{key!r}]", name, key, each) for key, each in variables.items()]
+        return requests
+
+    @functools.cached_property
+    def _is_listed(self) -> np.ndarray:
+        mask = np.zeros(self.neurons, bool)
+        for name in self.listed:
+            mask[self.spans[name]] = True
+        return mask

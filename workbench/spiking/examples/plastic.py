@@ -1,0 +1,35 @@
+"""A balanced random network whose excitatory synapses learn, after Morrison, Aertsen and Diesmann (2007)."""
+
+from workbench import _checks as checks
+from workbench.spiking.distributions import Uniform
+from workbench.spiking.examples.microcircuit import DT_MS, NEURON
+from workbench.spiking.network import Network
+from workbench.spiking.plasticity import STDP
+from workbench.spiking.rules import FixedProbability
+from workbench_kernels.spiking.models import LIF
+
+_SYNAPSES_PER_NEURON = 1000
+_WEIGHT_PA, _INHIBITION = 87.8, 8
+_BACKGROUND_HZ = 12_800
+_RULE = STDP(tau_pre=20, tau_post=20, a_pre=0.1, a_post=-0.105, w_min=0, w_max=2 * _WEIGHT_PA)
+
+
+def network(neurons: int, *, seed: int = 0) -> Network:
+    """So many `neurons`, 80% in "e" and 20% in "i", with 1,000 synapses onto each. "e to e" has STDP.
+
+    >>> from workbench.spiking.examples import plastic
+    >>> plastic.network(1000)
+    <Network: inputs {}, populations {'e': 800, 'i': 200}, 1,000,000 synapses>
+    """
+    neurons = checks.integer("neurons", neurons, _SYNAPSES_PER_NEURON)
+    net, sizes = Network(dt_ms=DT_MS, seed=seed), {"e": neurons - neurons // 5, "i": neurons // 5}
+    for name, size in sizes.items():
+        net.population(name, size, model=LIF, v=Uniform(-65, -50), **NEURON)  # type: ignore[arg-type]
+        net.background(name, rate_hz=_BACKGROUND_HZ, weight=_WEIGHT_PA)
+    for pre, weight in (("e", _WEIGHT_PA), ("i", -_INHIBITION * _WEIGHT_PA)):
+        for post in sizes:
+            rule, learning = FixedProbability(_SYNAPSES_PER_NEURON / neurons), _RULE if pre == post == "e" else None
+            net.connect(
+                pre, post, rule=rule, weights=weight, delays_ms=1.5, plasticity=learning, name=f"{pre} to {post}"
+            )
+    return net
