@@ -194,3 +194,14 @@ def test_after_a_restart_wait_can_give_the_stored_run_in_place_of_a_new_one(caps
     first = lab.panel(decay, {"rate": 0.7}).wait(PATIENCE_S, reuse=True)
     assert lab.panel(decay).wait(PATIENCE_S, reuse=True).path == first.path
     assert "Using the finished run" in capsys.readouterr().out
+
+
+def test_continue_takes_a_finished_run_further():
+    panel = lab.panel(counting, {"to": 2})
+    panel.wait(PATIENCE_S)
+    assert named(panel, "Continue").layout.display is None
+    named(panel, "Continue").click()
+    assert "raise the parameter that sets its length" in text_of(panel)
+    named(panel, "to").value = "3"
+    named(panel, "Continue").click()
+    assert panel.wait(PATIENCE_S).metrics["count"].tolist() == [1, 2, 3]

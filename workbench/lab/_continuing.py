@@ -98,5 +98,5 @@ def params_for(run: Run, experiment: Experiment, changes: Params | None, at_hand
     if reasons := [reason for name, reason in refused.items() if name not in changes]:
         raise ValueError(f"{run.path} cannot be continued as it is: {'; '.join(reasons)}. Pass that value again")
     if run.status == "finished" and all(values.plain(new) == run.params.get(name) for name, new in changes.items()):
-        raise ValueError(f"{run.path} has finished. To take it further, also pass the parameter that sets its length")
+        raise ValueError(f"{run.path} has finished. To take it further, raise the parameter that sets its length")
     return restored | changes

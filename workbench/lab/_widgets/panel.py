@@ -220,10 +220,8 @@ class Panel(widgets.VBox):
         if run is not None and _continuing.checkpoint_name(run) is None:
             run = None
         self._continuable, self._when_offered = run, self._readings() if when_offered is None else when_offered
-        offer = ""
-        if run and run.status not in ("running", "finished") and not self._is_running:
-            offer = f"Continue takes up the {run.status} run of {stored.started_at(run):%d %b %H:%M} at its checkpoint."
-        markup.put(self._offer, offer and markup.element("div", "help", offer))
+        offer = report.offer(run) if run and run.status != "running" and not self._is_running else ""
+        markup.put(self._offer, offer)
         self._continue.layout.display = None if offer else "none"
 
     def _show_hint(self) -> None:

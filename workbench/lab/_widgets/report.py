@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from workbench.lab import _wording
+from workbench.lab import _wording, stored
 from workbench.lab._recording import Recording
 from workbench.lab._widgets import markup
 from workbench.lab._widgets.job import Job
+from workbench.lab.stored import Run
 
 
 def status(job: Job, has_ended: bool) -> str:
@@ -41,3 +42,11 @@ def footer(recording: Recording) -> str:
     except (ValueError, OSError):
         path = recording.path
     return markup.element("div", "help", f"{_wording.counted(recording.rows, 'row')} stored in {path}")
+
+
+def offer(run: Run) -> str:
+    """What the Continue button would do."""
+    which = f"the {run.status} run of {stored.started_at(run):%d %b %H:%M}"
+    if run.status == "finished":
+        return markup.element("div", "help", f"To take {which} further, make it longer above and press Continue.")
+    return markup.element("div", "help", f"Continue takes up {which} at its checkpoint.")
