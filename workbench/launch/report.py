@@ -150,9 +150,12 @@ def _explained(located: Binary) -> list[str]:
     """The lines to change, each with its advice."""
     places = _places(located.ptx, _PATTERNS["double-precision"])
     origins = [each for each in doubles.from_log(located.log) if (each.path, each.used_at) in places]
-    advised = {f"{quote(each.path, each.line)}\n    {each.advice}": None for each in origins}
+    advice: dict[tuple[str, int], dict[str, None]] = {}
+    for each in origins:
+        advice.setdefault((each.path, each.line), {})[each.advice] = None
+    advised = ["\n    ".join([quote(*place), *texts]) for place, texts in advice.items()]
     # With a known origin, the other lines only carry its float64 further.
-    return list(advised) or [f"{quote(*each)}\n    what this line calls or converts to is float64" for each in places]
+    return advised or [f"{quote(*each)}\n    what this line calls or converts to is float64" for each in places]
 
 
 def _places(ptx: str, pattern: str) -> list[tuple[str, int]]:
