@@ -6,12 +6,13 @@ from workbench.launch import report as reports
 from workbench.launch._compile.binary import Binary
 from workbench_kernels import compat
 
-# sm_86 has the instructions of sm_80, and so the same PTX. Its registers are allotted anew, which is where it spills.
-COMPILED = ("sm_75", "sm_80", "sm_90", "sm_120")
-
 
 def lints_of(kernel, report):
-    """By architecture. Those that the kernel itself allows are left out, since they give its users no warning."""
+    """By architecture. Those that the kernel itself allows are left out, since they give its users no warning.
+
+    A report for sm_80 also stands for sm_86, which has the same instructions and so the same PTX. That is assembled
+    again, since registers are allotted then.
+    """
     found = {report.arch: report}
     if report.arch == "sm_80":
         cubin, log = compat.assemble([report.ptx], 86, kernel._options.max_registers)

@@ -6,6 +6,7 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy
+from workbench import launch
 from workbench.launch import Const, InOut, LintError, LintWarning, intrinsics, kernel, load_ptx, report
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import LINTS, Options
@@ -137,6 +138,15 @@ RECURSIVE = """.version 8.0
 
 def test_recursion_has_no_static_stack():
     assert "dynamic-stack" in load_ptx(RECURSIVE, "top", [InOut[np.float32]]).report(X).lints
+
+
+def test_a_launch_compiles_once_for_a_lint_that_is_allowed(empty_cache):
+    made = kernel(tenth, lints={"double-precision": "allow"})
+    with launch.dry_run() as launches:
+        made.launch(X.copy(), grid=1, block=1)
+    assert "double-precision" in launches[0].report().lints
+    assert made.cache_info().compiles == 1
+    assert "x[1] *= 0.1" in made.report(X, arch="sm_90").lints["double-precision"]
 
 
 def test_levels(device):

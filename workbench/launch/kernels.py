@@ -153,7 +153,7 @@ class Kernel:
             raise ValueError(f'arch must be like "sm_90", got {arch!r}')
         usual = self._options.only_capability or target.capability or DEFAULT_CAPABILITY
         capability = int(arch[3:].removesuffix("a")) if arch else usual
-        found = self._launcher.report(call, capability)
+        found = self._launcher.report(call, capability, in_full=True)
         if capability == target.capability and this_thread.dry_run is None:
             threads = math.prod(geometry(self.name, None, 1, block).block)
             with streams.using(target.index):

@@ -79,9 +79,17 @@ class Report:
 
 
 def analyse(
-    name: str, capability: int, arguments: Sequence[Argument], binary: Binary, with_lines: Callable[[], Binary] | None
+    name: str,
+    capability: int,
+    arguments: Sequence[Argument],
+    binary: Binary,
+    with_lines: Callable[[], Binary] | None,
+    unlocated: Sequence[str] = (),
 ) -> Report:
-    """`with_lines` compiles again with line numbers, which is paid for only when a lint needs them."""
+    """`with_lines` compiles again with line numbers, which is paid for only when a lint needs them.
+
+    The lints in `unlocated` do without their lines.
+    """
 
     def figure(pattern: str) -> int | None:
         found = re.findall(pattern, binary.log)
@@ -101,7 +109,7 @@ def analyse(
         unchecked["double-precision"] = f"not checked, since {declared[0]} is float64; {count} float64 instructions"
     elif count:
         cure = 'literals="data" in @kernel(...) gives literals and integers the precision of the data'
-        lints["double-precision"] = f"{count} float64 instructions. Change the lines below; or {cure}"
+        lints["double-precision"] = f"{count} float64 instructions. Change their source; or {cure}"
     if stack:
         lints["local-memory"] = f"a stack frame of {stack} bytes, from spills or an array indexed at run time"
     if spills:
@@ -112,7 +120,7 @@ def analyse(
         r"Potential Performance Loss: (.*?)(?: in (?:the )?function '.*)?$", binary.log, re.MULTILINE
     ):
         lints["serialized-wgmma"] = found[1]
-    if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS]):
+    if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS and lint not in unlocated]):
         located = with_lines()
         for lint in locatable:
             plain = [quote(*each) for each in _places(located.ptx, _PATTERNS[lint])]

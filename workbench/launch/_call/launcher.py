@@ -170,9 +170,11 @@ class Launcher:
         limit = limit or self.options.max_threads or MAX_THREADS
         return geometry(self.name, settings.over, settings.grid, settings.block, limit)
 
-    def report(self, call: Call, capability: int) -> Report:
+    def report(self, call: Call, capability: int, *, in_full: bool = False) -> Report:
+        """Finding a lint's lines takes a second compile, so for an allowed lint only a full report does it."""
         build = functools.partial(self.source.binary, call.arguments, capability)
-        return report.analyse(self.name, capability, call.arguments, build(), lambda: build(lineinfo=True))
+        unlocated = [lint for lint, level in self.options.lints.items() if level == "allow" and not in_full]
+        return report.analyse(self.name, capability, call.arguments, build(), lambda: build(lineinfo=True), unlocated)
 
     def variant(self, call: Call, device: Device) -> Variant:
         def load() -> Variant:
