@@ -19,6 +19,14 @@ def relu2(x):
     return max(x, 0) * max(x, 0)
 
 
+LEAK = 0.1
+
+
+@tensor.elementwise(derivative=lambda x: 1.0 if x > 0 else LEAK)
+def leaky(x):
+    return max(x, LEAK * x)
+
+
 @tensor.elementwise
 def relu(x):
     return max(x, 0)
@@ -58,6 +66,17 @@ def test_such_a_model_is_never_taken_for_silu(device, tmp_path):
     with pytest.warns(UserWarning, match="not the function"):
         lm.load(tmp_path, device=device, activation=relu)
     assert lm.Trainer.resume(tmp_path, TEXT, device, activation=relu2).run().equals(trainer.run())
+
+
+def test_a_changed_constant_reaches_passes_that_were_recorded(device, monkeypatch):
+    model = lm.Model(TINY, device=device, activation=leaky)
+    ids = random_ids(model, 2, 17)
+    trainer = lm.Trainer(model, ids, **SETTINGS, lr=0, validation=0)
+    before = [trainer.run(1)["loss"].item(), model.evaluate(ids), model.evaluate(ids)]
+    monkeypatch.setitem(globals(), "LEAK", 0.9)
+    wanted = exact_loss(TINY, exact_weights(model), ids[:, :-1], ids[:, 1:], activation=lambda x: x.maximum(0.9 * x))
+    assert [trainer.run(1)["loss"].item(), model.evaluate(ids)] == pytest.approx([wanted.item()] * 2, rel=1e-5)
+    assert abs(before[0] - wanted.item()) > 1e-3
 
 
 def test_a_wrong_activation_is_refused():

@@ -20,6 +20,7 @@ from workbench.lm._generation.generator import Generator, Options, Prompt
 from workbench.lm._generation.request import checked_sampling
 from workbench.lm._ids import IGNORED, TextOrIds, checked_labels, require_positions, token_ids
 from workbench.lm._memory import Array, require_room
+from workbench.lm._scoring import Scorer
 from workbench.lm._storage import checkpoint
 from workbench.lm._storage.checkpoint import Description
 from workbench.lm._storage.families import MAX_LAYERS
@@ -82,7 +83,7 @@ class Model:
         self._family, self._generation_config = description.family, description.generation
         self._weights = Weights(self.config, memory.to_device(weights.flat, device.index)) if device.is_gpu else weights
         self._transformer = Transformer(self._weights, device, activation)
-        self._generator = Generator(self._transformer)
+        self._scorer, self._generator = Scorer(self._transformer), Generator(self._transformer)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Copied one by one, the weights would no longer be views of the flat array that training updates."""
@@ -125,8 +126,7 @@ class Model:
         require_positions(self.config, "the length of ids", length)
         if not checked.size:
             return tensor.zeros(shape, "float32", self.device)
-        logits_of = losses.logits_function(self._transformer, checked.size // length, length)
-        return logits_of(tensor.array(checked.reshape(-1), device=self.device)).reshape(shape)
+        return self._scorer(np.atleast_2d(checked)).reshape(shape)
 
     def gradients(self, ids: TextOrIds, labels: TextOrIds | None = None) -> tuple[float, dict[str, Array]]:
         """The mean loss of predicting each token from those before it, and its gradient.
@@ -165,8 +165,7 @@ class Model:
         corpus = as_corpus("data", data, self.tokenizer, self.config)
         length = min(context, corpus.longest)
         rows = max(1, min(_EVALUATION_TOKENS // length, corpus.window_count(length)))
-        logits_of = losses.logits_function(self._transformer, rows, length)
-        return losses.mean_loss(self._transformer, logits_of, batches(corpus, rows, length))
+        return losses.mean_loss(self._transformer, self._scorer, batches(corpus, rows, length))
 
     def generate(
         self,

@@ -167,7 +167,7 @@ class Trainer:
         if self._held_out is None:
             raise ValueError("no text is held out: give validation= to the Trainer, or to Trainer.resume")
         chosen = batches_of(self._held_out, self._settings.batch, self._settings.context, most)
-        return losses.mean_loss(self.model._transformer, self._stepper.backpropagation.forward, chosen)
+        return losses.mean_loss(self.model._transformer, self._stepper.logits, chosen)
 
     def save(self, folder: PathLike) -> None:
         """Write a checkpoint for `Trainer.resume`, which is also a model for `lm.load` and transformers.

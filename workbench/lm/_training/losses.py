@@ -9,29 +9,19 @@ from workbench import tensor
 from workbench.lm._buffers import TrainingBuffers
 from workbench.lm._data.corpus import Batch
 from workbench.lm._ids import IGNORED
-from workbench.lm._memory import Array, allocate, allocator, bytes_needed, require_room
+from workbench.lm._memory import Array, allocator, bytes_needed, require_room
 from workbench.lm._weights import Weights
-from workbench.lm.transformer import Backpropagation, CausalAttention, Transformer
-
-LogitsOf = Callable[[Array], Array]  # from ids [B * T] to logits [B * T, vocabulary]
+from workbench.lm.transformer import Backpropagation, Transformer
 
 
-def logits_function(model: Transformer, sequences: int, length: int) -> LogitsOf:
-    """For batches of one shape. Each call returns the same float32 array."""
-    rows = sequences * length
-    shape = rows, model.config.vocab_size
-    logits = allocate(model.device, lambda empty: empty(shape, np.float32), "use fewer tokens at once")
-    arrays, attention = model.scratch(rows), CausalAttention(model.config, sequences, model.rotations(length))
-    return lambda ids: model.project(model.forward(ids, arrays, attention), out=logits)
-
-
-def mean_loss(model: Transformer, logits_of: LogitsOf, batches: Iterable[Batch]) -> float:
+def mean_loss(model: Transformer, logits_of: Callable[[np.ndarray], Array], batches: Iterable[Batch]) -> float:
+    """`logits_of` takes ids [B, T] on the host, and gives logits that may be overwritten."""
     total, count = 0.0, 0
-    for batch in batches:
-        ids, targets = _on_device(model, batch)
+    for ids, targets in batches:
+        logits = logits_of(ids).reshape(ids.size, -1)
         # The gradient that this writes over the logits is wasted, but training has already compiled its kernels.
-        mean = tensor.fused_cross_entropy(logits_of(ids), targets, check=False)
-        counted = int(np.count_nonzero(batch[1] != IGNORED))
+        mean = tensor.fused_cross_entropy(logits, flat_on_device(model, targets), check=False)
+        counted = int(np.count_nonzero(targets != IGNORED))
         total, count = total + counted * float(tensor.to_numpy(mean)), count + counted
     return total / count
 
@@ -47,7 +37,8 @@ def loss_and_gradients(model: Transformer, batch: Batch) -> tuple[float, Weights
     require_room(model.device, bytes_needed(build) + 4 * model.weights.flat.size, "use a smaller batch or context")
     buffers, flat = build(allocator(model.device)), tensor.zeros(model.weights.flat.size, "float32", model.device)
     gradients = Weights(model.config, flat)
-    backpropagation, (ids, targets) = Backpropagation(model, buffers, gradients), _on_device(model, batch)
+    backpropagation = Backpropagation(model, buffers, gradients)
+    ids, targets = (flat_on_device(model, each) for each in batch)
     scale = gradient_scale(model.dtype, int(np.count_nonzero(batch[1] != IGNORED)))
     logits = backpropagation.forward(ids)
     loss = tensor.fused_cross_entropy(logits, targets, grad_scale=scale, check=False)
@@ -57,5 +48,5 @@ def loss_and_gradients(model: Transformer, batch: Batch) -> tuple[float, Weights
     return float(tensor.to_numpy(loss)), gradients
 
 
-def _on_device(model: Transformer, batch: Batch) -> list[Array]:
-    return [tensor.array(each.reshape(-1), device=model.device) for each in batch]
+def flat_on_device(model: Transformer, ids: np.ndarray) -> Array:
+    return tensor.array(ids.reshape(-1), device=model.device)

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import launch, tensor
-from workbench._runtime import memory, overlap
+from workbench._runtime import memory, overlap, recording
 from workbench._runtime.recording import run_on_host
 from workbench._threads import uninterrupted
 from workbench.device import Device
 from workbench.launch import kernel
-from workbench.lm import transformer
 from workbench.lm._buffers import TrainingBuffers
 from workbench.lm._data.corpus import Corpus, Examples
 from workbench.lm._ids import IGNORED
 from workbench.lm._memory import Array, allocator, bytes_needed, require_room
-from workbench.lm._training.losses import gradient_scale
+from workbench.lm._replays import Action, Replay
+from workbench.lm._training.losses import flat_on_device, gradient_scale
 from workbench.lm._training.settings import Settings
 from workbench.lm._weights import Weights, flat_size
 from workbench.lm.config import Config
@@ -32,11 +32,14 @@ _ADAMW_EPS = 1e-8
 _latch_divergence = kernel(latch_divergence)
 
 
-Action = Callable[[], object]
-
-
 def _nothing() -> None:
     pass
+
+
+def _overlapped(*actions: Action) -> None:
+    with overlap.by_memory() if recording.is_capturing() else contextlib.nullcontext():
+        for action in actions:
+            action()
 
 
 class Outcome(NamedTuple):
@@ -96,7 +99,7 @@ class Stepper:
         self.master = flat if model.dtype == np.float32 else tensor.array(flat, "float32", device)
         self.m, self.v, self._gradients = (tensor.zeros(flat.size, "float32", device) for _ in range(3))
         buffers = TrainingBuffers(config, settings.batch, settings.context, model.dtype, allocator(device))
-        self.backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
+        self._backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
         self.done = 0
 
         tokens, rows = settings.batch * settings.context, settings.batch * settings.accumulate
@@ -106,8 +109,7 @@ class Stepper:
         seeds = np.random.SeedSequence(settings.seed).generate_state(2 * config.num_hidden_layers + 1, np.uint64)
         self._dropout = Dropout(settings.dropout, seeds.tolist(), self._feed.batch_number)
 
-        self._replays: dict[tuple[bool, bool], tuple[Action, Action]] = {}
-        self._recorded_activation: str | None = None
+        self._replays: dict[tuple[bool, bool], list[Replay | None]] = {}
         self._steps_ahead = max(1, _BATCHES_AHEAD // settings.accumulate) if device.is_gpu else 1
         empty, shape = memory.pinned_empty if device.is_gpu else np.empty, (self._steps_ahead, settings.accumulate)
         self._staged_feeds = [
@@ -117,12 +119,10 @@ class Stepper:
 
     def advance(self, most: int) -> list[Outcome]:
         """Take from 1 to `most` steps. One that is not finite is the last in the list, and does not count as done."""
-        first, is_edited = self.done, transformer.is_edited()
-        if (activation := self._model.activation) is not None and activation.digest != self._recorded_activation:
-            self._replays, self._recorded_activation = {}, activation.digest
+        first, parts = self.done, functools.cache(self._parts)
         # After Ctrl-C, uploads from the staging arrays may still be queued.
         launch.synchronize(self._feed.words, self._report.values)
-        shares = [self._queue_step(slot, is_edited) for slot in range(min(most, self._steps_ahead))]
+        shares = [self._queue_step(slot, parts) for slot in range(min(most, self._steps_ahead))]
         launch.synchronize(self._report.values)
         outcomes = []
         for own, reports in zip(shares, self._staged_reports, strict=False):
@@ -133,15 +133,19 @@ class Stepper:
                 break
         return outcomes
 
+    def logits(self, ids: np.ndarray) -> Array:
+        """For a batch of the usual shape, without dropout. They are overwritten by the next step."""
+        return self._backpropagation.forward(flat_on_device(self._model, ids))
+
     def has_diverged(self) -> bool:
         return not np.isfinite(tensor.to_numpy(self._report.verdict)).all()
 
-    def _queue_step(self, slot: int, is_edited: bool) -> list[float]:
+    def _queue_step(self, slot: int, parts: Callable[[bool, bool], list[Action]]) -> list[float]:
         """Returns each batch's share of the step's targets."""
         shares, last = self._stage(self._staged_feeds[slot]), self._settings.accumulate - 1
         for index, (feed, report) in enumerate(zip(self._staged_feeds[slot], self._staged_reports[slot], strict=True)):
             is_last = index == last
-            differentiate, finish = self._parts(index == 0, is_last, is_edited)
+            differentiate, finish = parts(index == 0, is_last)
             self._copy(self._feed.words, feed.words)
             differentiate()
             with uninterrupted():
@@ -166,42 +170,29 @@ class Stepper:
     def _copy(self, target: Array, source: Array) -> None:
         (memory.copy_async if self._model.device.is_gpu else np.copyto)(target, source)
 
-    def _parts(self, is_first: bool, is_last: bool, is_edited: bool) -> tuple[Action, Action]:
-        """A batch's work: the part that Ctrl-C may cut short, and the part that changes the weights."""
+    def _parts(self, is_first: bool, is_last: bool) -> list[Action]:
+        """A batch's work: the part that Ctrl-C may cut short, and the part that must be done whole."""
         differentiate = functools.partial(self._differentiate, is_first, is_last)
         update = self._update if is_last else _nothing
-        # A replay skips the checks of arguments, but it would also skip the NumPy lines of a user's edit.
-        if is_edited:
-            return differentiate, update
-        if (is_first, is_last) not in self._replays:
+        if (role := (is_first, is_last)) not in self._replays:
             if self._model.device.is_gpu:
-                parts = _nothing, self._recorded(differentiate, update)
+                actions = [_nothing, functools.partial(_overlapped, differentiate, update)]
             else:
-                parts = self._recorded(differentiate), self._recorded(update) if is_last else _nothing
-            self._replays[is_first, is_last] = parts
-        return self._replays[is_first, is_last]
-
-    def _recorded(self, *actions: Action) -> Action:
-        device = self._model.device
-
-        def call() -> None:
-            with overlap.by_memory() if device.is_gpu else contextlib.nullcontext():
-                for action in actions:
-                    action()
-
-        return launch.record(call, device=device).replay
+                actions = [differentiate, update]
+            self._replays[role] = [None if each is _nothing else Replay(self._model, each) for each in actions]
+        return [_nothing if each is None else each.prepared() for each in self._replays[role]]
 
     def _differentiate(self, is_first: bool, is_last: bool) -> None:
         """Add the gradient of the batch in the feed to the step's."""
         feed, report, accumulate = self._feed, self._report, self._settings.accumulate
-        logits, loss = self.backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
+        logits, loss = self._backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
         if accumulate > 1 and isinstance(self._corpus, Examples):
             # The batches of a step differ in how many targets they hold, so each has a weight of its own.
             tensor.cross_entropy(logits, feed.targets, out=loss, check=False)
             tensor.cross_entropy_backward(feed.d_loss, logits, feed.targets, out=logits, check=False)
         else:
             tensor.fused_cross_entropy(logits, feed.targets, grad_scale=self._scale / accumulate, out=loss, check=False)
-        self.backpropagation.backward(feed.ids, logits, self._dropout, accumulate=not is_first)
+        self._backpropagation.backward(feed.ids, logits, self._dropout, accumulate=not is_first)
         if is_last:
             tensor.gradient_norm(self._gradients, out=report.norm.reshape(()))
         if self._model.device.is_gpu:
