@@ -4,6 +4,7 @@ import json
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.lm.reference import CHATML, TEXT, chat, chat_model, error, host, json_lines, make_model
@@ -50,7 +51,8 @@ def test_documents_are_separated_by_the_end_token_or_a_blank_line(tmp_path, end,
     (tmp_path / "a.json").write_text(json.dumps(records, indent=2))
     forms = DOCUMENTS, records, paths, [*map(str, paths)], [list(each.encode()) for each in DOCUMENTS]
     files = tmp_path / "folder", str(tmp_path / "a.JSONL"), tmp_path / "a.json"
-    assert {model.evaluate(each) for each in (*forms, *files)} == {model.evaluate(separator.join(DOCUMENTS))}
+    columns = pd.DataFrame(records), pd.Series(DOCUMENTS), np.array(DOCUMENTS), iter(DOCUMENTS)
+    assert {model.evaluate(each) for each in (*forms, *files, *columns)} == {model.evaluate(separator.join(DOCUMENTS))}
 
 
 def test_files_of_token_ids(tmp_path):

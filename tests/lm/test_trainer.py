@@ -4,6 +4,7 @@ import math
 import pickle
 import signal
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,13 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(device, dtype, tmp_path):
     parts.append(resumed.run())
     pd.testing.assert_frame_equal(pd.concat(parts, ignore_index=True), unbroken.run(), check_exact=True)
     assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_two_threads_that_run_one_trainer_take_turns():
+    shared, alone = make_trainer("cpu"), make_trainer("cpu")
+    with ThreadPoolExecutor() as pool:
+        parts = list(pool.map(shared.run, [4, 4]))
+    assert list(pd.concat(parts).sort_values("step")["loss"]) == list(alone.run(8)["loss"])
 
 
 def test_a_checkpoint_of_format_1_resumes():

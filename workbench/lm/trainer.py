@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench._files import PathLike
 from workbench._runtime import memory
 from workbench.device import DeviceLike
 from workbench.lm import _gates
+from workbench.lm._data.corpus import Corpus
 from workbench.lm._data.corpus import batches as batches_of
 from workbench.lm._data.encoding import Data, as_corpus
 from workbench.lm._gates import Activation
@@ -56,6 +58,9 @@ class Trainer:
     >>> bool(losses.iloc[-1] < losses.iloc[0])
     True
     """
+
+    _training: Corpus
+    _held_out: Corpus | None
 
     def __init__(
         self,
@@ -105,6 +110,7 @@ class Trainer:
     ) -> None:
         self.model, self._settings, self._reads_plain_text = model, settings, reads_plain_text
         self._divergence: str | None = None
+        self._lock = threading.RLock()  # steps, validation and saving share their arrays
         corpus = as_corpus("text", text, model.tokenizer, model.config, plain_text=reads_plain_text)
         self._training, self._held_out = corpus.split(settings.validation, settings.context)
         self._data_digest = corpus.digest(whole=reads_plain_text)
@@ -140,6 +146,10 @@ class Trainer:
         Raises:
             FloatingPointError: A loss or gradient was not finite. The weights are those from before that step.
         """
+        with self._lock:
+            return self._run(steps)
+
+    def _run(self, steps: int | None) -> "pd.DataFrame":
         first = self.step + 1
         last = self._settings.total_steps if steps is None else self.step + integer("steps", steps, 0)
         self._refuse_if_diverged("this run cannot go on")
@@ -167,7 +177,8 @@ class Trainer:
         if self._held_out is None:
             raise ValueError("no text is held out: give validation= to the Trainer, or to Trainer.resume")
         chosen = batches_of(self._held_out, self._settings.batch, self._settings.context, most)
-        return losses.mean_loss(self.model._transformer, self._stepper.logits, chosen)
+        with self._lock:
+            return losses.mean_loss(self.model._transformer, self._stepper.logits, chosen)
 
     def save(self, folder: PathLike) -> None:
         """Write a checkpoint for `Trainer.resume`, which is also a model for `lm.load` and transformers.
@@ -175,6 +186,10 @@ class Trainer:
         Args:
             folder: Where to write. However the save ends, an earlier checkpoint there is replaced whole or not at all.
         """
+        with self._lock:
+            self._save(folder)
+
+    def _save(self, folder: PathLike) -> None:
         if not self._divergence and self._stepper.has_diverged():
             self._divergence = f"at or shortly before step {self.step} the loss or its gradient was not finite"
         self._refuse_if_diverged("nothing was saved")

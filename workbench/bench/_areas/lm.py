@@ -106,7 +106,8 @@ def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterat
         require(agrees, f"{name}: loss and gradient norm are {first.loss, first.gradient_norm}, not {rival.first}")
 
     # Each call waits for its steps, so the host's share counts too.
-    calls = {who: functools.partial(each.run, workload.steps) for who, each in {"ours": trainer, **rivals}.items()}
+    runs = {"ours": trainer.run, **{peer: rival.run for peer, rival in rivals.items()}}
+    calls = {who: functools.partial(run, workload.steps) for who, run in runs.items()}
     timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device, clock="host")
     step_ms = {who: each.median_s * 1e3 / workload.steps for who, each in timings.items()}
     ours = Result(

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +71,7 @@ def read(name: str, data: Any, vocab_size: int, *, plain_text: bool = False) -> 
         if _LIKE_A_PATH.fullmatch(data):
             raise FileNotFoundError(f"{name} looks like a path, but there is no file {data!r}")
         return data.removeprefix("\ufeff")
+    data = _listed(data)
     if isinstance(data, Mapping) or _is_conversation(data):
         return Items([_as_item(data, name)])
     if not isinstance(data, list | tuple) or not data or isinstance(data[0], int | float | np.number):
@@ -79,6 +80,16 @@ def read(name: str, data: Any, vocab_size: int, *, plain_text: bool = False) -> 
         paths = [_files.as_path(each) for each in data]
         return _read_files([file for path in paths for file in (_files_in(path) if path.is_dir() else [path])])
     return Items(_as_item(each, f"{name}[{index}]") for index, each in enumerate(data))
+
+
+def _listed(data: Any) -> Any:
+    """A DataFrame, a column of texts, a generator or a data set as a list. Arrays of numbers stay as they are."""
+    if hasattr(data, "columns") and hasattr(data, "itertuples"):
+        return data.to_dict("records")
+    if hasattr(data, "dtype"):
+        return data.tolist() if getattr(data.dtype, "kind", None) in ("O", "U", "T") else data
+    is_sequence = isinstance(data, Iterable) and not isinstance(data, Mapping | Set | bytes | bytearray | list)
+    return list(data) if is_sequence else data
 
 
 def _exists(text: str) -> bool:

@@ -27,7 +27,7 @@ class Settings:
     seed: int
     final_lr: float
     weight_decay: float
-    betas: tuple[float, ...]
+    betas: tuple[float, float]
     clip: float | None
     accumulate: int = 1
 
@@ -43,7 +43,8 @@ class Settings:
         self.clip = None if self.clip is None else real("clip", self.clip, _LEAST_CLIP)
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise TypeError(f"betas must be a pair such as (0.9, 0.99), got {self.betas!r}")
-        self.betas = tuple(real("each of betas", each, 0, 1, below=True) for each in self.betas)
+        first, second = (real("each of betas", each, 0, 1, below=True) for each in self.betas)
+        self.betas = first, second
 
     def learning_rate(self, step: int) -> float:
         """For a step counted from 1: a straight rise, then half a cosine, and `final_lr` from `total_steps` on."""

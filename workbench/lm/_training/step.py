@@ -176,7 +176,7 @@ class Stepper:
         update = self._update if is_last else _nothing
         if (role := (is_first, is_last)) not in self._replays:
             if self._model.device.is_gpu:
-                actions = [_nothing, functools.partial(_overlapped, differentiate, update)]
+                actions: list[Action] = [_nothing, functools.partial(_overlapped, differentiate, update)]
             else:
                 actions = [differentiate, update]
             self._replays[role] = [None if each is _nothing else Replay(self._model, each) for each in actions]
