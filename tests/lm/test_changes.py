@@ -72,7 +72,7 @@ def test_a_changed_constant_reaches_passes_that_were_recorded(device, monkeypatc
     model = lm.Model(TINY, device=device, activation=leaky)
     ids = random_ids(model, 2, 17)
     trainer = lm.Trainer(model, ids, **SETTINGS, lr=0, validation=0)
-    before = [trainer.run(1)["loss"].item(), model.evaluate(ids), model.evaluate(ids)]
+    before = [trainer.run(1)["loss"].item(), *(model.evaluate(ids) for _ in range(3))]
     monkeypatch.setitem(globals(), "LEAK", 0.9)
     wanted = exact_loss(TINY, exact_weights(model), ids[:, :-1], ids[:, 1:], activation=lambda x: x.maximum(0.9 * x))
     assert [trainer.run(1)["loss"].item(), model.evaluate(ids)] == pytest.approx([wanted.item()] * 2, rel=1e-5)

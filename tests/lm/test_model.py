@@ -47,7 +47,7 @@ def test_text_lists_and_arrays_give_the_same_logits(device):
 
 
 def test_repeated_logits_follow_new_ids_and_changed_weights(device):
-    """On a GPU, these lengths share one padded pass, which is replayed from the second call on."""
+    """On a GPU, these lengths share one padded pass, which is replayed from the third call on."""
     model, results = make_model(device), []
     for seed, length in enumerate((40, 40, 33, 64, 40)):
         model.weights()["model.norm.weight"][seed] = 3

@@ -1,11 +1,12 @@
 """The logits of whole sequences.
 
 For a few thousand tokens, launching the forward pass takes several times longer than a GPU needs to run it. So
-sequences are padded to one of a few lengths, and a shape that comes again is replayed as a graph. Attention is causal,
+sequences are padded to one of a few lengths, and a shape that keeps coming is replayed as a graph. Attention is causal,
 so padding at the end changes nothing before it.
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from workbench.lm.transformer import CausalAttention, Transformer
 from workbench_kernels.arithmetic import round_up
 
 _LEAST_PADDING_STEP, _LENGTHS_PER_DOUBLING = 32, 4
-# A pass with more activations than this keeps the GPU busy without a graph, and is not worth holding on to.
-_MOST_KEPT_BYTES, _MOST_KEPT_SHAPES = 256 << 20, 3
+# Passes are kept up to this total. One that needs more keeps the GPU busy without a graph.
+_MOST_KEPT_BYTES, _MOST_KEPT_SHAPES = 384 << 20, 16
+# Recording costs as much as a few passes, so it waits until a shape has proved to be a usual one.
+_RUNS_BEFORE_RECORDING = 2
 
 
 class _Pass:
@@ -32,13 +35,13 @@ class _Pass:
         attention = CausalAttention(model.config, sequences, model.rotations(length))
         self._forward = functools.partial(_forward_into, model, self._ids, arrays, attention)
         self._h = arrays.final.h.reshape(sequences, length, -1)
-        self._replay, self._has_run = Replay(model, self._forward), False
+        self._replay, self._runs = Replay(model, self._forward), 0
+        self.nbytes = _bytes_of_pass(model, rows)
 
     def __call__(self, ids: np.ndarray) -> Array:
         memory.copy_into(self._ids, ids.reshape(-1))
-        # Recording costs as much as two passes, so it waits until the shape comes again.
-        (self._replay.prepared() if self._has_run else self._forward)()
-        self._has_run = True
+        (self._forward if self._runs < _RUNS_BEFORE_RECORDING else self._replay.prepared())()
+        self._runs += 1
         return self._h
 
 
@@ -60,16 +63,26 @@ class Scorer:
         model, (sequences, length) = self._model, ids.shape
         require_room(model.device, 4 * ids.size * model.config.vocab_size, "use fewer tokens at once")
         shape = sequences, _padded(length)
-        build = functools.partial(Activations, model.config, sequences * shape[1], model.dtype, keep=False)
-        if not model.device.is_gpu or transformer.is_edited() or bytes_needed(build) > _MOST_KEPT_BYTES:
+        is_too_large = _bytes_of_pass(model, math.prod(shape)) > _MOST_KEPT_BYTES
+        if not model.device.is_gpu or is_too_large or transformer.is_edited():
             return model.project(_Pass(model, sequences, length)(ids))
         # A pass that is in use is out of the table, so threads never share one.
         own = self._idle.pop(shape, None) or _Pass(model, *shape)
         logits = model.project(own(np.pad(ids, ((0, 0), (0, shape[1] - length)), "edge"))[:, :length])
         self._idle[shape] = own
-        for oldest in list(self._idle)[:-_MOST_KEPT_SHAPES]:
-            self._idle.pop(oldest, None)
+        self._forget_oldest()
         return logits
+
+    def _forget_oldest(self) -> None:
+        kept_bytes = 0
+        for age, (shape, each) in enumerate(reversed(list(self._idle.items()))):
+            kept_bytes += each.nbytes
+            if age >= _MOST_KEPT_SHAPES or kept_bytes > _MOST_KEPT_BYTES:
+                self._idle.pop(shape, None)
+
+
+def _bytes_of_pass(model: Transformer, rows: int) -> int:
+    return bytes_needed(functools.partial(Activations, model.config, rows, model.dtype, keep=False))
 
 
 def _padded(length: int) -> int:
