@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Address, Array, Count, Float32, Index, Word64
+from workbench_kernels.params import Address, Count, Float32, Index, Word64
 
 WARP = 32
 MAX_CLUSTER = 8  # blocks
@@ -38,7 +38,7 @@ _store_pair_in_block = ptx.instruction(
     plain=ptx.never,
 )
 _load_acquire = ptx.instruction(
-    "ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=lambda address: _counter_at(address)[0]
+    "ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=lambda address: _read_counter(address)
 )
 _add_release = ptx.instruction(
     "red.release.gpu.global.add.u64 [$0], $1;",
@@ -53,7 +53,16 @@ _add_release = ptx.instruction(
 
 
 def warp_sum(value: Float32) -> Float32:
-    """The sum of `value` over the 32 threads of a warp."""
+    """The sum of `value` over the 32 threads of a warp.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.float32]):
+    ...     y[cuda.threadIdx.x] = warp_sum(cuda.threadIdx.x)
+    >>> y = np.zeros(32, np.float32)
+    >>> example.launch(y, grid=1, block=32)
+    >>> float(y[0])
+    496.0
+    """
     total = np.float32(value)
     for step in ptx.unrolled(5):
         total += ptx.shuffle_xor(total, 16 >> step)
@@ -61,7 +70,16 @@ def warp_sum(value: Float32) -> Float32:
 
 
 def warp_max(value: Float32) -> Float32:
-    """The largest `value` in a warp that is not NaN."""
+    """The largest `value` in a warp that is not NaN.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.float32]):
+    ...     y[cuda.threadIdx.x] = warp_max(cuda.threadIdx.x)
+    >>> y = np.zeros(32, np.float32)
+    >>> example.launch(y, grid=1, block=32)
+    >>> float(y[0])
+    31.0
+    """
     largest = np.float32(value)
     for step in ptx.unrolled(5):
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 16 >> step))
@@ -110,7 +128,16 @@ def subwarp_max(value: Float32, lanes: Index) -> Float32:
 
 
 def warp_scan(value: Count) -> Count:
-    """The sum of the integer `value` over this thread and those before it in its warp, as an int64."""
+    """The sum of the integer `value` over this thread and those before it in its warp, as an int64.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.int64]):
+    ...     y[cuda.threadIdx.x] = warp_scan(2)
+    >>> y = np.zeros(32, np.int64)
+    >>> example.launch(y, grid=1, block=32)
+    >>> y[:3].tolist()
+    [2, 4, 6]
+    """
     total = np.int64(value)
     for step in ptx.unrolled(5):
         earlier = cuda.shfl_up_sync(ptx.FULL_WARP, total, 1 << step)
@@ -135,17 +162,44 @@ def _one_from_each_warp(value: Float32, neutral: Float32) -> Float32:
 
 
 def block_sum(value: Float32) -> Float32:
-    """The sum of `value` over a one-dimensional block of whole warps."""
+    """The sum of `value` over a one-dimensional block of whole warps.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.float32]):
+    ...     y[cuda.threadIdx.x] = block_sum(1)
+    >>> y = np.zeros(64, np.float32)
+    >>> example.launch(y, grid=1, block=64)
+    >>> float(y[0])
+    64.0
+    """
     return warp_sum(_one_from_each_warp(warp_sum(value), np.float32(0)))
 
 
 def block_max(value: Float32) -> Float32:
-    """The largest `value` that is not NaN in a one-dimensional block of whole warps."""
+    """The largest `value` that is not NaN in a one-dimensional block of whole warps.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.float32]):
+    ...     y[cuda.threadIdx.x] = block_max(cuda.threadIdx.x)
+    >>> y = np.zeros(64, np.float32)
+    >>> example.launch(y, grid=1, block=64)
+    >>> float(y[0])
+    63.0
+    """
     return warp_max(_one_from_each_warp(warp_max(value), np.float32(-np.inf)))
 
 
 def block_scan(value: Count) -> tuple[Count, Count]:
-    """The int64 sums of `value` over the threads before this one, and over all, in a 1-D block of whole warps."""
+    """The int64 sums of `value` over the threads before this one, and over all, in a 1-D block of whole warps.
+
+    >>> @launch.kernel
+    ... def example(y: launch.Out[np.int64]):
+    ...     y[cuda.threadIdx.x] = block_scan(2)[0]
+    >>> y = np.zeros(64, np.int64)
+    >>> example.launch(y, grid=1, block=64)
+    >>> int(y[40])
+    80
+    """
     of_warps = cuda.shared.array(WARP, np.int64)
     lane, warp = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5
     in_warp = warp_scan(value)
@@ -211,7 +265,14 @@ def await_arrivals(counter: Address, arrivals: Count) -> Count:
 
 
 def grid_barrier(counter: Address, passed: Count) -> Count:
-    """Wait for every block of a 1-D grid. `passed` counts this counter's barriers, and is returned plus 1."""
+    """Wait for every block of a 1-D grid. `passed` counts this counter's barriers, and is returned plus 1.
+
+    >>> @launch.kernel(cooperative=True)
+    ... def example(counter: launch.Atomic[np.uint64]):
+    ...     passed = grid_barrier(launch.intrinsics.address(counter, 0), 0)
+    ...     passed = grid_barrier(launch.intrinsics.address(counter, 0), passed)
+    >>> example.launch(np.zeros(1, np.uint64), grid=1, block=32)
+    """
     arrive(counter)
     if cuda.threadIdx.x == 0:
         await_arrivals(counter, (passed + 1) * cuda.gridDim.x)
@@ -219,9 +280,9 @@ def grid_barrier(counter: Address, passed: Count) -> Count:
     return passed + 1
 
 
-def _counter_at(address: Address) -> Array:
-    return ptx.at_address(address, 1, np.uint64)
+def _read_counter(address: Address) -> Word64:
+    return ptx.at_address(address, 1, np.uint64)[0]
 
 
 def _add_to_counter(address: Address, amount: Word64) -> None:
-    cuda.atomic.add(_counter_at(address), 0, amount)
+    cuda.atomic.add(ptx.at_address(address, 1, np.uint64), 0, amount)

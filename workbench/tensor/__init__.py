@@ -25,6 +25,7 @@ from workbench.tensor.ops.swiglu import (
     swiglu,
     swiglu_backward,
 )
+from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench.tensor.storage import array, as_dtype, copy, to_numpy, zeros
 
@@ -64,6 +65,7 @@ __all__ = [
     "packed_swiglu",
     "packed_swiglu_backward",
     "profiled",
+    "remembered",
     "rmsnorm",
     "rmsnorm_backward",
     "rope",

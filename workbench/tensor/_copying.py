@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench._runtime import memory, observing
+from workbench._runtime import memory, observing, streams
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.tensor._dtypes import Array
@@ -28,6 +28,11 @@ def copy(source: Array, target: Array) -> None:
         bits = f"u{_widest_unit(source, target)}"
         source, target = source.view(bits), target.view(bits)
         _copy_strided.launch_async(source, target, over=source.size)
+
+
+def fill_rows(matrix: Array, row: Array) -> None:
+    library = np if isinstance(row, np.ndarray) else streams.cupy()
+    copy(library.broadcast_to(row, matrix.shape), matrix)
 
 
 def fill_zeros(x: Array) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from workbench._extras import install_command
 from workbench._runtime import memory, order, streams
 from workbench.tensor._dtypes import BF16, F16, F32, Array
+from workbench.tensor._repeating.recipes import noted
 
 _TYPES = {F32: 0, F16: 2, BF16: 14}
 _COMPUTE_F32, _COMPUTE_TF32 = 68, 77
@@ -25,7 +26,7 @@ _ONE, _ZERO = c_float(1), c_float(0)
 class Product(NamedTuple):
     flip_a: bool = False  # take its transpose
     flip_b: bool = False
-    add: bool = False  # to what c holds
+    accumulate: bool = False  # add to what c holds
     tf32: bool = False
 
 
@@ -33,7 +34,7 @@ class _Session:
     """A cuBLAS handle and its workspace."""
 
     def __init__(self, gpu: int) -> None:
-        self.handle, self.workspace = c_void_p(), memory.lasting_empty(_WORKSPACE_BYTES, np.uint8, gpu)
+        self.handle, self.workspace = c_void_p(), memory.persistent_empty(_WORKSPACE_BYTES, np.uint8, gpu)
         self._stream: int | None = None
         _call("cublasCreate_v2", byref(self.handle))
         _call("cublasSetMathMode", self.handle, _NO_16_BIT_REDUCTION)
@@ -67,6 +68,8 @@ def multiply(a: Array, b: Array, c: Array, how: Product) -> None:
             session = _sessions[gpu, how.flip_a]
             known = _calls[key] = _prepare(session, a, b, c, how), session.workspace
     call, workspace = known
+    if noted.constants is not None:
+        noted.constants.append(workspace)
     call.submit(a, b, c, workspace)
 
 
@@ -76,7 +79,7 @@ def _prepare(session: _Session, a: Array, b: Array, c: Array, how: Product) -> m
     # cuBLAS reads columns where we have rows, so it is asked for c^T = b^T a^T.
     head = session.handle, how.flip_b, how.flip_a, columns, rows, depth, byref(_ONE)
     of_a, of_b, of_c = ((_TYPES[each.dtype], each.shape[1]) for each in (a, b, c))
-    kept = byref(_ONE if how.add else _ZERO)
+    kept = byref(_ONE if how.accumulate else _ZERO)
     tail = _COMPUTE_TF32 if how.tf32 and a.dtype == F32 else _COMPUTE_F32, _DEFAULT_ALGORITHM
 
     def queue(stream: Any, addresses: Sequence[int]) -> None:

@@ -109,7 +109,7 @@ def _clear_now(flag: Array, gpu: int | None) -> None:
 def _zeros_outside_capture(gpu: int) -> Array:
     """A graph that recorded the clearing would forget earlier errors at every replay."""
     with streams.cupy().cuda.Stream(non_blocking=True) as stream:
-        flags = memory.lasting_empty(_MAX_MESSAGES, np.int32, gpu)
+        flags = memory.persistent_empty(_MAX_MESSAGES, np.int32, gpu)
         flags.data.memset_async(0, flags.nbytes, stream)
         stream.synchronize()
     return flags

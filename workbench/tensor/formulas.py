@@ -10,10 +10,10 @@ from typing import Any, overload
 from workbench import _checks
 from workbench._checks import describe
 from workbench._runtime.arrays import on_gpu
-from workbench._runtime.observing import this_thread
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.formula import Formula
 from workbench.tensor._elementwise.mapping import has_rows_of_packs
+from workbench.tensor._repeating.recipes import Recipes
 from workbench.tensor.operation import Operation, profiled
 
 Function = Callable[..., Any]
@@ -56,21 +56,20 @@ class Elementwise:
 
     def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
         formula = self._current()
-        arguments = self._bind(formula, arguments, named)
-        general = functools.partial(self._apply, formula, arguments, out, stream)
-        if stream is None and on_gpu(arguments[0]) and this_thread.dry_run is None:
-            return formula.repeats.call(general, arguments, out)
-        return general()
+        if named or len(arguments) != len(formula.names):
+            arguments = self._bind(formula, arguments, named)
+        if stream is None and on_gpu(arguments[0]):
+            return self._forward_recipes.call(arguments, {} if out is None else {"out": out})
+        return self._apply(formula, *arguments, out=out, stream=stream)
 
     @profiled
-    def _apply(self, formula: Formula, arguments: tuple[Any, ...], out: Array, stream: Stream) -> Array:
+    def _apply(self, formula: Formula, *arguments: Any, out: Array = None, stream: Stream = None) -> Array:
         with Operation(self.name, _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             y = op.output("out", out, arrays[0].shape, arrays[0].dtype, may_be=arrays)
             formula.forward(is_array).run(op, arrays, [y], scalars)
             return op.result(y)
 
-    @profiled
     def backward(self, dy: Array, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Any:
         """The gradients of the arrays among the formula's arguments: one array, or a tuple if there are several.
 
@@ -82,6 +81,12 @@ class Elementwise:
         """
         formula = self._differentiable()
         arguments = self._bind(formula, arguments, named)
+        if stream is None and on_gpu(dy):
+            return self._backward_recipes.call((dy, *arguments), {"out": out})
+        return self._apply_backward(formula, dy, *arguments, out=out, stream=stream)
+
+    @profiled
+    def _apply_backward(self, formula: Formula, dy: Array, *arguments: Any, out: Array, stream: Stream = None) -> Any:
         with Operation(f"{self.name}_backward", _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             shape, dtype = arrays[0].shape, arrays[0].dtype
@@ -120,6 +125,8 @@ class Elementwise:
         if latest and latest[0].digest == found.digest:
             latest[0].renew(found)
             found = latest[0]
+        self._forward_recipes = Recipes(functools.partial(self._apply, found))
+        self._backward_recipes = Recipes(functools.partial(self._apply_backward, found))
         self._latest = found, self.formula, self.derivative
         return found
 

@@ -9,14 +9,15 @@ import numpy as np
 
 from workbench import device as devices
 from workbench._checks import describe
-from workbench._runtime import aliasing, arrays, memory, observing, pieces, recording, streams
+from workbench._runtime import arrays, memory, observing, pieces, recording, streams
 from workbench._runtime.arrays import ArrayInfo
 from workbench._runtime.observing import this_thread
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
-from workbench.tensor import data_errors
+from workbench.tensor import _layouts, data_errors
 from workbench.tensor._copying import address, copy
 from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
+from workbench.tensor._repeating.recipes import noted
 from workbench.tensor._widening import call_widened
 from workbench_kernels import cpu
 
@@ -65,7 +66,8 @@ class Operation:
         self.on_gpu = self.gpu is not None or self._pretended is not None
         if stream is not None and self.gpu is None:
             raise ValueError(f"{name}: stream= needs arrays on a GPU, got {describe(leader)} on the CPU")
-        self._stream, self._array_type = stream, np.ndarray if self.gpu is None else streams.cupy().ndarray
+        self._stream = stream
+        self._array_type: Any = np.ndarray if self.gpu is None else streams.cupy().ndarray
         self._scope: AbstractContextManager[Any] | None = None
         self._read: list[Array] = []  # the inputs that the kernel reads where they lie
         self._written: list[_Output] = []
@@ -117,7 +119,7 @@ class Operation:
         if array.ndim < min_rank:
             raise ValueError(f"{self.name}: {name} must have {min_rank} or more axes, got shape {array.shape}")
         if not is_usable:
-            return self._copy_of(array)
+            return self.copy_of(array)
         self._read.append(array)
         return array
 
@@ -140,16 +142,16 @@ class Operation:
         if value is None:
             return self.empty(shape, dtype)
         array, is_direct = self._checked(name, value, (np.dtype(dtype),), shape, usable)
-        if not _is_writable(value, array):
+        if not _layouts.is_writable(value, array):
             raise ValueError(f"{self.name}: {name} must be writable, got a read-only or broadcast array")
-        span = _span(array)
+        span = _layouts.span(array)
         for other in self._written:
-            if _overlap(array, span, other.array, other.span):
+            if _layouts.overlap(array, span, other.array, other.span):
                 raise ValueError(f"{self.name}: {name} and {other.name} are both written, so they must not overlap")
         for read in self._read:
-            is_allowed = any(read is each for each in may_be) and _is_same_view(read, array)
-            is_direct = is_direct and (is_allowed or not _overlap(array, span, read, _span(read)))
-        working = array if is_direct else self._copy_of(array) if keep else self.empty(shape, dtype)
+            is_allowed = any(read is each for each in may_be) and _layouts.is_same_view(read, array)
+            is_direct = is_direct and (is_allowed or not _layouts.overlap(array, span, read, _layouts.span(read)))
+        working = array if is_direct else self.copy_of(array) if keep else self.empty(shape, dtype)
         self._written.append(_Output(name, value, array, working, span))
         return working
 
@@ -179,6 +181,14 @@ class Operation:
         """Uninitialised scratch memory on the operation's device."""
         made = np.empty(shape, dtype) if self.gpu is None else memory.empty(tuple(shape), dtype, self.gpu)
         self._made.append(made)
+        if noted.made is not None:
+            noted.made.append(made)
+        return made
+
+    def copy_of(self, array: Array) -> Array:
+        """A contiguous copy of an operand, in scratch memory."""
+        made = self.empty(array.shape, array.dtype)
+        copy(array, made)
         return made
 
     def live_scalar(self, name: str, value: Any, dtypes: Sequence[np.dtype]) -> Array | None:
@@ -223,7 +233,7 @@ class Operation:
     def in_pieces(
         self,
         function: Callable[..., Any],
-        split: Sequence[Array | None],
+        split: Sequence[Array],
         *shared: Any,
         finish: Callable[[list[Any]], Any] | None = None,
     ) -> None:
@@ -238,7 +248,7 @@ class Operation:
             return call_widened(loop, (*parts, *shared), written)
 
         def run() -> None:
-            results = pieces.each(call, np.shape(split[0]))
+            results = pieces.each(call, split[0].shape)
             if finish is not None:
                 finish(results)
 
@@ -280,12 +290,7 @@ class Operation:
         info = self.inspect(name, value, dtypes, shape)
         if self._pretended:
             info = info._replace(device=self._pretended.index)
-        return info.array, _is_plain(info) or (usable is not None and usable(info))
-
-    def _copy_of(self, array: Array) -> Array:
-        made = self.empty(array.shape, array.dtype)
-        copy(array, made)
-        return made
+        return info.array, _layouts.is_plain(info) or (usable is not None and usable(info))
 
     def _is_in_foreign_graph(self) -> bool:
         is_recorded = self.gpu is not None and streams.is_capturing(streams.cupy().cuda.get_current_stream())
@@ -335,34 +340,3 @@ def as_rows(array: Array) -> Array:
 def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """A graph keeps the code that it recorded, on the CPU as on a GPU."""
     return function.dispatcher if isinstance(function, cpu.Compiled) else function  # type: ignore[no-any-return]
-
-
-def _is_plain(info: ArrayInfo) -> bool:
-    """Whether it is contiguous and aligned. An array of under 16 bytes is never read 16 bytes at a time."""
-    alignment = info.dtype.itemsize if info.device is None else min(ALIGNMENT, info.array.nbytes or 1)
-    return bool(info.array.flags.c_contiguous) and info.pointer % (1 << (alignment.bit_length() - 1)) == 0
-
-
-def _is_writable(value: Any, array: Array) -> bool:
-    if value is array and array.flags.c_contiguous:
-        return not isinstance(array, np.ndarray) or array.flags.writeable
-    info = arrays.inspect(value)
-    return info is not None and info.writable and not aliasing.overlaps_itself(info)
-
-
-def _span(array: Array) -> tuple[int, int]:
-    start = address(array)
-    if array.flags.c_contiguous:
-        return start, start + array.nbytes
-    return arrays.byte_span(start, array.shape, array.strides, array.itemsize)
-
-
-def _overlap(a: Array, a_span: tuple[int, int], b: Array, b_span: tuple[int, int]) -> bool:
-    """The spans settle nearly every case, and quickly enough for all pairs of a model's gradients."""
-    if a_span[1] <= b_span[0] or b_span[1] <= a_span[0]:
-        return False
-    return aliasing.share_memory(arrays.inspect(a), arrays.inspect(b)) is not False  # type: ignore[arg-type]
-
-
-def _is_same_view(a: Array, b: Array) -> bool:
-    return a is b or (address(a), a.shape, a.strides, a.dtype) == (address(b), b.shape, b.strides, b.dtype)

@@ -50,7 +50,7 @@ class RowKernel:
     def __init__(
         self, function: Callable[..., None], packs_per_thread: int = _PACKS_PER_THREAD, **options: Any
     ) -> None:
-        self.packs_per_thread = _checks.integer("packs_per_thread", packs_per_thread, 1)
+        self._packs_per_thread = _checks.integer("packs_per_thread", packs_per_thread, 1)
         sizes = [1 << bits for bits in range(MAX_CLUSTER.bit_length())]
         self._by_cluster = {
             size: kernel(function, max_threads=_MAX_THREADS, cluster=size if size > 1 else None, **options)
@@ -70,7 +70,7 @@ class RowKernel:
         if width > MAX_WIDTH:
             raise ValueError(f"{op.name}: on a GPU a row holds at most {MAX_WIDTH:,} elements, got {width:,}")
         used = [each is not None for each in arguments[: self._buffers]]
-        layout, block, cluster, length = _choose(op.device, width, x.itemsize, sum(used), self.packs_per_thread)
+        layout, block, cluster, length = _choose(op.device, width, x.itemsize, sum(used), self._packs_per_thread)
         lengths, grid = [length if each else 0 for each in used], ceil_div(count, block[1]) * cluster
         self._by_cluster[cluster].launch_async(
             *arguments, layout, *lengths, grid=grid, block=block, allow_aliasing=True

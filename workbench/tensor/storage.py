@@ -131,7 +131,7 @@ def _uploaded(values: np.ndarray, gpu: int) -> Array:
         return memory.to_device(values, gpu)
     # On a stream of its own the upload is no part of the capture. What is recorded is a copy of it.
     with streams.using(gpu), streams.cupy().cuda.Stream(non_blocking=True) as stream:
-        constant = memory.lasting_empty(values.shape, values.dtype, gpu)
+        constant = memory.persistent_empty(values.shape, values.dtype, gpu)
         constant.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
         stream.synchronize()
     return _copy_on_gpu(constant)

@@ -21,6 +21,8 @@ from workbench_kernels.tensor.cpu_math import STRIP
 
 T = TypeVar("T")
 U = TypeVar("U")
+_Input = Annotated[In[T], Strided]
+_Output = Annotated[Out[U], Strided]
 
 Formula = Callable[[Pack, Pack], Pack]
 
@@ -57,8 +59,8 @@ def gpu_kernel(formula: Formula, input_count: int, output_count: int, number_cou
                     ptx.store_floats(outputs[k], _offset(outputs[k], shape, position), results_of_pack)
 
     each_element.__annotations__.update(
-        inputs=_tuple_of(Annotated[In[T], Strided], input_count),
-        outputs=_tuple_of(Annotated[Out[U], Strided], output_count),
+        inputs=_tuple_of(_Input, input_count),
+        outputs=_tuple_of(_Output, output_count),
         numbers=_tuple_of(np.float32, number_count),
     )
     return each_element

@@ -26,6 +26,7 @@ from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
 
 T = TypeVar("T")
 W = TypeVar("W")
+P = TypeVar("P")
 
 _ZERO = np.float32(0)
 _PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
@@ -86,7 +87,7 @@ def rmsnorm_backward(
     weight: In[W],
     sums: In[np.float32] | None,
     dx: Out[T],
-    dw_parts: Out[np.float32],
+    dw_parts: Out[P],
     eps: np.float32,
     packs: Const[int],
     layout: rows.Layout,
@@ -181,7 +182,7 @@ def _add_block_rows(shared: Array, vector: Index, layout: rows.Layout, dw_parts:
         for y in range(cuda.blockDim.y):
             begin = (part * cuda.blockDim.y + y) * width & (vector - 1)
             total += shared[np.uint32(y * layout.pitch + begin + column - start)]
-        dw_parts[part, column] = total
+        ptx.store_floats(dw_parts, part * width + column, (total,))
         column += cuda.blockDim.x * cuda.blockDim.y
 
 

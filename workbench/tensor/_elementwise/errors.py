@@ -16,7 +16,9 @@ def explained(name: str, error: Exception, codes: Sequence[CodeType], partials: 
     if "<unknown function>(" in text and "Tuple" in text:
         return CompileError(f"{name}: the formula must return one number, and so must the derivative of one array")
     if isinstance(error, CompileError):
-        return error
+        if "AttributeError" not in text:
+            return error
+        text = text[text.index("AttributeError") :]
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in ")]
     cause = lines[:2] if lines[0].endswith(":") else lines[:1]
     return CompileError("\n".join([f"{name} does not compile.", *cause, *_users_line(text, codes)]))

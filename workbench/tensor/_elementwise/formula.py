@@ -9,18 +9,20 @@ import numpy as np
 
 from workbench.tensor._elementwise import errors, fast_math
 from workbench.tensor._elementwise.mapping import Mapping
-from workbench.tensor._elementwise.repeats import Repeats
 from workbench_kernels.dependencies import Snapshot
 
 Function = Callable[..., Any]
 
 
 class Formula:
-    """It is never updated: after an edit `is_current` is False, and its owner makes a new one."""
+    """It is never updated: after an edit `is_current()` is False, and its owner makes a new one."""
 
     def __init__(self, name: str, function: Any, derivative: Any) -> None:
         self._name = name
         self._snapshots = [Snapshot(each) for each in (function, derivative) if each is not None]
+        # One look at both is quicker than a look at each.
+        both: Any = lambda: (function, derivative)  # noqa: E731
+        self.is_current = Snapshot(both).is_current
         self.digest = "".join(each.root.digest[:32] for each in self._snapshots)
         self.signature = inspect.signature(function)
         self.names = tuple(self.signature.parameters)
@@ -28,15 +30,11 @@ class Formula:
         self.required = len(self.names) - len(self.defaults)
         # Each instance has caches of its own, which end with it.
         self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)
-        self.repeats = Repeats()
         self.scalar = functools.cache(self._scalar)
-
-    def is_current(self) -> bool:
-        return all(map(Snapshot.is_current, self._snapshots))
 
     def renew(self, same: "Formula") -> None:
         """Keep what is compiled, after a redefinition that has changed nothing."""
-        self._snapshots = same._snapshots
+        self.is_current = same.is_current
 
     def _scalar(self, on_gpu: bool) -> Function:
         """The formula as a function of its required parameters."""

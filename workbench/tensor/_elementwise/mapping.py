@@ -15,7 +15,9 @@ from workbench_kernels.compat import NumbaError
 from workbench_kernels.tensor import elementwise as kernels
 from workbench_kernels.tensor.elementwise import Formula
 
-_PACKS_OF_ONE_INPUT = 2  # so that a thread has as many bytes in flight as with two inputs
+# With one input a thread takes several packs, for more bytes in flight and less indexing per element. Three make GELU
+# 5% faster than two (H200, bfloat16).
+_PACKS_OF_ONE_INPUT = 3
 
 
 class Columns(NamedTuple):

@@ -17,6 +17,7 @@ from workbench_kernels.tensor.rows import Layout
 # A thread keeps two floats for each of its columns, which takes up to 128 registers. A multiprocessor holds 512 such.
 _COLUMNS_PER_THREAD, _MAX_THREADS = (16, 24, 32), 512
 _BUFFERED_ROWS = 2
+_ELEMENTS_FOR_ONE_BLOCK = 1 << 15  # it is through these sooner than a second kernel could be launched
 
 _backward = kernel(kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1)
 _row_sums = RowKernel(kernels.row_sums)
@@ -38,19 +39,15 @@ def queue(
     """For [rows, D] arrays that are not empty; `residual` may be None."""
     rows, width = x.shape
     plan = _plan(op.device, rows, width, x.itemsize, 2 if residual is None else 3)
-    parts, sums = op.empty((plan.parts, width), F32), None
+    parts, sums = dweight.reshape(1, width) if plan.parts == 1 else op.empty((plan.parts, width), F32), None
     if plan.blocks_per_row > 1:
         sums = op.empty((rows, 2), F32)
         _row_sums.launch(op, dy, x, weight, sums)
     buffers = plan.buffer_length, plan.buffer_length, 0 if residual is None else plan.buffer_length
     arguments = dy, x, residual, weight, sums, dx, parts, eps, plan.packs, plan.layout, *buffers
     _backward.launch_async(*arguments, grid=plan.parts * plan.blocks_per_row, block=plan.block, allow_aliasing=True)
-    add_rows(parts, dweight)
-
-
-def add_rows(parts: Array, out: Array) -> None:
-    """out = parts.sum(0), for up to some thousands of rows."""
-    _add_parts.launch_async(parts, out, grid=ceil_div(out.size, WARP), block=(WARP, WARP))
+    if plan.parts > 1:
+        _add_parts.launch_async(parts, dweight, grid=ceil_div(width, WARP), block=(WARP, WARP))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,13 +62,18 @@ def _plan(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> 
     pitch_packs = segment_packs + spare
     packs, threads = _share_out(pitch_packs, vector)
     block_rows = 1
+    is_tiny = threads <= WARP and rows * width <= _ELEMENTS_FOR_ONE_BLOCK
     if threads <= WARP:
         # Large blocks leave few parts to add up.
-        fitting = min(_MAX_THREADS // threads, room // (pitch_packs * pack_bytes), ceil_div(rows, device.processors))
+        fitting = min(
+            _MAX_THREADS // threads,
+            room // (pitch_packs * pack_bytes),
+            rows if is_tiny else ceil_div(rows, device.processors),
+        )
         block_rows = max(WARP // threads, power_of_two(fitting + 1) // 2)
     by_registers = _MAX_THREADS // (threads * block_rows)
     by_memory = device.max_shared_bytes // (block_rows * pitch_packs * pack_bytes + BLOCK_OVERHEAD_BYTES)
-    resident = device.processors * max(1, min(by_registers, by_memory))
+    resident = 1 if is_tiny else device.processors * max(1, min(by_registers, by_memory))
     # With a multiple of `step` parts, the rows that a thread works on are a whole number of packs apart.
     step = vector // math.gcd(vector, width * block_rows)
     groups = ceil_div(rows, block_rows)

@@ -50,17 +50,17 @@ def clip_gradients(
     >>> tensor.to_numpy(gradient).round(3)
     array([0.6, 0.8], dtype=float32)
     """
-    named, limit = _named("clip_gradients", gradients), checked_limit(limit)
+    named, most = _named("clip_gradients", gradients), checked_limit(limit)
     with Operation("clip_gradients", named[0][1], stream) as op:
         flat = [op.in_place(name, each).reshape(-1) for name, each in named]
         norm = op.output("out", out, (), F32)
         _write_norm(op, flat, norm.reshape(1))
         for gradient in flat:
             if not op.on_gpu:
-                op.in_pieces(kernels.clip_on_cpu, [gradient], norm.reshape(1), limit)
+                op.in_pieces(kernels.clip_on_cpu, [gradient], norm.reshape(1), most)
                 continue
             for (part,), vector, _ in _flat.whole_and_rest(gradient):
-                _clip.launch_async(part, norm.reshape(1), limit, vector, **_flat.thread_per_pack(part.size, vector))
+                _clip.launch_async(part, norm.reshape(1), most, vector, **_flat.thread_per_pack(part.size, vector))
         return op.result(norm)
 
 

@@ -5,19 +5,20 @@ import math
 import numpy as np
 
 from workbench import _checks
-from workbench._runtime import streams
 from workbench._runtime.recording import run_on_host
 from workbench.tensor import _blas, _cublas
-from workbench.tensor._copying import copy, fill_zeros
+from workbench.tensor._copying import copy, fill_rows, fill_zeros
 from workbench.tensor._cublas import Product
 from workbench.tensor._dtypes import BF16, F32, Array, DTypeLike, Stream
 from workbench.tensor.operation import Operation
 from workbench.tensor.ops.arithmetic import cast, ones
+from workbench.tensor.repeats import remembered
 from workbench.tensor.storage import as_dtype
 
 _FIRST_BFLOAT16_CAPABILITY = 80
 
 
+@remembered
 def gemm(
     a: Array,
     b: Array,
@@ -47,11 +48,12 @@ def gemm(
         bias = None if bias is None else op.input("bias", bias, (a.dtype,), b.shape[:1])
         c = _result(op, "out", out, (*a.shape[:-1], len(b)), a.dtype, dtype)
         if bias is not None and c.size:
-            copy(_repeated(bias if bias.dtype == c.dtype else cast(bias, c.dtype), len(_matrix(c))), _matrix(c))
-        _multiply(op, _matrix(a), b, _matrix(c), Product(flip_b=True, add=bias is not None, tf32=tf32))
+            fill_rows(_matrix(c), bias if bias.dtype == c.dtype else cast(bias, c.dtype))
+        _multiply(op, _matrix(a), b, _matrix(c), Product(flip_b=True, accumulate=bias is not None, tf32=tf32))
         return op.result(c)
 
 
+@remembered
 def gemm_backward(
     dc: Array,
     a: Array,
@@ -84,7 +86,7 @@ def gemm_backward(
         if _checks.flag("accumulate", accumulate) and db is None:
             raise ValueError("gemm_backward: accumulate=True needs the array to add to, as out=(da, db)")
         da, db = _result(op, "da", da, a.shape, a.dtype), _result(op, "db", db, b.shape, a.dtype, keep=accumulate)
-        over_rows = Product(flip_a=True, add=accumulate, tf32=tf32)
+        over_rows = Product(flip_a=True, accumulate=accumulate, tf32=tf32)
         if d_bias is not None:
             d_bias = _result(op, "d_bias", d_bias, b.shape[:1], a.dtype, keep=accumulate)
             _multiply(op, ones(op, (len(dc), 1), a.dtype), dc, d_bias.reshape(1, len(b)), over_rows)
@@ -125,18 +127,13 @@ def _matrix(array: Array) -> Array:
     return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _repeated(row: Array, count: int) -> Array:
-    library = np if isinstance(row, np.ndarray) else streams.cupy()
-    return library.broadcast_to(row, (count, len(row)))
-
-
 def _multiply(op: Operation, a: Array, b: Array, c: Array, how: Product) -> None:
     _checks.flag("tf32", how.tf32)
     if not (a.size and b.size):
-        if not how.add:
+        if not how.accumulate:
             fill_zeros(c)
     elif op.gpu is None:
-        run_on_host(lambda: _blas.multiply(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.add))
+        run_on_host(lambda: _blas.multiply(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.accumulate))
     elif a.dtype == BF16 and op.device.capability < _FIRST_BFLOAT16_CAPABILITY:
         wide = c if c.dtype == F32 else cast(c, F32)
         _cublas.multiply(cast(a, F32), cast(b, F32), wide, how)

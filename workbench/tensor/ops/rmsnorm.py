@@ -6,8 +6,9 @@ from workbench import _checks
 from workbench.tensor import _flat
 from workbench.tensor._copying import fill_zeros
 from workbench.tensor._dtypes import F32, Array, Stream
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops import _rmsnorm_backward
+from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import rmsnorm as kernels
 
@@ -15,7 +16,7 @@ from workbench_kernels.tensor import rmsnorm as kernels
 _forward = RowKernel(kernels.rmsnorm, packs_per_thread=3)
 
 
-@profiled
+@remembered
 def rmsnorm(x: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None) -> Array:
     """x / sqrt(mean(x^2) + eps) * weight, for x [..., D] and a weight [D] of x's type or float32. `out` may be x.
 
@@ -32,7 +33,7 @@ def rmsnorm(x: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, st
         return op.result(y)
 
 
-@profiled
+@remembered
 def add_rmsnorm(
     x: Array, branch: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None
 ) -> tuple[Array, Array]:
@@ -55,12 +56,12 @@ def add_rmsnorm(
             arguments = as_rows(x), as_rows(branch), weight, as_rows(total), as_rows(y), eps
             _forward.launch(op, *arguments)
         elif x.size:
-            op.in_pieces(np.add, _flat.flattened(x, branch, total))
+            op.in_pieces(_add_on_cpu, _flat.flattened(x, branch, total))
             op.in_pieces(kernels.rmsnorm_on_cpu, [as_rows(total), as_rows(y)], weight, np.float32(eps))
         return op.result(total), op.result(y)
 
 
-@profiled
+@remembered
 def rmsnorm_backward(
     dy: Array,
     x: Array,
@@ -100,17 +101,27 @@ def rmsnorm_backward(
             extra = None if residual is None else as_rows(residual)
             _rmsnorm_backward.queue(op, as_rows(dy), as_rows(x), extra, weight, as_rows(dx), dweight, eps)
         else:
-            extra = np.empty((len(as_rows(x)), 0), F32) if residual is None else as_rows(residual)
-            op.in_pieces(
-                kernels.rmsnorm_backward_on_cpu,
-                [as_rows(dy), as_rows(x), extra, as_rows(dx)],
-                weight,
-                np.float32(eps),
-                finish=lambda parts: np.copyto(dweight, sum(parts), casting="unsafe"),
-            )
+            _backward_on_cpu(op, dy, x, residual, weight, dx, dweight, eps)
         return op.result(dx), op.result(dweight)
 
 
 def _checked(op: Operation, x: Array, weight: Array, eps: float) -> tuple[Array, Array, float]:
     x = op.input("x", x, min_rank=1)
     return x, op.input("weight", weight, (x.dtype, F32), x.shape[-1:]), _checks.real("eps", eps, 0)
+
+
+def _backward_on_cpu(
+    op: Operation, dy: Array, x: Array, residual: Array, weight: Array, dx: Array, dweight: Array, eps: float
+) -> None:
+    extra = np.empty((len(as_rows(x)), 0), F32) if residual is None else as_rows(residual)
+    op.in_pieces(
+        kernels.rmsnorm_backward_on_cpu,
+        [as_rows(dy), as_rows(x), extra, as_rows(dx)],
+        weight,
+        np.float32(eps),
+        finish=lambda parts: np.copyto(dweight, sum(parts), casting="unsafe"),
+    )
+
+
+def _add_on_cpu(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    np.add(a, b, out)

@@ -1,7 +1,8 @@
 """Softmax and log-softmax over the last axis."""
 
 from workbench.tensor._dtypes import Array, Stream
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
+from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import softmax as kernels
 
@@ -9,7 +10,7 @@ _forward = RowKernel(kernels.softmax)
 _backward = RowKernel(kernels.softmax_backward)
 
 
-@profiled
+@remembered
 def softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """exp(x) / sum(exp(x)) over the last axis of x [..., D]. An entry of -inf gives exactly 0. `out` may be x.
 
@@ -19,7 +20,7 @@ def softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     return _normalised("softmax", x, False, out, stream)
 
 
-@profiled
+@remembered
 def log_softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """x - log(sum(exp(x))) over the last axis of x [..., D]. `out` may be x.
 
@@ -29,7 +30,7 @@ def log_softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     return _normalised("log_softmax", x, True, out, stream)
 
 
-@profiled
+@remembered
 def softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The gradient of `softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
 
@@ -41,7 +42,7 @@ def softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream =
     return _gradient("softmax_backward", dy, y, False, out, stream)
 
 
-@profiled
+@remembered
 def log_softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The gradient of `log_softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
 

@@ -5,7 +5,7 @@ from typing import Any
 from workbench import tensor
 from workbench.tensor.formulas import Elementwise
 from workbench.tensor.torch._arrays import Tensor, run, torch
-from workbench.tensor.torch._library import gradient_of, operator
+from workbench.tensor.torch._library import operator
 
 Context = Any  # autograd's
 
@@ -17,14 +17,10 @@ def _like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def _keep(*tensor_positions: int) -> Any:
-    """Saves the inputs at these positions as tensors, and the others as `context.settings`."""
-
-    def keep(context: Context, inputs: tuple[Any, ...], output: Any) -> None:
-        context.save_for_backward(*(inputs[i] for i in tensor_positions))
-        context.settings = [each for i, each in enumerate(inputs) if i not in tensor_positions]
-
-    return keep
+def _keep_two(context: Context, inputs: tuple[Any, ...], output: Any) -> None:
+    """For an operator of two tensors and then its settings."""
+    context.save_for_backward(*inputs[:2])
+    context.settings = inputs[2:]
 
 
 # RMSNorm
@@ -43,7 +39,7 @@ def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weig
     run(lambda dy, x, weight, *out: tensor.rmsnorm_backward(dy, x, weight, eps, out=out), dy, x, weight, *results)
 
 
-@gradient_of(rmsnorm, _keep(0, 1))
+@rmsnorm.gradient(_keep_two)
 def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     return *rmsnorm_backward(dy, *context.saved_tensors, *context.settings), None
 
@@ -89,7 +85,7 @@ def _keep_arrays(context: Context, inputs: tuple[Any, ...], output: Tensor) -> N
     context.settings = inputs[1:]
 
 
-@gradient_of(elementwise, _keep_arrays)
+@elementwise.gradient(_keep_arrays)
 def _(context: Context, dy: Tensor) -> tuple[Any, ...]:
     name, numbers, is_array = context.settings
     # Autograd takes an empty list for a list of tensors, and then wants a list of gradients for it.
@@ -127,7 +123,7 @@ def cross_entropy_backward(
     run(backward, logits, d_loss, targets, gradient)
 
 
-@gradient_of(cross_entropy, _keep(0, 1))
+@cross_entropy.gradient(_keep_two)
 def _(context: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
     ignore_index, reduction, _ = context.settings
     return cross_entropy_backward(d_loss, *context.saved_tensors, ignore_index, reduction), None, None, None, None
@@ -147,17 +143,13 @@ def _keep_table(context: Context, inputs: tuple[Any, ...], output: Tensor) -> No
     context.settings = inputs[2:]
 
 
-@gradient_of(rope, _keep_table)
+@rope.gradient(_keep_table)
 def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     start, opposite = context.settings
     return rope(dy, *context.saved_tensors, start, not opposite), None, None, None
 
 
 # Attention
-
-
-def _mask(causal: bool, window: int | None) -> dict[str, Any]:
-    return {} if causal and window is None else {"causal": causal, "window": window}
 
 
 @operator(
@@ -168,7 +160,7 @@ def attention(
     results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
 ) -> None:
     def forward(q: Any, k: Any, v: Any, output: Any, log_sum_exp: Any) -> None:
-        tensor.attention(q, k, v, **_mask(causal, window), out=output, log_sum_exp=log_sum_exp)
+        tensor.attention(q, k, v, causal=causal, window=window, out=output, log_sum_exp=log_sum_exp)
 
     run(forward, q, k, v, *results)
 
@@ -182,7 +174,7 @@ def attention_backward(results: tuple[Tensor, ...], *arguments: Any) -> None:
     *inputs, causal, window = arguments
 
     def backward(dq: Any, dk: Any, dv: Any, *inputs: Any) -> None:
-        tensor.attention_backward(*inputs, **_mask(causal, window), out=(dq, dk, dv))
+        tensor.attention_backward(*inputs, causal=causal, window=window, out=(dq, dk, dv))
 
     run(backward, *results, *inputs)
 
@@ -193,6 +185,6 @@ def _keep_attention(context: Context, inputs: tuple[Any, ...], output: tuple[Ten
     context.settings = inputs[3:]
 
 
-@gradient_of(attention, _keep_attention)
+@attention.gradient(_keep_attention)
 def _(context: Context, d_out: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
     return *attention_backward(d_out, *context.saved_tensors, *context.settings), None, None
