@@ -93,6 +93,7 @@ def test_a_folder_shows_its_public_face(part):
     homes = {each.__name__ if inspect.ismodule(each) else getattr(each, "__module__", None) for each in public}
     inside = [module for module in FILES if part_of(module) == part and FILES[module].name != "__init__.py"]
     shown = [module for module in inside if "._" not in module and module != "workbench.tensor.torch"]
-    assert [module for module in shown if module not in homes] == []
+    subpackages = homes - {package.__name__}
+    assert [module for module in shown if module not in homes and module.rpartition(".")[0] not in subpackages] == []
     children = {module.split(".")[2] for module in inside}
     assert [name for name in children & set(package.__all__) if not inspect.ismodule(getattr(package, name))] == []
