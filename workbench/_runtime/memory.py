@@ -52,9 +52,6 @@ def persistent_empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> A
         return empty(shape, dtype, device)
 
 
-lasting_empty = persistent_empty
-
-
 def pinned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A page-locked NumPy array, which the GPU can copy to and from while the host goes on."""
     count = math.prod(shape)
