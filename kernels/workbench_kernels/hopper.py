@@ -56,11 +56,11 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _OPERAND_FORMATS = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def _instruction(text: str, takes: str = "") -> Any:
-    return ptx.instruction(text, "", takes, memory=True, since=90)
+def _instruction(text: str, takes: str = "", *, doc: str) -> Any:
+    return ptx.instruction(text, "", takes, memory=True, since=90, doc=doc)
 
 
-def _with_literal(name: str, text: str) -> Any:
+def _with_literal(name: str, text: str, *, doc: str) -> Any:
     """An instruction whose one operand, the `{}` in `text`, must be known when it is assembled."""
 
     def define(typing_context: Any, count: Any) -> Any:
@@ -68,63 +68,95 @@ def _with_literal(name: str, text: str) -> Any:
             return None
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            ptx._asm(builder, text.format(count.literal_value), "~{memory}", [], [])
+            ptx.assembly(builder, text.format(count.literal_value), "~{memory}", [], [])
             return context.get_dummy_value()
 
         return types.none(count), generate
 
-    define.__name__ = name
+    define.__name__, define.__doc__ = name, doc
     return intrinsic(define)
 
 
 # Warps and their roles
 
-warp_uniform = ptx.instruction("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "s32", "s32", volatile=True)
-"""`warp_uniform(x)` is lane 0's int32. The assembler then knows that the lanes agree, which makes `wgmma` fast."""
+warp_uniform = ptx.instruction(
+    "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;",
+    "s32",
+    "s32",
+    volatile=True,
+    doc="""`warp_uniform(x)` is lane 0's int32. The assembler then knows that all lanes agree.""",
+)
 
-release_registers = _with_literal("release_registers", "setmaxnreg.dec.sync.aligned.u32 {};")
-"""`release_registers(n)`: the warpgroup keeps n registers a thread, a multiple of 8 from 24 to 256."""
+release_registers = _with_literal(
+    "release_registers",
+    "setmaxnreg.dec.sync.aligned.u32 {};",
+    doc="""`release_registers(n)`: the warpgroup keeps n registers a thread, a multiple of 8 from 24 to 256.""",
+)
 
-claim_registers = _with_literal("claim_registers", "setmaxnreg.inc.sync.aligned.u32 {};")
-"""`claim_registers(n)` waits until other warpgroups have released enough for this one to have n a thread."""
+claim_registers = _with_literal(
+    "claim_registers",
+    "setmaxnreg.inc.sync.aligned.u32 {};",
+    doc="""`claim_registers(n)` waits until other warpgroups have released enough for this one to have n a thread.""",
+)
 
-barrier_sync = _instruction("bar.sync $0, $1;", "u32 u32")
-"""`barrier_sync(number, threads)` waits at a numbered barrier, 1 to 15, until that many threads have come."""
+barrier_sync = _instruction(
+    "bar.sync $0, $1;",
+    "u32 u32",
+    doc="""`barrier_sync(number, threads)` waits at a numbered barrier, 1 to 15, until that many threads have come.""",
+)
 
-barrier_arrive = _instruction("bar.arrive $0, $1;", "u32 u32")
-"""`barrier_arrive(number, threads)` counts as having come, and does not wait."""
+barrier_arrive = _instruction(
+    "bar.arrive $0, $1;",
+    "u32 u32",
+    doc="""`barrier_arrive(number, threads)` counts as having come, and does not wait.""",
+)
 
 
 # Barriers in shared memory. One takes 8 bytes. Its phase ends when all its arrivals and expected bytes have come.
 
-mbarrier_init = _instruction("mbarrier.init.shared::cta.b64 [$0], $1;", "u32 u32")
-"""`mbarrier_init(barrier, arrivals)`. Follow it with `fence_async_proxy()` and `cuda.syncthreads()`."""
+mbarrier_init = _instruction(
+    "mbarrier.init.shared::cta.b64 [$0], $1;",
+    "u32 u32",
+    doc="""`mbarrier_init(barrier, arrivals)`. Follow it with `fence_async_proxy()` and `cuda.syncthreads()`.""",
+)
 
-mbarrier_arrive = _instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "u32")
-"""`mbarrier_arrive(barrier)` is one arrival."""
+mbarrier_arrive = _instruction(
+    "mbarrier.arrive.shared::cta.b64 _, [$0];", "u32", doc="""`mbarrier_arrive(barrier)` is one arrival."""
+)
 
-mbarrier_expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "u32 u32")
-"""`mbarrier_expect_bytes(barrier, count)` is one arrival, and makes the phase wait for that many bytes of boxes."""
+mbarrier_expect_bytes = _instruction(
+    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
+    "u32 u32",
+    doc="""`mbarrier_expect_bytes(barrier, count)` is one arrival, and makes the phase wait for `count` bytes.""",
+)
 
-mbarrier_arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "u32")
-"""`mbarrier_arrive_after_copies(barrier)` is one arrival, made once this thread's `cp.async` copies have landed."""
+mbarrier_arrive_after_copies = _instruction(
+    "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
+    "u32",
+    doc="""`mbarrier_arrive_after_copies(barrier)` arrives once this thread's `cp.async` copies are done.""",
+)
 
 mbarrier_wait = _instruction(
-    "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra AGAIN; }", "u32 u32"
-)
-"""`mbarrier_wait(barrier, parity)` waits for the end of phase 0, 2, 4, ... (parity 0) or 1, 3, 5, ... (parity 1).
+    "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra AGAIN; }",
+    "u32 u32",
+    doc="""`mbarrier_wait(barrier, parity)` waits for the end of an even (0) or an odd (1) phase.
 
-On a new barrier, a wait for parity 1 returns at once.
-"""
+    On a new barrier, a wait for parity 1 returns at once.
+""",
+)
 
 
 # The copy engine
 
-fence_async_proxy = _instruction("fence.proxy.async.shared::cta;")
-"""Makes this thread's ordinary writes to shared memory visible to the copy engine and to `wgmma`."""
+fence_async_proxy = _instruction(
+    "fence.proxy.async.shared::cta;",
+    doc="""Makes this thread's ordinary writes to shared memory visible to the copy engine and to `wgmma`.""",
+)
 
-await_stores = _instruction("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;")
-"""Waits until this thread's `store_box` copies are complete."""
+await_stores = _instruction(
+    "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
+    doc="""Waits until this thread's `store_box` copies are complete.""",
+)
 
 
 def _box_copy(text: str, operands: Sequence[Any], corner: Any) -> Any:
@@ -133,12 +165,12 @@ def _box_copy(text: str, operands: Sequence[Any], corner: Any) -> Any:
         raise compat.NumbaError(f"a box's corner is a tuple of one to five indices, not {corner}")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        innermost_first = ptx._items(context, builder, corner, values[2], types.int32)[::-1]
+        innermost_first = ptx.items(context, builder, corner, values[2], types.int32)[::-1]
         others = [*values[:2], *values[3:]]
         numbers = ", ".join(f"${len(others) + axis}" for axis in range(len(corner)))
         constraints = ["l" if each is types.uint64 else "r" for each in operands] + ["r"] * len(corner)
         filled = text.replace("RANK", str(len(corner))).replace("CORNER", numbers)
-        ptx._asm(builder, filled, ",".join([*constraints, "~{memory}"]), [], others + innermost_first)
+        ptx.assembly(builder, filled, ",".join([*constraints, "~{memory}"]), [], others + innermost_first)
         return context.get_dummy_value()
 
     return types.none(*operands[:2], corner, *operands[2:]), generate
@@ -217,7 +249,7 @@ def _update(context: Any, builder: Any, kind: Any, array: Any, text: str, constr
     before = [builder.load(place) for place in places]
     outputs = ["=f" if kind.dtype == types.float32 else "=r"] * kind.length
     tied = ",".join([*outputs, *map(str, range(kind.length)), *constraints, "~{memory}"])
-    after = ptx._asm(builder, text, tied, [each.type for each in before], before + more, True)
+    after = ptx.assembly(builder, text, tied, [each.type for each in before], before + more, True)
     for place, value in zip(places, after, strict=True):
         builder.store(value, place)
     return context.get_dummy_value()
@@ -250,7 +282,7 @@ def _product(sums: Any, a: Any, like: Any, transposes: bool) -> Any:
         raise compat.NumbaError(f"wgmma's left operand is a descriptor or four words, not {a}")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left = ptx._items(context, builder, a, values[1], types.uint32) if in_registers else [values[1]]
+        left = ptx.items(context, builder, a, values[1], types.uint32) if in_registers else [values[1]]
         b, add, *rest = (f"${2 * sums.length + i}" for i in range(2 + len(left)))
         text = (
             f"{{ .reg .pred p; setp.ne.b32 p, {add}, 0; "
@@ -281,14 +313,20 @@ def wgmma_transposed(typing_context: Any, sums: Any, a: Any, b: Any, like: Any, 
     return _product(sums, a, like, transposes=True)
 
 
-wgmma_fence = _instruction("wgmma.fence.sync.aligned;")
-"""Comes between ordinary work on registers and the first `wgmma` that uses them."""
+wgmma_fence = _instruction(
+    "wgmma.fence.sync.aligned;",
+    doc="""Comes between ordinary work on registers and the first `wgmma` that uses them.""",
+)
 
-wgmma_commit = _instruction("wgmma.commit_group.sync.aligned;")
-"""Makes a group of the products that were started since the last commit."""
+wgmma_commit = _instruction(
+    "wgmma.commit_group.sync.aligned;", doc="""Makes a group of the products that were started since the last commit."""
+)
 
-wgmma_wait = _with_literal("wgmma_wait", "wgmma.wait_group.sync.aligned {};")
-"""`wgmma_wait(n)` waits until at most the latest n groups are unfinished."""
+wgmma_wait = _with_literal(
+    "wgmma_wait",
+    "wgmma.wait_group.sync.aligned {};",
+    doc="""`wgmma_wait(n)` waits until at most the latest n groups are unfinished.""",
+)
 
 
 def descriptor(address: SharedAddress, box_bytes: Count = 16) -> Word64:

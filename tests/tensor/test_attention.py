@@ -36,7 +36,7 @@ def test_matches_pytorch_at_lengths_round_a_tile(device, dtype, batch, heads, gr
     ("dtype", "width"),
     [
         *(("bfloat16", width) for width in (128, 256, 80, 65)),
-        *(("float16", width) for width in (128, 256, 192)),
+        *(pytest.param("float16", width, marks=pytest.mark.slow) for width in (128, 256, 192)),
         *(("float32", width) for width in (1, 3, 130)),
     ],
 )
@@ -56,6 +56,19 @@ def test_more_tiles_than_the_gpu_has_multiprocessors_give_the_same_bits_each_tim
     first = both_passes(*arrays, device)
     assert_all_close(first, expected(*arrays))
     assert_same(both_passes(*arrays, device), first)
+
+
+def test_a_long_sequence(device):
+    arrays = inputs(1, 1, 1, 1601, 1601, 64, "bfloat16", device)
+    assert_all_close(both_passes(*arrays, device), expected(*arrays))
+
+
+@pytest.mark.gpu
+def test_heads_that_overflow_the_l2_cache_give_the_bits_that_they_give_alone():
+    few = inputs(3, 4, 2, 300, 300, 64, "bfloat16", "cuda")
+    many = [tensor.array(np.concatenate([tensor.to_numpy(each)] * 200), device="cuda") for each in few]
+    alone = both_passes(*few, "cuda")
+    assert_same(both_passes(*many, "cuda"), [np.concatenate([tensor.to_numpy(each)] * 200) for each in alone])
 
 
 def test_broadcast_keys(device):

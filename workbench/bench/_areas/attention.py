@@ -74,8 +74,6 @@ def _attention(device: Device, shape: Shape) -> Iterator[Result]:
         forward()
         tensor.attention_backward(d_out, q, k, v, out, saved, out=(dq, dk, dv))
 
-    both_passes()
-    _check_last_query(*(tensor.to_numpy(each[-1, -1]).astype(float) for each in (q, k, v, d_out, out, dq)))
     peer_forward = peer_both = None
     if torch := pytorch.torch(device):
         leaves, peer_d_out = [pytorch.as_torch(each).requires_grad_() for each in (q, k, v)], pytorch.as_torch(d_out)
@@ -85,16 +83,20 @@ def _attention(device: Device, shape: Shape) -> Iterator[Result]:
         def peer_both() -> Any:
             return torch.autograd.grad(peer_forward(), leaves, peer_d_out)
 
-        results = zip(
-            ("output", "dq", "dk", "dv"), (out, dq, dk, dv), (peer_forward().detach(), *peer_both()), strict=True
-        )
-        for name, ours, theirs in results:
-            error = (pytorch.as_torch(ours) - theirs).float().norm()
-            require(error < 0.02 * theirs.float().norm(), f"attention's {name}")
+    wanted_out, wanted_dq = _last_query(*(_last_head(each) for each in (q, k, v, d_out)))
+    forward()
+    _require_close("last output", _last_head(out)[-1], wanted_out)
+    if peer_forward:
+        _require_close("output", pytorch.as_torch(out).float(), peer_forward().detach().float())
+    name = "attention of one query" if shape.one_query else "attention"
+    yield _compare(f"{name}, {shape}", device, forward, peer_forward, shape.forward_bar)
     if shape.one_query:
-        yield _compare(f"attention of one query, {shape}", device, forward, peer_forward, shape.forward_bar)
         return
-    yield _compare(f"attention, {shape}", device, forward, peer_forward, shape.forward_bar)
+    both_passes()
+    _require_close("last dq", _last_head(dq)[-1], wanted_dq)
+    if peer_both:
+        for name, ours, theirs in zip(("dq", "dk", "dv"), (dq, dk, dv), peer_both(), strict=True):
+            _require_close(name, pytorch.as_torch(ours).float(), theirs.float())
     yield _compare(f"attention and its backward, {shape}", device, both_passes, peer_both, shape.both_passes_bar)
 
 
@@ -133,15 +135,22 @@ def _compare(
     return Result(name, median_us, "µs", "lower", spread_us, best, timings[best].median_s * 1e6, bar)
 
 
-def _check_last_query(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, d_out: np.ndarray, out: np.ndarray, dq: np.ndarray
-) -> None:
+def _last_head(array: Any) -> np.ndarray:
+    return np.asarray(tensor.to_numpy(array[-1, -1]), float)
+
+
+def _last_query(q: np.ndarray, k: np.ndarray, v: np.ndarray, d_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its output and its dq."""
     scale = 1 / math.sqrt(q.shape[-1])
     p = np.exp(k @ q[-1] * scale)
     p /= p.sum()
     d_p = v @ d_out[-1]
-    for name, got, wanted in (("output", out[-1], p @ v), ("dq", dq[-1], p * (d_p - p @ d_p) @ k * scale)):
-        require(np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted), f"attention's {name}")
+    return p @ v, p * (d_p - p @ d_p) @ k * scale
+
+
+def _require_close(name: str, got: Any, wanted: Any) -> None:
+    """For NumPy arrays or PyTorch tensors."""
+    require(((got - wanted) ** 2).sum() < 0.02**2 * (wanted**2).sum(), f"attention's {name}")
 
 
 CASES = {case: functools.partial(_run, case) for case in GPU_SHAPES}

@@ -81,7 +81,7 @@ def _multiply_block(typing_context: Any, c: Any, a: Any, b: Any, row: Any, colum
     return types.none(c, a, b, types.intp, types.intp, types.boolean), generate
 
 
-@cpu.compiled
+@cpu.compiled(allocates=False)
 def multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, columns: int, add: bool) -> None:
     """c = a @ b, or c += a @ b, in the first `columns` columns and as far as `a` reaches; all are float32.
 

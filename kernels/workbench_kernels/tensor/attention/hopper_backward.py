@@ -9,7 +9,7 @@ from numba import cuda
 
 from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES
-from workbench_kernels.params import Const, In, Out
+from workbench_kernels.params import Atomic, Const, In, Out
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
 from workbench_kernels.tensor.attention import masks, quads
@@ -30,6 +30,7 @@ def query_gradient(
     dq: HeadsOut[T],
     rope_table: In[np.float32],
     lengths: In[np.int32],
+    taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
     shared: Tiles,
@@ -41,7 +42,17 @@ def query_gradient(
     owned, streamed = pipeline.make_rings(t, shared)
     consumer = pipeline.consumer_number()
     if consumer < 0:
-        pipeline.produce(t, problem, lengths, (owned, streamed), (q, d_out_map), (k, v), (np.uint64(0), np.uint64(0)))
+        pipeline.produce(
+            t,
+            problem,
+            lengths,
+            taken_jobs,
+            (owned, streamed),
+            (q, d_out_map),
+            (k, v),
+            (np.uint64(0), np.uint64(0)),
+            (out, log_sum_exp),
+        )
         return
     pipeline.become_consumer(t)
     sums, weights = hopper.accumulator(width), hopper.fragments(step)
@@ -107,6 +118,7 @@ def key_value_gradients(
     dv: HeadsOut[T],
     rope_table: In[np.float32],
     lengths: In[np.int32],
+    taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
     makes_dk: Const[bool],
@@ -121,7 +133,7 @@ def key_value_gradients(
     consumer = pipeline.consumer_number()
     if consumer < 0:
         floats = ptx.address(log_sum_exp, 0), ptx.address(deltas, 0)
-        pipeline.produce(t, problem, lengths, (owned, streamed), (k, v), (q, d_out), floats)
+        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), (k, v), (q, d_out), floats, None)
         return
     pipeline.become_consumer(t)
     dk_sums, dv_sums = hopper.accumulator(width), hopper.accumulator(width)

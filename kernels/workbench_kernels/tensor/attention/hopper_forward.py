@@ -21,7 +21,7 @@ from numba import cuda
 
 from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
-from workbench_kernels.params import Const, Float32, In, Index, Out, Registers
+from workbench_kernels.params import Atomic, Const, Float32, In, Index, Out, Registers
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
 from workbench_kernels.tensor.attention import quads
@@ -31,6 +31,7 @@ from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
 
 # Up to here, rounding an exponent's shift changes a weight by less than 16 bits can show.
 _LARGEST_SHIFT = np.float32(2048)
+# A row's top may lag its maximum, which spares most tiles from rescaling the sums. Weights stay under 2^6.
 _MOST_EXCESS = np.float32(6)
 
 
@@ -52,8 +53,7 @@ def _softmax_step(
         for n in ptx.unrolled(scores.size // 4):
             new_top = ptx.maximum(new_top, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
         new_top = quads.maximum(new_top)
-        if t.flags & 2:
-            new_top = new_top if (new_top - top[half]) * factor > _MOST_EXCESS else top[half]
+        new_top = new_top if (new_top - top[half]) * factor > _MOST_EXCESS else top[half]
         fade[half] = ptx.exp2((top[half] - new_top) * factor)
         top[half], shift[half] = new_top, new_top * factor
         total[half] *= fade[half]
@@ -73,6 +73,7 @@ def attend(
     out: HeadsOut[T],
     log_sum_exp: Out[np.float32],
     lengths: In[np.int32],
+    taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
     shared: Tiles,
@@ -84,7 +85,9 @@ def attend(
     owned, streamed = pipeline.make_rings(t, shared)
     consumer = pipeline.consumer_number()
     if consumer < 0:
-        pipeline.produce(t, problem, lengths, (owned, streamed), (q,), (k, v), (np.uint64(0), np.uint64(0)))
+        pipeline.produce(
+            t, problem, lengths, taken_jobs, (owned, streamed), (q,), (k, v), (np.uint64(0), np.uint64(0)), None
+        )
         return
     pipeline.become_consumer(t)
     sums, scores, weights = hopper.accumulator(width), hopper.accumulator(step), hopper.fragments(step)
@@ -128,7 +131,7 @@ def attend(
             hopper.pin(sums)
             pipeline.release(streamed, n - 1)
             tiles.round_to_weights(weights, scores, out)
-            if t.flags & 2 == 0 or quads.any_in_warp((fade[0] != 1) | (fade[1] != 1)):
+            if quads.any_in_warp((fade[0] != 1) | (fade[1] != 1)):
                 for i in ptx.unrolled(sums.size):
                     sums[i] *= fade[quads.half_of(i)]
 

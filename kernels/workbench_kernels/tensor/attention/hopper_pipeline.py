@@ -18,7 +18,7 @@ from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
 from workbench_kernels.params import Address, Aligned, Array, Count, In, Index, Shared, SharedAddress, TensorMap
 from workbench_kernels.tensor.attention import masks
-from workbench_kernels.tensor.attention.heads import quotient
+from workbench_kernels.tensor.attention.heads import Heads, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Band, Mask
 
 HeadsMap: TypeAlias = In[TensorMap]
@@ -28,6 +28,7 @@ BOX_COLUMNS, CONSUMER_ROWS = 64, 64
 _JOB_BYTES, _BARRIER_BYTES = 32, 8
 _store_four = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
 _load_four = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
+_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
 # (target, source, row): copies zeros, and reads nothing, when the row is negative.
 _copy_float = ptx.instruction(
     "{ .reg .pred p; setp.lt.s32 p, $2, 0; cp.async.ca.shared.global [$0], [$1], 4, p; }", "", "u32 u64 s32", since=80
@@ -43,7 +44,6 @@ class Tiling(NamedTuple):
     owned_arrays: int = 1  # q alone; q and d_out; or k and v
     owns_keys: bool = False
     adjusts: bool = False  # whether `scores.adjust` changes anything
-    flags: int = 0
 
 
 class Problem(NamedTuple):
@@ -138,6 +138,8 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
         _init_barriers(t, streamed, 1 + 32 if t.owns_keys else 1)
         hopper.fence_async_proxy()
     cuda.syncthreads()
+    ptx.await_previous_kernel()
+    ptx.release_next_kernel()
     return owned, streamed
 
 
@@ -246,16 +248,39 @@ def _send_tile(
         hopper.mbarrier_arrive_after_copies(_full(streamed, n))
 
 
+def _prefetch_rows(t: Tiling, job: Job, heads: Heads, floats: Array[np.float32]) -> None:
+    for i in ptx.rolled(owned_rows(t) // 32):
+        row = max(job.first_row + 32 * i + cuda.threadIdx.x, 0)
+        _prefetch(ptx.address(floats, (job.b * heads.shape[1] + job.head) * heads.shape[2] + row))
+        for box in ptx.unrolled(t.width // BOX_COLUMNS):
+            _prefetch(ptx.address(heads, row_start(heads, job.b, job.head, row) + box * BOX_COLUMNS))
+
+
+def _next_number(number: Index, taken_jobs: Array[np.int32]) -> Index:
+    """The block's next job. Which block does a job has no effect on its result."""
+    if taken_jobs.size:
+        if cuda.threadIdx.x == 0:
+            number = np.int32(cuda.gridDim.x + cuda.atomic.add(taken_jobs, 0, np.int32(1)))
+        return hopper.warp_uniform(number)
+    # With no counter, each round deals the jobs in the opposite order to the last. That evens out a single section.
+    return np.int32(2 * (quotient(number, cuda.gridDim.x) + 1) * cuda.gridDim.x - 1 - number)
+
+
 def produce(
     t: Tiling,
     problem: Problem,
     lengths: Array[np.int32],
+    taken_jobs: Array[np.int32],
     rings: tuple[Ring, Ring],
     owned_maps: tuple[Address, ...],
     streamed_maps: tuple[Address, Address],
     floats: tuple[Address, Address],
+    also_read: tuple[Heads, Array[np.float32]] | None,
 ) -> None:
-    """The producer's whole life. The two streamed arrays take turns in their ring, each with its `floats`."""
+    """The producer's whole life. The two streamed arrays take turns in their ring, each with its `floats`.
+
+    `also_read` has the arrays whose owned rows the consumers load for themselves. Those are brought into the L2 cache.
+    """
     if t.consumers == 2:
         hopper.release_registers(24)
     else:
@@ -272,6 +297,8 @@ def produce(
         if -owned_rows(t) < job.first_row < job.band.rows:
             _send_job(t, owned, sent_jobs, job, owned_maps)
             sent_jobs = np.int32(sent_jobs + 1)
+            if also_read is not None:
+                _prefetch_rows(t, job, also_read[0], also_read[1])
             first_column, steps = streamed_steps(t, job)
             first_head = job.head * group_size if t.owns_keys else quotient(job.head, group_size)
             head, stop_head = np.int32(first_head), np.int32(first_head + (group_size if t.owns_keys else 1))
@@ -283,8 +310,7 @@ def produce(
                     _send_tile(t, streamed, n + 1, streamed_maps[1], (job.b, head, column), floats[1] + offset)
                     column, n = np.int32(column - t.step), np.int32(n + 2)
                 head = np.int32(head + 1)
-        # Each round deals the jobs in the opposite order to the last, which evens out the blocks' shares.
-        number = np.int32(2 * (quotient(number, cuda.gridDim.x) + 1) * cuda.gridDim.x - 1 - number)
+        number = _next_number(number, taken_jobs)
     _await_room(owned, sent_jobs)
     if cuda.threadIdx.x == 0:
         _store_four(notes_of(owned, sent_jobs), -1, 0, 0, 0)

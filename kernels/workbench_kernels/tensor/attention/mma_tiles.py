@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     step_rows: int  # of those, how many a warp multiplies at a time
     holds_rows: bool  # whether owned rows stay in registers, or are read from shared memory at each step
     adjusts: bool = False  # whether `scores.adjust` changes anything
+    is_memory_bound: bool = False  # streamed rows are read only once, and little is done with them
 
 
 class Source(NamedTuple):
@@ -81,6 +82,15 @@ _COPY = "{{ .reg .pred p; setp.ge.s32 p, $2, $3; cp.async.{}.shared.global{} [$0
 copy_16_bytes = ptx.instruction(
     _COPY.format("cg", ".L2::128B", 16), "", "u32 u64 s32 s32", since=80, plain=_copy_16_bytes_now
 )
+# The same, for bytes that should be the first to leave the L2 cache.
+_copy_16_bytes_once = ptx.instruction(
+    "{ .reg .pred p; .reg .b64 policy; setp.ge.s32 p, $2, $3; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+    "cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, p, policy; }",
+    "",
+    "u32 u64 s32 s32",
+    since=80,
+    plain=_copy_16_bytes_now,
+)
 copy_4_bytes = ptx.instruction(_COPY.format("ca", "", 4), "", "u32 u64 s32 s32", since=80, plain=_copy_4_bytes_now)
 # Spelled out, so that the compiler does not keep a 64-bit offset in registers for every row.
 _row_address = ptx.instruction("mad.wide.s32 $0, $1, $2, $3;", "u64", "s32 s32 u64")
@@ -89,8 +99,11 @@ _load_shared = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "u32 
 
 
 def pitch_bytes(t: Tiling) -> Count:
-    """The 16 spare bytes put eight rows in a column on different banks, with no swizzle to compute."""
-    return 2 * t.width + 16
+    """16 spare bytes put eight rows in a column on different banks, with no swizzle to compute.
+
+    32 make two rows share a bank, but keep copies aligned to memory's sectors: on an H200 they then run 4% faster.
+    """
+    return 2 * t.width + (32 if t.is_memory_bound else 16)
 
 
 def owned_rows(t: Tiling) -> Count:
@@ -127,7 +140,11 @@ def start_copy(t: Tiling, tile: SharedAddress, source: Source, first: Index, cou
         for i in ptx.unrolled(count // rows_at_once):
             at = row + i * rows_at_once
             address = _row_address(first + at, source.stride_bytes, source.address)
-            copy_16_bytes(tile + at * pitch_bytes(t) + 16 * piece, address, first + at, source.stop)
+            target = tile + at * pitch_bytes(t) + 16 * piece
+            if t.is_memory_bound:
+                _copy_16_bytes_once(target, address, first + at, source.stop)
+            else:
+                copy_16_bytes(target, address, first + at, source.stop)
 
 
 def finish_copies() -> None:

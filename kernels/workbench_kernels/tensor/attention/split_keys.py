@@ -30,11 +30,6 @@ from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
 PART_EXTRA = 4
 MERGE_THREADS = 512
 
-_commit_copies = ptx.instruction("cp.async.commit_group;", memory=True, since=80, plain=ptx.nothing)
-_await_all_but_one = ptx.instruction("cp.async.wait_group 1;", memory=True, since=80, plain=ptx.nothing)
-_await_all_but_two = ptx.instruction("cp.async.wait_group 2;", memory=True, since=80, plain=ptx.nothing)
-_await_all_but_four = ptx.instruction("cp.async.wait_group 4;", memory=True, since=80, plain=ptx.nothing)
-
 
 def shared_bytes(t: Tiling, stages: int) -> int:
     return int((WARP_ROWS + 2 * stages * t.tile_rows) * tiles.pitch_bytes(t))
@@ -89,19 +84,15 @@ def _start_stage(t: Tiling, stage: SharedAddress, k: tiles.Source, v: tiles.Sour
     if key < k.stop:
         tiles.start_copy(t, stage, k, key, t.tile_rows)
         tiles.start_copy(t, stage + t.tile_rows * tiles.pitch_bytes(t), v, key, t.tile_rows)
-    _commit_copies()
+    ptx.commit_copies()
 
 
 def _await_stage(stages: Count) -> None:
-    """After this barrier the oldest stage has landed, and no warp still reads the one before it."""
+    """For 2 or 3 stages. After this barrier the oldest stage has landed, and the one before it is free."""
     if stages == 2:
         ptx.await_copies()
-    elif stages == 3:
-        _await_all_but_one()
-    elif stages == 4:
-        _await_all_but_two()
     else:
-        _await_all_but_four()
+        ptx.await_older_copies()
     cuda.syncthreads()
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from workbench.device import Device
 from workbench.launch import Kernel, kernel, tensor_map
-from workbench.tensor._dtypes import F32, Array
+from workbench.tensor._copying import copy, fill_zeros
+from workbench.tensor._dtypes import F32, I32, Array
 from workbench.tensor.ops._attention.call import Call, Gradients, adjusts_scores, tile_count
 from workbench.tensor.ops._attention.mma import key_passes
 from workbench_kernels.arithmetic import ceil_div
@@ -15,63 +16,75 @@ from workbench_kernels.hopper import WARPGROUP
 from workbench_kernels.tensor.attention import hopper_backward, hopper_forward
 from workbench_kernels.tensor.attention.hopper_pipeline import BOX_COLUMNS, Problem, Tiling, owned_rows, shared_bytes
 
-_CACHED_BYTES = 32 * 2**20  # of the L2 cache's 50 MB
+_WIDTHS, _LEAST_STEP = (64, 128, 256), 32
+_CACHED_BYTES = 16 * 2**20  # the L2 cache has two halves of 25 MB, and each keeps its own copy
 _LEAST_SECTION_GROUPS = 16  # with so few, the blocks that run together share enough of their reads in any case
 
 
 class TunedKernel:
-    """A kernel with a tiling for each width of head."""
+    """A kernel with its tilings. Each is given with the fewest positions at which it beats those before it."""
 
-    def __init__(self, function: Callable[..., None], *tilings: Tiling) -> None:
-        self.tilings = {each.width: each for each in tilings}
+    def __init__(self, function: Callable[..., None], *tilings: tuple[int, Tiling]) -> None:
+        self.tilings = tilings
         self._kernels = {
-            consumers: kernel(function, arch="sm_90a", max_threads=(1 + consumers) * WARPGROUP, min_blocks=1)
-            for consumers in (2, 3)
+            consumers: kernel(
+                function, arch="sm_90a", max_threads=(1 + consumers) * WARPGROUP, min_blocks=1, early_start=True
+            )
+            for consumers in {t.consumers for _, t in tilings}
         }
 
-    def variant(self, width: int) -> tuple[Kernel, Tiling]:
-        t = self.tilings[width]
+    def variant(self, width: int, positions: int) -> tuple[Kernel, Tiling]:
+        t = next(t for least, t in reversed(self.tilings) if t.width == width and least <= positions)
         if adjusts_scores():  # half a step leaves registers for the slopes
-            t = t._replace(adjusts=True, step=max(t.step // 2, 32))
+            t = t._replace(adjusts=True, step=max(t.step // 2, _LEAST_STEP))
         return self._kernels[t.consumers], t
 
     def launch(
         self, call: Call, owned: list[Array], streamed: list[Array], arrays: list[Array], *constants: bool
     ) -> None:
-        chosen, t = self.variant(call.q.shape[-1])
-        maps = [_mapped(call, each, owned_rows(t)) for each in owned] + [
-            _mapped(call, each, t.step) for each in streamed
-        ]
-        (batch, heads, queries, _), (_, groups, keys, _) = call.q.shape, call.k.shape
-        problem = Problem(batch, heads, groups, queries, keys, _section(owned[0], streamed[0], groups), call.mask)
-        arguments = *maps, *arrays, call.lengths, problem, call.scale, *constants, shared_bytes(t), t.width, t.step, t
-        blocks = min(tile_count(owned[0], owned_rows(t)), call.op.device.processors)
-        chosen.launch_async(*arguments, grid=blocks, block=(1 + t.consumers) * WARPGROUP, allow_aliasing=True)
+        (batch, heads, queries, width), (_, groups, keys, _) = call.q.shape, call.k.shape
+        chosen, t = self.variant(width, queries)
+        maps = [_mapped(call, each, owned_rows(t)) for each in owned]
+        maps += [_mapped(call, each, t.step) for each in streamed]
+        section_groups = _section_groups(streamed[0], batch * groups)
+        section = np.int32(section_groups * owned[0].shape[1] // groups)
+        problem = Problem(batch, heads, groups, queries, keys, section, call.mask)
+        jobs, processors = tile_count(owned[0], owned_rows(t)), call.op.device.processors
+        taken_jobs = call.op.empty((0,), I32)
+        # Clearing a counter takes a microsecond or two, so jobs that come in order of length are dealt without one.
+        if jobs > processors and (section_groups < batch * groups or call.lengths.size):
+            taken_jobs = call.op.empty((1,), I32)
+            fill_zeros(taken_jobs)
+        work, layout = (call.lengths, taken_jobs, problem, call.scale), (shared_bytes(t), t.width, t.step, t)
+        grid, block = min(jobs, processors), (1 + t.consumers) * WARPGROUP
+        chosen.launch_async(*maps, *arrays, *work, *constants, *layout, grid=grid, block=block, allow_aliasing=True)
 
 
 attend = TunedKernel(
     hopper_forward.attend,
-    Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8),
-    Tiling(width=128, step=128, consumers=2, owned_slots=2, streamed_slots=4),
-    Tiling(width=256, step=64, consumers=2, owned_slots=1, streamed_slots=4),
+    (0, Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8)),
+    # Narrow heads are bound by the softmax. On an H200 a third consumer saves a tenth at 4,096 positions.
+    (1536, Tiling(width=64, step=128, consumers=3, owned_slots=2, streamed_slots=8)),
+    (0, Tiling(width=128, step=128, consumers=2, owned_slots=2, streamed_slots=4)),
+    (0, Tiling(width=256, step=64, consumers=2, owned_slots=1, streamed_slots=4)),
 )
 query_gradient = TunedKernel(
     hopper_backward.query_gradient,
-    Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8, owned_arrays=2),
-    Tiling(width=128, step=128, consumers=2, owned_slots=1, streamed_slots=5, owned_arrays=2),
-    Tiling(width=256, step=32, consumers=2, owned_slots=1, streamed_slots=6, owned_arrays=2),
+    (0, Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8, owned_arrays=2)),
+    (0, Tiling(width=128, step=64, consumers=2, owned_slots=2, streamed_slots=6, owned_arrays=2)),
+    (0, Tiling(width=256, step=32, consumers=2, owned_slots=1, streamed_slots=6, owned_arrays=2)),
 )
 key_value_gradients = TunedKernel(
     hopper_backward.key_value_gradients,
-    Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8, owned_arrays=2, owns_keys=True),
-    Tiling(width=128, step=64, consumers=2, owned_slots=1, streamed_slots=8, owned_arrays=2, owns_keys=True),
-    Tiling(width=256, step=32, consumers=2, owned_slots=1, streamed_slots=6, owned_arrays=2, owns_keys=True),
+    (0, Tiling(width=64, step=128, consumers=2, owned_slots=2, streamed_slots=8, owned_arrays=2, owns_keys=True)),
+    (0, Tiling(width=128, step=64, consumers=2, owned_slots=2, streamed_slots=6, owned_arrays=2, owns_keys=True)),
+    (0, Tiling(width=256, step=32, consumers=2, owned_slots=1, streamed_slots=6, owned_arrays=2, owns_keys=True)),
 )
 
 
 def suits(device: Device, q: Array, k: Array) -> bool:
     width = q.shape[-1]
-    return bool(q.dtype != F32 and width in attend.tilings and attend.variant(width)[0].runs_on(device))
+    return bool(q.dtype != F32 and width in _WIDTHS and attend.variant(width, 0)[0].runs_on(device))
 
 
 def forward(call: Call) -> None:
@@ -89,12 +102,13 @@ def backward(call: Call, gradients: Gradients) -> None:
 def _mapped(call: Call, heads: Array, rows: int) -> Any:
     """The copy engine takes no reversed or broadcast axis."""
     if any(stride <= 0 and extent > 1 for stride, extent in zip(heads.strides, heads.shape, strict=True)):
-        heads = call.op.copy_of(heads)
+        plain = call.op.empty(heads.shape, heads.dtype)
+        copy(heads, plain)
+        heads = plain
     return tensor_map(heads, (1, 1, rows, BOX_COLUMNS), swizzle=128)
 
 
-def _section(owned: Array, streamed: Array, groups: int) -> np.int32:
-    """How many of `owned`'s heads to work on at a time. The sections are whole groups, and about equal."""
-    all_groups = len(owned) * groups
-    sections = min(ceil_div(2 * streamed.nbytes, _CACHED_BYTES), ceil_div(all_groups, _LEAST_SECTION_GROUPS))
-    return np.int32(ceil_div(all_groups, sections) * (owned.shape[1] // groups))
+def _section_groups(streamed: Array, groups: int) -> int:
+    """On how many of all the sequences' `groups` to work at a time. The sections are about equal."""
+    sections = min(ceil_div(2 * streamed.nbytes, _CACHED_BYTES), ceil_div(groups, _LEAST_SECTION_GROUPS))
+    return ceil_div(groups, sections)

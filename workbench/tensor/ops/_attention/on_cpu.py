@@ -23,4 +23,4 @@ def _run(loop: Callable[..., None], call: Call, owned: Array, *arrays: Array) ->
     """A task is one of `owned`'s heads, and costs about as much as its scores."""
     tasks = math.prod(owned.shape[:2])
     scores = math.prod(call.q.shape[:2]) * max(call.q.shape[2], on_cpu.QUERIES) * call.k.shape[2]
-    call.op.on_cpu(threaded(loop, tasks, scores // tasks), *arrays, call.lengths, *map(int, call.mask))
+    call.op.on_cpu(threaded(loop, tasks, scores // tasks), *arrays, call.lengths, call.mask)

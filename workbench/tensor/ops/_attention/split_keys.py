@@ -16,7 +16,7 @@ from workbench_kernels.tensor.attention.split_keys_general import WARP_COLUMNS
 
 _MOST_QUERIES, _MOST_ROWS = 16, 128  # every 16 of a group's rows read its keys again
 _STEP_ROWS = 16
-_BLOCKS_PER_PROCESSOR = 1
+_COLUMNS_PER_PROCESSOR = 128  # one block with heads this wide has enough bytes on their way to fill the memory bus
 _STAGES = 3
 _LEAST_SHARE = 256  # keys; fewer take less time than merging them would
 _MOST_GENERAL_QUERIES, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE = 8, 8, 64
@@ -28,7 +28,8 @@ merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True)
 
 def tiling(dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[int, Tiling, int]:
     """The kernel's last three arguments. Each warp takes one step of a tile."""
-    t = Tiling(dtype == BF16, width, mma.WARPS, mma.WARPS * _STEP_ROWS, _STEP_ROWS, width <= 128, adjusts_scores())
+    rows, holds_rows = mma.WARPS * _STEP_ROWS, width <= 128
+    t = Tiling(dtype == BF16, width, mma.WARPS, rows, _STEP_ROWS, holds_rows, adjusts_scores(), is_memory_bound=True)
     stages = _STAGES if split_keys.shared_bytes(t, _STAGES) <= max_shared_bytes else 2
     while split_keys.shared_bytes(t, stages) > max_shared_bytes:
         t = t._replace(warps=t.warps // 2, tile_rows=t.tile_rows // 2)
@@ -44,7 +45,7 @@ def forward(call: Call) -> None:
     (batch, heads, queries, width), groups, device = call.q.shape, call.k.shape[1], call.op.device
     shared_bytes, t, stages = tiling(call.q.dtype, width, device.max_shared_bytes)
     blocks = batch * groups * ceil_div(heads // groups * queries, WARP_ROWS)
-    shares = _shares(call, blocks, _BLOCKS_PER_PROCESSOR, _LEAST_SHARE)
+    shares = _shares(call, blocks, ceil_div(_COLUMNS_PER_PROCESSOR, width), _LEAST_SHARE)
     parts = call.op.empty((batch, heads, queries, shares if shares > 1 else 0, width + PART_EXTRA), F32)
     results, visible = (call.out, call.log_sum_exp), (call.lengths, call.mask)
     arguments = call.q, call.k, call.v, *results, parts, *visible, call.scale, shared_bytes, t, stages
@@ -71,7 +72,7 @@ def general_forward(call: Call) -> None:
 def _shares(call: Call, blocks: int, blocks_per_processor: int, least_keys: int) -> int:
     """Into how many shares to split the keys, if each share takes `blocks` blocks."""
     seen = min(call.k.shape[2], int(call.mask.behind) + int(call.mask.ahead) + call.q.shape[2])
-    return int(max(1, min(blocks_per_processor * call.op.device.processors // blocks, seen // least_keys)))
+    return int(max(1, min(round(blocks_per_processor * call.op.device.processors / blocks), seen // least_keys)))
 
 
 def _merge(call: Call, parts: Array) -> None:
