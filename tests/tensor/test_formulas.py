@@ -105,7 +105,8 @@ def test_they_have_a_real_signature_and_travel_to_other_processes():
     assert str(inspect.signature(mixture)) == "(a, b, c, d, slope=0.25, *, out=None, stream=None)"
     assert pickle.loads(pickle.dumps(tensor.silu)) is tensor.silu
     x = normal(8, "float32", "cpu")
-    assert_same_bits(pickle.loads(cloudpickle.dumps(relu2)).backward(x, x), relu2.backward(x, x))
+    unnamed = tensor.elementwise(relu2.formula, derivative=relu2.derivative)
+    assert_same_bits(pickle.loads(cloudpickle.dumps(unnamed)).backward(x, x), relu2.backward(x, x))
 
 
 X = np.ones(4, np.float32)

@@ -8,6 +8,8 @@ from tests.tensor.reference import DTYPES, assert_close, exact, normal
 from workbench import tensor
 from workbench.tensor import torch as ours
 
+SLOW_OPERATORS = "cross_entropy", "rope", "attention"
+
 
 @pytest.fixture(autouse=True)
 def needs_pytorch_on_the_gpu(request):
@@ -116,7 +118,9 @@ def loss_and_gradients(run, block, length, device):
     return loss, *torch.autograd.grad(loss, list(block.parameters()))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("backend", "device"), [("aot_eager", "cpu"), pytest.param("inductor", "cuda", marks=pytest.mark.gpu)]
+)
 def test_they_compile_as_one_graph(backend, device):
     block = Block().to(device)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
@@ -143,7 +147,9 @@ def test_autocast_mixes_their_types(device):
         assert ours.attention(x, x, x).dtype == torch.float16
 
 
-@pytest.mark.parametrize("name", ["rmsnorm", "elementwise", "cross_entropy", "rope", "attention"])
+@pytest.mark.parametrize(
+    "name", ["rmsnorm", "elementwise", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_OPERATORS)]
+)
 def test_opcheck(name, device):
     x, other = (leaf((2, 16, 4), "float32", device, seed).mT.detach().requires_grad_() for seed in range(2))
     arguments = {

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, overload
@@ -50,9 +51,9 @@ class Elementwise:
         return f"<elementwise {self.name}{self.__signature__}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """The built-in ones keep their identity. A notebook's travel by value, without what has been compiled."""
-        is_built_in = self.__module__.startswith("workbench.tensor.")
-        return self.__qualname__ if is_built_in else (Elementwise, (self.formula, self.derivative))  # type: ignore[attr-defined]
+        """One that a module defines travels by name. A notebook's goes by value, without what has been compiled."""
+        home = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
+        return self.name if getattr(home, self.name, None) is self else (Elementwise, (self.formula, self.derivative))
 
     def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
         formula = self._current()

@@ -1,13 +1,11 @@
 """Philox4x32-10 (Salmon et al., 2011): random bits as a pure function of a seed and a position, on either device."""
 
-from typing import Any
-
 import numpy as np
-from numba.extending import register_jitable
+
+from workbench_kernels.params import Word, Word64
 
 
-@register_jitable
-def philox(seed: Any, counter: Any, index: Any) -> Any:
+def philox(seed: Word64, counter: Word64, index: Word64) -> tuple[Word, Word, Word, Word]:
     """Four uint32 words, for the key `seed` and the counter (`counter`, `index`); each is 64 bits, low word first."""
     high = np.uint64(32)
     k0, k1 = np.uint32(seed), np.uint32(np.uint64(seed) >> high)

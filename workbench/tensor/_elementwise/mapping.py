@@ -49,7 +49,7 @@ class Mapping:
     def _kernel(self) -> Kernel:
         function = kernels.gpu_kernel(self._formula(True), *self._counts)
         function.__name__ = self._name
-        # Literals are float32 here, so these come only from the slow path that sin and cos take for huge angles.
+        # Literals are float32 here, so these come from the slow paths that sin, cos and ** keep for huge arguments.
         allowed = {"double-precision": "allow", "local-memory": "allow"}
         return kernel(function, max_threads=_flat.THREADS, lints=allowed)
 
