@@ -1,6 +1,7 @@
 """The benchmark's network, and the experiment made of it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
@@ -47,3 +48,14 @@ def test_a_silent_network_still_draws(tmp_path):
 def test_experiment_refuses_sizes_that_it_cannot_build():
     with pytest.raises(ValueError, match="neurons must be from 100"):
         next(balanced_network.spiking(neurons=10**9))
+
+
+def test_fast_firing_is_drawn_close_up():
+    def spikes_in_a_row(inhibition):
+        rows, figure = list(balanced_network.spiking(1000, 1, inhibition, 1.2, device="cpu")), Figure()
+        balanced_network.draw(figure, pd.DataFrame(rows), rows[-1])
+        raster = figure.axes[0]
+        assert raster.get_xlim()[1] == 0
+        return sum(len(line.get_xdata()) for line in raster.get_lines()) / raster.get_ylim()[1]
+
+    assert all(5 < spikes_in_a_row(inhibition) <= 40 for inhibition in (2, 3.5, 8))

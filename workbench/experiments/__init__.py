@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.experiments.balanced_network import spiking
+    from workbench.experiments.cortex import microcircuit
     from workbench.experiments.hash_search import mining
     from workbench.experiments.language_model import train
 
-__all__ = ["mining", "spiking", "train"]
+__all__ = ["microcircuit", "mining", "spiking", "train"]
 
-_MODULES = {"spiking": "balanced_network", "train": "language_model", "mining": "hash_search"}
+_MODULES = {"spiking": "balanced_network", "train": "language_model", "mining": "hash_search", "microcircuit": "cortex"}
 
 
 def __getattr__(name: str) -> Any:

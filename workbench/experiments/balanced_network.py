@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench import lab
 from workbench.device import resolve
+from workbench_kernels.arithmetic import ceil_div
 
 _STEP_MS = 1.0
 # Each neuron's number of synapses and its threshold, in small networks and from _LARGE neurons on.
@@ -16,7 +17,15 @@ _DRIVE_UNIT = {_SMALL_WIRING: 4, _LARGE_WIRING: 55}  # the leak with which about
 _MOST_NEURONS = 1_000_000
 _SHOWN_NEURONS, _SHOWN_STEPS = 250, 1000
 _ROW_S, _FIRST_ROW_STEPS, _ROW_SPIKES = 0.1, 50, 2_000_000
+_SPIKES_IN_A_ROW, _ZOOMED_NEURONS, _FEWEST_SHOWN_MS = 15, 42, 40
 _FEWEST_INTERVALS = 4  # five spikes
+_LABELS = {
+    "time_ms": "model time (ms)",
+    "rate_hz": "rate now (Hz)",
+    "mean_rate_hz": "mean rate (Hz)",
+    "cv": "irregularity (CV)",
+    "us_per_step": "time per step (µs)",
+}
 
 
 class View(NamedTuple):
@@ -33,35 +42,53 @@ def draw(figure: Any, metrics: Any, latest_row: dict[str, Any]) -> None:
     figure.set_figheight(4.6)
     axes = figure.subplot_mosaic([["raster", "raster"], ["now", "run"]], height_ratios=[2.2, 1])
     spikes, rates_hz, shown, excitatory, size = latest_row["view"]
-    end_ms = latest_row["time_ms"]
-    start_ms = end_ms - len(rates_hz) * _STEP_MS
-    is_excitatory = spikes[:, 1] < excitatory
-    for chosen, color in ((is_excitatory, "C0"), (~is_excitatory, "C3")):
-        lab.plots.raster(spikes[chosen], axes["raster"], step_ms=_STEP_MS, neurons=shown, color=color)
-    for line in axes["raster"].get_lines():
-        line.set_markersize(min(2.2, *(each.get_markersize() for each in axes["raster"].get_lines())))
-    axes["raster"].set_xlim(start_ms, end_ms)
+    # Fast firing would fill the picture, so it shows a shorter time and fewer neurons, in which rows can be followed.
+    span_ms = len(rates_hz) * _STEP_MS
+    zoomed_ms = max(_FEWEST_SHOWN_MS, 1000 * _SPIKES_IN_A_ROW / max(latest_row["rate_hz"], 1))
+    every = ceil_div(shown, _ZOOMED_NEURONS) if zoomed_ms < span_ms / 2 else 1
+    span_ms = min(span_ms, zoomed_ms)
+    times_ms, rows = (spikes[:, 0] + 1) * _STEP_MS - latest_row["time_ms"], spikes[:, 1]
+    is_shown = (times_ms > -span_ms) & (rows % every == 0)
+    for chosen, color in ((is_shown & (rows < excitatory), "C0"), (is_shown & (rows >= excitatory), "C3")):
+        dots = {"color": color, "markersize": 3 if every == 1 else 4.5, "markeredgewidth": 0}
+        axes["raster"].plot(times_ms[chosen], rows[chosen] // every, ".", **dots)
+    shown = ceil_div(shown, every)
+    axes["raster"].set(xlim=(-span_ms, 0), ylim=(-1, shown), xlabel="time before now (ms)", ylabel="neuron")
+    axes["raster"].grid(False)
     title = f"{shown} of {size:,} neurons: excitatory in blue, inhibitory in red"
     axes["raster"].set_title(title, loc="left", fontsize=10)
 
-    axes["now"].plot(start_ms + np.arange(len(rates_hz)) * _STEP_MS, rates_hz, linewidth=0.7, color="0.3")
-    axes["now"].set(xlim=(start_ms, end_ms), xlabel="time (ms)", ylabel="population rate (Hz)")
+    axes["now"].plot(np.arange(1 - len(rates_hz), 1) * _STEP_MS, rates_hz, linewidth=0.7, color="0.3")
+    axes["now"].set(xlim=(-span_ms, 0), xlabel="time before now (ms)", ylabel="population rate (Hz)")
     lab.plots.curve(axes["run"], metrics["time_ms"] / 1000, metrics["rate_hz"], color="0.3")
     axes["run"].set(xlabel="time (s), whole run", ylabel="mean rate (Hz)")
     for name, highest in (("now", rates_hz.max()), ("run", metrics["rate_hz"].max())):
         axes[name].set_ylim(0, 1.2 * highest or 1)
 
 
-@lab.experiment(figure=draw)
+@lab.experiment(figure=draw, labels=_LABELS)
 def spiking(
     neurons: Annotated[int | None, "100 to 1,000,000; auto is 10,000 on a CPU and 100,000 on a GPU"] = None,
     drive: Annotated[float, lab.Range(0, 4, step=0.25), "constant input; 1 gives about 10 Hz"] = 1.0,
     inhibition: Annotated[float, lab.Range(0, 16, step=0.5), "inhibitory weight / excitatory; 4 balances"] = 8.0,
-    duration_s: Annotated[float, "simulated time, at 1 ms a step"] = 120.0,
+    duration_s: Annotated[float, "simulated time, at 1 ms per step"] = 120.0,
     seed: int = 0,
     device: str = "auto",
 ) -> Iterator[dict[str, Any]]:
-    """A random network, 80% excitatory, in which inhibition turns a constant drive into irregular spiking."""
+    """A random network, 80% excitatory, in which inhibition turns a constant drive into irregular spiking.
+
+    Args:
+        neurons: How many integer neurons. Each has 100 synapses, or 1,000 from 50,000 neurons on.
+        drive: The constant input, where 1 gives about 10 Hz.
+        inhibition: An inhibitory weight over an excitatory one. At 4 the two cancel on average.
+        duration_s: How much time to simulate, where a step stands for 1 ms.
+        seed: For the wiring.
+        device: Where to run.
+
+    >>> from workbench import experiments
+    >>> list(experiments.spiking(neurons=200, duration_s=0.1))[-1]["time_ms"]
+    100.0
+    """
     from workbench.spiking import Simulator
     from workbench.spiking.examples import balanced
 
@@ -72,8 +99,8 @@ def spiking(
         if not low <= value <= high:
             raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value:,}")
     fan_out, threshold = wiring = _LARGE_WIRING if size >= _LARGE else _SMALL_WIRING
-    for place, bytes_a_synapse in {resolve("cpu"): 16, chosen: 20 if chosen.is_gpu else 32}.items():
-        if (needed := size * fan_out * bytes_a_synapse) > place.memory_bytes > 0:
+    for place, bytes_per_synapse in {resolve("cpu"): 16, chosen: 20 if chosen.is_gpu else 32}.items():
+        if (needed := size * fan_out * bytes_per_synapse) > place.memory_bytes > 0:
             raise ValueError(f"neurons={size:,} needs {needed / 2**30:.0f} GiB while building, more than {place} has")
     lab.status(f"building {size * fan_out:,} synapses")
     columns = balanced.synapses(size, fan_out, inhibition=inhibition, seed=seed, device=chosen)
@@ -91,15 +118,15 @@ def spiking(
         spikes = recording.spikes(balanced.POPULATION)
         sample.add(recording.steps, spikes["step"].to_numpy(), spikes["neuron"].to_numpy())
         spikes_so_far += len(spikes)
-        hz_a_spike = 1000 / _STEP_MS / size
+        hz_per_spike = 1000 / _STEP_MS / size
         yield {
             "time_ms": recording.steps.stop * _STEP_MS,
-            "rate_hz": len(spikes) / len(recording.steps) * hz_a_spike,
-            "mean_rate_hz": spikes_so_far / recording.steps.stop * hz_a_spike,
+            "rate_hz": len(spikes) / len(recording.steps) * hz_per_spike,
+            "mean_rate_hz": spikes_so_far / recording.steps.stop * hz_per_spike,
             "cv": sample.mean_cv(),
             "us_per_step": step_s * 1e6,
             "progress": recording.steps.stop / total_steps,
-            "view": View(sample.window, sample.totals * hz_a_spike, sample.size, sample.excitatory, size),
+            "view": View(sample.window, sample.totals * hz_per_spike, sample.size, sample.excitatory, size),
         }
         affordable = min(_ROW_S / step_s, _ROW_SPIKES * len(recording.steps) / (len(spikes) + 1))
         steps = max(1, int(min(affordable, 2 * steps, _SHOWN_STEPS)))

@@ -11,7 +11,6 @@ import numpy as np
 
 from workbench import _checks as checks
 from workbench._files import PathLike
-from workbench._threads import uninterrupted
 from workbench.device import Device, DeviceLike, resolve
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine import checkpoint
@@ -22,6 +21,7 @@ from workbench.spiking._engine.simulation import Outcome, Run, Simulation
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.network import Network
 from workbench.spiking.recording import Recording
+from workbench_kernels.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     import pandas as pd

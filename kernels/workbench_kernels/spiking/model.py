@@ -25,6 +25,7 @@ State: TypeAlias = Annotated[float, "State"]
 Class = TypeVar("Class", bound=type)
 
 CURRENT = "I_e"
+_NEGLIGIBLE = np.float32(1e-30)
 _RESERVED = ("name", "size", "model", "population", "self")
 
 
@@ -176,7 +177,7 @@ def _place(function: Any, line: int) -> str:
 
 def cell_stepper(codes: Sequence[Code], *, on_gpu: bool) -> Callable[..., Any]:
     """A function that takes a cell through a step, and gives its count of spikes and whether its state is finite."""
-    scope: dict[str, Any] = {"__name__": __name__, "np": np}
+    scope: dict[str, Any] = {"__name__": __name__, "np": np, "flushed": _flushed}
     lines = [
         "def step_cell(values, cell, stride, excitation, inhibition, current, dt):",
         f"    kind, quantum = {_element(tables.KIND)}, {_element(tables.QUANTUM)}",
@@ -191,13 +192,18 @@ def cell_stepper(codes: Sequence[Code], *, on_gpu: bool) -> Callable[..., Any]:
             *(f"self{kind}.{name} = {place[name]}" for name in model.fields),
             f"self{kind}.{CURRENT} += current" if CURRENT in model.fields and CURRENT not in model.states else "pass",
             f"fires{kind} = step{kind}(self{kind}, arriving[0], arriving[1], dt)",
-            *(f"{place[name]} = self{kind}.{name}" for name in model.states),
+            *(f"{place[name]} = flushed(self{kind}.{name})" for name in model.states),
             f"return np.int32(0 if fires{kind} is None else 1 if fires{kind} else 0), {is_finite}",
         ]
         lines += [f"    if kind == np.float32({kind}):", *(f"        {line}" for line in body)]
     lines.append("    return np.int32(excitation), True")  # an input line sends on what it was given
     exec(compile("\n".join(lines), "<step_cell>", "exec"), scope)
     return scope["step_cell"]
+
+
+def _flushed(value: float) -> float:
+    """A decaying current would end as a subnormal number for good, and those make a CPU several times slower."""
+    return np.float32(0) if abs(value) < _NEGLIGIBLE else value  # type: ignore[return-value]
 
 
 def _element(row: int) -> str:

@@ -4,13 +4,11 @@ Within a step, the tiles of all trials are shared out as tasks (see `turns`). Sp
 and the steps stop early rather than risk overflowing it.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from workbench_kernels import cpu
 from workbench_kernels.spiking import turns
-from workbench_kernels.spiking.floating import stdp, tables
+from workbench_kernels.spiking.floating import cpu_models, stdp, tables
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, Chunk, Layout, Noise, State, Synapses
 from workbench_kernels.spiking.record import NO_FAILURE, Record
@@ -77,68 +75,76 @@ def _record_step(
     return state.failure[0] != NO_FAILURE or (record.totals.size > 0 and log[-1] + trials * cells >= log.size)
 
 
-def specialise(step_cell: Callable[..., tuple[int, bool]]) -> cpu.Compiled:
-    """The loop for the models that `step_cell` takes through a step."""
+def _update(
+    models: int,
+    layout: Layout,
+    noise: Noise,
+    state: State,
+    chunk: Chunk,
+    row: np.ndarray,
+    step: int,
+    trial: int,
+    first: int,
+) -> int:
+    """Leaves each cell's spikes in `row`, and gives the first cell whose state is not finite, or -1."""
+    (trials, _, cells), size = state.history.shape, layout.tile_size
+    _add_inputs(row, chunk, step * trials + trial, first, size)
+    for local in range(np.uint64(size if noise.keys.size else 0)):
+        tables.add_noise(noise, row, size, local, np.uint32(first + local), np.uint32(trial), chunk.first_step + step)
+    _, current_trials, columns = chunk.currents.shape
+    first_current = (step * current_trials + min(trial, current_trials - 1)) * columns
+    values, currents = state.values[trial].reshape(-1), chunk.currents.reshape(chunk.currents.size)
+    return cpu_models.call(
+        models, (values, cells, first, row, chunk.current_columns, currents, first_current, layout.dt)
+    )
 
-    def update(
-        layout: Layout, plastic: Plastic, noise: Noise, state: State, chunk: Chunk, step: int, trial: int, tile: int
-    ) -> int:
-        """Gives the first cell whose state is not finite, or -1."""
-        trials, slots, cells = state.history.shape
-        now, size, first = chunk.first_step + step, layout.tile_size, tile * layout.tile_size
-        row = state.rings[trial, tile, now % layout.static.window * 2 * size :][: 2 * size]
-        failed, listed = -1, 0
-        if step >= 0:
-            _add_inputs(row, chunk, step * trials + trial, first, size)
-            if noise.keys.size:
-                for local in range(np.uint64(size)):
-                    tables.add_noise(noise, row, size, local, np.uint32(first + local), np.uint32(trial), now)
-            spikes, values = state.history[trial, now % slots, first:], state.values[trial].reshape(-1)
-            for local in range(np.uint64(size)):
-                cell = np.uint64(first) + local
-                current = tables.current_of(chunk, cell, np.uint32(trial), step)
-                sums = row[local], row[local + np.uint64(size)]
-                count, is_finite = step_cell(values, cell, cells, sums[0], sums[1], current, layout.dt)
-                if count:
-                    spikes[listed] = tables.spike_entry(now, local, count)
-                    listed += 1
-                    if plastic.rules.size:
-                        stdp.target_spiked(plastic, trial, np.uint32(cell), now, chunk.learns, 0, 1)
-                if not is_finite and failed < 0:
-                    failed = np.int64(cell)
-            state.lengths[trial, now % slots, tile] = tables.stamped(now, listed)
-        for place in range(row.size):
-            row[place] = 0
-        return failed
 
-    @cpu.compiled(allocates=False)
-    def advance(
-        layout: Layout,
-        synapses: Synapses,
-        plastic: Plastic,
-        noise: Noise,
-        state: State,
-        chunk: Chunk,
-        record: Record,
-        log: np.ndarray,
-        failures: np.ndarray,
-        counters: np.ndarray,
-        tasks: int,
-    ) -> int:
-        while True:
-            turn = turns.take(counters)
-            if turn < 0:
-                return turn
-            step, task = turn // tasks - chunk.refill, turn % tasks
-            for piece in range(failures.size * task // tasks, failures.size * (task + 1) // tasks):
-                trial, tile = piece // layout.tiles, piece % layout.tiles
-                _deliver(layout, synapses, plastic, state, chunk, step, trial, tile)
-                failures[trial, tile] = update(layout, plastic, noise, state, chunk, step, trial, tile)
-            if turns.completes_step(counters, tasks):
-                stops = step >= 0 and _record_step(layout, state, chunk, record, log, failures, step)
-                turns.open_next_step(counters, tasks, stops)
+def _send(
+    layout: Layout, plastic: Plastic, state: State, chunk: Chunk, row: np.ndarray, now: int, trial: int, tile: int
+) -> None:
+    slot, first, listed = now % state.history.shape[1], tile * layout.tile_size, 0
+    for local in range(np.uint64(layout.tile_size)):
+        if row[local]:
+            state.history[trial, slot, first + listed] = tables.spike_entry(now, local, row[local])
+            listed += 1
+            if plastic.rules.size:
+                stdp.target_spiked(plastic, trial, np.uint32(first + local), now, chunk.learns, 0, 1)
+    state.lengths[trial, slot, tile] = tables.stamped(now, listed)
 
-    return advance
+
+@cpu.compiled(allocates=False)
+def advance(
+    models: int,
+    layout: Layout,
+    synapses: Synapses,
+    plastic: Plastic,
+    noise: Noise,
+    state: State,
+    chunk: Chunk,
+    record: Record,
+    log: np.ndarray,
+    failures: np.ndarray,
+    counters: np.ndarray,
+    tasks: int,
+) -> int:
+    """`models` is the address of a function from `cpu_models`. `failures` is [B, tiles]."""
+    while True:
+        turn = turns.take(counters)
+        if turn < 0:
+            return turn
+        step, task, size = turn // tasks - chunk.refill, turn % tasks, layout.tile_size
+        for piece in range(failures.size * task // tasks, failures.size * (task + 1) // tasks):
+            trial, tile, now = piece // layout.tiles, piece % layout.tiles, chunk.first_step + step
+            row = state.rings[trial, tile, now % layout.static.window * 2 * size :][: 2 * size]
+            _deliver(layout, synapses, plastic, state, chunk, step, trial, tile)
+            if step >= 0:
+                failures[trial, tile] = _update(models, layout, noise, state, chunk, row, step, trial, tile * size)
+                _send(layout, plastic, state, chunk, row, now, trial, tile)
+            for place in range(row.size):
+                row[place] = 0
+        if turns.completes_step(counters, tasks):
+            stops = step >= 0 and _record_step(layout, state, chunk, record, log, failures, step)
+            turns.open_next_step(counters, tasks, stops)
 
 
 @cpu.compiled(allocates=False)

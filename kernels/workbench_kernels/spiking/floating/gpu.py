@@ -13,7 +13,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Array, Const, Count, Index, Shared
+from workbench_kernels.params import Array, Const, Count, Float32, Index, Shared
 from workbench_kernels.spiking.floating import delivery, stdp, tables
 from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, MAX_THREADS, Queues, Tile
 from workbench_kernels.spiking.floating.stdp import Plastic
@@ -47,6 +47,12 @@ def _add_outside_spikes(noise: Noise, chunk: Chunk, tile: Tile, row: Array, give
     while noise.keys.size and local < size:
         tables.add_noise(noise, row, size, local, np.uint32(tile.first + local), tile.trial, now)
         local = np.uint32(local + cuda.blockDim.x)
+
+
+def _current(chunk: Chunk, cell: Index, trial: Index, step: Index) -> Float32:
+    if not chunk.current_columns.size:
+        return np.float32(0)
+    return chunk.currents[step, trial if chunk.currents.shape[1] > 1 else np.uint32(0), chunk.current_columns[cell]]
 
 
 def _record_spike(record: Record, trial: Index, step: Index, cell: Index) -> None:
@@ -93,7 +99,7 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
             cell, excitation, inhibition = np.uint32(tile.first + local), row[local], row[np.uint32(local + size)]
             row[local], row[np.uint32(local + size)] = 0, 0
             if step >= 0:
-                current = tables.current_of(chunk, cell, tile.trial, step)
+                current = _current(chunk, cell, tile.trial, step)
                 count, is_finite = step_cell(
                     tile.values, local, tile.stride, excitation, inhibition, current, layout.dt
                 )

@@ -137,9 +137,3 @@ def add_noise(noise: Noise, row: Array, tile_size: Count, local: Index, cell: In
         place = np.uint32(local + tile_size) if weight < 0 else np.uint32(local)
         row[place] += noise_count(noise, source, cell, trial, step) * np.int64(weight)
         source = np.uint32(source + 1)
-
-
-def current_of(chunk: Chunk, cell: Index, trial: Index, step: Index) -> float:
-    if not chunk.current_columns.size:
-        return np.float32(0)  # type: ignore[return-value]
-    return chunk.currents[step, trial if chunk.currents.shape[1] > 1 else np.uint32(0), chunk.current_columns[cell]]

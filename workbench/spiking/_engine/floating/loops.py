@@ -13,7 +13,7 @@ from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
 from workbench_kernels.cpu import Compiled
 from workbench_kernels.spiking import model as models
-from workbench_kernels.spiking.floating import cpu, gpu
+from workbench_kernels.spiking.floating import cpu, cpu_models, gpu
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import Chunk, Layout, Noise, State, Synapses
 from workbench_kernels.spiking.model import Code, Model
@@ -32,7 +32,7 @@ class Tables(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def cpu_loop(codes: tuple[Code, ...]) -> Compiled:
-    return cpu.specialise(models.cell_stepper(codes, on_gpu=False))
+    return cpu_models.specialise(models.cell_stepper(codes, on_gpu=False))
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,7 +81,9 @@ class Loop:
                 launch = functools.partial(self._launch, gpu_loop(codes), chunk)
                 return recorder.run(launch, chunk[_SCALARS:], wanted, steps)  # type: ignore[arg-type]
             record, log = recorder.blank(wanted, steps)
-            worker = functools.partial(cpu_loop(codes).dispatcher, *self._tables, chunk, record, log, self._failures)
+            step_tile = cpu_loop(codes)
+            arguments = cpu_models.address_of(step_tile), *self._tables, chunk, record, log, self._failures
+            worker = functools.partial(cpu.advance.dispatcher, *arguments)
             return recorder.run(worker, record, steps, int(chunk.refill), self._plan.workers), self._status
         except Exception:
             for each in self._models:
