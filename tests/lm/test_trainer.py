@@ -4,6 +4,7 @@ import math
 import pickle
 import signal
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,6 +100,14 @@ def test_two_threads_that_run_one_trainer_take_turns():
     with ThreadPoolExecutor() as pool:
         parts = list(pool.map(shared.run, [4, 4]))
     assert list(pd.concat(parts).sort_values("step")["loss"]) == list(alone.run(8)["loss"])
+
+
+def test_a_deleted_trainer_frees_its_memory_at_once(device):
+    trainer = make_trainer(device)
+    trainer.run(1)
+    stepper = weakref.ref(trainer._stepper)
+    del trainer
+    assert stepper() is None
 
 
 def test_a_checkpoint_of_format_1_resumes():

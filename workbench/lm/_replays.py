@@ -14,22 +14,25 @@ Action = Callable[[], object]
 class Replay:
     """A replay skips the checks of arguments, which take longer than the kernels of a small model."""
 
-    def __init__(self, model: Transformer, action: Action) -> None:
-        self._model, self._action = model, action
+    def __init__(self, model: Transformer) -> None:
+        self._model = model
         self._graph: launch.Graph | None = None
         self._launches: set[Work] = set()
         self._activation: str | None = None
 
-    def prepared(self) -> Action:
-        """Does what `action` would now. This records it the first time, and again after an edit of a kernel."""
+    def of(self, action: Action) -> Action:
+        """Does what `action` would now. This records it the first time, and again after an edit of a kernel.
+
+        Give the same action each time. Keeping it here would make a cycle, and so delay freeing its owner's memory.
+        """
         # A replay would skip the NumPy lines of a user's architecture.
         if transformer.is_edited():
-            return self._action
+            return action
         activation = None if self._model.activation is None else self._model.activation.digest
         is_current = activation == self._activation and all(each.is_current() for each in self._launches)
         if self._graph is None or not is_current:
             self._graph, launches = None, set()
             with observing.watch(lambda work, _: launches.add(work)):
-                self._graph = launch.record(self._action, device=self._model.device)
+                self._graph = launch.record(action, device=self._model.device)
             self._launches, self._activation = launches, activation
         return self._graph.replay

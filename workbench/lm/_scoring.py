@@ -35,12 +35,12 @@ class _Pass:
         attention = CausalAttention(model.config, sequences, model.rotations(length))
         self._forward = functools.partial(_forward_into, model, self._ids, arrays, attention)
         self._h = arrays.final.h.reshape(sequences, length, -1)
-        self._replay, self._runs = Replay(model, self._forward), 0
+        self._replay, self._runs = Replay(model), 0
         self.nbytes = _bytes_of_pass(model, rows)
 
     def __call__(self, ids: np.ndarray) -> Array:
         memory.copy_into(self._ids, ids.reshape(-1))
-        (self._forward if self._runs < _RUNS_BEFORE_RECORDING else self._replay.prepared())()
+        (self._forward if self._runs < _RUNS_BEFORE_RECORDING else self._replay.of(self._forward))()
         self._runs += 1
         return self._h
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,6 @@ import numpy as np
 from workbench import launch, tensor
 from workbench._runtime import memory, overlap, recording
 from workbench._runtime.recording import run_on_host
-from workbench._threads import uninterrupted
 from workbench.device import Device
 from workbench.launch import kernel
 from workbench.lm._buffers import TrainingBuffers
@@ -24,6 +24,7 @@ from workbench.lm._training.settings import Settings
 from workbench.lm._weights import Weights, flat_size
 from workbench.lm.config import Config
 from workbench.lm.transformer import Backpropagation, Dropout, Transformer
+from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.lm.divergence import latch_divergence
 
 # The host queues about this many batches before it reads their losses.
@@ -81,9 +82,7 @@ def require_room_to_train(config: Config, dtype: np.dtype, device: Device, setti
     require_room(device, state, f"choose a smaller model, as training adds {4 * copies} bytes for each parameter")
     buffers = bytes_needed(functools.partial(TrainingBuffers, config, settings.batch, settings.context, dtype))
     staged = 4 * _Feed.size(settings.batch * settings.context) * settings.accumulate
-    require_room(
-        device, state + buffers + staged, "use a smaller batch, with accumulate= to make up for it, or context"
-    )
+    require_room(device, state + buffers + staged, "use a smaller batch (accumulate= makes up for it) or context")
 
 
 class Stepper:
@@ -109,7 +108,8 @@ class Stepper:
         seeds = np.random.SeedSequence(settings.seed).generate_state(2 * config.num_hidden_layers + 1, np.uint64)
         self._dropout = Dropout(settings.dropout, seeds.tolist(), self._feed.batch_number)
 
-        self._replays: dict[tuple[bool, bool], list[Replay | None]] = {}
+        self._batch_replays = {role: Replay(model) for role in itertools.product((False, True), repeat=2)}
+        self._update_replay = Replay(model)
         self._steps_ahead = max(1, _BATCHES_AHEAD // settings.accumulate) if device.is_gpu else 1
         empty, shape = memory.pinned_empty if device.is_gpu else np.empty, (self._steps_ahead, settings.accumulate)
         self._staged_feeds = [
@@ -173,14 +173,11 @@ class Stepper:
     def _parts(self, is_first: bool, is_last: bool) -> list[Action]:
         """A batch's work: the part that Ctrl-C may cut short, and the part that must be done whole."""
         differentiate = functools.partial(self._differentiate, is_first, is_last)
-        update = self._update if is_last else _nothing
-        if (role := (is_first, is_last)) not in self._replays:
-            if self._model.device.is_gpu:
-                actions: list[Action] = [_nothing, functools.partial(_overlapped, differentiate, update)]
-            else:
-                actions = [differentiate, update]
-            self._replays[role] = [None if each is _nothing else Replay(self._model, each) for each in actions]
-        return [_nothing if each is None else each.prepared() for each in self._replays[role]]
+        replay = self._batch_replays[is_first, is_last]
+        if self._model.device.is_gpu:
+            update = self._update if is_last else _nothing
+            return [_nothing, replay.of(functools.partial(_overlapped, differentiate, update))]
+        return [replay.of(differentiate), self._update_replay.of(self._update) if is_last else _nothing]
 
     def _differentiate(self, is_first: bool, is_last: bool) -> None:
         """Add the gradient of the batch in the feed to the step's."""
