@@ -9,7 +9,7 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy
-from workbench.launch import In, InOut, Out, Shared, SimulatorError, intrinsics, kernel
+from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, dry_run, intrinsics, kernel
 
 FULL = 0xFFFFFFFF
 
@@ -57,6 +57,8 @@ def mistaken(x: InOut[np.float32], which: int, i: int):
         x[5, 0] = 1
     elif which == 7:
         raise ValueError("too hot")
+    elif which == 8:
+        x[0, 0] = (1, 2, 3)[i]
     cuda.syncthreads()
 
 
@@ -72,6 +74,7 @@ def mistaken(x: InOut[np.float32], which: int, i: int):
         (5, 8, IndexError, "indices 8 to 11 are out of bounds for x, which has 8 elements"),
         (5, 1, IndexError, "index 1 of x is not aligned to 16 bytes"),
         (6, 0, IndexError, "index 5 is out of bounds for x"),
+        (8, 3, IndexError, "tuple index out of range"),
         (7, 0, ValueError, "too hot, in thread 0 of block 0\n.*raise ValueError"),
     ],
 )
@@ -226,6 +229,23 @@ def test_deep_recursion_is_an_error_and_no_crash():
     recurses.launch(np.int64([100]), np.ones(1, np.int64), over=1, block=1, device="cpu")
     with pytest.raises(RuntimeError, match="stack ran out"):
         recurses.launch(np.int64([10**9]), np.ones(1, np.int64), over=1, block=1, device="cpu")
+
+
+def test_a_large_local_array_works_or_is_refused():
+    @kernel
+    def large(x: InOut[np.float32], length: Const[int]):
+        own = cuda.local.array(length, np.float32)
+        own[length - 1] = cuda.threadIdx.x
+        cuda.syncthreads()
+        x[cuda.threadIdx.x] = own[length - 1]
+
+    with dry_run(simulate=True):  # which leaves out the lints, and with them a slow compile for a GPU
+        large.launch(x := floats(1024), 100_000, grid=1, block=2)
+        assert x[:3].tolist() == [0, 1, 0]
+        with pytest.raises(RuntimeError, match="stack ran out"):
+            large.launch(x, 100_000, grid=1, block=1024)
+        with pytest.raises(CompileError, match="at most 524,288 bytes"):
+            large.launch(x, 10**8, grid=1, block=1)
 
 
 def test_an_instruction_with_no_equivalent_is_named_when_it_is_reached():

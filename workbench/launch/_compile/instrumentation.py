@@ -13,6 +13,7 @@ A GPU gets only the first two.
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -38,6 +39,7 @@ _places: dict[str, tuple[Any, ...]] = {}
 @contextlib.contextmanager
 def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]:
     """Add checks to the functions that are lowered in this block. It gives the `copies` to compile them into."""
+    from numba.cuda.core.callconv import MinimalCallConv
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.lowering import Lower
 
@@ -63,12 +65,22 @@ def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]
         else:
             lower_plainly(lower, statement)
 
+    def raise_with_check(convention: Any, builder: Any, kind: Any, exc_args: Any = None, **keywords: Any) -> None:
+        if checks := getattr(builder, "checks", None):
+            checks.raised(kind, exc_args or ())
+        raise_plainly(convention, builder, kind, exc_args, **keywords)
+
     with global_compiler_lock:
         lower_plainly, Lower.lower_inst = Lower.lower_inst, lower_with_checks
+        raise_plainly, MinimalCallConv.return_user_exc = MinimalCallConv.return_user_exc, raise_with_check
         try:
             yield copies
         finally:
-            Lower.lower_inst = lower_plainly
+            Lower.lower_inst, MinimalCallConv.return_user_exc = lower_plainly, raise_plainly
+
+
+def _item_bytes(context: Any, array_type: Any) -> int:
+    return int(context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
 
 
 class _Checks:
@@ -94,10 +106,6 @@ class _Checks:
             )
         elif operation == "call":
             self._call(value)
-        elif kind in ("StaticRaise", "DynamicRaise"):
-            texts = [each for each in statement.exc_args or () if isinstance(each, str)]
-            name = getattr(statement.exc_class, "__name__", "RuntimeError")
-            self._fail(Failure.RAISED, self._site(": ".join([name, *texts[:1]])))
         elif kind in ("Jump", "Branch") and min(statement.get_targets()) <= self._labels[id(self._lower._cur_ir_block)]:
             # However the blocks are numbered, every loop has a jump that does not go to a higher number.
             self._emit("poll")
@@ -107,12 +115,16 @@ class _Checks:
             self._emit("access", *self._accesses.pop())
         call = statement.value if type(statement).__name__ == "Assign" else None
         if self._is_simulated and getattr(call, "op", None) == "call" and self._callee(call) == "local.array":
-            self._poison(statement.target)
+            self._poison(statement.target, self._lower.fndesc.calltypes[call].args[0])
+
+    def raised(self, kind: type | None, arguments: Sequence[Any]) -> None:
+        """For a `raise`, and for Numba's own, as for an index beyond a tuple. Unchecked, the thread ends in silence."""
+        self._fail(Failure.RAISED, self._site(": ".join([(kind or RuntimeError).__name__, *map(str, arguments[:1])])))
 
     def wide_access(self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool) -> None:
         """Called by the loads and stores of `ptx`, whose index counts elements of the flattened array."""
         builder, context, site = self._builder, self._lower.context, self._site(self._name(self._array))
-        count = max(1, size // context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
+        count = max(1, size // _item_bytes(context, array_type))
         length = context.make_array(array_type)(context, builder, array).nitems
         last = builder.add(index, _I64(count - 1))
         with self._rarely(builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (index, last)))):
@@ -187,19 +199,18 @@ class _Checks:
             self._fail(Failure.INDEX, site, index, length, _I64(axis))
         return wrapped
 
-    def _poison(self, variable: Any) -> None:
-        """Fill a new local array with ones, which is NaN in every float type."""
+    def _poison(self, variable: Any, shape: Any) -> None:
+        """Fill a new local array with ones, which is NaN in every float type. `shape` is the type of a literal."""
         from numba.cuda import cgutils
 
-        lower, builder = self._lower, self._builder
-        array = lower.context.make_array(lower.typeof(variable.name))(
-            lower.context, builder, lower.loadvar(variable.name)
-        )
-        size, site = builder.mul(array.nitems, array.itemsize), self._site()
-        with self._rarely(builder.icmp_unsigned(">", size, _I64(MAX_LOCAL_BYTES))):
-            self._fail(Failure.STACK, site)
-        self._emit("stack", site)
-        cgutils.memset(builder, array.data, size, 0xFF)
+        lower, context, array_type = self._lower, self._lower.context, self._lower.typeof(variable.name)
+        lengths = [each.literal_value for each in (shape if isinstance(shape, types.BaseTuple) else [shape])]
+        size = math.prod(lengths) * _item_bytes(context, array_type)
+        if size > MAX_LOCAL_BYTES:
+            raise compat.NumbaError(f"a local array has at most {MAX_LOCAL_BYTES:,} bytes, and this one has {size:,}")
+        self._emit("stack", self._site())
+        array = context.make_array(array_type)(context, self._builder, lower.loadvar(variable.name))
+        cgutils.memset(self._builder, array.data, _I64(size), 0xFF)
 
     def _name(self, variable: Any) -> str:
         """What the source calls this variable. Numba adds a prefix when it inlines, and numbers each assignment."""

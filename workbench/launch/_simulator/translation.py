@@ -139,6 +139,8 @@ class _Translator:
         text = re.sub(r'addrspacecast .* addrspace\(3\)\* @"([^"]+)" to i8\*', shared_array, text)
         text = re.sub(rf"= fpto([su])i (float|double) ({_VALUE}) to i(\d+)", conversion, text)
         text = re.sub(rf"= (shl|lshr|ashr) i(\d+) ({_VALUE}), ({_VALUE})", shift, text)
+        # Numba clears a local array with one store of its whole length, which takes LLVM minutes if it is long.
+        text = re.sub(r'^ *store \[.*\] zeroinitializer, .* %"_cudapy_lmem[^"]*"$', "", text, flags=re.MULTILINE)
         # A GPU fuses a product with the sum that follows it.
         text = re.sub(r"= (fadd|fsub|fmul)( fast)? ", r"= \1 contract ", text)
         # Unrolling and inlining keep a GPU's arrays in registers. Here they would only slow the compiler.
