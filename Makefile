@@ -12,10 +12,8 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 PARTS := lm,spiking,operators,dask,$(or $(CUDA),compiler)
 # A notebook's cells share one kernel, so each file stays on one worker.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
-TORCH := $(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
-# PyTorch's usual build brings CUDA 13, whose libraries would take over the compiler and not run on a CUDA 12 driver.
-TORCH_cu12 := $(TORCH) --index-url https://download.pytorch.org/whl/cu126 \
-	|| $(TORCH) --index-url https://download.pytorch.org/whl/cpu
+# From 2.11 on, PyTorch brings CUDA 13, whose libraries would take over the compiler and not run on a CUDA 12 driver.
+TORCH := torch==$(if $(filter cu12,$(CUDA)),2.10.0,2.13.0)
 
 LAB_READY := .venv/lab-$(CUDA).ready
 TEST_READY := .venv/test-$(CUDA).ready
@@ -49,6 +47,6 @@ $(LAB_READY): pyproject.toml | $(BIN)/uv
 
 # PyTorch is the tests' reference. pip installs it, because uv ignores the pip settings that can select a CPU build.
 $(TEST_READY): pyproject.toml | $(BIN)/uv
-	$(or $(TORCH_$(CUDA)),$(TORCH))
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(TORCH)
 	$(INSTALL) --editable ".[$(PARTS),torch,test]"
 	touch $@ $(LAB_READY)

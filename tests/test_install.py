@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import re
 import runpy
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.jupyterlab import serving
 
@@ -88,11 +90,11 @@ def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, 
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-@pytest.mark.parametrize(("extra", "is_usual_build"), [("cu12", False), ("cu13", True), ("", True)])
-def test_make_installs_a_pytorch_that_suits_the_driver(extra, is_usual_build):
+@pytest.mark.parametrize(("extra", "has_cuda_13"), [("cu12", False), ("cu13", True), ("", True)])
+def test_make_installs_a_pytorch_that_suits_the_driver(extra, has_cuda_13):
     commands = call("make", "--dry-run", "--always-make", "test", f"CUDA={extra}", cwd=ROOT)
-    (install,) = [line for line in commands.splitlines() if "torch==" in line]
-    assert ("--index-url" not in install) == is_usual_build
+    (version,) = re.findall(r"torch==(\S+)", commands)
+    assert (Version(version) >= Version("2.11")) == has_cuda_13
 
 
 def test_make_finds_a_python_that_has_wheels_or_says_which_is_needed(monkeypatch, tmp_path):

@@ -172,8 +172,8 @@ def _software_problem() -> str | None:
     if problem is None and (too_new := _libraries_newer_than(_driver.version()[0])):
         return (
             f"the driver runs CUDA {_driver.version()[0]}, but {too_new}, as happens when PyTorch's usual build is "
-            "installed beside it. Update the driver, or make a new environment and first install a PyTorch that is "
-            f"built for CUDA {_driver.version()[0]} or for the CPU"
+            "installed beside it. Update the driver, or make a new environment with torch==2.10.0, the last "
+            "whose usual build is for CUDA 12"
         )
     try:
         importlib.import_module("cupy").cuda.runtime.getDeviceCount()

@@ -59,6 +59,8 @@ def mistaken(x: InOut[np.float32], which: int, i: int):
         raise ValueError("too hot")
     elif which == 8:
         x[0, 0] = (1, 2, 3)[i]
+    elif which == 9:
+        x[0, 0] = x.view(np.int32)[0, i]
     cuda.syncthreads()
 
 
@@ -75,6 +77,7 @@ def mistaken(x: InOut[np.float32], which: int, i: int):
         (5, 1, IndexError, "index 1 of x is not aligned to 16 bytes"),
         (6, 0, IndexError, "index 5 is out of bounds for x"),
         (8, 3, IndexError, "tuple index out of range"),
+        (9, 4, IndexError, "index 4 is out of bounds for an array"),
         (7, 0, ValueError, "too hot, in thread 0 of block 0\n.*raise ValueError"),
     ],
 )
@@ -237,7 +240,7 @@ def test_a_large_local_array_works_or_is_refused():
         own = cuda.local.array(length, np.float32)
         own[length - 1] = cuda.threadIdx.x
         cuda.syncthreads()
-        x[cuda.threadIdx.x] = own[length - 1]
+        x[cuda.threadIdx.x] = own[length - 1 - int(x[-1])]
 
     with dry_run(simulate=True):  # which leaves out the lints, and with them a slow compile for a GPU
         large.launch(x := floats(1024), 100_000, grid=1, block=2)

@@ -227,7 +227,7 @@ class _Checks:
             return f"{self._name(definition.value)}[...]"
         if type(definition).__name__ == "Var":
             return self._name(definition)
-        return str(getattr(definition, "name", "an array"))
+        return str(definition.name) if definition and type(definition).__name__ in ("Global", "FreeVar") else "an array"
 
     def _site(self, detail: str = "") -> Any:
         """The address of a `Site`, which travels in the compiled code."""
