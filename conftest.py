@@ -49,7 +49,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["sm_90", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_120"))])
+@pytest.fixture(
+    params=["sm_90", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_80", "sm_120"))]
+)
 def arch(request):
     return request.param
 
@@ -57,6 +59,7 @@ def arch(request):
 @pytest.fixture
 def compiles_cleanly(arch):
     """Asserts that a kernel compiles for these (NumPy) arguments with no spill, local memory or stray float64."""
+    from tests.architectures import lints_of
     from workbench_kernels.compat import compiler_problem
 
     if problem := compiler_problem():
@@ -68,6 +71,7 @@ def compiles_cleanly(arch):
             report = kernel.report(*arguments, arch=arch)
         assert not report.unknown
         assert not {lint: why for lint, why in report.lints.items() if lint not in allow}
+        assert not {where: why for where, why in lints_of(kernel, report).items() if where[1] not in allow}
         return report
 
     return check
