@@ -52,7 +52,8 @@ def test_a_copy_that_dies_costs_only_its_job(empty_cache):
     def finish(number):
         done[number] += 1
 
-    side_by_side.compile_all([lambda: finish(0), lambda: os._exit(1), lambda: 1 / 0, lambda: finish(2)])
+    jobs = [lambda: finish(1), lambda: finish(0), lambda: os._exit(1), lambda: 1 / 0, lambda: finish(2)]
+    side_by_side.compile_all(enumerate(jobs))
     assert list(done) == [1, 0, 1]
 
 

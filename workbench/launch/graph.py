@@ -103,7 +103,7 @@ def record(call: Callable[[], Any], *, device: DeviceLike = "auto") -> Graph:
     with observing.setting(uncompiled=uncompiled if side_by_side.processes() > 1 else None), capture(device) as graph:
         call()
     if uncompiled:
-        side_by_side.compile_all([job for _, job in sorted(uncompiled.values(), key=lambda each: -each[0])])
+        side_by_side.compile_all(uncompiled.values())
         del graph  # and its temporaries
         with capture(device) as graph:
             call()

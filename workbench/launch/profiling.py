@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import re
 import time
@@ -15,6 +16,7 @@ from workbench._runtime.observing import DryRun
 from workbench.device import Device, DeviceLike, resolve
 from workbench.launch import _cupti
 from workbench.launch._call.launcher import Launch
+from workbench.launch._compile import side_by_side
 from workbench.launch._compile.compiler import place_of
 from workbench.launch._compile.variants import every_variant
 from workbench.launch.report import Report
@@ -138,10 +140,14 @@ def _readable(symbol: str) -> str:
 def _name_and_source(function: Any) -> tuple[str, str]:
     while isinstance(function, functools.partial):
         function = function.func
+    # A lambda around another function, such as one that spreads a loop over threads, stands for that function.
+    if inspect.isfunction(function) and function.__name__ == "<lambda>":
+        enclosed = inspect.getclosurevars(function).nonlocals.values()
+        function = next((each for each in enclosed if inspect.isfunction(getattr(each, "py_func", each))), function)
     function = getattr(function, "py_func", function)
     if not hasattr(function, "__code__"):
         return getattr(function, "__name__", type(function).__name__), "a library, such as NumPy"
-    # A lambda goes by the name of the function that made it.
+    # Any other lambda goes by the name of the function that made it.
     return function.__code__.co_qualname.partition(".<locals>")[0], place_of(function)
 
 
@@ -156,15 +162,20 @@ class _CpuProfile:
         with observing.setting(profile=self):
             call()
         elapsed = time.perf_counter() - started - self._preview_s
-        for key, launch in self._launches.items():
-            if problem := compat.compiler_problem():
-                self._rows[key].note += f"; no report, as {problem}"
-            else:
-                self._rows[key].report = launch.report()
+        self._add_reports()
         timed = sum(row.seconds for row in self._rows.values() if not math.isnan(row.seconds))
         rest = _Row("everything else", "", "Python and NumPy, outside any operation")
         rest.count(max(0.0, elapsed - timed))
         return [*self._rows.values(), rest]
+
+    def _add_reports(self) -> None:
+        if problem := compat.compiler_problem():
+            for key in self._launches:
+                self._rows[key].note += f"; no report, as {problem}"
+            return
+        side_by_side.compile_all([(each._work_to_compile(), each.report) for each in self._launches.values()])
+        for key, launch in self._launches.items():
+            self._rows[key].report = launch.report()
 
     def run(self, action: Callable[[], Any], function: Any) -> None:
         started = time.perf_counter()

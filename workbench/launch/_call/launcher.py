@@ -47,6 +47,9 @@ class Launch:
             return self.kernel.report(*self.arguments, arch=arch, block=self.block)  # type: ignore[no-any-return]
         return self.kernel._launcher.report(self._call, self._capability)  # type: ignore[no-any-return]
 
+    def _work_to_compile(self) -> int:
+        return int(self.kernel._source.work_to_compile(self._call.arguments, self._capability))
+
 
 class Launcher:
     def __init__(self, kernel: Any, source: PythonSource | PtxSource) -> None:
@@ -193,9 +196,9 @@ class Launcher:
 
     def _is_put_off(self, call: Call, device: Device) -> bool:
         """For `record`, note a launch that would have to compile."""
-        if (wanted := this_thread.uncompiled) is None or not isinstance(self.source, PythonSource):
+        if (wanted := this_thread.uncompiled) is None:
             return False
-        key = self, repr(self.source.key(call.arguments))
+        key = self, *(each.key for each in call.arguments)
         if key not in wanted and (work := self.source.work_to_compile(call.arguments, device.capability)):
             wanted[key] = work, functools.partial(self.report, call, device.capability)
         return key in wanted

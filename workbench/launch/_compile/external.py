@@ -30,6 +30,10 @@ class PtxSource:
     def currency(self) -> Callable[[], bool]:
         return lambda: True
 
+    def work_to_compile(self, arguments: Sequence[Argument], capability: int) -> int:
+        """Assembling alone is not worth another process."""
+        return 0
+
     def binary(self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False) -> Binary:
         name = self.signature.kernel
         key = self.digest, name, self.options.max_registers

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,9 @@ def processes() -> int:
     return min(resolve("cpu").processors, _MOST_PROCESSES) if is_possible else 1
 
 
-def compile_all(jobs: Sequence[Job]) -> None:
-    """For jobs that only compile. They start in order, so the longest should come first."""
+def compile_all(sized_jobs: Iterable[tuple[int, Job]]) -> None:
+    """For jobs that only compile, each with a measure of its work. The largest start first; size 0 is left out."""
+    jobs = [job for size, job in sorted(sized_jobs, key=lambda each: -each[0]) if size]
 
     def work(claims: Path) -> None:
         for number, job in enumerate(jobs):
