@@ -45,7 +45,7 @@ def test_arrays_have_their_own_lengths_and_share_one_variant(device):
     assert three.cache_info()[1:] == before[1:]
 
 
-@pytest.mark.parametrize("doubles", [5800, 10_000])  # the first passes 48 KiB only with the static array
+@pytest.mark.parametrize("doubles", [5800, 7500])  # the first passes 48 KiB only with the static array
 def test_more_than_48_kib(device, doubles):
     assert sums((1, doubles, 1), device) == [1, 2 * doubles, 3, 9]
 

@@ -118,6 +118,13 @@ def choose(device: int, stream: Any = None) -> Any:
     return current if stream is None else _after_current(current, stream, device)
 
 
+def chooser(device: int) -> Callable[[], Any]:
+    """`choose(device)` as a function without arguments. Where there is only one GPU, that is CuPy's own."""
+    if device == 0 and _has_one_gpu():
+        return cupy().cuda.get_current_stream  # type: ignore[no-any-return]
+    return functools.partial(choose, device)
+
+
 def _after_current(current: Any, stream: Any, device: int) -> Any:
     stream = as_stream(stream)
     if stream.device_id not in (-1, device):

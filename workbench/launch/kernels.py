@@ -115,9 +115,11 @@ class Kernel:
         found = self._launcher.plans.find(flat, settings)
         if found is not None and this_thread.dry_run is None:
             plan, values, has_tensors = found
-            # A capture watches, and needs to see the stream and to hold a tensor's storage.
-            is_direct = (stream is None and not has_tensors) or not this_thread.watchers
-            if is_direct and (chosen := streams.choose(plan.device, stream)) is not None:
+            if stream is None and not has_tensors:
+                chosen = plan.current_stream()
+            else:  # a capture watches, and needs to see the stream and to hold a tensor's storage
+                chosen = None if this_thread.watchers else streams.choose(plan.device, stream)
+            if chosen is not None:
                 if has_tensors:
                     streams.follow_pytorch(chosen, plan.device)
                 return order.submit(plan, chosen, flat, values)

@@ -99,7 +99,9 @@ class Launcher:
         plan.fix(values := values_of(call))
 
         def again() -> Handle:
-            if (stream is None or not this_thread.watchers) and (chosen := streams.choose(index, stream)) is not None:
+            if stream is None and (chosen := plan.current_stream()) is not None:
+                return order.submit(plan, chosen, call, values)
+            if not this_thread.watchers and (chosen := streams.choose(index, stream)) is not None:
                 return order.submit(plan, chosen, call, values)
             with streams.using(index, stream) as chosen:
                 return order.submit(plan, chosen, call, values)

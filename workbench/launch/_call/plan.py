@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench import _driver
 from workbench._driver import LaunchAttribute, LaunchConfig
+from workbench._runtime import streams
 from workbench._runtime.order import MovableWork, Region
 from workbench.launch._call import map_encoding, values
 from workbench.launch._call.checks import Argument, Call
@@ -40,7 +41,7 @@ class Plan(MovableWork):
             if parameter.kind in ARRAYS
         ]
         super().__init__(variant.report.name, variant.device.index, regions)
-        self.variant = variant
+        self.variant, self.current_stream = variant, streams.chooser(self.device)
         self.is_current = source.currency()  # type: ignore[method-assign]
         self._parameters = _Parameters(call.arguments, source.passes_whole_arrays)
         self._fixed: Sequence[Any] | None = None
