@@ -56,7 +56,7 @@ class PlanCache:
         self._constants = [position for position, kind in enumerate(kinds) if kind is Kind.CONST]
         self._keyed = self._lengths + self._constants
         self._known: dict[Hashable, tuple[Plan, list[_Pair]]] = {}
-        self._cupy_array: type | None = None
+        self._cupy_array: Any = None  # the class, once a launch has shown that CuPy is there
         self.hits = 0
 
     def clear(self) -> None:
