@@ -135,7 +135,7 @@ def _compiler_places(error: BaseException | None) -> Iterator[Place]:
             step = step.tb_next
         held = [frame.f_locals.get(name) for frame in reversed(frames) for name in ("inst", "stmt", "expr", "self")]
         for each in (link, *held):
-            place = getattr(each, "__dict__", {}).get("loc")
+            place: Any = getattr(each, "__dict__", {}).get("loc")
             if hasattr(place, "filename"):
                 yield place.filename, place.line
 

@@ -95,7 +95,8 @@ class _Checks:
         self._accesses: list[list[Any]] = []
 
     def before(self, statement: Any) -> None:
-        kind, value = type(statement).__name__, getattr(statement, "value", None)
+        kind = type(statement).__name__
+        value: Any = getattr(statement, "value", None)
         operation = getattr(value, "op", None) if kind == "Assign" else None
         if kind in ("SetItem", "StaticSetItem"):
             index = statement.index if kind == "SetItem" else statement.index_var
@@ -220,7 +221,7 @@ class _Checks:
         name = re.sub(r"^.*_v\d+_|\.\d+$", "", variable.name)
         if name.isidentifier() and not re.match(r"_?v(\d|phi)", name):
             return name
-        definition = definitions[0] if definitions else None
+        definition: Any = definitions[0] if definitions else None
         if getattr(definition, "op", None) == "getattr":
             return f"{self._name(definition.value)}.{definition.attr}"
         if getattr(definition, "op", None) in ("getitem", "static_getitem"):

@@ -13,7 +13,7 @@ from workbench.launch._simulator import races
 from workbench.launch._simulator.scheduler import Outcome
 from workbench.launch._simulator.state import WARP, State
 
-_PRINTED = {
+_PRINTED: dict[str, Any] = {
     "%lld": ctypes.c_int64,
     "%llu": ctypes.c_uint64,
     "%d": ctypes.c_int32,

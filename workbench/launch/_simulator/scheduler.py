@@ -103,7 +103,7 @@ def _start_block(worker: Any, threads: np.ndarray, shared: np.ndarray) -> None:
         shared[byte] = 0xFF
 
 
-def _resume(worker: Any, arena: int, thread: Any, number: int) -> None:
+def _resume(worker: Any, arena: np.int64, thread: Any, number: int) -> None:
     if thread.state == State.NEW.value:
         _store(thread.stack_top, worker.entry)
         thread.stack_pointer = thread.stack_top - 8 * _SAVED_REGISTERS
