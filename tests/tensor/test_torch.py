@@ -205,6 +205,6 @@ def test_the_operations_take_tensors_uncopied(device):
 
 
 def test_pytorch_is_optional():
-    script = "import sys; sys.modules['torch'] = None; import workbench.tensor; import workbench.tensor.torch"
+    script = "import sys; sys.modules['torch'] = None; import workbench; workbench.tensor.torch"
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "this needs torch, which is not installed" in child.stderr

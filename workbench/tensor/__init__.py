@@ -1,5 +1,8 @@
 """Array operations for neural networks. A NumPy array runs on the CPU, and a CuPy array on its GPU."""
 
+import importlib
+from types import ModuleType
+
 from workbench.tensor._dtypes import FLOATS
 from workbench.tensor.data_errors import DataErrors, check
 from workbench.tensor.formulas import Elementwise, elementwise
@@ -82,3 +85,10 @@ __all__ = [
     "to_numpy",
     "zeros",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`tensor.torch` needs PyTorch, so it is imported only when it is asked for."""
+    if name == "torch":
+        return importlib.import_module(f"{__name__}.torch")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
