@@ -81,7 +81,8 @@ class Control:
         elif kind is widgets.Combobox:
             widget = kind(placeholder="auto, or a file's path" if parameter.optional else "a file's path")
         else:
-            widget = kind(placeholder="auto" if parameter.optional else parameter.wanted)
+            wanted = "" if parameter.kind is str else parameter.wanted
+            widget = kind(placeholder="auto" if parameter.optional else wanted)
         widget.description, widget.tooltip = parameter.name, parameter.help or parameter.name
         widget.layout.width = "auto"
         widget.observe(lambda _: self._changed(), "value")
