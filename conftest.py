@@ -70,6 +70,7 @@ def compiles_cleanly(arch):
             warnings.simplefilter("ignore")
             report = kernel.report(*arguments, arch=arch)
         assert not report.unknown
+        assert kernel._source.snapshot.is_cacheable
         assert not {lint: why for lint, why in report.lints.items() if lint not in allow}
         assert not {where: why for where, why in lints_of(kernel, report).items() if where[1] not in allow}
         return report

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import secrets
 import struct
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,7 +57,7 @@ class Namespace:
 
 
 class Snapshot:
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: Any) -> None:
         self.helpers: dict[FunctionType, Helper] = {}
         self.extensions: list[str] = []  # the intrinsics and overloads in use, by the names that the code gives them
         self.is_cacheable = True  # whether the digest describes all of it
@@ -103,7 +104,10 @@ class Snapshot:
             return self.helpers[function]
         helper = self.helpers[function] = Helper(function, inline, options)
         code = self._watch(self._attributes, function, "__code__", function.__code__)
-        defaults = self._watch(self._attributes, function, "__defaults__", function.__defaults__)
+        # Reading this attribute is slow, and a function that gains defaults cannot change a call that compiled before.
+        defaults = function.__defaults__ and self._watch(
+            self._attributes, function, "__defaults__", function.__defaults__
+        )
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, *attributes in _references(code, frozenset(cells)):
             if name not in helper.names:
@@ -157,6 +161,8 @@ class Snapshot:
             return repr(list(value))
         if _in_library(value) or (isinstance(value, type) and issubclass(value, tuple)):
             return getattr(value, "__qualname__", type(value).__qualname__), getattr(value, "_fields", ())
+        if isinstance(value, type) and value.__module__.startswith("workbench_kernels."):
+            return value.__qualname__, _file_digest(str(sys.modules[value.__module__].__file__))
         if unwrapped := _unwrap(value):
             return self._helper(*unwrapped).digest
         if sources := compat.extension_sources(value):

@@ -46,7 +46,8 @@ class Job:
         target: int | None = None,
     ) -> None:
         if not (isinstance(variant, Hash) or (isinstance(variant, str) and variant in _BUILT_IN)):
-            raise ValueError(f'variant must be "current", "legacy", "sha256d" or a mining.Hash, got {variant!r}')
+            wanted = "mining.Hash(top), not the bare function" if callable(variant) else "a mining.Hash"
+            raise ValueError(f'variant must be "current", "legacy", "sha256d" or {wanted}, got {variant!r}')
         vars(self)["variant"] = variant
         header = _header_bytes(header, self._algorithm.header_bytes)
         if (difficulty is None) == (target is None):
