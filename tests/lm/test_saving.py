@@ -31,6 +31,7 @@ def contents(model):
     return model.config, model.tokenizer._files, [each.tobytes() for each in model.weights().values()]
 
 
+@pytest.mark.slow
 def test_a_model_is_saved_whole_or_not_at_all(tmp_path):
     def load(folder):
         return contents(lm.load(folder, device="cpu")), sorted(each.name for each in folder.glob("[!.]*"))
