@@ -9,7 +9,8 @@ import pytest
 from numba import cuda
 
 from tests.launch.samples import axpy
-from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, dry_run, intrinsics, kernel
+from tests.launch.unlinted import unlinted  # noqa: F401
+from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, intrinsics, kernel
 
 FULL = 0xFFFFFFFF
 
@@ -242,13 +243,12 @@ def test_a_large_local_array_works_or_is_refused():
         cuda.syncthreads()
         x[cuda.threadIdx.x] = own[length - 1 - int(x[-1])]
 
-    with dry_run(simulate=True):  # which leaves out the lints, and with them a slow compile for a GPU
-        large.launch(x := floats(1024), 100_000, grid=1, block=2)
-        assert x[:3].tolist() == [0, 1, 0]
-        with pytest.raises(RuntimeError, match="stack ran out"):
-            large.launch(x, 100_000, grid=1, block=1024)
-        with pytest.raises(CompileError, match="at most 524,288 bytes"):
-            large.launch(x, 10**8, grid=1, block=1)
+    large.launch(x := floats(1024), 100_000, grid=1, block=2, device="cpu")
+    assert x[:3].tolist() == [0, 1, 0]
+    with pytest.raises(RuntimeError, match="stack ran out"):
+        large.launch(x, 100_000, grid=1, block=1024, device="cpu")
+    with pytest.raises(CompileError, match="at most 524,288 bytes"):
+        large.launch(x, 10**8, grid=1, block=1, device="cpu")
 
 
 def test_an_instruction_with_no_equivalent_is_named_when_it_is_reached():

@@ -9,6 +9,7 @@ import pytest
 from numba import cuda
 from numba.cuda import libdevice
 
+from tests.launch.unlinted import unlinted  # noqa: F401
 from workbench.launch import Atomic, Const, In, InOut, Out, kernel
 
 T = TypeVar("T")

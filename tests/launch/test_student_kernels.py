@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numba import cuda
 
+from tests.launch.unlinted import unlinted  # noqa: F401
 from workbench.launch import Atomic, In, Out, Rank, Shared, kernel
 
 TILE = 16
