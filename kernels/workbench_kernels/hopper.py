@@ -35,7 +35,6 @@ __all__ = [
     "fragments",
     "load_box",
     "mbarrier_arrive",
-    "mbarrier_arrive_after_copies",
     "mbarrier_expect_bytes",
     "mbarrier_init",
     "mbarrier_wait",
@@ -128,12 +127,6 @@ mbarrier_expect_bytes = _instruction(
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
     "u32 u32",
     doc="""`mbarrier_expect_bytes(barrier, count)` is one arrival, and makes the phase wait for `count` bytes.""",
-)
-
-mbarrier_arrive_after_copies = _instruction(
-    "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
-    "u32",
-    doc="""`mbarrier_arrive_after_copies(barrier)` arrives once this thread's `cp.async` copies are done.""",
 )
 
 mbarrier_wait = _instruction(

@@ -9,7 +9,7 @@ import re
 from types import FunctionType, ModuleType
 
 # The `fingerprint` of the transformer.py that the fused kernels were checked against. A test holds the two together.
-SHIPPED_FINGERPRINT = "c002271296abb45d"
+SHIPPED_FINGERPRINT = "21dfa53b92b1e79f"
 
 
 def fingerprint(source: str) -> str:

@@ -24,7 +24,7 @@ from workbench.lm._buffers import Activations, TrainingBuffers, by_head, queries
 from workbench.lm._memory import Array, allocate, require_room
 from workbench.lm._weights import Weights
 from workbench.lm.config import Config, rope_frequencies
-from workbench.tensor import Elementwise, add_rmsnorm, gemm, packed_swiglu, packed_swiglu_backward
+from workbench.tensor import Elementwise, add_rmsnorm, gemm, gemm_swiglu, packed_swiglu, packed_swiglu_backward
 
 # Given a layer's number and its packed projections, applies RoPE and writes attention's output.
 Attend = Callable[[int, Array, Array], None]
@@ -63,6 +63,7 @@ class Transformer:
         tensor.rmsnorm(x, weights.layers[0].attention_norm, eps, out=h)
         next_gains = [*(layer.attention_norm for layer in weights.layers[1:]), weights.final_norm]
         next_inputs = [*(saved.before_attention for saved in arrays.layers[1:]), arrays.final]
+        is_fused = not is_edited()  # so any edit to this file takes the `else` below
         for index, (layer, saved) in enumerate(zip(weights.layers, arrays.layers, strict=True)):
             gemm(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
             if self.config.qk_norm:
@@ -74,8 +75,11 @@ class Transformer:
             dropout(2 * index + 1, gemm(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, layer.mlp_norm, eps, out=saved.before_mlp)
 
-            gemm(h, layer.gate_up, bias=layer.gate_up_bias, out=saved.gate_up)
-            packed_swiglu(saved.gate_up, out=saved.hidden, **self.gate)
+            if is_fused:
+                gemm_swiglu(h, layer.gate_up, bias=layer.gate_up_bias, out=(saved.gate_up, saved.hidden), **self.gate)
+            else:
+                gemm(h, layer.gate_up, bias=layer.gate_up_bias, out=saved.gate_up)
+                packed_swiglu(saved.gate_up, out=saved.hidden, **self.gate)
             dropout(2 * index + 2, gemm(saved.hidden, layer.down, bias=layer.down_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, next_gains[index], eps, out=next_inputs[index])
         return h
@@ -188,12 +192,26 @@ class Backpropagation:
 
         through_linear(d_logits, arrays.final.h, weights.head, d_h, gradients.head, None)
         through_norm(d_h, arrays.final.x, weights.final_norm, d_x, gradients.final_norm)
+        is_fused = not is_edited()
         for index in reversed(range(config.num_hidden_layers)):
             layer, d_layer, saved = weights.layers[index], gradients.layers[index], arrays.layers[index]
 
             d_branch = dropout(2 * index + 2, d_x, arrays.branch)
-            through_linear(d_branch, saved.hidden, layer.down, buffers.d_hidden, d_layer.down, d_layer.down_bias)
-            d_gate_up = packed_swiglu_backward(buffers.d_hidden, saved.gate_up, out=saved.gate_up, **model.gate)
+            if is_fused:
+                d_gate_up, _ = tensor.swiglu_gemm_backward(
+                    d_branch,
+                    saved.gate_up,
+                    saved.hidden,
+                    layer.down,
+                    d_bias=d_layer.down_bias,
+                    accumulate=accumulate,
+                    out=(saved.gate_up, d_layer.down),
+                    workspace=buffers.d_hidden,
+                    **model.gate,
+                )
+            else:
+                through_linear(d_branch, saved.hidden, layer.down, buffers.d_hidden, d_layer.down, d_layer.down_bias)
+                d_gate_up = packed_swiglu_backward(buffers.d_hidden, saved.gate_up, out=saved.gate_up, **model.gate)
             through_linear(d_gate_up, saved.before_mlp.h, layer.gate_up, d_h, d_layer.gate_up, d_layer.gate_up_bias)
             through_norm(d_h, saved.before_mlp.x, layer.mlp_norm, d_x, d_layer.mlp_norm, residual=d_x)
 

@@ -15,6 +15,7 @@ from workbench.tensor.ops.clipping import clip_gradients, gradient_norm
 from workbench.tensor.ops.cross_entropy import cross_entropy, cross_entropy_backward, fused_cross_entropy
 from workbench.tensor.ops.dropout import dropout, dropout_backward
 from workbench.tensor.ops.embedding import embedding, embedding_backward
+from workbench.tensor.ops.gated_gemm import gemm_swiglu, swiglu_gemm_backward
 from workbench.tensor.ops.gemm import gemm, gemm_backward
 from workbench.tensor.ops.rmsnorm import add_rmsnorm, rmsnorm, rmsnorm_backward
 from workbench.tensor.ops.rope import rope, rope_backward, rope_table
@@ -61,6 +62,7 @@ __all__ = [
     "fused_cross_entropy",
     "gemm",
     "gemm_backward",
+    "gemm_swiglu",
     "gradient_norm",
     "log_softmax",
     "log_softmax_backward",
@@ -82,6 +84,7 @@ __all__ = [
     "softmax_backward",
     "swiglu",
     "swiglu_backward",
+    "swiglu_gemm_backward",
     "to_numpy",
     "zeros",
 ]

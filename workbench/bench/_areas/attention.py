@@ -94,7 +94,7 @@ def _attention(device: Device, shape: Shape) -> Iterator[Result]:
         return
     both_passes()
     _require_close("last dq", _last_head(dq)[-1], wanted_dq)
-    if peer_both:
+    if peer_both is not None:
         for name, ours, theirs in zip(("dq", "dk", "dv"), (dq, dk, dv), peer_both(), strict=True):
             _require_close(name, pytorch.as_torch(ours).float(), theirs.float())
     yield _compare(f"attention and its backward, {shape}", device, both_passes, peer_both, shape.both_passes_bar)

@@ -83,17 +83,27 @@ def gemm_backward(
         a, b = _checked(op, a, b)
         dc = _matrix(op.input("dc", dc, (a.dtype,), (*a.shape[:-1], len(b))))
         da, db = op.outputs(out, "da", "db")
-        if _checks.flag("accumulate", accumulate) and db is None:
-            raise ValueError("gemm_backward: accumulate=True needs the array to add to, as out=(da, db)")
-        da, db = _result(op, "da", da, a.shape, a.dtype), _result(op, "db", db, b.shape, a.dtype, keep=accumulate)
-        over_rows = Product(flip_a=True, accumulate=accumulate, tf32=tf32)
-        if d_bias is not None:
-            d_bias = _result(op, "d_bias", d_bias, b.shape[:1], a.dtype, keep=accumulate)
-            _multiply(op, ones(op, (len(dc), 1), a.dtype), dc, d_bias.reshape(1, len(b)), over_rows)
-        _multiply(op, dc, _matrix(a), db, over_rows)
+        da = _result(op, "da", da, a.shape, a.dtype)
+        db = backward_to_weights(op, dc, _matrix(a), db, d_bias, accumulate, tf32=tf32)
         # This one is last, so that the next operation finds its result in the cache.
         _multiply(op, dc, b, _matrix(da), Product(tf32=tf32))
         return op.result(da), op.result(db)
+
+
+def backward_to_weights(
+    op: Operation, dc: Array, a: Array, db: Array, d_bias: Array, accumulate: bool, *, tf32: bool
+) -> Array:
+    """Declare the outputs db and d_bias, and fill them from the matrices dc and a. Returns db."""
+    if _checks.flag("accumulate", accumulate) and db is None:
+        raise ValueError(f"{op.name}: accumulate=True needs the array to add to, as out=(da, db)")
+    outputs = dc.shape[1]
+    db = _result(op, "db", db, (outputs, a.shape[1]), a.dtype, keep=accumulate)
+    over_rows = Product(flip_a=True, accumulate=accumulate, tf32=tf32)
+    if d_bias is not None:
+        d_bias = _result(op, "d_bias", d_bias, (outputs,), a.dtype, keep=accumulate)
+        _multiply(op, ones(op, (len(dc), 1), a.dtype), dc, d_bias.reshape(1, outputs), over_rows)
+    _multiply(op, dc, a, db, over_rows)
+    return db
 
 
 def _checked(op: Operation, a: Array, b: Array) -> tuple[Array, Array]:

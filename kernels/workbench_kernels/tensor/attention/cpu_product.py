@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from llvmlite import ir
@@ -26,17 +27,15 @@ def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callabl
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         loop, names = cpu.compiled(fastmath={"contract"})(function), tuple(inspect.signature(function).parameters)
 
-        @functools.lru_cache(maxsize=1)
-        def entries(dispatcher: Any) -> list[Callable[..., None]]:
-            return []
+        entries: WeakKeyDictionary[Any, Callable[..., None]] = WeakKeyDictionary()  # an edit brings a new dispatcher
 
         @functools.wraps(function)
         def call(*arguments: Any) -> None:
             dispatcher = loop.dispatcher
-            if not (made := entries(dispatcher)):
+            if dispatcher not in entries:
                 named = zip(names, map(typeof, arguments), strict=True)
-                made.append(dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named)))
-            made[0](*arguments)
+                entries[dispatcher] = dispatcher.compile(tuple(_general(kind, name in outputs) for name, kind in named))
+            entries[dispatcher](*arguments)
 
         return call
 

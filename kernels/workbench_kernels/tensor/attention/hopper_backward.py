@@ -7,14 +7,21 @@ keys, the queries of every head that shares them stream past, and all its matric
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import hopper, ptx
+from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES
 from workbench_kernels.params import Atomic, Const, In, Out
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
 from workbench_kernels.tensor.attention import masks, quads
 from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, quotient
-from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, HeadsMap, Problem, Tiles, Tiling
+from workbench_kernels.tensor.attention.hopper_pipeline import (
+    CONSUMER_ROWS,
+    NO_FLOATS,
+    HeadsMap,
+    Problem,
+    Tiles,
+    Tiling,
+)
 from workbench_kernels.tensor.attention.quads import LOG2_E
 
 
@@ -42,17 +49,8 @@ def query_gradient(
     owned, streamed = pipeline.make_rings(t, shared)
     consumer = pipeline.consumer_number()
     if consumer < 0:
-        pipeline.produce(
-            t,
-            problem,
-            lengths,
-            taken_jobs,
-            (owned, streamed),
-            (q, d_out_map),
-            (k, v),
-            (np.uint64(0), np.uint64(0)),
-            (out, log_sum_exp),
-        )
+        owned_maps, also_read = (q, d_out_map), (out, log_sum_exp)
+        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), owned_maps, (k, v), NO_FLOATS, also_read)
         return
     pipeline.become_consumer(t)
     sums, weights = hopper.accumulator(width), hopper.fragments(step)
@@ -64,7 +62,7 @@ def query_gradient(
         job = pipeline.await_job(owned, jobs)
         if job.b < 0:
             break
-        queries = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        queries = rings.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
         head_start = (job.b * problem.heads + job.head) * problem.queries
         for half in ptx.unrolled(2):
             query = max(tiles.thread_rows(job)[half], 0)
@@ -78,9 +76,9 @@ def query_gradient(
         key, steps = pipeline.streamed_steps(t, job)
         last_n = np.int32(n + 2 * steps)
         while n != last_n:
-            keys = pipeline.await_tile(streamed, n)
+            keys = rings.await_tile(streamed, n)
             tiles.start_dot_products(t, p, queries, keys, dq)
-            tiles.start_dot_products(t, ds, queries + pipeline.owned_bytes(t), pipeline.await_tile(streamed, n + 1), dq)
+            tiles.start_dot_products(t, ds, queries + pipeline.owned_bytes(t), rings.await_tile(streamed, n + 1), dq)
             hopper.wgmma_wait(1)
             hopper.pin(p)
             tiles.adjust_and_mask(t, p, slopes, job, job.head, key, scale)
@@ -88,17 +86,17 @@ def query_gradient(
                 p[i] = ptx.exp2(p[i] * (scale * LOG2_E) - shift[quads.half_of(i)]) * slopes[i]
             hopper.wgmma_wait(0)
             hopper.pin(ds)
-            pipeline.release(streamed, n + 1)
+            rings.release(streamed, n + 1)
             for i in ptx.unrolled(p.size):
                 p[i] *= ds[i] - delta[quads.half_of(i)]
             tiles.round_to_weights(weights, p, dq)
             tiles.start_weighted_rows(t, sums, weights, keys, dq)
             hopper.wgmma_wait(0)
             hopper.pin(sums)
-            pipeline.release(streamed, n)
+            rings.release(streamed, n)
             key, n = np.int32(key - t.step), np.int32(n + 2)
 
-        pipeline.release(owned, jobs)
+        rings.release(owned, jobs)
         if rope_table.size:
             for half in ptx.unrolled(2):
                 position = masks.position_of(job.band, max(tiles.thread_rows(job)[half], 0))
@@ -146,16 +144,16 @@ def key_value_gradients(
         job = pipeline.await_job(owned, jobs)
         if job.b < 0:
             break
-        keys = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        keys = rings.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
         quads.clear(dk_sums, width)
         quads.clear(dv_sums, width)
 
         first_query, steps = pipeline.streamed_steps(t, job)
         head, query, last_n = np.int32(job.head * group_size), first_query, np.int32(n + 2 * steps * group_size)
         while n != last_n:
-            queries = pipeline.await_tile(streamed, n)
+            queries = rings.await_tile(streamed, n)
             tiles.start_dot_products(t, p, keys, queries, dk)
-            d_outs = pipeline.await_tile(streamed, n + 1)
+            d_outs = rings.await_tile(streamed, n + 1)
             if makes_dk:
                 tiles.start_dot_products(t, ds, keys + pipeline.owned_bytes(t), d_outs, dk)
                 hopper.wgmma_wait(1)
@@ -164,16 +162,14 @@ def key_value_gradients(
             hopper.pin(p)
             tiles.adjust_and_mask(t, p, slopes, job, head, query, scale)
             for i in ptx.unrolled(p.size // 4):
-                shifts = quads.load_shared_pair(pipeline.notes_of(streamed, n) + 4 * (8 * i + quads.first_column()))
+                shifts = quads.load_shared_pair(rings.notes_of(streamed, n) + 4 * (8 * i + quads.first_column()))
                 for e in ptx.unrolled(4):
                     p[4 * i + e] = ptx.exp2(p[4 * i + e] * (scale * LOG2_E) - shifts[e & 1] * LOG2_E)
             if makes_dk:
                 hopper.wgmma_wait(0)
                 hopper.pin(ds)
                 for i in ptx.unrolled(p.size // 4):
-                    delta = quads.load_shared_pair(
-                        pipeline.notes_of(streamed, n + 1) + 4 * (8 * i + quads.first_column())
-                    )
+                    delta = quads.load_shared_pair(rings.notes_of(streamed, n + 1) + 4 * (8 * i + quads.first_column()))
                     for e in ptx.unrolled(4):
                         ds[4 * i + e] = p[4 * i + e] * slopes[4 * i + e] * (ds[4 * i + e] - delta[e & 1])
                 tiles.round_to_weights(ds_weights, ds, dk)
@@ -187,13 +183,13 @@ def key_value_gradients(
                 hopper.pin(dv_sums)
             if makes_dk:
                 hopper.pin(dk_sums)
-            pipeline.release(streamed, n)
-            pipeline.release(streamed, n + 1)
+            rings.release(streamed, n)
+            rings.release(streamed, n + 1)
             query, n = np.int32(query - t.step), np.int32(n + 2)
             if query == np.int32(first_query - steps * t.step):
                 head, query = np.int32(head + 1), first_query
 
-        pipeline.release(owned, jobs)
+        rings.release(owned, jobs)
         if makes_dv:
             tiles.store_rows(t, dv_sums, (np.float32(1), np.float32(1)), dv, job)
         if makes_dk:

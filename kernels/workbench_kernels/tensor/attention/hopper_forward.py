@@ -19,14 +19,21 @@ import math
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import hopper, ptx
+from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
 from workbench_kernels.params import Atomic, Const, Float32, In, Index, Out, Registers
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
 from workbench_kernels.tensor.attention import quads
 from workbench_kernels.tensor.attention.heads import HeadsOut, T
-from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, HeadsMap, Problem, Tiles, Tiling
+from workbench_kernels.tensor.attention.hopper_pipeline import (
+    CONSUMER_ROWS,
+    NO_FLOATS,
+    HeadsMap,
+    Problem,
+    Tiles,
+    Tiling,
+)
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
 
 # Up to here, rounding an exponent's shift changes a weight by less than 16 bits can show.
@@ -43,9 +50,7 @@ def _pass_turn(t: Tiling, consumer: Index) -> None:
     hopper.barrier_arrive(1 if consumer == t.consumers - 1 else 2 + consumer, 2 * WARPGROUP)
 
 
-def _softmax_step(
-    t: Tiling, scores: Registers, top: Registers, total: Registers, fade: Registers, scale: Float32
-) -> None:
+def _softmax_step(scores: Registers, top: Registers, total: Registers, fade: Registers, scale: Float32) -> None:
     """Turn a tile's scores into weights, in place, and say by how much the earlier sums must fade."""
     factor, shift = scale * LOG2_E, cuda.local.array(2, np.float32)
     for half in ptx.unrolled(2):
@@ -57,6 +62,7 @@ def _softmax_step(
         fade[half] = ptx.exp2((top[half] - new_top) * factor)
         top[half], shift[half] = new_top, new_top * factor
         total[half] *= fade[half]
+    # One multiply-add scales and shifts a score. For huge scores that is too coarse, so they are shifted first.
     if quads.any_in_warp(ptx.maximum(abs(shift[0]), abs(shift[1])) > _LARGEST_SHIFT):
         for i in ptx.unrolled(scores.size):
             scores[i] -= top[quads.half_of(i)]
@@ -85,9 +91,7 @@ def attend(
     owned, streamed = pipeline.make_rings(t, shared)
     consumer = pipeline.consumer_number()
     if consumer < 0:
-        pipeline.produce(
-            t, problem, lengths, taken_jobs, (owned, streamed), (q,), (k, v), (np.uint64(0), np.uint64(0)), None
-        )
+        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), (q,), (k, v), NO_FLOATS, None)
         return
     pipeline.become_consumer(t)
     sums, scores, weights = hopper.accumulator(width), hopper.accumulator(step), hopper.fragments(step)
@@ -101,42 +105,45 @@ def attend(
         job = pipeline.await_job(owned, jobs)
         if job.b < 0:
             break
-        queries = pipeline.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
+        queries = rings.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
         key, steps = pipeline.streamed_steps(t, job)
         last_n = np.int32(n + 2 * (steps - 1))
 
-        tiles.start_dot_products(t, scores, queries, pipeline.await_tile(streamed, n), out)
+        # The first tile's scores, with no earlier product to overlap.
+        tiles.start_dot_products(t, scores, queries, rings.await_tile(streamed, n), out)
         quads.clear(sums, width)
         top[0], top[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
         hopper.wgmma_wait(0)
         hopper.pin(scores)
-        pipeline.release(streamed, n)
+        rings.release(streamed, n)
         tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-        _softmax_step(t, scores, top, total, fade, scale)
+        _softmax_step(scores, top, total, fade, scale)
         tiles.round_to_weights(weights, scores, out)
 
+        # Each turn starts the next scores and the last tile's values, and takes the softmax while the values run.
         while n != last_n:
             key, n = np.int32(key - t.step), np.int32(n + 2)
-            keys = pipeline.await_tile(streamed, n)
+            keys = rings.await_tile(streamed, n)
             _await_turn(consumer)
             tiles.start_dot_products(t, scores, queries, keys, out)
-            tiles.start_weighted_rows(t, sums, weights, pipeline.await_tile(streamed, n - 1), out)
+            tiles.start_weighted_rows(t, sums, weights, rings.await_tile(streamed, n - 1), out)
             _pass_turn(t, consumer)
             hopper.wgmma_wait(1)
             hopper.pin(scores)
-            pipeline.release(streamed, n)
+            rings.release(streamed, n)
             tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-            _softmax_step(t, scores, top, total, fade, scale)
+            _softmax_step(scores, top, total, fade, scale)
             hopper.wgmma_wait(0)
             hopper.pin(sums)
-            pipeline.release(streamed, n - 1)
+            rings.release(streamed, n - 1)
             tiles.round_to_weights(weights, scores, out)
             if quads.any_in_warp((fade[0] != 1) | (fade[1] != 1)):
                 for i in ptx.unrolled(sums.size):
                     sums[i] *= fade[quads.half_of(i)]
 
-        tiles.start_weighted_rows(t, sums, weights, pipeline.await_tile(streamed, n + 1), out)
-        pipeline.release(owned, jobs)
+        # The last tile's values, and the results.
+        tiles.start_weighted_rows(t, sums, weights, rings.await_tile(streamed, n + 1), out)
+        rings.release(owned, jobs)
         for half in ptx.unrolled(2):
             total[half], query = quads.total(total[half]), tiles.thread_rows(job)[half]
             if log_sum_exp.size and query >= 0 and quads.first_column() == 0:
@@ -144,9 +151,9 @@ def attend(
                 ptx.store_floats(log_sum_exp, index, (top[half] * scale + math.log(total[half]),))
         hopper.wgmma_wait(0)
         hopper.pin(sums)
-        pipeline.release(streamed, n + 1)
+        rings.release(streamed, n + 1)
         tiles.store_rows(t, sums, (ptx.reciprocal(total[0]), ptx.reciprocal(total[1])), out, job)
         jobs, n = np.int32(jobs + 1), np.int32(n + 2)
 
     if consumer == 0:
-        _await_turn(consumer)  # the last that was passed
+        _await_turn(consumer)  # takes the turn that was passed last, so that no barrier is left half full

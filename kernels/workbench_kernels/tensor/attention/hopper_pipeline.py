@@ -14,9 +14,10 @@ from typing import Annotated, NamedTuple, TypeAlias
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import hopper, ptx
+from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
 from workbench_kernels.params import Address, Aligned, Array, Count, In, Index, Shared, SharedAddress, TensorMap
+from workbench_kernels.rings import SLOT_BARRIER_BYTES, Ring
 from workbench_kernels.tensor.attention import masks
 from workbench_kernels.tensor.attention.heads import Heads, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Band, Mask
@@ -25,7 +26,8 @@ HeadsMap: TypeAlias = In[TensorMap]
 Tiles: TypeAlias = Annotated[Shared[np.uint8], Aligned(1024)]
 
 BOX_COLUMNS, CONSUMER_ROWS = 64, 64
-_JOB_BYTES, _BARRIER_BYTES = 32, 8
+NO_FLOATS = np.uint64(0), np.uint64(0)  # streamed keys bring none
+_JOB_BYTES = 32
 _store_four = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
 _load_four = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
 _prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
@@ -63,17 +65,6 @@ class Job(NamedTuple):
     band: Band  # with a row for each owned row
 
 
-class Ring(NamedTuple):
-    """Item n goes to slot n % slots. A slot is a tile, a few bytes of notes, and two barriers: full and empty."""
-
-    tiles: SharedAddress
-    tile_bytes: Count
-    notes: SharedAddress
-    note_bytes: Count
-    barriers: SharedAddress
-    slots: Count
-
-
 def owned_rows(t: Tiling) -> Count:
     return CONSUMER_ROWS * t.consumers
 
@@ -89,33 +80,9 @@ def _streamed_note_bytes(t: Tiling) -> Count:
 
 
 def shared_bytes(t: Tiling) -> int:
-    owned_slot = t.owned_arrays * owned_bytes(t) + _JOB_BYTES + 2 * _BARRIER_BYTES
-    streamed_slot = 2 * t.width * t.step + _streamed_note_bytes(t) + 2 * _BARRIER_BYTES
+    owned_slot = t.owned_arrays * owned_bytes(t) + _JOB_BYTES + SLOT_BARRIER_BYTES
+    streamed_slot = 2 * t.width * t.step + _streamed_note_bytes(t) + SLOT_BARRIER_BYTES
     return int(t.owned_slots * owned_slot + t.streamed_slots * streamed_slot)
-
-
-def _slot(ring: Ring, n: Index) -> Index:
-    return np.uint32(np.uint32(n) % np.uint32(ring.slots))
-
-
-def _parity(ring: Ring, n: Index) -> Index:
-    return quotient(n, ring.slots) & 1
-
-
-def _full(ring: Ring, n: Index) -> SharedAddress:
-    return np.uint32(ring.barriers + 2 * _BARRIER_BYTES * _slot(ring, n))
-
-
-def _empty(ring: Ring, n: Index) -> SharedAddress:
-    return np.uint32(_full(ring, n) + _BARRIER_BYTES)
-
-
-def tile_of(ring: Ring, n: Index) -> SharedAddress:
-    return np.uint32(ring.tiles + ring.tile_bytes * _slot(ring, n))
-
-
-def notes_of(ring: Ring, n: Index) -> SharedAddress:
-    return np.uint32(ring.notes + ring.note_bytes * _slot(ring, n))
 
 
 def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
@@ -130,23 +97,16 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
     jobs = streamed_tiles + t.streamed_slots * streamed_tile
     notes = jobs + t.owned_slots * _JOB_BYTES
     owned_barriers = notes + t.streamed_slots * note_bytes
-    streamed_barriers = owned_barriers + 2 * _BARRIER_BYTES * t.owned_slots
+    streamed_barriers = owned_barriers + SLOT_BARRIER_BYTES * t.owned_slots
     owned = Ring(owned_tiles, owned_tile, jobs, np.int64(_JOB_BYTES), owned_barriers, t.owned_slots)
     streamed = Ring(streamed_tiles, streamed_tile, notes, note_bytes, streamed_barriers, t.streamed_slots)
     if cuda.threadIdx.x == 0:
-        _init_barriers(t, owned, 1)
-        _init_barriers(t, streamed, 1 + 32 if t.owns_keys else 1)
-        hopper.fence_async_proxy()
+        rings.init(owned, 1, t.consumers * WARPGROUP // 32)
+        rings.init(streamed, 1 + 32 if t.owns_keys else 1, t.consumers * WARPGROUP // 32)
     cuda.syncthreads()
     ptx.await_previous_kernel()
     ptx.release_next_kernel()
     return owned, streamed
-
-
-def _init_barriers(t: Tiling, ring: Ring, producer_arrivals: Count) -> None:
-    for n in ptx.unrolled(ring.slots):
-        hopper.mbarrier_init(_full(ring, n), producer_arrivals)
-        hopper.mbarrier_init(_empty(ring, n), t.consumers * WARPGROUP // 32)
 
 
 def streamed_steps(t: Tiling, job: Job) -> tuple[Index, Count]:
@@ -164,29 +124,18 @@ def consumer_number() -> Index:
 
 
 def become_consumer(t: Tiling) -> None:
+    """Take an equal share of the multiprocessor's 64 K registers, less the few that the producer keeps."""
     if t.consumers == 2:
         hopper.claim_registers(240)
     else:
         hopper.claim_registers(160)
 
 
-def await_tile(ring: Ring, n: Index) -> SharedAddress:
-    hopper.mbarrier_wait(_full(ring, n), _parity(ring, n))
-    return tile_of(ring, n)
-
-
-def release(ring: Ring, n: Index) -> None:
-    """This warp has finished with item n."""
-    cuda.syncwarp()
-    if cuda.threadIdx.x & 31 == 0:
-        hopper.mbarrier_arrive(_empty(ring, n))
-
-
 def await_job(owned: Ring, n: Index) -> Job:
     """Wait for the block's job number n, and its owned rows. After the last one comes a job with a negative `b`."""
-    await_tile(owned, n)
-    b, head, first_row, _ = _load_four(notes_of(owned, n))
-    rows, columns, low, high = _load_four(notes_of(owned, n) + 16)
+    rings.await_tile(owned, n)
+    b, head, first_row, _ = _load_four(rings.notes_of(owned, n))
+    rows, columns, low, high = _load_four(rings.notes_of(owned, n) + 16)
     same = hopper.warp_uniform
     return Job(same(b), head, same(first_row), Band(same(rows), same(columns), same(low), same(high)))
 
@@ -209,10 +158,6 @@ def _job(t: Tiling, problem: Problem, lengths: Array[np.int32], number: Index, t
     return Job(np.int32(b), np.int32(head), np.int32(band.rows - (rank + 1) * owned_rows(t)), band)
 
 
-def _await_room(ring: Ring, n: Index) -> None:
-    hopper.mbarrier_wait(_empty(ring, n), _parity(ring, n) ^ 1)
-
-
 def _load_tile(
     t: Tiling, tile: SharedAddress, rows: Count, heads: Address, place: tuple[Index, Index, Index], full: SharedAddress
 ) -> None:
@@ -222,30 +167,37 @@ def _load_tile(
 
 
 def _send_job(t: Tiling, owned: Ring, n: Index, job: Job, maps: tuple[Address, ...]) -> None:
-    _await_room(owned, n)
+    rings.await_room(owned, n)
     if cuda.threadIdx.x == 0:
-        _store_four(notes_of(owned, n), job.b, job.head, job.first_row, 0)
-        _store_four(notes_of(owned, n) + 16, job.band.rows, job.band.columns, job.band.low, job.band.high)
-        hopper.mbarrier_expect_bytes(_full(owned, n), owned.tile_bytes)
+        _store_four(rings.notes_of(owned, n), job.b, job.head, job.first_row, 0)
+        _store_four(rings.notes_of(owned, n) + 16, job.band.rows, job.band.columns, job.band.low, job.band.high)
+        hopper.mbarrier_expect_bytes(rings.full_barrier(owned, n), owned.tile_bytes)
         for i in ptx.unrolled(t.owned_arrays):
-            tile = tile_of(owned, n) + i * owned_bytes(t)
-            _load_tile(t, tile, owned_rows(t), maps[i], (job.b, job.head, job.first_row), _full(owned, n))
+            tile = rings.tile_of(owned, n) + i * owned_bytes(t)
+            _load_tile(t, tile, owned_rows(t), maps[i], (job.b, job.head, job.first_row), rings.full_barrier(owned, n))
 
 
 def _send_tile(
     t: Tiling, streamed: Ring, n: Index, heads: Address, place: tuple[Index, Index, Index], floats: Address
 ) -> None:
     """`floats` is the address of a float for each of this head's rows, which only streamed queries have."""
-    _await_room(streamed, n)
+    rings.await_room(streamed, n)
     if cuda.threadIdx.x == 0:
-        hopper.mbarrier_expect_bytes(_full(streamed, n), streamed.tile_bytes)
-        _load_tile(t, tile_of(streamed, n), t.step, heads, place, _full(streamed, n))
+        hopper.mbarrier_expect_bytes(rings.full_barrier(streamed, n), streamed.tile_bytes)
+        _load_tile(t, rings.tile_of(streamed, n), t.step, heads, place, rings.full_barrier(streamed, n))
     if t.owns_keys:
         for i in ptx.unrolled(t.step // 32):
             in_tile = cuda.threadIdx.x + 32 * i
             row = np.int32(place[2] + in_tile)
-            _copy_float(notes_of(streamed, n) + 4 * in_tile, np.int64(floats) + 4 * row, row)
-        hopper.mbarrier_arrive_after_copies(_full(streamed, n))
+            _copy_float(rings.notes_of(streamed, n) + 4 * in_tile, np.int64(floats) + 4 * row, row)
+
+
+def _finish_floats(t: Tiling, streamed: Ring, n: Index) -> None:
+    """Each lane says that its floats for items n and n + 1 have landed."""
+    if t.owns_keys:
+        ptx.await_copies()
+        hopper.mbarrier_arrive(rings.full_barrier(streamed, n))
+        hopper.mbarrier_arrive(rings.full_barrier(streamed, n + 1))
 
 
 def _prefetch_rows(t: Tiling, job: Job, heads: Heads, floats: Array[np.float32]) -> None:
@@ -271,7 +223,7 @@ def produce(
     problem: Problem,
     lengths: Array[np.int32],
     taken_jobs: Array[np.int32],
-    rings: tuple[Ring, Ring],
+    both_rings: tuple[Ring, Ring],
     owned_maps: tuple[Address, ...],
     streamed_maps: tuple[Address, Address],
     floats: tuple[Address, Address],
@@ -287,7 +239,7 @@ def produce(
         hopper.release_registers(32)
     if hopper.warp_uniform(cuda.threadIdx.x >> 5) != 0:
         return
-    owned, streamed = rings
+    owned, streamed = both_rings
     group_size = np.int32(quotient(problem.heads, problem.groups))
     tiles = quotient((problem.keys if t.owns_keys else problem.queries) + owned_rows(t) - 1, owned_rows(t))
     total = np.int32(problem.batch * (problem.groups if t.owns_keys else problem.heads) * tiles)
@@ -308,10 +260,11 @@ def produce(
                 while n != last_n:
                     _send_tile(t, streamed, n, streamed_maps[0], (job.b, head, column), floats[0] + offset)
                     _send_tile(t, streamed, n + 1, streamed_maps[1], (job.b, head, column), floats[1] + offset)
+                    _finish_floats(t, streamed, n)
                     column, n = np.int32(column - t.step), np.int32(n + 2)
                 head = np.int32(head + 1)
         number = _next_number(number, taken_jobs)
-    _await_room(owned, sent_jobs)
+    rings.await_room(owned, sent_jobs)
     if cuda.threadIdx.x == 0:
-        _store_four(notes_of(owned, sent_jobs), -1, 0, 0, 0)
-        hopper.mbarrier_arrive(_full(owned, sent_jobs))
+        _store_four(rings.notes_of(owned, sent_jobs), -1, 0, 0, 0)
+        hopper.mbarrier_arrive(rings.full_barrier(owned, sent_jobs))

@@ -5,12 +5,10 @@ from numba import cuda
 
 from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES
-from workbench_kernels.params import Count, Float32, Index, Registers, SharedAddress, Word
+from workbench_kernels.params import Float32, Index, Registers, SharedAddress
 from workbench_kernels.tensor.attention import quads
 from workbench_kernels.tensor.attention.heads import Heads, row_start
 from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, Job, Tiling, owned_rows
-
-_swap_word = ptx.instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "u32", "u32 u32", volatile=True)
 
 
 def thread_rows(job: Job) -> tuple[Index, Index]:
@@ -57,26 +55,12 @@ def round_to_weights(weights: Registers, sums: Registers, like: Heads) -> None:
         weights[i] = ptx.pack(like, (sums[2 * i], sums[2 * i + 1]))[0]
 
 
-def _trade(first: Word, second: Word, distance: Count) -> tuple[Word, Word]:
-    """Transpose the 2 x 2 words that this lane and the one `distance` away hold."""
-    is_upper = cuda.threadIdx.x & distance != 0
-    received = _swap_word(first if is_upper else second, distance)
-    return (received, second) if is_upper else (first, received)
-
-
 def store_rows(t: Tiling, sums: Registers, factors: tuple[Float32, Float32], array: Heads, job: Job) -> None:
-    """Write each half's sums times its factor. A quad trades words first, so that each lane stores 16 bytes."""
-    words = cuda.local.array(4, np.uint32)
+    """Write each half's sums times its factor."""
     for half in ptx.unrolled(2):
-        row, factor = thread_rows(job)[half], factors[half]
+        row = thread_rows(job)[half]
         start = row_start(array, job.b, job.head, row) + 4 * quads.first_column()
         for part in ptx.unrolled(t.width // 32):
-            for n in ptx.unrolled(4):
-                i = 16 * part + 4 * n + 2 * half
-                words[n] = ptx.pack(array, (sums[i] * factor, sums[i + 1] * factor))[0]
-            words[0], words[1] = _trade(words[0], words[1], 1)
-            words[2], words[3] = _trade(words[2], words[3], 1)
-            words[0], words[2] = _trade(words[0], words[2], 2)
-            words[1], words[3] = _trade(words[1], words[3], 2)
+            words = quads.gather_pack(sums, part, half, factors[half], array)
             if row >= 0:
-                ptx.store_words(array, start + 32 * part, ptx.take(words, 0, 4))
+                ptx.store_words(array, start + 32 * part, words)

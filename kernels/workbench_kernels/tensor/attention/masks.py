@@ -1,6 +1,6 @@
 """Which keys a query sees. Causal masks, windows and lengths all leave a diagonal band of the scores visible."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numba import cuda
@@ -11,6 +11,8 @@ from workbench_kernels.tensor.attention.heads import HeadsOut, T, row_start
 
 MAX_LENGTH = 2**30  # so that the sum of two positions fits in 32 bits
 UNLIMITED = MAX_LENGTH
+
+Lengths: TypeAlias = Array[np.int32] | np.ndarray
 
 
 class Mask(NamedTuple):
@@ -29,7 +31,7 @@ class Band(NamedTuple):
     high: Index
 
 
-def band_of(mask: Mask, lengths: Array[np.int32], b: Index, queries: Count, keys: Count) -> Band:
+def band_of(mask: Mask, lengths: Lengths, b: Index, queries: Count, keys: Count) -> Band:
     """For sequence b, with a row for each query that is not padding. Each row sees a key. `lengths` may be empty."""
     if lengths.size:
         keys = min(max(lengths[b], 0), keys)

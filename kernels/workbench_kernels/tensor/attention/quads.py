@@ -12,7 +12,7 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import sum_over_lanes
-from workbench_kernels.params import Array, Count, Float32, Index, Registers
+from workbench_kernels.params import Array, Count, Float32, Index, Pack, Registers, Word
 from workbench_kernels.tensor.attention import scores
 from workbench_kernels.tensor.attention.heads import Heads, row_start
 from workbench_kernels.tensor.attention.masks import Band
@@ -23,6 +23,7 @@ LOWEST = np.finfo(np.float32).min
 any_in_warp = ptx.instruction(
     "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff; }", "u32", "u32", volatile=True
 )
+_swap_word = ptx.instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "u32", "u32 u32", volatile=True)
 load_shared_pair = ptx.instruction("ld.shared.v2.f32 {$0, $1}, [$2];", "f32 f32", "u32", volatile=True)
 
 
@@ -100,6 +101,26 @@ def total(value: Float32) -> Float32:
 def maximum(value: Float32) -> Float32:
     value = ptx.maximum(value, ptx.shuffle_xor(value, 1))
     return ptx.maximum(value, ptx.shuffle_xor(value, 2))
+
+
+def _trade(first: Word, second: Word, distance: Count) -> tuple[Word, Word]:
+    """Transpose the 2 x 2 words that this lane and the one `distance` away hold."""
+    is_upper = cuda.threadIdx.x & distance != 0
+    received = _swap_word(first if is_upper else second, distance)
+    return (received, second) if is_upper else (first, received)
+
+
+def gather_pack(sums: Registers, part: Index, half: Index, factor: Float32, like: Heads) -> Pack:
+    """A row's eight sums from column 32 * part + 4 * first_column(), times `factor`, as words of `like`'s type."""
+    words = cuda.local.array(4, np.uint32)
+    for n in ptx.unrolled(4):
+        i = 16 * part + 4 * n + 2 * half
+        words[n] = ptx.pack(like, (sums[i] * factor, sums[i + 1] * factor))[0]
+    words[0], words[1] = _trade(words[0], words[1], 1)
+    words[2], words[3] = _trade(words[2], words[3], 1)
+    words[0], words[2] = _trade(words[0], words[2], 2)
+    words[1], words[3] = _trade(words[1], words[3], 2)
+    return ptx.take(words, 0, 4)
 
 
 def row_dot(width: Count, left: Heads, right: Heads, b: Index, head: Index, row: Index) -> Float32:

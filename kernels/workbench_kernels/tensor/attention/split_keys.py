@@ -190,26 +190,26 @@ def merge(
     lengths: In[np.int32],
     mask: Mask,
     keys: int,
-    teams: Shared[np.float32],
+    gathered: Shared[np.float32],
 ) -> None:
     """A block merges one query's parts. Its x axis goes along the row, and each y takes some of the parts first."""
     ptx.await_previous_kernel()
     ptx.release_next_kernel()
     _, heads, queries, shares, part_length = parts.shape
-    width, column, team = part_length - PART_EXTRA, 4 * cuda.threadIdx.x, cuda.threadIdx.y
-    first = (cuda.blockIdx.x * shares + team) * part_length
-    count = quotient(shares - team + cuda.blockDim.y - 1, cuda.blockDim.y)
+    width, column, y = part_length - PART_EXTRA, 4 * cuda.threadIdx.x, cuda.threadIdx.y
+    first = (cuda.blockIdx.x * shares + y) * part_length
+    count = quotient(shares - y + cuda.blockDim.y - 1, cuda.blockDim.y)
     _store_part(
-        teams,
-        team * part_length,
+        gathered,
+        y * part_length,
         width,
         column,
         _merged(parts, first, cuda.blockDim.y * part_length, count, width, column),
     )
     cuda.syncthreads()
-    if team == 0:
+    if y == 0:
         head = quotient(cuda.blockIdx.x, queries)
         b, query = quotient(head, heads), cuda.blockIdx.x - head * queries
         is_padding = query >= masks.band_of(mask, lengths, b, queries, keys).rows
-        merged = _merged(teams, 0, part_length, cuda.blockDim.y, width, column)
+        merged = _merged(gathered, 0, part_length, cuda.blockDim.y, width, column)
         _store_result(out, log_sum_exp, (b, head - b * heads, query), column, merged, is_padding)

@@ -78,6 +78,6 @@ def _shares(call: Call, blocks: int, blocks_per_processor: int, least_keys: int)
 def _merge(call: Call, parts: Array) -> None:
     batch, heads, queries, shares, part_length = parts.shape
     row_threads = call.q.shape[-1] // 4
-    teams = min(MERGE_THREADS // row_threads, shares)
-    arguments = parts, call.out, call.log_sum_exp, call.lengths, call.mask, call.k.shape[2], teams * part_length
-    merge.launch_async(*arguments, grid=batch * heads * queries, block=(row_threads, teams), allow_aliasing=True)
+    height = min(MERGE_THREADS // row_threads, shares)
+    arguments = parts, call.out, call.log_sum_exp, call.lengths, call.mask, call.k.shape[2], height * part_length
+    merge.launch_async(*arguments, grid=batch * heads * queries, block=(row_threads, height), allow_aliasing=True)

@@ -1,0 +1,147 @@
+"""A gated MLP's activation together with the matrix product beside it. Large calls on Hopper are one kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from workbench.launch import Kernel, kernel, tensor_map
+from workbench.tensor._dtypes import BF16, F16, Array, Stream
+from workbench.tensor._elementwise.mapping import Mapping
+from workbench.tensor.formulas import Elementwise
+from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.ops.gemm import backward_to_weights, gemm, gemm_backward
+from workbench.tensor.ops.swiglu import packed_swiglu, packed_swiglu_backward, silu
+from workbench_kernels.tensor import gated_gemm as kernels
+from workbench_kernels.tensor.gated_gemm import COLUMNS, DEPTH, GATES, PART_COLUMNS, ROWS
+
+# Smaller products would take long to repay the compiling. In deeper ones the gate is too small a share of the time.
+LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 2048
+_compiled: WeakKeyDictionary[Mapping, Kernel] = WeakKeyDictionary()
+
+
+@profiled
+def gemm_swiglu(
+    a: Array,
+    b: Array,
+    *,
+    bias: Array = None,
+    activation: Elementwise = silu,
+    out: tuple[Array, Array] | None = None,
+    stream: Stream = None,
+) -> tuple[Array, Array]:
+    """The pair gate_up = gemm(a, b, bias=bias) and hidden = packed_swiglu(gate_up, activation=activation).
+
+    Args:
+        a: [..., K].
+        b: [2 D, K], of a's type: the gate's weights and then the up projection's.
+        bias: [2 D], or None.
+        activation: Any `tensor.elementwise` of one array.
+        out: Arrays of a's type for gate_up [..., 2 D] and hidden [..., D].
+        stream: The stream to queue the work on.
+
+    >>> gate_up, hidden = tensor.gemm_swiglu(tensor.array([[1.0]]), tensor.array([[20.0], [3.0]]))
+    >>> tensor.to_numpy(hidden).round(3)
+    array([[60.]], dtype=float32)
+    """
+    with Operation("gemm_swiglu", a, stream) as op:
+        gate_up, hidden = op.outputs(out, "gate_up", "hidden")
+        if (
+            bias is None
+            and _fuses(op, a, b, activation)
+            and b.shape[1] == a.shape[-1]
+            and len(b) % (2 * PART_COLUMNS) == 0
+        ):
+            chosen, width = _kernel(kernels.forward_kernel, activation._current().gated), len(b) // 2
+            if _pays(op, chosen, a, width):
+                a, b = op.input("a", a), op.input("b", b, (a.dtype,))
+                gate_up = op.output("gate_up", gate_up, (*a.shape[:-1], 2 * width), a.dtype)
+                hidden = op.output("hidden", hidden, (*a.shape[:-1], width), a.dtype)
+                _launch(op, chosen, a, tensor_map(b, (GATES, DEPTH), swizzle=128), gate_up, hidden, GATES)
+                return op.result(gate_up), op.result(hidden)
+    gate_up = gemm(a, b, bias=bias, out=gate_up, stream=stream)
+    return gate_up, packed_swiglu(gate_up, activation=activation, out=hidden, stream=stream)
+
+
+@profiled
+def swiglu_gemm_backward(
+    dc: Array,
+    gate_up: Array,
+    hidden: Array,
+    b: Array,
+    *,
+    d_bias: Array = None,
+    accumulate: bool = False,
+    activation: Elementwise = silu,
+    out: tuple[Array, Array] | None = None,
+    workspace: Array = None,
+    stream: Stream = None,
+) -> tuple[Array, Array]:
+    """The gradients (d_gate_up, db) of c = gemm(hidden, b), where hidden = packed_swiglu(gate_up).
+
+    Args:
+        dc: The gradient of c, [..., N].
+        gate_up, hidden: [..., 2 D] and [..., D], as `gemm_swiglu` made them with this `activation`.
+        b: [N, D].
+        d_bias, accumulate: As for `gemm_backward`.
+        out: A pair of arrays, or None for one to allocate. The first may be `gate_up`.
+        workspace: Scratch memory like `hidden`, which spares an allocation where the two steps are separate.
+        stream: The stream to queue the work on.
+
+    >>> gate_up, hidden, one = tensor.array([[0.0, 4.0]]), tensor.array([[0.0]]), tensor.array([[1.0]])
+    >>> tensor.to_numpy(tensor.swiglu_gemm_backward(one, gate_up, hidden, one)[0])
+    array([[2., 0.]], dtype=float32)
+    """
+    with Operation("swiglu_gemm_backward", dc, stream) as op:
+        d_gate_up, db = op.outputs(out, "d_gate_up", "db")
+        if _fuses(op, dc, b, activation) and len(b) == dc.shape[-1] and b.shape[1] % PART_COLUMNS == 0:
+            chosen, width = _kernel(kernels.backward_kernel, activation._differentiable().gated_backward), b.shape[1]
+            if _pays(op, chosen, dc, width):
+                dc, b = op.input("dc", dc), op.input("b", b, (dc.dtype,))
+                hidden = op.input("hidden", hidden, (dc.dtype,), (*dc.shape[:-1], width))
+                gate_up = op.input("gate_up", gate_up, (dc.dtype,), (*dc.shape[:-1], 2 * width))
+                d_gate_up = op.output("d_gate_up", d_gate_up, gate_up.shape, dc.dtype, may_be=[gate_up])
+                db = backward_to_weights(op, as_rows(dc), as_rows(hidden), db, d_bias, accumulate, tf32=False)
+                _launch(op, chosen, dc, tensor_map(b, (DEPTH, 64), swizzle=128), gate_up, d_gate_up, COLUMNS)
+                return op.result(d_gate_up), op.result(db)
+    d_hidden, db = gemm_backward(
+        dc, hidden, b, d_bias=d_bias, accumulate=accumulate, out=(workspace, db), stream=stream
+    )
+    return packed_swiglu_backward(d_hidden, gate_up, activation=activation, out=d_gate_up, stream=stream), db
+
+
+def _fuses(op: Operation, left: Any, right: Any, activation: Any) -> bool:
+    """Whether the kernels take such arguments. Anything else, wrong ones too, is left to the separate operations."""
+    return bool(
+        op.device.capability == 90
+        and isinstance(activation, Elementwise)
+        and activation.arrays == 1
+        and getattr(left, "dtype", None) in (F16, BF16)
+        and left.ndim >= 2
+        and getattr(right, "ndim", 0) == 2
+        and left.shape[-1] % 8 == 0
+    )
+
+
+def _pays(op: Operation, chosen: Kernel, left: Array, width: int) -> bool:
+    rows, depth = math.prod(left.shape[:-1]), left.shape[-1]
+    is_large = rows >= LEAST_ROWS and rows * depth * width >= LEAST_PRODUCTS
+    return bool(is_large and depth <= MOST_DEPTH and chosen.runs_on(op.device))
+
+
+def _kernel(make: Callable[[Any], Callable[..., None]], mapping: Mapping) -> Kernel:
+    if mapping not in _compiled:
+        # As in `Mapping`, these come from the slow paths that sin, cos and ** keep for huge arguments.
+        lints = {"double-precision": "allow", "local-memory": "allow", "register-spills": "allow"}
+        function = make(mapping._formula(True))
+        _compiled[mapping] = kernel(function, arch="sm_90a", max_threads=kernels.THREADS, min_blocks=1, lints=lints)
+    return _compiled[mapping]
+
+
+def _launch(
+    op: Operation, chosen: Kernel, left: Array, right: Any, packed: Array, result: Array, tile_width: int
+) -> None:
+    left, packed, result = as_rows(left), as_rows(packed), as_rows(result)
+    blocks = min(kernels.tile_count(len(left), packed.shape[1] // 2, tile_width), op.device.processors)
+    arguments = tensor_map(left, (ROWS, DEPTH), swizzle=128), right, packed, result, left.shape[1], kernels.SHARED_BYTES
+    chosen.launch_async(*arguments, grid=blocks, block=kernels.THREADS, allow_aliasing=True)
