@@ -14,6 +14,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from workbench_kernels.params import Index
+
 Words: TypeAlias = tuple[np.uint32, ...]
 
 _PRIMES = [n for n in range(2, 312) if all(n % divisor for divisor in range(2, n))]
@@ -46,7 +48,7 @@ def _swap_bytes(x: np.uint32) -> np.uint32:
     return np.uint32(_rotate(x, 8) & 0xFF00FF00 | _rotate(x, 24) & 0x00FF00FF)
 
 
-def _round(state: Words, schedule: Words, number: int) -> tuple[Words, Words]:
+def _round(state: Words, schedule: Words, number: Index) -> tuple[Words, Words]:
     """`schedule` is a window on the message schedule: this round's word and the 15 after it."""
     a, b, c, d, e, f, g, h = state
     choice, majority = np.uint32(g ^ (e & (f ^ g))), np.uint32((a & b) | (c & (a | b)))
@@ -62,14 +64,14 @@ def _round(state: Words, schedule: Words, number: int) -> tuple[Words, Words]:
     return state, schedule[1:] + (word,)  # noqa: RUF005  (Numba cannot unpack into a tuple)
 
 
-def _four_rounds(state: Words, schedule: Words, first: int) -> tuple[Words, Words]:
+def _four_rounds(state: Words, schedule: Words, first: Index) -> tuple[Words, Words]:
     state, schedule = _round(state, schedule, first)
     state, schedule = _round(state, schedule, first + 1)
     state, schedule = _round(state, schedule, first + 2)
     return _round(state, schedule, first + 3)
 
 
-def _sixteen_rounds(state: Words, schedule: Words, first: int) -> tuple[Words, Words]:
+def _sixteen_rounds(state: Words, schedule: Words, first: Index) -> tuple[Words, Words]:
     state, schedule = _four_rounds(state, schedule, first)
     state, schedule = _four_rounds(state, schedule, first + 4)
     state, schedule = _four_rounds(state, schedule, first + 8)
@@ -86,6 +88,7 @@ def _narrow_four(x: tuple[np.uint64, ...]) -> Words:
 
 def compress(start: Words, block: Words) -> Words:
     """SHA-256's compression function: 8 words of state and 16 of message give the next state."""
+    # Given bare numbers, Numba would compile the rounds once for each.
     state, schedule = _sixteen_rounds(start, block, np.int64(0))
     state, schedule = _sixteen_rounds(state, schedule, np.int64(16))
     state, schedule = _sixteen_rounds(state, schedule, np.int64(32))
