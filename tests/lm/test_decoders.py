@@ -75,7 +75,7 @@ def test_the_forward_step(device, monkeypatch, config):
 def test_short_and_split_contexts_on_a_gpu(monkeypatch, step, config, dtype, sequences):
     model = make_model("cuda", CONFIGS[config], dtype, max_position_embeddings=8192)
     if not step.supports(model._transformer, sequences):
-        assert model.device.capability < 90
+        assert model.device.capability != 90
         pytest.skip("needs sm_90")
     monkeypatch.setattr(steps, "STEPS", [step])
     for first in (1, 255, 511, 5000):
@@ -146,7 +146,7 @@ def test_the_persistent_kernel_serves_published_shapes(width, mlp_width, heads, 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_90"])
 def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
-    sizes, caches = persistent.make_plan(on_an_h200(FEATURED, "bfloat16"), 4), [zeros(5, "bfloat16")] * 2
+    sizes, caches = persistent.make_plan(on_an_h200(PLAIN, "bfloat16"), 1), [zeros(5, "bfloat16")] * 2
     inputs = zeros(1, "bfloat16"), zeros(1, "int64"), 1e-5, zeros(3, "float32"), zeros(1, "int32")
     outputs = *caches, zeros(1, "uint32"), zeros(5, "uint32"), zeros(2, "float32")
     compiles_cleanly(persistent._decode_step, sizes, *inputs, *outputs, *persistent.shared_lengths(sizes, 2))

@@ -142,7 +142,8 @@ class Tokenizer:
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
         extra = extra.values() if isinstance(extra, dict) else extra
         special = [*self._special_tokens.values(), *filter(None, map(_as_token, extra))]
-        if (numbered := settings.get("added_tokens_decoder")) is None:
+        numbered: Any = settings.get("added_tokens_decoder")
+        if numbered is None:
             names = {token["content"] for token in special}
             numbered = {
                 number: {"content": name, "special": name in names} for name, number in self._json(_ADDED).items()
@@ -169,7 +170,7 @@ class Tokenizer:
             loaded = tokenizers.Tokenizer.from_str(json.dumps(described))
         except Exception as error:  # the package raises plain Exception
             raise ValueError(f"this model's tokenizer.json cannot be read: {error}") from None
-        known = {token["content"] for token in described.get("added_tokens", ())}
+        known = {token["content"] for token in described.get("added_tokens") or ()}
         try:
             for token in self._listed_tokens():
                 if token["content"] not in known:

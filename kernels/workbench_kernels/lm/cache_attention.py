@@ -19,7 +19,7 @@ from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP, sum_over_lanes, warp_sum
 from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR, prefetch
-from workbench_kernels.params import Array, Atomic, Const, Float32, In, Index, InOut, Out, Shared
+from workbench_kernels.params import Array, Atomic, Const, Count, Float32, In, Index, InOut, Out, Shared
 
 F = TypeVar("F")
 X = TypeVar("X")
@@ -48,10 +48,10 @@ class Layout(NamedTuple):
 class Task(NamedTuple):
     """What a block attends with: query heads first_head to last_head, which all belong to one group."""
 
-    sequence: int
-    group: int
-    first_head: int
-    last_head: int
+    sequence: Index
+    group: Index
+    first_head: Index
+    last_head: Index
 
 
 def blocks_per_group(layout: Layout) -> int:
@@ -226,14 +226,14 @@ def extend_and_attend(
     ptx.release_next_kernel()
     task, thread, width = _own_task(layout), np.int64(cuda.threadIdx.x), layout.padded_width
     position = np.int64(positions[task.sequence])
-    visible = min(position + 1, np.int64(window))
-    length = max(layout.least_split_keys, np.int64(np.uint32(visible - 1) // np.uint32(cuda.gridDim.y)) + 1)
+    visible: Count = min(position + 1, np.int64(window))
+    length: Count = max(layout.least_split_keys, np.int64(np.uint32(visible - 1) // np.uint32(cuda.gridDim.y)) + 1)
     splits = np.int64(np.uint32(visible - 1) // np.uint32(length)) + 1
     if cuda.blockIdx.y >= splits:
         return
     # Splits are counted back from the new key, so the first one holds it.
     stop = position + 1 - cuda.blockIdx.y * length
-    count = min(length, visible - cuda.blockIdx.y * length)
+    count: Count = min(length, visible - cuda.blockIdx.y * length)
     cache = (task.sequence * layout.groups + task.group) * keys.shape[2] * width
     start = cache + (stop - count) * width
     # The weights have pushed the cache out of L2 since the last step.

@@ -98,7 +98,7 @@ def exclusive_scan(value: Word64) -> tuple[Word64, Word64]:
     return from_lane(through - own, warp) + in_warp - value, from_lane(through, 31)
 
 
-def broadcast(is_chosen: bool, first: Word64, second: Word64) -> tuple[Word64, Word64]:
+def broadcast(is_chosen: bool | np.bool_, first: Word64, second: Word64) -> tuple[Word64, Word64]:
     """Two uint64 values of the one chosen thread, in every thread. It ends each use of `exclusive_scan`."""
     message = cuda.shared.array(2, np.uint64)
     if is_chosen:
@@ -133,7 +133,7 @@ def _sums_of_bins(histogram: Array) -> tuple[Word64, Word64, Word64]:
     return own, before, total
 
 
-def _crossing_bin(histogram: Array, own: Word64, before: Word64, target: np.float64) -> tuple[Index, Count, Word64]:
+def _crossing_bin(histogram: Array, own: Word64, before: Word64, target: float) -> tuple[Index, Count, Word64]:
     """The bin in which the running sum reaches the target, its number of tokens, and the sum before it."""
     thread = np.uint32(cuda.threadIdx.x)
     is_chosen = np.float64(before) < target <= np.float64(before + own)

@@ -11,15 +11,21 @@ from workbench.lm._memory import Array, allocator
 from workbench.lm._weights import Weights
 from workbench.lm.transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div, round_up
-from workbench_kernels.collectives import WARP
 from workbench_kernels.lm.persistent import attention, mailboxes, plan, products, ring, step
 from workbench_kernels.lm.persistent.plan import Plan
 
-_THREADS = plan.THREADS + WARP
-_decode_step = kernel(step.decode_step, max_threads=_THREADS, min_blocks=1, cooperative=True, fastmath=True)
+# With several sequences or wide heads, some addresses that last for the whole step no longer fit in registers.
+_decode_step = kernel(
+    step.decode_step,
+    max_threads=plan.BLOCK_THREADS,
+    min_blocks=1,
+    cooperative=True,
+    fastmath=True,
+    lints={"register-spills": "allow", "local-memory": "allow"},
+)
 _open_mailboxes = kernel(step.open_mailboxes)
 
-_LEAST_SLOTS = 3
+_LEAST_SLOTS = 2
 # Up to here, one block attends sooner than several could merge their results.
 _UNSPLIT_CACHE_ELEMENTS = 1 << 15
 
@@ -57,7 +63,7 @@ class PersistentStep:
     @classmethod
     def supports(cls, model: Transformer, sequences: int) -> bool:
         device = model.device
-        if not (device.is_gpu and device.capability >= 90 and model.dtype.itemsize == 2):
+        if not (device.is_gpu and device.capability == 90 and model.dtype.itemsize == 2):
             return False
         sizes = make_plan(model, sequences)
         widths = sizes.width, sizes.mlp_width, plan.attended_width(sizes)
@@ -69,7 +75,8 @@ class PersistentStep:
             and sizes.head_width <= plan.MAX_HEAD_WIDTH
             and sizes.head_width % 16 == 0
             and not any(width % plan.WIDTH_MULTIPLE for width in widths)
-            and sequences * mailboxes.vectors_per_thread(max(widths)) <= mailboxes.MAX_VECTORS
+            and mailboxes.vectors_per_thread(max(widths)) <= mailboxes.MAX_VECTORS
+            and sequences * mailboxes.vectors_per_thread(sizes.width) <= mailboxes.MAX_VECTORS
             and sizes.slots >= _LEAST_SLOTS
         )
 
@@ -81,7 +88,7 @@ class PersistentStep:
             *(cache.keys, cache.values, self._mail, self._packets, logits),
             *shared_lengths(sizes, model.config.num_hidden_layers),
             grid=sizes.blocks,
-            block=_THREADS,
+            block=plan.BLOCK_THREADS,
         )
 
 
@@ -103,7 +110,6 @@ def make_plan(model: Transformer, sequences: int) -> Plan:
         # Four spare words put the sequences' rows on different banks.
         input_pitch=max(round_up(width, products.chunk_width(width)) for width in widths) // 2 + 4,
         unsplit_keys=_UNSPLIT_CACHE_ELEMENTS // config.head_dim,
-        pause=0,
     )
     spare_bytes = device.max_shared_bytes - shared_lengths(sizes, config.num_hidden_layers).nbytes
     return sizes._replace(slots=spare_bytes // ring.SLOT_BYTES)

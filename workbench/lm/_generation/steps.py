@@ -4,12 +4,13 @@ A step reads each sequence's current token and position, adds that position to t
 """
 
 import functools
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from workbench.launch import kernel
 from workbench.lm._generation.cache import Cache
+from workbench.lm._generation.persistent import PersistentStep
 from workbench.lm._memory import Array, allocator
 from workbench.lm.transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div
@@ -78,7 +79,7 @@ class MatrixVectorStep:
         weights, eps = self._model.weights, self._model.config.rms_norm_eps
         x, qkv, attended, hidden = self._x, self._qkv, self._attended, self._hidden
 
-        def shape(matrix: Array) -> dict[str, object]:
+        def shape(matrix: Array) -> dict[str, Any]:
             return {"grid": (len(x), ceil_div(len(matrix), 2 * projections.WARPS)), "block": _PROJECTION_THREADS}
 
         def project(gain: Array, matrix: Array, bias: Array, out: Array, gated: bool = False) -> None:
@@ -98,7 +99,7 @@ class MatrixVectorStep:
         project(weights.final_norm, weights.head, None, logits)
 
 
-STEPS: tuple[type[Step], ...] = MatrixVectorStep, ForwardStep
+STEPS: tuple[type[Step], ...] = PersistentStep, MatrixVectorStep, ForwardStep
 
 
 def choose(model: Transformer, sequences: int) -> type[Step]:

@@ -1,11 +1,11 @@
-"""QK-norm, RoPE, the cache's update and attention, for the new position of each sequence.
+"""softmax(q @ keys.T / sqrt(d)) @ values, for the new position of each sequence.
 
 A task is one key/value head of one sequence, with the query heads that share it. One block does it, or several if the
 context is long: each then takes a split of the cached keys, and they merge their results through packets in device
 memory. Cached keys and values come through the ring, a slot of each at a time, with consecutive keys along a slot's
 rows. Softmax does not care about their order, so the 16 keys of an mma are one from each row, which avoids bank
 conflicts. Each warp keeps an online softmax of its own. The new key never passes through the cache: it is a ninth part
-beside the eight warps'.
+beside the eight warps', which `new_position` prepares.
 """
 
 import math
@@ -14,15 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP, sum_over_lanes, warp_sum
+from workbench_kernels import hopper, ptx
+from workbench_kernels.collectives import WARP, sum_over_lanes
 from workbench_kernels.lm.persistent import mailboxes, ring
 from workbench_kernels.lm.persistent.plan import (
     ABSENT,
-    KEY_NORM,
     MAX_HEAD_WIDTH,
     MAX_HEADS_PER_GROUP,
-    QUERY_NORM,
     THREADS,
     TILE_ROWS,
     WARPS,
@@ -35,18 +33,18 @@ from workbench_kernels.lm.persistent.plan import (
     load_matrices,
     load_transposed,
     mma,
-    qkv_width,
     quotient,
     sync_warps,
-    warp_index,
 )
-from workbench_kernels.lm.persistent.products import LOG2_E
-from workbench_kernels.params import Array, Registers
+from workbench_kernels.lm.projections import LOG2_E
+from workbench_kernels.params import Address, Array, Count, Float32, Index, Registers
 
 PARTS = WARPS + 1
-# block.small holds each part's largest score and total weight, after what RMSNorm uses.
+PARTS_BARRIER = 2
+# After what RMSNorm uses, block.small holds each part's largest score and total weight, and then the new value.
 _STATISTICS = 64
-SMALL_FLOATS = _STATISTICS + 2 * PARTS * MAX_HEADS_PER_GROUP
+NEW_VALUE = _STATISTICS + 2 * PARTS * MAX_HEADS_PER_GROUP
+SMALL_FLOATS = NEW_VALUE + MAX_HEAD_WIDTH
 _MAX_TILES = 2
 _MAX_SQUARES = MAX_HEAD_WIDTH // 16
 CACHED_WORDS = 2, _MAX_SQUARES, 4
@@ -58,14 +56,14 @@ _NO_SCORE = np.float32(-3e38)
 class Share(NamedTuple):
     """A block's work in one layer. It has none if split >= splits."""
 
-    task: int
-    split: int
-    splits: int
-    first_key: int
-    stop_key: int
+    task: Index
+    split: Index
+    splits: Count
+    first_key: Index
+    stop_key: Index
 
 
-def own_task(plan: Plan) -> int:
+def own_task(plan: Plan) -> Index:
     tasks = plan.sequences * plan.groups
     return cuda.blockIdx.x - quotient(cuda.blockIdx.x, tasks) * tasks
 
@@ -74,7 +72,7 @@ def most_splits(plan: Plan) -> int:
     return min(WARP, plan.blocks // (plan.sequences * plan.groups))
 
 
-def share_of(plan: Plan, block: Block, layer: int, position: int) -> Share:
+def share_of(plan: Plan, block: Block, layer: Index, position: Index) -> Share:
     tasks, window = plan.sequences * plan.groups, entry(block, layer, WINDOW)
     keys = position if window == ABSENT else min(position, window - 1)
     split, splits, length = quotient(cuda.blockIdx.x, tasks), 1, keys
@@ -90,126 +88,46 @@ def _keys_per_row(plan: Plan) -> int:
     return _MAX_TILES * WARPS if plan.head_width <= MAX_HEAD_WIDTH // _MAX_TILES else WARPS
 
 
-def _heads(plan: Plan) -> int:
+def group_heads(plan: Plan) -> int:
     return plan.heads // plan.groups
 
 
-def _cache_index(plan: Plan, cache: Array, layer: int, task: int, position: int) -> int:
+def cache_index(plan: Plan, cache: Array, layer: Index, task: Index, position: Index) -> Index:
     return ((layer * plan.sequences * plan.groups + task) * cache.shape[3] + position) * plan.head_width
 
 
-def query_word(plan: Plan, head: int) -> int:
-    """block.inputs holds the parts' weighted values as float32 [PARTS, heads, d], and then the queries."""
-    return PARTS * _heads(plan) * plan.head_width + head * (plan.head_width // 2 + 4)
+def query_word(plan: Plan, head: Index) -> int:
+    """block.inputs holds the warps' weighted values as float32 [WARPS, heads, d], and then the queries."""
+    return WARPS * group_heads(plan) * plan.head_width + head * (plan.head_width // 2 + 4)
 
 
-def feed(plan: Plan, block: Block, share: Share, layer: int, keys: Array, values: Array) -> None:
+def feed(plan: Plan, block: Block, share: Share, layer: Index, keys: Array, values: Array) -> None:
     per_row, own_keys = _keys_per_row(plan), max(0, share.stop_key - share.first_key)
     slots = quotient(own_keys + TILE_ROWS * per_row - 1, TILE_ROWS * per_row) if share.split < share.splits else 0
     for slot in ptx.rolled(2 * slots):
         first = share.first_key + (slot >> 1) * TILE_ROWS * per_row
         count = min(TILE_ROWS * per_row, share.stop_key - first)
-        start = _cache_index(plan, keys, layer, share.task, first + lane_index() * per_row)
+        start = cache_index(plan, keys, layer, share.task, first + lane_index() * per_row)
         own = min(per_row, count - lane_index() * per_row) * plan.head_width
         source = ptx.address(values, start) if slot & 1 else ptx.address(keys, start)
         ring.fill(plan, block, source, own, count * plan.head_width)
 
 
-def own_column(plan: Plan) -> int:
-    """In a head, a lane owns this column and the next, and the two that RoPE pairs with them."""
-    return min(2 * lane_index(), plan.head_width // 2 - 2)
-
-
-def _load_gains(plan: Plan, weights: Array, gain: int) -> Sums:
-    if gain == ABSENT:
-        return np.float32(1), np.float32(1), np.float32(1), np.float32(1)
-    start = gain + own_column(plan)
-    return ptx.load_floats(weights, start, 2) + ptx.load_floats(weights, start + plan.head_width // 2, 2)
-
-
-def _dot(plan: Plan, x: Sums, y: Sums) -> np.float32:
-    own = x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
-    return warp_sum(own if 4 * lane_index() < plan.head_width else np.float32(0))
-
-
-def _normalise(plan: Plan, x: Sums, gains: Sums, eps: np.float32) -> Sums:
-    scale = ptx.reciprocal(math.sqrt(_dot(plan, x, x) * np.float32(1 / plan.head_width) + eps))
-    return x[0] * scale * gains[0], x[1] * scale * gains[1], x[2] * scale * gains[2], x[3] * scale * gains[3]
-
-
-def _rotate(x: Sums, angles: Sums) -> Sums:
-    cos0, cos1, sin0, sin1 = angles
-    return x[0] * cos0 - x[2] * sin0, x[1] * cos1 - x[3] * sin1, x[2] * cos0 + x[0] * sin0, x[3] * cos1 + x[1] * sin1
-
-
-def _score_scale(plan: Plan) -> np.float32:
+def score_scale(plan: Plan) -> Float32:
     return np.float32(LOG2_E / math.sqrt(plan.head_width))
 
 
-def _statistics_index(part: int, head: int) -> int:
+def statistics_index(part: Index, head: Index) -> Index:
     return _STATISTICS + 2 * (part * MAX_HEADS_PER_GROUP + head)
 
 
-def take_new_position(
-    plan: Plan,
-    block: Block,
-    share: Share,
-    layer: int,
-    mailbox: int,
-    weights: Array,
-    eps: np.float32,
-    angles: Sums,
-    position: int,
-    keys: Array,
-    values: Array,
-) -> None:
-    """A warp prepares one query, and that query's part for the new key. The first also extends the cache."""
-    head, width, column = warp_index(), plan.head_width, own_column(plan)
-    if head < _heads(plan):
-        query_norm = entry(block, layer, QUERY_NORM)
-        query_gains = _load_gains(plan, weights, query_norm)
-        key_gains = _load_gains(plan, weights, entry(block, layer, KEY_NORM))
-        sequence = quotient(share.task, plan.groups)
-        group, start = share.task - sequence * plan.groups, mailbox + 2 * (sequence * qkv_width(plan) + column)
-        query_at, key_at = start + 2 * (group * _heads(plan) + head) * width, start + 2 * (plan.heads + group) * width
-        value_at, polls = key_at + 2 * plan.groups * width, np.uint32(0)
-        while True:
-            query_words = mailboxes.peek(query_at), mailboxes.peek(query_at + width)
-            key_words = mailboxes.peek(key_at), mailboxes.peek(key_at + width)
-            value_words = mailboxes.peek(value_at), mailboxes.peek(value_at + width)
-            if not mailboxes.is_incomplete(query_words + key_words) | mailboxes.is_incomplete(value_words + key_words):
-                break
-            polls = mailboxes.count_poll(polls)
-        cuda.syncwarp()
-        query, key = ptx.unpack(weights, query_words), ptx.unpack(weights, key_words)
-        if query_norm != ABSENT:
-            query, key = _normalise(plan, query, query_gains, eps), _normalise(plan, key, key_gains, eps)
-        query, key, value = _rotate(query, angles), _rotate(key, angles), ptx.unpack(weights, value_words)
-        score = _dot(plan, query, key) * _score_scale(plan)
-
-        query_words, key_words = ptx.pack(weights, query), ptx.pack(weights, key)
-        mixed = ptx.view(block.inputs, (WARPS * _heads(plan) + head) * width, width, np.float32)
-        for half in ptx.unrolled(2):
-            at = column + half * (width // 2)
-            ptx.store_words(block.inputs, query_word(plan, head) + (at >> 1), (query_words[half],))
-            ptx.store_floats(mixed, at, (value[2 * half], value[2 * half + 1]))
-            if head == 0 and share.split == 0:
-                at += _cache_index(plan, keys, layer, share.task, position)
-                ptx.store_words(keys, at, (key_words[half],))
-                ptx.store_words(values, at, (value_words[half],))
-        # Only the first split counts the new key.
-        score = score if share.split == 0 else np.float32(-np.inf)
-        ptx.store_floats(block.small, _statistics_index(WARPS, head), (score, np.float32(1)))
-    sync_warps()
-
-
-def _is_cached(plan: Plan, tile: int, i: int, remaining: int) -> bool:
+def _is_cached(plan: Plan, block: Block, tile: Index, i: Index, remaining: Count) -> np.bool_:
     """Whether there is a key for the i-th of this lane's four scores in a tile."""
     row = 2 * (lane_index() & 3) + (i & 1) + 8 * (i >> 1)
-    return np.int32(row * _keys_per_row(plan) + warp_index() + tile * WARPS) < np.int32(remaining)
+    return np.int32(row * _keys_per_row(plan) + block.warp + tile * WARPS) < np.int32(remaining)
 
 
-def load_cached(plan: Plan, block: Block, remaining: int, cached: Registers) -> None:
+def load_cached(plan: Plan, block: Block, remaining: Count, cached: Registers) -> None:
     """Move the warp's next keys and values, if any remain, from the ring to `cached`, whose shape is CACHED_WORDS."""
     lane, squares = lane_index(), plan.head_width // 16
     key_offset = ((lane & 7) + 8 * (lane >> 4)) * ring.ROW_BYTES + 2 * (lane & 8)
@@ -218,7 +136,7 @@ def load_cached(plan: Plan, block: Block, remaining: int, cached: Registers) -> 
         for is_value in ptx.unrolled(2):
             slot = ring.take(plan, block)
             for tile in ptx.unrolled(_keys_per_row(plan) // WARPS):
-                start = slot + 2 * plan.head_width * (warp_index() + tile * WARPS)
+                start = slot + 2 * plan.head_width * (block.warp + tile * WARPS)
                 for k in ptx.unrolled(squares):
                     if is_value:
                         words = load_transposed(start + value_offset + 32 * k)
@@ -226,16 +144,16 @@ def load_cached(plan: Plan, block: Block, remaining: int, cached: Registers) -> 
                         words = load_matrices(start + key_offset + 32 * k)
                     for i in ptx.unrolled(4):
                         # Where a slot has no value it holds old bytes, and even a weight of zero would not hide a NaN.
-                        mask = 0xFFFF if _is_cached(plan, tile, 2 * (i & 1), remaining) else 0
-                        mask |= 0xFFFF0000 if _is_cached(plan, tile, 2 * (i & 1) + 1, remaining) else 0
+                        mask = 0xFFFF if _is_cached(plan, block, tile, 2 * (i & 1), remaining) else 0
+                        mask |= 0xFFFF0000 if _is_cached(plan, block, tile, 2 * (i & 1) + 1, remaining) else 0
                         cached[is_value, tile * squares + k, i] = words[i] & mask if is_value else words[i]
             ring.release(slot)
 
 
 def attend_to_cache(plan: Plan, block: Block, share: Share, cached: Registers, like: Array) -> None:
     """`cached` holds the first keys. Leaves each warp's part in shared memory. Four lanes own a head, as in mma."""
-    lane, warp, width, per_row = lane_index(), warp_index(), plan.head_width, _keys_per_row(plan)
-    head, squares, tiles = min(lane >> 2, _heads(plan) - 1), width // 16, per_row // WARPS
+    lane, warp, width, per_row = lane_index(), block.warp, plan.head_width, _keys_per_row(plan)
+    head, squares, tiles = min(lane >> 2, group_heads(plan) - 1), width // 16, per_row // WARPS
     queries, mixed = cuda.local.array((_MAX_SQUARES, 2), np.uint32), cuda.local.array((_MAX_SQUARES, 4), np.float32)
     scores = cuda.local.array((_MAX_TILES, 4), np.float32)
     zero, none = np.float32(0), np.uint32(0)
@@ -254,8 +172,8 @@ def attend_to_cache(plan: Plan, block: Block, share: Share, cached: Registers, l
                 upper, lower = mma(plan, query, key[0], key[1], upper), mma(plan, query, key[2], key[3], lower)
             products = upper[0], upper[1], lower[0], lower[1]
             for i in ptx.unrolled(4):
-                score = products[i] * _score_scale(plan)
-                scores[tile, i] = score if _is_cached(plan, tile, i, remaining) else np.float32(-np.inf)
+                score = products[i] * score_scale(plan)
+                scores[tile, i] = score if _is_cached(plan, block, tile, i, remaining) else np.float32(-np.inf)
                 largest = ptx.maximum(largest, scores[tile, i])
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 1))
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 2))
@@ -280,79 +198,82 @@ def attend_to_cache(plan: Plan, block: Block, share: Share, cached: Registers, l
         load_cached(plan, block, remaining, cached)
 
     total = sum_over_lanes(total, 1, 4)
-    if lane >> 2 < _heads(plan):
-        part = ptx.view(block.inputs, (warp * _heads(plan) + head) * width, width, np.float32)
+    if lane >> 2 < group_heads(plan):
+        part = ptx.view(block.inputs, (warp * group_heads(plan) + head) * width, width, np.float32)
         for k in ptx.unrolled(2 * squares):
             ptx.store_floats(part, 8 * k + 2 * (lane & 3), ptx.take(mixed, 2 * k, 2))
-        ptx.store_floats(block.small, _statistics_index(warp, head), (largest, total))
-    sync_warps()
+        ptx.store_floats(block.small, statistics_index(warp, head), (largest, total))
+    hopper.barrier_sync(PARTS_BARRIER, PARTS * WARP)
 
 
 def output_pairs(plan: Plan) -> int:
     """How many pairs of outputs a task has."""
-    return _heads(plan) * plan.head_width // 2
+    return group_heads(plan) * plan.head_width // 2
 
 
-def _packet(plan: Plan, packets: Array[np.uint32], layer: int, share: Share, pair: int, split: int) -> int:
+def _packet(plan: Plan, packets: Array[np.uint32], layer: Index, share: Share, pair: Index, split: Index) -> Address:
     """The address of a split's largest score, total weight and two weighted values."""
     return ptx.address(
         packets, 4 * (((layer * packets.shape[1] + share.task) * output_pairs(plan) + pair) * most_splits(plan) + split)
     )
 
 
-def _post_output(plan: Plan, share: Share, mailbox: int, like: Array, pair: int, merged: Sums) -> None:
+def _post_output(plan: Plan, share: Share, mailbox: Address, like: Array, pair: Index, merged: Sums) -> None:
     scale = ptx.reciprocal(merged[1])
     word = ptx.pack(like, (merged[2] * scale, merged[3] * scale))[0]
     mailboxes.post(mailbox + 4 * (share.task * output_pairs(plan) + pair), word)
 
 
 def merge_warps(
-    plan: Plan, block: Block, share: Share, layer: int, packets: Array[np.uint32], mailbox: int, like: Array
+    plan: Plan, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
 ) -> None:
     """A thread merges the parts of two outputs, and posts them, or their packet if there are other splits."""
-    mixed = ptx.view(block.inputs, 0, PARTS * 2 * output_pairs(plan), np.float32)
+    mixed = ptx.view(block.inputs, 0, WARPS * 2 * output_pairs(plan), np.float32)
     pair = np.int64(np.uint32(cuda.threadIdx.x))
     while pair < output_pairs(plan):
         head, largest = quotient(pair, plan.head_width // 2), _NO_SCORE
         for part in ptx.unrolled(PARTS):
-            largest = ptx.maximum(largest, ptx.load_floats(block.small, _statistics_index(part, head), 2)[0])
+            largest = ptx.maximum(largest, ptx.load_floats(block.small, statistics_index(part, head), 2)[0])
         total = first = second = np.float32(0)
         for part in ptx.unrolled(PARTS):
-            own_largest, own_total = ptx.load_floats(block.small, _statistics_index(part, head), 2)
-            fade, value = (
-                ptx.exp2(own_largest - largest),
-                ptx.load_floats(mixed, 2 * (part * output_pairs(plan) + pair), 2),
-            )
+            own_largest, own_total = ptx.load_floats(block.small, statistics_index(part, head), 2)
+            fade = ptx.exp2(own_largest - largest)
+            if part < WARPS:
+                value = ptx.load_floats(mixed, 2 * (part * output_pairs(plan) + pair), 2)
+            else:
+                value = ptx.load_floats(block.small, NEW_VALUE + 2 * pair - head * plan.head_width, 2)
             total, first, second = total + fade * own_total, first + fade * value[0], second + fade * value[1]
         if share.splits == 1:
             _post_output(plan, share, mailbox, like, pair, (largest, total, first, second))
         else:
             words = ptx.pack(mixed, (largest, total, first, second))
             at = _packet(plan, packets, layer, share, pair, share.split)
-            mailboxes.post_vector(at, words[0], words[1], words[2], words[3])
+            mailboxes.post_packet(at, words[0], words[1], words[2], words[3])
         pair += THREADS
     # The next phase overwrites block.inputs.
     sync_warps()
 
 
 def merge_splits(
-    plan: Plan, block: Block, share: Share, layer: int, packets: Array[np.uint32], mailbox: int, like: Array
+    plan: Plan, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
 ) -> None:
     """The task's blocks share its pairs of outputs. Neighbouring lanes read a pair's packets, and leave them EMPTY."""
     lane_bits = 32 - np.int64(cuda.clz(np.int32(share.splits - 1)))
     lanes, split = 1 << lane_bits, lane_index() & ((1 << lane_bits) - 1)
-    first_pair = (warp_index() * share.splits + share.split) * WARP >> lane_bits
+    first_pair = (block.warp * share.splits + share.split) * WARP >> lane_bits
     while first_pair < output_pairs(plan):
         pair = first_pair + (lane_index() >> lane_bits)
-        own = _NO_SCORE, np.float32(0), np.float32(0), np.float32(0)
-        if pair < output_pairs(plan) and split < share.splits:
-            at, polls = _packet(plan, packets, layer, share, pair, split), np.uint32(0)
-            words = mailboxes.peek_vector(at)
-            while mailboxes.is_incomplete(words):
-                words, polls = mailboxes.peek_vector(at), mailboxes.count_poll(polls)
-            mailboxes.post_vector(at, mailboxes.EMPTY, mailboxes.EMPTY, mailboxes.EMPTY, mailboxes.EMPTY)
-            own = ptx.unpack(block.small, words)
-        cuda.syncwarp()
+        is_reader = pair < output_pairs(plan) and split < share.splits
+        at = _packet(plan, packets, layer, share, pair, split)
+        words, polls = ptx.pack(block.small, (_NO_SCORE, np.float32(0), np.float32(0), np.float32(0))), np.uint32(0)
+        waiting = True
+        while waiting:
+            if is_reader:
+                words = mailboxes.peek_vector(at)
+            waiting, polls = mailboxes.keep_waiting(mailboxes.is_incomplete(words), polls)
+        if is_reader:
+            mailboxes.empty_packet(at)
+        own = ptx.unpack(block.small, words)
         largest = own[0]
         for step in ptx.unrolled(5):
             largest = ptx.maximum(largest, ptx.shuffle_xor(largest, (1 << step) & (lanes - 1)))

@@ -8,11 +8,13 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
-from workbench_kernels.params import Array
+from workbench_kernels.params import Array, Count, Float32, Index, SharedAddress, Word
 
-# The warps that compute. One more warp feeds them through the ring.
+# The warps that compute. One more feeds them through the ring, and another takes each layer's new key and value.
 WARPS = 8
 THREADS = WARPS * WARP
+FEEDING_WARP, KEY_WARP = WARPS, WARPS + 1
+BLOCK_THREADS = THREADS + 2 * WARP
 # mma multiplies 16 rows of weights by 8 columns, which are sequences; in attention, its 8 rows are query heads.
 TILE_ROWS = 16
 # Two tiles can be added up while the next two are multiplied, so that one barrier for each result is enough.
@@ -49,13 +51,13 @@ class Plan(NamedTuple):
     slots: int  # of the ring
     input_pitch: int  # 32-bit words from one sequence's input to the next's, in shared memory
     unsplit_keys: int  # a longer context is split among blocks
-    pause: int
 
 
 class Block(NamedTuple):
-    """A block's shared memory, and a thread's two counters."""
+    """A block's shared memory, and what a thread keeps for its place in the work."""
 
-    ring: int  # a shared address
+    warp: Index  # known to the compiler to be the same for all lanes, which makes branches on it cheap
+    ring: SharedAddress
     inputs: Array[np.uint32]  # the vectors that the weights are multiplied by, in pairs; attention borrows the space
     sums: Array[np.float32]  # [SUM_BUFFERS, WARPS, sequences, TILE_ROWS]: each warp's part of a tile's products
     residual: Array[np.float32]  # [rows, sequences]: the block's own rows of the residual stream
@@ -78,24 +80,20 @@ _LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {$0, $1, $2, $3}, [$4]
 load_matrices = ptx.instruction(_LDMATRIX.replace("FORM", ""), "u32 " * 4, "u32", memory=True)
 load_transposed = ptx.instruction(_LDMATRIX.replace("FORM", ".trans"), "u32 " * 4, "u32", memory=True)
 
-Sums = tuple[np.float32, np.float32, np.float32, np.float32]
+Sums = tuple[Float32, Float32, Float32, Float32]
 
 
-def mma(plan: Plan, a: tuple[int, ...], b0: int, b1: int, c: Sums) -> Sums:
+def mma(plan: Plan, a: tuple[Word, ...], b0: Word, b1: Word, c: Sums) -> Sums:
     if plan.is_bfloat16:
         return _mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
     return _mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
 
 
-def lane_index() -> int:
+def lane_index() -> Index:
     return np.int64(cuda.threadIdx.x & 31)
 
 
-def warp_index() -> int:
-    return np.int64(np.uint32(cuda.threadIdx.x) >> 5)
-
-
-def quotient(dividend: int, divisor: int) -> int:
+def quotient(dividend: Count, divisor: Count) -> Index:
     """Division in 32 bits without a sign, which takes a fraction of the instructions of Python's `//`."""
     return np.int64(np.uint32(dividend) // np.uint32(divisor))
 
@@ -108,22 +106,26 @@ def attended_width(plan: Plan) -> int:
     return plan.heads * plan.head_width
 
 
-def entry(block: Block, layer: int, column: int) -> int:
+def entry(block: Block, layer: Index, column: Index) -> Index:
     return block.table[np.uint32(layer * TABLE_WIDTH + column)]
 
 
-def row_unit(plan: Plan, rows: int) -> int:
+def row_unit(plan: Plan, rows: Count) -> int:
     """Results travel in pairs. A small matrix goes to fewer blocks in whole tiles, whose results arrive sooner."""
     return TILE_ROWS if rows <= TILE_ROWS * plan.blocks else 2
 
 
-def own_rows(plan: Plan, rows: int) -> tuple[int, int]:
+def own_rows(plan: Plan, rows: Count) -> tuple[Index, Index]:
     """The block's share of a matrix, which may be empty."""
     unit, number = row_unit(plan, rows), cuda.blockIdx.x
     units = ceil_div(rows, unit)
+    if units <= plan.blocks:
+        # Attention runs on the first blocks, so these are the last.
+        first = unit * (number - (plan.blocks - units))
+        return max(first, 0), max(0, min(rows, first + unit))
     return unit * quotient(number * units, plan.blocks), min(rows, unit * quotient((number + 1) * units, plan.blocks))
 
 
-def has_rows(plan: Plan, rows: int) -> bool:
+def has_rows(plan: Plan, rows: Count) -> bool:
     first, stop = own_rows(plan, rows)
     return first < stop

@@ -5,12 +5,11 @@ the ring in chunks of columns. The warps share each chunk's columns, and add up 
 thread owns two neighbouring rows of one sequence.
 """
 
-import math
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.lm.persistent import mailboxes, ring
 from workbench_kernels.lm.persistent.plan import (
     ABSENT,
@@ -26,25 +25,25 @@ from workbench_kernels.lm.persistent.plan import (
     own_rows,
     quotient,
     sync_warps,
-    warp_index,
 )
-from workbench_kernels.params import Array
+from workbench_kernels.lm.projections import swiglu
+from workbench_kernels.params import Address, Array, Count, Float32, Index, Registers
 
-LOG2_E = math.log2(math.e)
 # The columns that all the warps cover with one ldmatrix of the inputs each.
 STRIDE = WARPS * WIDTH_MULTIPLE
 _MAX_STRIDES = ring.ROW_ELEMENTS // STRIDE
+CHUNK_WORDS = _MAX_STRIDES, 2, 4
 
-Pair = tuple[np.float32, np.float32]
+Pair = tuple[Float32, Float32]
 
 
-def chunk_width(width: int) -> int:
+def chunk_width(width: Count) -> int:
     """Chunks are as equal as whole strides allow."""
-    chunks = (width + ring.ROW_ELEMENTS - 1) // ring.ROW_ELEMENTS
-    return (width + chunks * STRIDE - 1) // (chunks * STRIDE) * STRIDE
+    chunks = ceil_div(width, ring.ROW_ELEMENTS)
+    return ceil_div(width, chunks * STRIDE) * STRIDE
 
 
-def feed(plan: Plan, block: Block, weights: Array, matrix: int, rows: int, width: int, gated: bool) -> None:
+def feed(plan: Plan, block: Block, weights: Array, matrix: Index, rows: Count, width: Count, gated: bool) -> None:
     """Pass the block's rows of the matrix at weights[matrix] through the ring. A gated one has twice `rows`."""
     (first, stop), lane, chunk = own_rows(plan, rows), lane_index(), chunk_width(width)
     tiles = quotient(stop - first + TILE_ROWS - 1, TILE_ROWS)
@@ -52,53 +51,67 @@ def feed(plan: Plan, block: Block, weights: Array, matrix: int, rows: int, width
         row = first + (tile >> 1 if gated else tile) * TILE_ROWS
         count = min(TILE_ROWS, stop - row)
         start = matrix + (row + lane + (rows if gated and tile & 1 else 0)) * width
-        for number in ptx.rolled((width + chunk - 1) // chunk):
+        for number in ptx.rolled(ceil_div(width, chunk)):
             columns = min(chunk, width - number * chunk)
             source = ptx.address(weights, start + number * chunk)
             ring.fill(plan, block, source, columns if lane < count else 0, columns * count)
 
 
-def _multiply_tile(plan: Plan, block: Block, width: int) -> int:
-    """Leaves each warp's part in block.sums, and returns where. Rows that the tile lacks get meaningless sums."""
-    lane, first_column = lane_index(), warp_index() * WIDTH_MULTIPLE
-    in_slot = (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4) + 2 * first_column
-    inputs = ptx.shared_address(block.inputs, min(lane & 7, plan.sequences - 1) * plan.input_pitch)
-    inputs += 16 * (lane >> 3) + 2 * first_column
+def load_chunk(plan: Plan, block: Block, width: Count, chunk: Registers) -> None:
+    """Move the warp's columns of the next slot to `chunk`, whose shape is CHUNK_WORDS.
+
+    A product's first chunk is loaded before its inputs are awaited, so that less remains to do when they come.
+    """
+    lane, slot = lane_index(), ring.take(plan, block)
+    start = slot + (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4) + 2 * block.warp * WIDTH_MULTIPLE
+    for i in ptx.unrolled(chunk_width(width) // STRIDE):
+        for half in ptx.unrolled(2):
+            words = load_matrices(start + 2 * STRIDE * i + 32 * half)
+            chunk[i, half, 0], chunk[i, half, 1], chunk[i, half, 2], chunk[i, half, 3] = words
+    ring.release(slot)
+
+
+def _multiply_tile(plan: Plan, block: Block, width: Count, chunk: Registers, has_next: bool) -> Index:
+    """Leaves each warp's part in block.sums, and returns where. Rows that the tile lacks get meaningless sums.
+
+    `chunk` holds the tile's first chunk, and afterwards the next tile's if there is one.
+    """
+    lane, first_column = lane_index(), block.warp * WIDTH_MULTIPLE
+    start = ptx.shared_address(block.inputs, min(lane & 7, plan.sequences - 1) * plan.input_pitch)
+    start += 16 * (lane >> 3) + 2 * first_column
     zero = np.float32(0)
     even = odd = zero, zero, zero, zero
-    loaded = cuda.local.array((_MAX_STRIDES, 3, 4), np.uint32)
-    strides, column = chunk_width(width) // STRIDE, 0
-    while column < width:
-        slot = ring.take(plan, block)
+    inputs = cuda.local.array((_MAX_STRIDES, 4), np.uint32)
+    strides, chunks = chunk_width(width) // STRIDE, ceil_div(width, chunk_width(width))
+    for number in ptx.rolled(chunks):
+        column = number * chunk_width(width)
         for i in ptx.unrolled(strides):
-            for part in ptx.unrolled(3):
-                start = inputs + 2 * column if part == 2 else slot + in_slot + 32 * part
-                words = load_matrices(start + 2 * STRIDE * i)
-                loaded[i, part, 0], loaded[i, part, 1], loaded[i, part, 2], loaded[i, part, 3] = words
+            inputs[i, 0], inputs[i, 1], inputs[i, 2], inputs[i, 3] = load_matrices(start + 2 * (column + STRIDE * i))
         for i in ptx.unrolled(strides):
-            if width % chunk_width(width) == 0 or column + STRIDE * i + first_column < width:
-                even = mma(plan, ptx.take(loaded, 12 * i, 4), loaded[i, 2, 0], loaded[i, 2, 1], even)
-                odd = mma(plan, ptx.take(loaded, 12 * i + 4, 4), loaded[i, 2, 2], loaded[i, 2, 3], odd)
-        ring.release(slot)
-        column += chunk_width(width)
+            is_always_inside = (chunks - 1) * chunk_width(width) + STRIDE * (i + 1) <= width
+            if is_always_inside or np.int32(column + STRIDE * i + first_column) < np.int32(width):
+                even = mma(plan, ptx.take(chunk, 8 * i, 4), inputs[i, 0], inputs[i, 1], even)
+                odd = mma(plan, ptx.take(chunk, 8 * i + 4, 4), inputs[i, 2], inputs[i, 3], odd)
+        if number + 1 < chunks or has_next:
+            load_chunk(plan, block, width, chunk)
 
     parts = (block.tiles_done[0] & (SUM_BUFFERS - 1)) * WARPS * plan.sequences * TILE_ROWS
     block.tiles_done[0] += 1
     for i in ptx.unrolled(4):
         sequence, row = 2 * (lane & 3) + (i & 1), (lane >> 2) + 8 * (i >> 1)
         if sequence < plan.sequences:
-            at = parts + (warp_index() * plan.sequences + sequence) * TILE_ROWS + row
+            at = parts + (block.warp * plan.sequences + sequence) * TILE_ROWS + row
             ptx.store_floats(block.sums, at, (even[i] + odd[i],))
     return parts
 
 
-def _own_pair() -> tuple[int, int]:
+def _own_pair() -> tuple[Index, Index]:
     """The sequence, and the first of the two rows of a tile, that this thread finishes."""
     thread = np.int64(np.uint32(cuda.threadIdx.x))
     return thread >> 3, 2 * (thread & 7)
 
 
-def _total(plan: Plan, block: Block, parts: int, sequence: int, row: int, bias: Pair) -> Pair:
+def _total(plan: Plan, block: Block, parts: Index, sequence: Index, row: Index, bias: Pair) -> Pair:
     first, second = bias
     for warp in ptx.unrolled(WARPS):
         part = ptx.load_floats(block.sums, parts + (warp * plan.sequences + sequence) * TILE_ROWS + row, 2)
@@ -106,30 +119,32 @@ def _total(plan: Plan, block: Block, parts: int, sequence: int, row: int, bias: 
     return first, second
 
 
-def _bias(weights: Array, bias: int, row: int, rows: int) -> Pair:
+def _bias(weights: Array, bias: Index, row: Index, rows: Count) -> Pair:
     if bias == ABSENT:
         return np.float32(0), np.float32(0)
     return ptx.load_floats(weights, bias + min(row, rows - 2), 2)
 
 
-def _post(weights: Array, mailbox: int, index: int, pair: Pair) -> None:
+def _post(weights: Array, mailbox: Address, index: Index, pair: Pair) -> None:
     mailboxes.post(mailbox + 2 * index, ptx.pack(weights, pair)[0])
 
 
-def project(plan: Plan, block: Block, weights: Array, bias: int, rows: int, mailbox: int) -> None:
+def project(
+    plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, rows: Count, mailbox: Address
+) -> None:
     """Post the products."""
     (first, stop), (sequence, within) = own_rows(plan, rows), _own_pair()
     while first < stop:
         row = first + within
         added = _bias(weights, bias, row, rows)
-        parts = _multiply_tile(plan, block, plan.width)
+        parts = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
         if sequence < plan.sequences and row < stop:
             _post(weights, mailbox, sequence * rows + row, _total(plan, block, parts, sequence, within, added))
         first += TILE_ROWS
 
 
-def start_residual(plan: Plan, block: Block, weights: Array, mailbox: int) -> None:
+def start_residual(plan: Plan, block: Block, weights: Array, mailbox: Address) -> None:
     """Take the block's rows of the embeddings, which were posted before the kernel began."""
     (start, stop), (sequence, row) = own_rows(plan, plan.width), _own_pair()
     while sequence < plan.sequences and start + row < stop:
@@ -138,14 +153,16 @@ def start_residual(plan: Plan, block: Block, weights: Array, mailbox: int) -> No
         row += TILE_ROWS
 
 
-def add_to_residual(plan: Plan, block: Block, weights: Array, bias: int, width: int, mailbox: int) -> None:
+def add_to_residual(
+    plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, width: Count, mailbox: Address
+) -> None:
     """Add the products to the residual stream, which stays in float32, and post it."""
     (start, stop), (sequence, within) = own_rows(plan, plan.width), _own_pair()
     first = start
     while first < stop:
         row = first + within
         added = _bias(weights, bias, row, plan.width)
-        parts = _multiply_tile(plan, block, width)
+        parts = _multiply_tile(plan, block, width, chunk, first + TILE_ROWS < stop)
         sync_warps()
         if sequence < plan.sequences and row < stop:
             at = (row - start) * plan.sequences + 2 * sequence
@@ -156,29 +173,26 @@ def add_to_residual(plan: Plan, block: Block, weights: Array, bias: int, width: 
         first += TILE_ROWS
 
 
-def _swiglu(gate: np.float32, up: np.float32) -> np.float32:
-    return gate * up * ptx.reciprocal(np.float32(1) + ptx.exp2(gate * np.float32(-LOG2_E)))
-
-
-def project_swiglu(plan: Plan, block: Block, weights: Array, bias: int, mailbox: int) -> None:
+def project_swiglu(plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, mailbox: Address) -> None:
     units = plan.mlp_width
     (first, stop), (sequence, within) = own_rows(plan, units), _own_pair()
     while first < stop:
         unit = first + within
         gate_bias, up_bias = _bias(weights, bias, unit, units), _bias(weights, bias, units + unit, 2 * units)
-        gates, ups = _multiply_tile(plan, block, plan.width), _multiply_tile(plan, block, plan.width)
+        gates = _multiply_tile(plan, block, plan.width, chunk, True)
+        ups = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
         if sequence < plan.sequences and unit < stop:
             gate = _total(plan, block, gates, sequence, within, gate_bias)
             up = _total(plan, block, ups, sequence, within, up_bias)
-            _post(weights, mailbox, sequence * units + unit, (_swiglu(gate[0], up[0]), _swiglu(gate[1], up[1])))
+            _post(weights, mailbox, sequence * units + unit, (swiglu(gate[0], up[0]), swiglu(gate[1], up[1])))
         first += TILE_ROWS
 
 
-def project_logits(plan: Plan, block: Block, logits: Array[np.float32]) -> None:
+def project_logits(plan: Plan, block: Block, chunk: Registers, logits: Array[np.float32]) -> None:
     (first, stop), (sequence, within) = own_rows(plan, plan.vocabulary), _own_pair()
     while first < stop:
-        parts = _multiply_tile(plan, block, plan.width)
+        parts = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
         if sequence < plan.sequences:
             pair = _total(plan, block, parts, sequence, within, (np.float32(0), np.float32(0)))

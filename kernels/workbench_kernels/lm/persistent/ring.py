@@ -8,8 +8,9 @@ counts how many it has used.
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
+from workbench_kernels import hopper, ptx
 from workbench_kernels.lm.persistent.plan import TILE_ROWS, WARPS, Block, Plan, lane_index, quotient
+from workbench_kernels.params import Address, Count, Index, SharedAddress
 
 ROW_ELEMENTS = 1024
 # The 16 spare bytes put the eight rows that ldmatrix reads on different banks.
@@ -18,10 +19,7 @@ _FULL = TILE_ROWS * ROW_BYTES
 _EMPTY = _FULL + 8
 SLOT_BYTES = _FULL + 128
 
-_init = ptx.instruction("mbarrier.init.shared::cta.b64 [$0], $1;", "", "u32 u32", memory=True)
-_publish = ptx.instruction("fence.proxy.async.shared::cta;", memory=True)
-_expect = ptx.instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "u32 u32", memory=True)
-_arrive = ptx.instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "u32", memory=True)
+# Like hopper.mbarrier_wait, but with an end: a fault is better than a card that hangs.
 _await_phase = ptx.instruction(
     "{ .reg .pred p; .reg .u32 n; mov.u32 n, 0; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
     " @p bra DONE; add.u32 n, n, 1; setp.lt.u32 p, n, 2000000; @p bra AGAIN; trap; DONE: }",
@@ -43,12 +41,12 @@ def prepare(plan: Plan, block: Block) -> None:
     """A barrier of the whole block must follow."""
     if cuda.threadIdx.x < plan.slots:
         slot = block.ring + cuda.threadIdx.x * SLOT_BYTES
-        _init(slot + _FULL, 1)
-        _init(slot + _EMPTY, WARPS)
-        _publish()
+        hopper.mbarrier_init(slot + _FULL, 1)
+        hopper.mbarrier_init(slot + _EMPTY, WARPS)
+        hopper.fence_async_proxy()
 
 
-def _next_slot(plan: Plan, block: Block) -> tuple[int, int]:
+def _next_slot(plan: Plan, block: Block) -> tuple[SharedAddress, Index]:
     """Its shared address, and the parity of the lap."""
     used = block.slots_used[0]
     block.slots_used[0] = used + 1
@@ -56,25 +54,25 @@ def _next_slot(plan: Plan, block: Block) -> tuple[int, int]:
     return np.uint32(block.ring + (used - lap * plan.slots) * SLOT_BYTES), lap & 1
 
 
-def fill(plan: Plan, block: Block, source: int, elements: int, total_elements: int) -> None:
+def fill(plan: Plan, block: Block, source: Address, elements: Count, total_elements: Count) -> None:
     """Each lane of the feeding warp copies `elements`, which may be none, from the address `source` to its own row."""
     slot, parity = _next_slot(plan, block)
     _await_phase(slot + _EMPTY, parity ^ 1)
     if lane_index() == 0:
-        _expect(slot + _FULL, 2 * total_elements)
+        hopper.mbarrier_expect_bytes(slot + _FULL, 2 * total_elements)
     cuda.syncwarp()
     if elements > 0:
         _copy(slot + lane_index() * ROW_BYTES, source, 2 * elements, slot + _FULL)
 
 
-def take(plan: Plan, block: Block) -> int:
+def take(plan: Plan, block: Block) -> SharedAddress:
     """Wait until the next slot is full, and return its shared address."""
     slot, parity = _next_slot(plan, block)
     _await_phase(slot + _FULL, parity)
     return slot
 
 
-def release(slot: int) -> None:
+def release(slot: SharedAddress) -> None:
     cuda.syncwarp()
     if lane_index() == 0:
-        _arrive(slot + _EMPTY)
+        hopper.mbarrier_arrive(slot + _EMPTY)

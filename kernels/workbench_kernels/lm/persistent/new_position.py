@@ -1,0 +1,160 @@
+"""QK-norm and RoPE for the new position's queries and key, and the cache's update.
+
+    q, k = rope(rmsnorm(q)), rope(rmsnorm(k))
+    keys[position], values[position] = k, v
+
+A warp takes a whole head, and a lane four of its columns. The cached keys wait only for the queries, which a warp each
+prepares. Meanwhile a warp of its own deals with the new key and value.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from workbench_kernels import hopper, ptx
+from workbench_kernels.collectives import WARP, warp_sum
+from workbench_kernels.lm.persistent import attention, mailboxes
+from workbench_kernels.lm.persistent.attention import NEW_VALUE, PARTS, PARTS_BARRIER, Share, group_heads
+from workbench_kernels.lm.persistent.plan import (
+    ABSENT,
+    KEY_NORM,
+    MAX_HEADS_PER_GROUP,
+    QUERY_NORM,
+    WARPS,
+    Block,
+    Plan,
+    entry,
+    lane_index,
+    qkv_width,
+    quotient,
+    sync_warps,
+)
+from workbench_kernels.params import Address, Array, Float32, Index, Word
+
+# A lane's share of a head: two neighbouring columns, and the two that RoPE pairs with them.
+Columns = tuple[Float32, ...]
+_QUERIES_BARRIER = PARTS_BARRIER + 1
+
+
+class Position(NamedTuple):
+    """What stays the same through all layers, for the sequence of the block's task."""
+
+    number: Index
+    angles: Columns  # two cosines and two sines
+    eps: Float32
+
+
+def locate(plan: Plan, positions: Array, rotations: Array, eps: Float32) -> Position:
+    number = np.int64(positions[quotient(attention.own_task(plan), plan.groups)])
+    return Position(number, _load_head(plan, rotations, number * plan.head_width), eps)
+
+
+def _own_column(plan: Plan) -> Index:
+    """Spare lanes repeat the last one's work."""
+    return min(2 * lane_index(), plan.head_width // 2 - 2)
+
+
+def _load_head(plan: Plan, array: Array, start: Index) -> Columns:
+    at = start + _own_column(plan)
+    return ptx.load_floats(array, at, 2) + ptx.load_floats(array, at + plan.head_width // 2, 2)
+
+
+def _load_gains(plan: Plan, weights: Array, start: Index) -> Columns:
+    if start == ABSENT:
+        return np.float32(1), np.float32(1), np.float32(1), np.float32(1)
+    return _load_head(plan, weights, start)
+
+
+def _dot(plan: Plan, x: Columns, y: Columns) -> Float32:
+    own = x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
+    return warp_sum(own if 4 * lane_index() < plan.head_width else np.float32(0))
+
+
+def _normalise(plan: Plan, x: Columns, gains: Columns, eps: Float32) -> Columns:
+    scale = ptx.reciprocal(math.sqrt(_dot(plan, x, x) * np.float32(1 / plan.head_width) + eps))
+    return x[0] * scale * gains[0], x[1] * scale * gains[1], x[2] * scale * gains[2], x[3] * scale * gains[3]
+
+
+def _rotate(x: Columns, angles: Columns) -> Columns:
+    cos0, cos1, sin0, sin1 = angles
+    return x[0] * cos0 - x[2] * sin0, x[1] * cos1 - x[3] * sin1, x[2] * cos0 + x[0] * sin0, x[3] * cos1 + x[1] * sin1
+
+
+def _head_address(plan: Plan, share: Share, mailbox: Address, number: Index) -> Address:
+    """Of the lane's first word in one of the task's heads. Its queries come first, then its key and its value."""
+    sequence = quotient(share.task, plan.groups)
+    group, beyond = share.task - sequence * plan.groups, number - group_heads(plan)
+    head = group * group_heads(plan) + number if beyond < 0 else plan.heads + beyond * plan.groups + group
+    return mailbox + 2 * (sequence * qkv_width(plan) + head * plan.head_width + _own_column(plan))
+
+
+def _peek_head(plan: Plan, address: Address) -> tuple[Word, Word]:
+    return mailboxes.peek(address), mailboxes.peek(address + plan.head_width)
+
+
+def prepare_queries(
+    plan: Plan, block: Block, share: Share, layer: Index, mailbox: Address, weights: Array, position: Position
+) -> None:
+    head, gain = block.warp, entry(block, layer, QUERY_NORM)
+    if head < group_heads(plan):
+        gains, address = _load_gains(plan, weights, gain), _head_address(plan, share, mailbox, head)
+        words, polls, waiting = (mailboxes.EMPTY, mailboxes.EMPTY), np.uint32(0), True
+        while waiting:
+            words = _peek_head(plan, address)
+            waiting, polls = mailboxes.keep_waiting(max(words[0], words[1]) == mailboxes.EMPTY, polls)
+        query = ptx.unpack(weights, words)
+        if gain != ABSENT:
+            query = _normalise(plan, query, gains, position.eps)
+        words = ptx.pack(weights, _rotate(query, position.angles))
+        at = attention.query_word(plan, head) + (_own_column(plan) >> 1)
+        ptx.store_words(block.inputs, at, (words[0],))
+        ptx.store_words(block.inputs, at + plan.head_width // 4, (words[1],))
+        hopper.barrier_arrive(_QUERIES_BARRIER, (group_heads(plan) + 1) * WARP)
+    sync_warps()
+
+
+def take_key_and_value(
+    plan: Plan,
+    block: Block,
+    share: Share,
+    layer: Index,
+    mailbox: Address,
+    weights: Array,
+    position: Position,
+    keys: Array,
+    values: Array,
+) -> None:
+    """Leave the new key's part of each head's softmax in block.small. Only the first split counts it and caches it."""
+    heads, gain = group_heads(plan), entry(block, layer, KEY_NORM)
+    gains, polls, waiting = _load_gains(plan, weights, gain), np.uint32(0), True
+    key_at, value_at = _head_address(plan, share, mailbox, heads), _head_address(plan, share, mailbox, heads + 1)
+    key_words = value_words = mailboxes.EMPTY, mailboxes.EMPTY
+    while waiting:
+        key_words, value_words = _peek_head(plan, key_at), _peek_head(plan, value_at)
+        waiting, polls = mailboxes.keep_waiting(mailboxes.is_incomplete(key_words + value_words), polls)
+    key = ptx.unpack(weights, key_words)
+    if gain != ABSENT:
+        key = _normalise(plan, key, gains, position.eps)
+    key = _rotate(key, position.angles)
+
+    hopper.barrier_sync(_QUERIES_BARRIER, (heads + 1) * WARP)
+    scores = cuda.local.array(MAX_HEADS_PER_GROUP, np.float32)
+    for head in ptx.unrolled(heads):
+        at = attention.query_word(plan, head) + (_own_column(plan) >> 1)
+        words = ptx.load_words(block.inputs, at, 1) + ptx.load_words(block.inputs, at + plan.head_width // 4, 1)
+        scores[head] = _dot(plan, ptx.unpack(weights, words), key) * attention.score_scale(plan)
+    for head in ptx.unrolled(heads):
+        score = scores[head] if share.split == 0 else np.float32(-np.inf)
+        ptx.store_floats(block.small, attention.statistics_index(WARPS, head), (score, np.float32(1)))
+    columns = _own_column(plan), _own_column(plan) + plan.head_width // 2
+    for half in ptx.unrolled(2):
+        ptx.store_floats(block.small, NEW_VALUE + columns[half], ptx.unpack(weights, (value_words[half],)))
+    hopper.barrier_arrive(PARTS_BARRIER, PARTS * WARP)
+
+    if share.split == 0:
+        start, key_words = attention.cache_index(plan, keys, layer, share.task, position.number), ptx.pack(weights, key)
+        for half in ptx.unrolled(2):
+            ptx.store_words(keys, start + columns[half], (key_words[half],))
+            ptx.store_words(values, start + columns[half], (value_words[half],))
