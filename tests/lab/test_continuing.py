@@ -12,6 +12,7 @@ from tests.interruptions import assert_old_or_new
 from tests.lab.samples import counting, decay
 from workbench import lab
 from workbench.lab._continuing import Continuation
+from workbench.lab._storage import provenance
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import RunWriter
 
@@ -167,7 +168,7 @@ def write_folder(path, version):
 
 @pytest.mark.parametrize("write", [write_file, write_folder])
 def test_a_checkpoint_and_its_rows_are_old_or_new_however_the_save_is_cut_short(write, tmp_path):
-    first_record = Request.of(decay, {})[0].first_record()
+    first_record = Request.of(decay, {})[0].first_record() | provenance.place("cpu")
     writer = RunWriter(tmp_path, first_record)
 
     def save_old(place):

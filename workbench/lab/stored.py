@@ -43,8 +43,8 @@ class Run:
                 record.update(status="interrupted", error="its process died before the run ended")
         # Where a network disk does not share its locks, another machine's live run looks interrupted.
         has_surely_ended = record["status"] != "interrupted" or record.get("host") == platform.node()
-        if record["status"] not in ("running", "finished") and has_surely_ended:
-            artifacts.tidy(self.path)
+        if record["status"] not in ("running", "finished"):
+            artifacts.tidy(self.path, has_surely_ended=has_surely_ended)
         self._record = record
         self.experiment: str = record["experiment"]
         self.params: dict[str, Any] = record["params"]

@@ -86,15 +86,15 @@ def _replace_folder(new: Path, target: Path) -> None:
                 path.rmdir()
 
 
-def tidy(run_folder: Path) -> None:
-    """Finish the saves that a killed process had committed, and remove those that it had only begun."""
+def tidy(run_folder: Path, *, has_surely_ended: bool = True) -> None:
+    """Finish the saves that a killed process had committed and, if it is surely gone, remove the others."""
     with contextlib.suppress(OSError):  # the run may lie where it cannot be changed
-        shutil.rmtree(run_folder / layout.SCRATCH, ignore_errors=True)
         visible = [path for path in run_folder.iterdir() if not path.name.startswith(".")]
         for folder in [run_folder, *(path for path in visible if path.is_dir() and not path.is_symlink())]:
             with reading(folder):
-                for remains in [*folder.glob(".saving-*"), *folder.glob(".saved")]:
-                    shutil.rmtree(remains, ignore_errors=True)
+                for pattern in (layout.SCRATCH, ".saving-*", ".saved") if has_surely_ended else ():
+                    for remains in list(folder.glob(pattern)):
+                        shutil.rmtree(remains, ignore_errors=True)
 
 
 def verified(run_folder: Path, versions: list[Saved]) -> Saved:
