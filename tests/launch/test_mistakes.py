@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numba import cuda
 
 from tests.launch.samples import axpy
 from tests.launch.unlinted import unlinted  # noqa: F401
-from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, intrinsics, kernel
+from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, Strided, intrinsics, kernel
 
 FULL = 0xFFFFFFFF
 
@@ -85,6 +86,20 @@ def mistaken(x: InOut[np.float32], which: int, i: int):
 def test_every_kind_of_access_is_checked(device, which, index, kind, message):
     with pytest.raises(kind, match=message):
         mistaken.launch(floats(2, 4), which, index, grid=1, block=1, device=device, debug=True)
+
+
+def test_a_wide_access_may_reach_all_the_memory_that_a_strided_array_spans(device, xp):
+    @kernel
+    def peek(x: Annotated[In[np.float32], Strided], i: int, out: Out[np.float32]):
+        out[0] = intrinsics.load_floats(x, i, 1)[0]
+
+    view, out = xp.arange(12, dtype=np.float32).reshape(3, 4)[::-1, :2], xp.zeros(1, np.float32)
+    for index in (-8, 1):
+        peek.launch(view, index, out, grid=1, block=1, device=device, debug=True)
+        assert out[0] == 8 + index
+    for index in (-9, 2):
+        with pytest.raises(IndexError, match=f"index {index} is out of bounds"):
+            peek.launch(view, index, out, grid=1, block=1, device=device, debug=True)
 
 
 def test_a_failure_ends_the_threads_that_wait_for_it(device):

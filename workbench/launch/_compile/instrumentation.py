@@ -123,18 +123,35 @@ class _Checks:
         self._fail(Failure.RAISED, self._site(": ".join([(kind or RuntimeError).__name__, *map(str, arguments[:1])])))
 
     def wide_access(self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool) -> None:
-        """Called by the loads and stores of `ptx`, whose index counts elements of the flattened array."""
+        """Called by the loads and stores of `ptx`, whose index counts elements in memory from the first."""
         builder, context, site = self._builder, self._lower.context, self._site(self._name(self._array))
         count = max(1, size // _item_bytes(context, array_type))
-        length = context.make_array(array_type)(context, builder, array).nitems
-        last = builder.add(index, _I64(count - 1))
-        with self._rarely(builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (index, last)))):
+        before, length = self._reach(array_type, array)
+        first = builder.add(index, before)
+        last = builder.add(first, _I64(count - 1))
+        with self._rarely(builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (first, last)))):
             self._fail(Failure.SPAN, site, index, length, _I64(count))
         address, alignment = builder.ptrtoint(pointer, _I64), min(size & -size, _MAX_ALIGNMENT)
         with self._rarely(builder.icmp_unsigned("!=", builder.urem(address, _I64(alignment)), _I64(0))):
             self._fail(Failure.MISALIGNED, site, index, _I64(alignment))
         if self._is_simulated:
             self._accesses.append([site, address, _I64(size), _I64(int(Access.WRITE if written else Access.READ))])
+
+    def _reach(self, array_type: Any, value: Any) -> tuple[Any, Any]:
+        """In elements: how much of the array's memory lies before its first, and how much there is, with any gaps."""
+        builder, context = self._builder, self._lower.context
+        array = context.make_array(array_type)(context, builder, value)
+        if array_type.layout == "C":
+            return _I64(0), array.nitems
+        before, length = _I64(0), _I64(1)
+        for axis in range(array_type.ndim):
+            extent, stride = (builder.extract_value(each, axis) for each in (array.shape, array.strides))
+            step = builder.mul(builder.sub(extent, _I64(1)), builder.sdiv(stride, array.itemsize))
+            is_backwards = builder.icmp_signed("<", step, _I64(0))
+            distance = builder.select(is_backwards, builder.neg(step), step)
+            before = builder.add(before, builder.select(is_backwards, distance, _I64(0)))
+            length = builder.add(length, distance)
+        return before, builder.select(builder.icmp_signed("==", array.nitems, _I64(0)), _I64(0), length)
 
     def _callee(self, call: Any) -> str:
         key = getattr(self._lower.typeof(call.func.name), "typing_key", None)
