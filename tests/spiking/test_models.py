@@ -130,6 +130,29 @@ def test_a_subclass_has_its_parents_attributes():
     assert net.populations["p"].parameters["leak"].tolist() == [0]
 
 
+lif_step = spiking.LIF.step
+
+
+@pytest.mark.slow
+def test_a_model_can_build_on_another(device):
+    @spiking.neuron_model
+    class Adapting(spiking.LIF):
+        tau_a: float = 100.0
+        fatigue: spiking.State = 0.0
+
+        def prepare(self, dt):
+            super().prepare(dt)
+            self.kept = math.exp(-dt / self.tau_a)
+
+        def step(self, excitation, inhibition, dt):
+            fires = lif_step(self, excitation, inhibition - self.fatigue, dt)
+            self.fatigue = self.kept * self.fatigue + fires
+            return fires
+
+    tired, plain = (simulator(each, device, I_e=500).run(2000).spikes("p").step for each in (Adapting, spiking.LIF))
+    assert tired[0] == plain[0] and 2 < len(tired) < len(plain)
+
+
 def test_populations_are_checked():
     net = models.network()
     for keywords, message in [

@@ -14,6 +14,7 @@ from workbench.spiking._parts import SYNAPSE_COLUMNS, FloatProjection, Projectio
 from workbench.spiking.distributions import Normal, Uniform
 from workbench.spiking.plasticity import STDP
 from workbench.spiking.rules import Rule, SparseMatrix
+from workbench_kernels.spiking.wiring import Wiring
 
 _CHECKED_DRAWS = 1 << 16  # of a distribution of delays, at once; the simulator checks them all
 
@@ -74,7 +75,7 @@ def float_projection(request: Request) -> FloatProjection:
         if isinstance(value, Normal | Uniform):
             return Drawn.of(value, request.seed, request.label(name), request.earlier)
         needs_pairs = callable(value) or limits.as_array(request.label(name), value).ndim == 2
-        both = drawing.pairs(pairs, 0, size) if recipe and needs_pairs else pairs
+        both = drawing.pairs(pairs, 0, size) if needs_pairs and isinstance(pairs, Wiring) else pairs
         return _for_each_synapse(request.label(name), value, request, both)
 
     def each(name: str, array: np.ndarray) -> np.ndarray:

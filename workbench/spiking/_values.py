@@ -105,4 +105,6 @@ def _prepare(model: Model, parameters: dict[str, Any], dt_ms: float) -> dict[str
     vars(neuron).update(parameters)
     with np.errstate(all="ignore"):
         neuron.prepare(dt_ms)
+    if missing := [name for name in model.constants if not hasattr(neuron, name)]:
+        raise AttributeError(f"{model.name}.step reads self.{missing[0]}, which {model.name}.prepare did not set")
     return {name: getattr(neuron, name) for name in model.constants}

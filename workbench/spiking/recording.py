@@ -48,10 +48,12 @@ class Recording:
         batch: int | None,
         steps: range,
         outcomes: list[Outcome],
-        counts: dict[str, np.ndarray],
+        counts: np.ndarray,
+        input_spikes: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.steps, self.batch, self.dt_ms = steps, batch, selection.dt_ms
-        self._selection, self._outcomes, self._input_spikes = selection, outcomes, counts
+        self._selection, self._outcomes, self._counts = selection, outcomes, counts
+        self._input_spikes = input_spikes or {}
 
     def __repr__(self) -> str:
         spikes = f", {sum(each.neurons.size for each in self._outcomes):,} spikes" if self._selection.listed else ""
@@ -85,10 +87,8 @@ class Recording:
     def counts(self, population: str) -> np.ndarray:
         """How often each neuron of a `population` fired: [neuron], or [trial, neuron] in a batch."""
         shape, selection = self._shape(population), self._selection
-        if population in selection.counted and self._outcomes:
-            counts = self._outcomes[0].counts[:, selection.spans[population]].astype(np.int64)
-        elif population in selection.counted:
-            counts = np.zeros(shape, np.int64)
+        if population in selection.counted:
+            counts = self._counts[:, selection.spans[population]].astype(np.int64)
         else:
             trial, _, neuron = self._spikes(population)
             counts = np.bincount(trial * shape[1] + neuron, minlength=math.prod(shape)).reshape(shape)

@@ -221,7 +221,7 @@ class FixedProbability(Rule):
         _check_count(self, int(pre * post * self.probability))
         ends = np.random.RandomState(divmod(key, 2**32)).binomial(max(post - skips, 0), self.probability, pre).cumsum()
         recipe, count = self._made(int(ends[-1]) if pre else 0, wiring.LISTED_OUT_DEGREES, key, (pre, post), skips)
-        return recipe._replace(owner_ends=ends.astype(np.int64)), count
+        return Wiring._make([*recipe[:-1], ends.astype(np.int64)]), count
 
 
 class SparseMatrix(Rule):

@@ -132,17 +132,19 @@ class Simulator:
         run = Run(span, queue, selection.wanted, simulation.begin(span, queue, currents), learns)
         longest = max(1, _CHUNK_VALUES // (simulation.trials * (1 + selection.wanted.probes.size)))
         outcomes: list[Outcome] = []
-        step = first
+        step, counts = first, np.zeros((simulation.trials if selection.counted else 0, selection.neurons), np.int32)
 
         def recording() -> Recording:
             done = range(first, step)
-            return Recording(selection, self.batch, done, outcomes, selection.input_spikes(simulation, inputs, done))
+            given = selection.input_spikes(simulation, inputs, done)
+            return Recording(selection, self.batch, done, outcomes, counts, given)
 
         try:
             while step < span.stop:
                 with uninterrupted():
                     outcome = self._take_chunk(run, step, min(span.stop - step, longest))
-                    selection.keep(outcome, outcomes)
+                    counts = outcome.counts if step == first else np.add(counts, outcome.counts, dtype=np.int64)
+                    outcomes.append(selection.narrowed(outcome))
                     step += outcome.steps
             return recording()
         except KeyboardInterrupt as interrupt:

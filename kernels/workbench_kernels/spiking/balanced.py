@@ -3,13 +3,13 @@
 Neuron i has a synapse into each of `fan_out` blocks of neurons, which are as equal as can be. The hash is in uint32.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import cpu
-from workbench_kernels.params import In, Out
+from workbench_kernels.params import In, Index, Out, Word
 
 MAGNITUDES = 15
 LONGEST_DELAY = 16
@@ -30,14 +30,14 @@ class Columns(NamedTuple):
     delays: Out[np.uint8]
 
 
-def mix(x: Any) -> Any:
+def mix(x: Word) -> Word:
     """MurmurHash3's finaliser."""
     x = np.uint32(np.uint32(x ^ (x >> 16)) * np.uint32(0x85EBCA6B))
     x = np.uint32(np.uint32(x ^ (x >> 13)) * np.uint32(0xC2B2AE35))
     return np.uint32(x ^ (x >> 16))
 
 
-def _make_synapse(wiring: Any, columns: Any, i: Any) -> None:
+def _make_synapse(wiring: Wiring, columns: Columns, i: Index) -> None:
     source, place = np.uint32(i) // wiring.fan_out, mix(np.uint32(i + wiring.salt))
     traits = mix(place)
     columns.sources[i] = source
@@ -55,6 +55,6 @@ def wire(wiring: Wiring, columns: Columns) -> None:
 
 
 @cpu.compiled(allocates=False)
-def wire_on_cpu(wiring: Any, columns: Any) -> None:
+def wire_on_cpu(wiring: Wiring, columns: Columns) -> None:
     for i in range(columns.sources.size):
         _make_synapse(wiring, columns, i)

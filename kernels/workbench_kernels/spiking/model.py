@@ -37,7 +37,7 @@ class Model:
     name: str
     parameters: dict[str, float | None]
     states: dict[str, float | None]
-    constants: tuple[str, ...]  # what `prepare` works out
+    constants: tuple[str, ...]  # what `prepare` works out for `step`
     fields: tuple[str, ...]  # the rows of the table of values: the state variables, and then all else that `step` reads
     step: FunctionType
     prepare: Callable[..., None] | None
@@ -105,12 +105,14 @@ def describe(cls: type) -> Model:
         raise TypeError(f"{name} needs a method step(self, excitation, inhibition, dt){place}")
     if prepare is not None and (not isinstance(prepare, FunctionType) or prepare.__code__.co_argcount != 2):
         raise TypeError(f"{name}.prepare must be a method prepare(self, dt)")
-    constants = {}
-    for attribute, is_stored, line in _uses_of_self(prepare) if prepare else ():
-        if attribute in states:
-            raise TypeError(f"{name}.prepare cannot use the state variable {attribute!r}{_place(prepare, line)}")
-        if is_stored:
-            constants[attribute] = None
+    constants: dict[str, float | None] = {}
+    # One `prepare` may call its parent's.
+    for method in (vars(base)["prepare"] for base in reversed(cls.__mro__) if vars(base).get("prepare")):
+        for attribute, is_stored, line in _uses_of_self(method):
+            if attribute in states:
+                raise TypeError(f"{name}.prepare cannot use the state variable {attribute!r}{_place(method, line)}")
+            if is_stored:
+                constants[attribute] = None
     known, read = states | parameters | constants, set()
     for attribute, is_stored, line in _uses_of_self(step):
         if attribute is None:  # self is handed to a function, which may read anything
@@ -119,7 +121,9 @@ def describe(cls: type) -> Model:
             raise TypeError(f"{name}.step {problem}{_place(step, line)}")
         read.add(attribute)
     fields = tuple(each for each in known if each in states or each in read)
-    return Model(cls, name, parameters, states, tuple(constants), fields, step, prepare)
+    return Model(
+        cls, name, parameters, states, tuple(each for each in constants if each in fields), fields, step, prepare
+    )
 
 
 def _declarations(cls: type) -> tuple[dict[str, float | None], dict[str, float | None]]:

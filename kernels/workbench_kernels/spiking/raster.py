@@ -4,24 +4,14 @@ One warp takes a row, and each lane 128 bits at a time; `words` is a multiple of
 sum of the rows' spikes.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP
+from workbench_kernels.collectives import WARP, warp_scan
 from workbench_kernels.params import In, Out
 
 LANE_WORDS = 4
-EVERY_LANE = 0xFFFFFFFF
-
-
-def sum_up_to_lane(value: Any) -> Any:
-    for level in ptx.unrolled(5):
-        lower = cuda.shfl_up_sync(EVERY_LANE, value, 1 << level)
-        value += lower if cuda.threadIdx.x & 31 >= 1 << level else 0
-    return value
 
 
 def list_raster(raster: In[np.uint32], row_ends: In[np.int64], neurons: Out[np.int32]) -> None:
@@ -35,7 +25,7 @@ def list_raster(raster: In[np.uint32], row_ends: In[np.int64], neurons: Out[np.i
         mine = np.int32(0)
         for i in ptx.unrolled(LANE_WORDS):
             mine = np.int32(mine + cuda.popc(bits[i]) if word < width else 0)
-        up_to_mine = sum_up_to_lane(np.int64(mine))
+        up_to_mine = warp_scan(mine)
         place = listed + up_to_mine - mine
         for i in ptx.unrolled(LANE_WORDS):
             left = bits[i] if mine else np.uint32(0)
@@ -43,5 +33,5 @@ def list_raster(raster: In[np.uint32], row_ends: In[np.int64], neurons: Out[np.i
                 neurons[place] = 32 * (word + i) + cuda.ffs(left) - 1
                 place += 1
                 left = np.uint32(left & (left - 1))
-        listed += cuda.shfl_sync(EVERY_LANE, up_to_mine, WARP - 1)
+        listed += cuda.shfl_sync(ptx.FULL_WARP, up_to_mine, WARP - 1)
         word += LANE_WORDS * WARP

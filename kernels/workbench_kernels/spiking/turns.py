@@ -1,8 +1,8 @@
 """How CPU threads share the steps of a simulation without returning to Python between them.
 
-Each step is cut into tasks, numbered on through all the steps. A thread takes the next number as its turn, and
-whoever completes a step's last task opens the next step. A thread waits only for tasks that others are working on, so
-any number of threads gets through, even one.
+Each step is cut into as many tasks as there are threads. A thread claims its own task, whose data is in its cache, and
+then any that nobody has claimed. Whoever completes a step's last task opens the next step. A thread waits only for
+tasks that others are working on, so any number of threads gets through, even one.
 """
 
 from typing import Any
@@ -15,14 +15,15 @@ from workbench_kernels.params import Count, Index
 
 FINISHED, TIRED_OF_WAITING = -1, -2
 
-# The counters lie a cache line apart.
-_NEXT, _COMPLETED, _OPEN, _END = 0, 8, 16, 24
+# The counters lie a cache line apart. Each task has one more, for the next step in which it can be claimed.
+_LINE = 8
+_COMPLETED, _STEP, _END, _CLAIMS = range(0, 4 * _LINE, _LINE)
 _MOST_POLLS = 200_000  # a few hundred microseconds, after which the other thread has probably lost its core
 
 
 def new(steps: int, tasks: int) -> np.ndarray:
-    counters = np.zeros(32, np.int64)
-    counters[_OPEN], counters[_END] = tasks, steps * tasks
+    counters = np.zeros(_CLAIMS + tasks * _LINE, np.int64)
+    counters[_END] = steps
     return counters
 
 
@@ -31,18 +32,22 @@ def steps_done(counters: np.ndarray, tasks: int) -> int:
 
 
 def cancel(counters: np.ndarray) -> None:
-    """Let no further step begin."""
-    counters[_END] = min(counters[_END], counters[_OPEN])
+    counters[_END] = 0
 
 
-def take(counters: np.ndarray) -> Index:
-    """The number of a task, FINISHED or TIRED_OF_WAITING."""
+def take(counters: np.ndarray, tasks: Count, thread: Index) -> Index:
+    """Gives step * tasks + task, FINISHED or TIRED_OF_WAITING."""
+    searched = -1
     for _ in range(_MOST_POLLS):
-        turn = _load(counters, _NEXT)
-        if turn >= _load(counters, _END):
+        step = _load(counters, _STEP)
+        if step >= _load(counters, _END):
             return FINISHED
-        if turn < _load(counters, _OPEN) and _replace(counters, _NEXT, turn, turn + 1):
-            return turn
+        for offset in range(tasks if step > searched else 0):
+            task = (thread + offset) % tasks
+            claim = _CLAIMS + task * _LINE
+            if _load(counters, claim) == step and _replace(counters, claim, step, step + 1):
+                return step * tasks + task
+        searched = step
     return TIRED_OF_WAITING
 
 
@@ -51,11 +56,11 @@ def completes_step(counters: np.ndarray, tasks: Count) -> bool:
     return (_add(counters, _COMPLETED, 1) + 1) % tasks == 0
 
 
-def open_next_step(counters: np.ndarray, tasks: Count, stops: bool) -> None:
+def open_next_step(counters: np.ndarray, stops: bool) -> None:
     if stops:
-        _replace(counters, _END, _load(counters, _END), _load(counters, _OPEN))
+        _replace(counters, _END, _load(counters, _END), 0)
     else:
-        _add(counters, _OPEN, tasks)
+        _add(counters, _STEP, 1)
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -25,8 +25,8 @@ _SMALL_BYTES, _BUFFER_BYTES, _ALIGNMENT = 1 << 16, 1 << 20, 16
 _MOST_LAYOUTS = 64
 _PAUSE_S = 1e-4
 
-# Takes the counters of `turns` and the number of tasks in a step, and returns when `turns.take` tells it to.
-Worker = Callable[[np.ndarray, int], int]
+# Takes the counters of `turns`, the number of tasks and its own, and returns when `turns.take` tells it to.
+Worker = Callable[[np.ndarray, int, int], int]
 
 
 def cpu_threads() -> int:
@@ -44,7 +44,7 @@ class CpuRecorder:
         if wanted.spikes and self._log.size == 1:
             self._log = np.empty(_LOG_SPIKES + self._room + 1, np.int32)
         self._log[-1] = 0
-        arrays = (
+        arrays: tuple[np.ndarray, ...] = (
             np.empty((0, 0, 0), np.uint32),
             np.zeros((steps if wanted.spikes else 0, self._trials), np.int32),
             np.zeros((self._trials if wanted.counts else 0, self._neurons), np.int32),
@@ -56,9 +56,9 @@ class CpuRecorder:
     def run(self, worker: Worker, record: Any, steps: int, refill: int, tasks: int) -> Outcome:
         counters = turns.new(refill + steps, tasks)
 
-        def work(_: int) -> None:
+        def work(thread: int) -> None:
             try:
-                while worker(counters, tasks) == turns.TIRED_OF_WAITING:
+                while worker(counters, tasks, thread) == turns.TIRED_OF_WAITING:
                     time.sleep(_PAUSE_S)
             except BaseException:
                 turns.cancel(counters)

@@ -10,7 +10,7 @@ from workbench.spiking import _limits as limits
 from workbench.spiking._engine.simulation import Outcome, Simulation, Wanted
 from workbench.spiking._inputs import spike_rows
 
-_NO_PROBES = np.empty(0, np.int32)
+_NOTHING = np.empty(0, np.int32)
 
 
 class Selection:
@@ -31,7 +31,7 @@ class Selection:
 
         self.probed: dict[tuple[str, str], slice] = {}
         self.potential_name = simulation.potential_name
-        probes = rows = _NO_PROBES
+        probes = rows = _NOTHING
         for label, name, variable, chosen in self._requests(potentials, states):
             span = circuit.span(name)
             limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
@@ -43,17 +43,15 @@ class Selection:
             rows = np.concatenate([rows, np.full(indices.size, simulation.probe_row(name, variable), np.int32)])
         self.wanted = Wanted(bool(self.listed), bool(self.counted), probes, rows)
 
-    def keep(self, outcome: Outcome, outcomes: list[Outcome]) -> None:
-        """Add an outcome to those so far. The first one holds the counts of all."""
-        if outcomes and self.counted:
-            outcomes[0] = outcomes[0]._replace(counts=np.add(outcomes[0].counts, outcome.counts, dtype=np.int64))
-            outcome = outcome._replace(counts=_NO_PROBES)
+    def narrowed(self, outcome: Outcome) -> Outcome:
+        """Without its counts, which the caller sums, and without the spikes that were not asked for."""
+        outcome = outcome._replace(counts=_NOTHING)
         if self.listed and len(self.listed) < len(self.spans):
             kept = self._is_listed[outcome.neurons]
             kept_by_row = np.concatenate([[0], kept.cumsum()])[outcome.totals.cumsum()]
             totals = np.diff(kept_by_row, prepend=0).reshape(outcome.totals.shape)
             outcome = outcome._replace(totals=totals, neurons=outcome.neurons[kept])
-        outcomes.append(outcome)
+        return outcome
 
     def input_spikes(self, simulation: Simulation, given: Any, steps: range) -> dict[str, np.ndarray]:
         """Rows of [trial, step, line] for each recorded input, ordered by step, trial and line."""

@@ -28,7 +28,10 @@ def excitatory_count(neurons: int) -> int:
 def synapses(
     neurons: int, fan_out: int, *, inhibition: float = 8, seed: int = 0, device: DeviceLike = "cpu"
 ) -> dict[str, Any]:
-    """The arguments of `connect`, as arrays on the device."""
+    """The arguments of `connect`, as arrays on the `device`: `fan_out` synapses from each of so many `neurons`.
+
+    `inhibition` is an inhibitory weight over an excitatory one, and `seed` changes the hash.
+    """
     chosen, count, magnitudes = resolve(device), neurons * fan_out, np.arange(1, balanced.MAGNITUDES + 1)
     weights = np.array([magnitudes, -np.rint(inhibition * magnitudes)], np.int32)
     numbers = neurons, fan_out, excitatory_count(neurons), (1 + seed * 0x9E3779B9) % 2**32
@@ -55,6 +58,12 @@ def parameters(neurons: int, drive: int, threshold: int) -> dict[str, Any]:
 
 
 def network(neurons: int, drive: int, threshold: int, columns: dict[str, Any]) -> Network:
+    """So many `neurons`, with `drive` as their leak and this `threshold`, joined by the `columns` from `synapses`.
+
+    >>> from workbench.spiking.examples import balanced
+    >>> balanced.network(1000, 4, 150, balanced.synapses(1000, 100))
+    <Network: inputs {}, populations {'neurons': 1000}, 100,000 synapses>
+    """
     net = Network()
     net.population(POPULATION, neurons, **parameters(neurons, drive, threshold))
     net.connect(POPULATION, POPULATION, **columns)

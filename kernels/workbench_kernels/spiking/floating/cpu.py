@@ -7,6 +7,7 @@ and the steps stop early rather than risk overflowing it.
 import numpy as np
 
 from workbench_kernels import cpu
+from workbench_kernels.params import Array, Count, Index
 from workbench_kernels.spiking import turns
 from workbench_kernels.spiking.floating import cpu_models, stdp, tables
 from workbench_kernels.spiking.floating.stdp import Plastic
@@ -15,7 +16,14 @@ from workbench_kernels.spiking.record import NO_FAILURE, Record
 
 
 def _deliver(
-    layout: Layout, synapses: Synapses, plastic: Plastic, state: State, chunk: Chunk, step: int, trial: int, tile: int
+    layout: Layout,
+    synapses: Synapses,
+    plastic: Plastic,
+    state: State,
+    chunk: Chunk,
+    step: Index,
+    trial: Index,
+    tile: Index,
 ) -> None:
     now, size, visits = chunk.first_step + step, layout.tile_size, synapses.visits
     ring, row_start = state.rings[trial, tile], now % layout.static.window * 2 * size
@@ -40,7 +48,7 @@ def _deliver(
                             ring[row_start + local + (size if weight < 0 else 0)] += quanta
 
 
-def _add_inputs(row: np.ndarray, chunk: Chunk, given: int, first: int, size: int) -> None:
+def _add_inputs(row: Array, chunk: Chunk, given: Index, first: Index, size: Count) -> None:
     if chunk.input_starts.size:
         for line in chunk.input_lines[chunk.input_starts[given] : chunk.input_starts[given + 1]]:
             if first <= line < first + size:
@@ -48,7 +56,7 @@ def _add_inputs(row: np.ndarray, chunk: Chunk, given: int, first: int, size: int
 
 
 def _record_step(
-    layout: Layout, state: State, chunk: Chunk, record: Record, log: np.ndarray, failures: np.ndarray, step: int
+    layout: Layout, state: State, chunk: Chunk, record: Record, log: np.ndarray, failures: np.ndarray, step: Index
 ) -> bool:
     """Says whether the steps must stop. The last element of `log` is its length."""
     trials, slots, cells = state.history.shape
@@ -81,10 +89,10 @@ def _update(
     noise: Noise,
     state: State,
     chunk: Chunk,
-    row: np.ndarray,
-    step: int,
-    trial: int,
-    first: int,
+    row: Array,
+    step: Index,
+    trial: Index,
+    first: Index,
 ) -> int:
     """Leaves each cell's spikes in `row`, and gives the first cell whose state is not finite, or -1."""
     (trials, _, cells), size = state.history.shape, layout.tile_size
@@ -100,7 +108,7 @@ def _update(
 
 
 def _send(
-    layout: Layout, plastic: Plastic, state: State, chunk: Chunk, row: np.ndarray, now: int, trial: int, tile: int
+    layout: Layout, plastic: Plastic, state: State, chunk: Chunk, row: Array, now: Index, trial: Index, tile: Index
 ) -> None:
     slot, first, listed = now % state.history.shape[1], tile * layout.tile_size, 0
     for local in range(np.uint64(layout.tile_size)):
@@ -126,10 +134,11 @@ def advance(
     failures: np.ndarray,
     counters: np.ndarray,
     tasks: int,
+    thread: int,
 ) -> int:
     """`models` is the address of a function from `cpu_models`. `failures` is [B, tiles]."""
     while True:
-        turn = turns.take(counters)
+        turn = turns.take(counters, tasks, thread)
         if turn < 0:
             return turn
         step, task, size = turn // tasks - chunk.refill, turn % tasks, layout.tile_size
@@ -144,11 +153,11 @@ def advance(
                 row[place] = 0
         if turns.completes_step(counters, tasks):
             stops = step >= 0 and _record_step(layout, state, chunk, record, log, failures, step)
-            turns.open_next_step(counters, tasks, stops)
+            turns.open_next_step(counters, stops)
 
 
 @cpu.compiled(allocates=False)
-def draw_line_counts(noise: Noise, first_cell: int, trial: int, first_step: int, counts: np.ndarray) -> None:
+def draw_line_counts(noise: Noise, first_cell: int, trial: Index, first_step: int, counts: np.ndarray) -> None:
     """The spikes [steps, lines] of a Poisson input, as either device draws them while it runs."""
     for step in range(counts.shape[0]):
         for line in range(counts.shape[1]):

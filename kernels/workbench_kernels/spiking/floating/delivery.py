@@ -23,7 +23,7 @@ from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, STATIC, L
 
 MAX_THREADS = 768
 BATCH_ROOM = 1024
-LANES, LOADS = 8, 2
+LANES, LOADS = 8, 2  # for the microcircuit on an H200, 8 by 4 is no faster
 _SPIKES, _BATCHES = 0, 1
 # About ten seconds. A kernel broken by an edit then fails, instead of holding the GPU for ever.
 _MAX_POLLS = 1 << 25
@@ -170,7 +170,7 @@ def _add_plastic(
     position: Index,
     note: Word,
     now: Index,
-    learns: bool,
+    learns: np.bool_,
 ) -> None:
     if stdp.lag_of(plastic.synapses[tile.trial, position, stdp.LABEL]) == np.int32(note >> 20) - 1:
         for _ in ptx.rolled(np.int64((note >> 8) & 0xFFF)):
@@ -188,7 +188,7 @@ def deliver(
     tile: Tile,
     time: tuple[Index, Index, Index],
     row_start: Index,
-    learns: bool,
+    learns: np.bool_,
     queued: tuple[Count, Count],
 ) -> tuple[Count, Count]:
     """For the whole block. `time` is the step in the chunk, in the run, and as a slot. `queued` are the two totals."""

@@ -72,7 +72,9 @@ def _record_state(record: Record, chunk: Chunk, tile: Tile, size: Count, step: I
         probe = np.uint32(probe + cuda.blockDim.x)
 
 
-def _learn(plastic: Plastic, state: State, tile: Tile, slot: Index, spikes: Count, now: Index, learns: bool) -> None:
+def _learn(
+    plastic: Plastic, state: State, tile: Tile, slot: Index, spikes: Count, now: Index, learns: np.bool_
+) -> None:
     for spike in ptx.rolled(spikes):
         local, _ = delivery.await_spike(state, tile.trial, slot, tile.first + spike, now)
         cell = np.uint32(tile.first + local)

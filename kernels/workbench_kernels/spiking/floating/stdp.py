@@ -56,7 +56,7 @@ def _clipped(rules: Array, rule: Index, weight: Float32) -> Word:
 
 
 def arrive(
-    plastic: Plastic, trial: Index, position: Index, first_cell: Index, now: Index, learns: bool
+    plastic: Plastic, trial: Index, position: Index, first_cell: Index, now: Index, learns: np.bool_
 ) -> tuple[Index, Float32]:
     """A spike arrives over a synapse. Gives the target's place in its tile, and the weight that it gets."""
     synapse, rules = plastic.synapses[trial, position], plastic.rules
@@ -71,7 +71,7 @@ def arrive(
 
 
 def target_spiked(
-    plastic: Plastic, trial: Index, cell: Index, now: Index, learns: bool, thread: Index, threads: Count
+    plastic: Plastic, trial: Index, cell: Index, now: Index, learns: np.bool_, thread: Index, threads: Count
 ) -> None:
     """This thread's share of the changes that a neuron's spike makes."""
     rules, rule = plastic.rules, np.uint32(thread)

@@ -5,11 +5,12 @@ call, so `refill` is needed only after they were cleared. Spikes go straight int
 early rather than risk overflowing it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench_kernels import cpu
+from workbench_kernels.params import Array, Index
 from workbench_kernels.spiking import turns
 from workbench_kernels.spiking.integer.tables import Chunk, Layout, Neurons, State, Synapses, ring_cell, segment_of
 from workbench_kernels.spiking.models import altai_lif
@@ -25,7 +26,14 @@ class Workspace(NamedTuple):
 
 
 def _deliver(
-    ring: Any, magnitudes: Any, layout: Any, synapses: Any, row: int, group: int, tile: int, spikes: Any
+    ring: Array,
+    magnitudes: Array,
+    layout: Layout,
+    synapses: Synapses,
+    row: Index,
+    group: Index,
+    tile: Index,
+    spikes: np.ndarray,
 ) -> None:
     starts, words = synapses
     row_start, bits, cells = row * layout.tile_size, layout.cell_bits, ring.size
@@ -39,7 +47,7 @@ def _deliver(
                 magnitudes[ring_cell(words[i], bits, row_start, cells)] += np.float32(abs(words[i] >> bits))
 
 
-def _update(neurons: Any, first: int, potential: Any, pre_impact: Any, arriving: Any, fired: Any) -> None:
+def _update(neurons: Neurons, first: Index, potential: Array, pre_impact: Array, arriving: Array, fired: Array) -> None:
     threshold, negative_threshold, leak, reset_value, flags, _ = neurons
     for local in range(np.uint64(arriving.size)):
         i = np.uint64(first) + local
@@ -50,7 +58,14 @@ def _update(neurons: Any, first: int, potential: Any, pre_impact: Any, arriving:
 
 
 def _step_tile(
-    layout: Any, synapses: Any, neurons: Any, state: Any, chunk: Any, work: Any, step: int, piece: int
+    layout: Layout,
+    synapses: Synapses,
+    neurons: Neurons,
+    state: State,
+    chunk: Chunk,
+    work: Workspace,
+    step: Index,
+    piece: Index,
 ) -> None:
     trials, slots, size = state.history.shape
     trial, tile = piece // layout.tiles, piece % layout.tiles
@@ -95,7 +110,7 @@ def _step_tile(
 
 
 def _finish_step(
-    layout: Layout, state: State, chunk: Chunk, work: Workspace, record: Record, log: np.ndarray, step: int
+    layout: Layout, state: State, chunk: Chunk, work: Workspace, record: Record, log: np.ndarray, step: Index
 ) -> bool:
     """Join the tiles' lists and record them. Says whether the steps must stop. The last of `log` is its length."""
     trials, slots, size = state.history.shape
@@ -138,15 +153,14 @@ def advance(
     refill: int,
     counters: np.ndarray,
     tasks: int,
+    thread: int,
 ) -> int:
     while True:
-        turn = turns.take(counters)
+        turn = turns.take(counters, tasks, thread)
         if turn < 0:
             return turn
         step, task = turn // tasks - refill, turn % tasks
         for piece in range(work.listed.size * task // tasks, work.listed.size * (task + 1) // tasks):
             _step_tile(layout, synapses, neurons, state, chunk, work, step, piece)
         if turns.completes_step(counters, tasks):
-            turns.open_next_step(
-                counters, tasks, step >= 0 and _finish_step(layout, state, chunk, work, record, log, step)
-            )
+            turns.open_next_step(counters, step >= 0 and _finish_step(layout, state, chunk, work, record, log, step))

@@ -4,16 +4,15 @@
 them back down to starts. The order within a segment is arbitrary, which integer sums do not notice.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import cpu
-from workbench_kernels.collectives import WARP
-from workbench_kernels.params import Atomic, In, InOut, Out
+from workbench_kernels import cpu, ptx
+from workbench_kernels.collectives import WARP, warp_scan
+from workbench_kernels.params import Atomic, In, Index, InOut, Out, Word64
 from workbench_kernels.spiking.integer.tables import Layout, Offset, Word, segment_of
-from workbench_kernels.spiking.raster import EVERY_LANE, sum_up_to_lane
 
 
 class Piece(NamedTuple):
@@ -27,7 +26,7 @@ class Piece(NamedTuple):
     first_target: np.int32
 
 
-def _locate(layout: Any, piece: Any, i: Any) -> Any:
+def _locate(layout: Layout, piece: Piece, i: Index) -> tuple[Index, Word64]:
     """A synapse's segment and its word."""
     target, lag = np.uint32(piece.first_target + piece.targets[i]), np.uint32(piece.delays[i] - 1)
     tile, group = np.int64(target // np.uint32(layout.tile_size)), np.int64(lag // np.uint32(layout.window))
@@ -50,10 +49,10 @@ def running_sum(values: InOut[Offset], run: np.int64, carries: InOut[np.int64], 
         return
     carry = carries[warp]
     for i in range(warp * run + lane, (warp + 1) * run, WARP):
-        total = sum_up_to_lane(np.int64(values[i]) if i < values.size else 0) + carry
+        total = warp_scan(np.int64(values[i]) if i < values.size else 0) + carry
         if store and i < values.size:
             values[i] = total
-        carry = cuda.shfl_sync(EVERY_LANE, total, WARP - 1)
+        carry = cuda.shfl_sync(ptx.FULL_WARP, total, WARP - 1)
     if lane == 0:
         carries[warp] = carry
 
@@ -66,14 +65,14 @@ def place(layout: Layout, piece: Piece, starts: Atomic[Offset], words: Out[Word]
 
 
 @cpu.compiled(allocates=False)
-def count_on_cpu(layout: Any, piece: Any, starts: Any, total_weight: Any) -> None:
+def count_on_cpu(layout: Layout, piece: Piece, starts: np.ndarray, total_weight: np.ndarray) -> None:
     for i in range(piece.sources.size):
         starts[_locate(layout, piece, i)[0]] += np.uint32(1)
         total_weight[piece.first_target + piece.targets[i]] += abs(piece.weights[i])
 
 
 @cpu.compiled(allocates=False)
-def place_on_cpu(layout: Any, piece: Any, starts: Any, words: Any) -> None:
+def place_on_cpu(layout: Layout, piece: Piece, starts: np.ndarray, words: np.ndarray) -> None:
     for i in range(piece.sources.size):
         segment, word = _locate(layout, piece, i)
         starts[segment] -= np.uint32(1)

@@ -9,13 +9,11 @@ publishes who fired.
 wrap only if the same cell of `magnitudes` trips the guard. Pass None for those where it is proved that none can.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Atomic
+from workbench_kernels.params import Array, Atomic, Count, Index, Real
 from workbench_kernels.spiking.integer import team
 from workbench_kernels.spiking.integer.tables import (
     Chunk,
@@ -31,17 +29,17 @@ from workbench_kernels.spiking.record import Record
 
 
 def _deliver(
-    rings: Any,
-    magnitudes: Any,
-    trial: Any,
-    layout: Any,
-    synapses: Any,
-    lane_bits: Any,
-    row: Any,
-    group: Any,
-    spikes: Any,
-    item: Any,
-) -> Any:
+    rings: Array,
+    magnitudes: Array | None,
+    trial: Index,
+    layout: Layout,
+    synapses: Synapses,
+    lane_bits: Count,
+    row: Index,
+    group: Index,
+    spikes: Array,
+    item: Index,
+) -> Index:
     """`item` is this thread's first segment. Returns its first in the next list: short lists run side by side."""
     lanes, cells = 1 << lane_bits, layout.window * layout.tile_size
     while item < spikes.size * layout.tiles:
@@ -62,7 +60,7 @@ def _deliver(
     return item - spikes.size * layout.tiles
 
 
-def _take(rings: Any, trial: Any, cell: Any) -> Any:
+def _take(rings: Array | None, trial: Index, cell: Index) -> Real | None:
     if rings is None:
         return None
     value = rings[trial, cell]
@@ -70,7 +68,7 @@ def _take(rings: Any, trial: Any, cell: Any) -> Any:
     return value
 
 
-def _barrier(gates: Any, trial: Any, passed: Any) -> Any:
+def _barrier(gates: Array, trial: Index, passed: Count) -> Count:
     team.sign(ptx.address(gates, trial))
     if cuda.threadIdx.x == 0:
         team.await_signatures(ptx.address(gates, trial), (passed + 1) * cuda.gridDim.x)

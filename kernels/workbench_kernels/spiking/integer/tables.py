@@ -9,11 +9,11 @@ tile lie together as a *segment*, which is added to the ring when its spike is a
 So the ring need not span every delay and can stay in fast memory: until then, a spike waits in the history.
 """
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from workbench_kernels.params import Atomic, In, InOut, Out
+from workbench_kernels.params import Atomic, Count, In, Index, InOut, Out, Word64
 
 Offset = TypeVar("Offset", np.uint32, np.uint64)
 Word = TypeVar("Word", np.int32, np.int64)
@@ -60,11 +60,11 @@ class Chunk(NamedTuple):
     input_sources: In[np.uint32]
 
 
-def segment_of(layout: Any, source: Any, group: Any, tile: Any) -> Any:
+def segment_of(layout: Layout, source: Index, group: Index, tile: Index) -> Index:
     return np.uint64((np.int64(source) * layout.groups + np.int64(group)) * layout.tiles + np.int64(tile))
 
 
-def ring_cell(word: Any, cell_bits: Any, row_start: Any, cells: Any) -> Any:
+def ring_cell(word: Word64, cell_bits: Count, row_start: Index, cells: Count) -> Index:
     """The cell that a synapse adds to, when the current step's row begins at `row_start`."""
     cell = np.uint32(np.uint32(word & ((1 << cell_bits) - 1)) + np.uint32(row_start))
     # Unless the cell is past the ring's end, the difference wraps round to a huge number.

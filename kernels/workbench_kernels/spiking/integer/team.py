@@ -6,13 +6,14 @@ off in its high half, so the one load that sees the last signature also brings t
 A thread updates up to 32 neurons, a block's width apart, and notes which fired in the bits of one word.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.params import Address, Array, Count, Float32, Index, Word
+from workbench_kernels.spiking.integer.tables import Chunk, Layout, Neurons, State
 from workbench_kernels.spiking.models import altai_lif
+from workbench_kernels.spiking.record import Record
 
 MAX_THREADS = 1024
 NEURONS_PER_THREAD = 32
@@ -23,31 +24,30 @@ _MAX_POLLS = 1 << 26
 
 _load_acquire = ptx.instruction("ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
 _add_release = ptx.instruction("red.release.gpu.global.add.u64 [$0], $1;", "", "u64 u64", memory=True)
-_trap = ptx.instruction("trap;", memory=True)
 
 
-def sign(address: Any) -> None:
+def sign(address: Address) -> None:
     """Publish all that this block has written."""
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
         _add_release(address, SIGNATURE)
 
 
-def await_signatures(address: Any, signatures: Any) -> Any:
+def await_signatures(address: Address, signatures: Count) -> Count:
     """For one thread, after which its block must synchronise. Returns the low half of the word."""
     for _ in ptx.rolled(_MAX_POLLS):
         word = np.int64(_load_acquire(address))
         if word >> 32 >= signatures:
             return np.int32(word)
-    _trap()
+    ptx.trap()
     return np.int32(0)
 
 
-def earlier(slot: Any, age: Any, slots: Any) -> Any:
+def earlier(slot: Index, age: Count, slots: Count) -> Index:
     return np.uint32(slot - age if slot >= age else slot - age + slots)
 
 
-def load_lengths(tally: Any, lengths: Any) -> None:
+def load_lengths(tally: Array, lengths: Array) -> None:
     cuda.syncthreads()
     slot = np.uint32(cuda.threadIdx.x)
     while slot < np.uint32(tally.size):
@@ -55,13 +55,13 @@ def load_lengths(tally: Any, lengths: Any) -> None:
     cuda.syncthreads()
 
 
-def await_step(tally: Any, slot: Any, blocks: Any, lengths: Any) -> None:
+def await_step(tally: Array, slot: Index, blocks: Count, lengths: Array) -> None:
     if cuda.threadIdx.x == 0:
         lengths[slot] = await_signatures(ptx.address(tally, slot), blocks)
     cuda.syncthreads()
 
 
-def finish_step(tally: Any, slot: Any, is_leader: Any) -> None:
+def finish_step(tally: Array, slot: Index, is_leader: bool) -> None:
     # The next slot held a step that is now older than any delay, even to a block that is a step behind.
     if is_leader and cuda.threadIdx.x == 0:
         tally[slot + 1 if slot + 1 < tally.size else 0] = 0
@@ -69,13 +69,22 @@ def finish_step(tally: Any, slot: Any, is_leader: Any) -> None:
 
 
 @ptx.inline
-def input_spikes(chunk: Any, layout: Any, trials: Any, trial: Any, step: Any) -> Any:
+def input_spikes(chunk: Chunk, layout: Layout, trials: Count, trial: Index, step: Index) -> Array:
     row = np.uint64((step + layout.longest_delay) * trials + trial)
     first = chunk.input_starts[row]
     return ptx.view(chunk.input_sources, first, chunk.input_starts[row + np.uint64(1)] - first, np.uint32)
 
 
-def update(neurons: Any, state: Any, chunk: Any, trial: Any, step: Any, i: Any, arriving: Any, magnitude: Any) -> Any:
+def update(
+    neurons: Neurons,
+    state: State,
+    chunk: Chunk,
+    trial: Index,
+    step: Index,
+    i: Index,
+    arriving: Count,
+    magnitude: Float32 | None,
+) -> bool:
     """Take neuron `i` through a step, and say whether it sends a spike. With no `magnitude` there is no guard."""
     flags, reset_value = neurons.flags[i], neurons.reset_value[i]
     begun = altai_lif.begin(state.potential[trial, i], reset_value, flags)
@@ -95,11 +104,11 @@ def update(neurons: Any, state: Any, chunk: Any, trial: Any, step: Any, i: Any, 
     return fires
 
 
-def _lowest_neuron(fired: Any, first: Any) -> Any:
+def _lowest_neuron(fired: Word, first: Index) -> Index:
     return np.uint32(first + cuda.threadIdx.x + (cuda.ffs(fired) - 1) * cuda.blockDim.x)
 
 
-def list_spikes(fired: Any, first: Any, spikes: Any, tally: Any, slot: Any, scratch: Any) -> Any:
+def list_spikes(fired: Word, first: Index, spikes: Array, tally: Array, slot: Index, scratch: Array) -> Count:
     """Add the block's spikes to the step's list, with one global atomic. Thread 0 gets their number.
 
     `scratch` is two shared words, of which the first is zero before and after.
@@ -119,7 +128,7 @@ def list_spikes(fired: Any, first: Any, spikes: Any, tally: Any, slot: Any, scra
     return total
 
 
-def record_spikes(record: Any, trial: Any, step: Any, fired: Any, first: Any, total: Any) -> None:
+def record_spikes(record: Record, trial: Index, step: Index, fired: Word, first: Index, total: Count) -> None:
     if total and record.totals.size:
         cuda.atomic.add(record.totals, (step, trial), total)
     while fired:
@@ -131,7 +140,7 @@ def record_spikes(record: Any, trial: Any, step: Any, fired: Any, first: Any, to
         fired = np.uint32(fired & (fired - 1))
 
 
-def record_potentials(record: Any, state: Any, trial: Any, step: Any, first: Any, end: Any) -> None:
+def record_potentials(record: Record, state: State, trial: Index, step: Index, first: Index, end: Index) -> None:
     """For the probes among this block's neurons."""
     probe = np.uint32(cuda.threadIdx.x)
     while probe < np.uint32(record.probes.size):

@@ -8,13 +8,11 @@ list of who fired. Delay groups after the first use older lists, and are deliver
 proved that it cannot trip, and so also that int32 holds every sum.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Shared
+from workbench_kernels.params import Array, Count, Index, Pack, Shared
 from workbench_kernels.spiking.integer import team
 from workbench_kernels.spiking.integer.tables import (
     Chunk,
@@ -37,7 +35,9 @@ _add_if_below = ptx.instruction(
 _shift = ptx.instruction("shr.s32 $0, $1, $2;", "s32", "s32 u32")
 
 
-def _add_quad(ring: Any, layout: Any, row_start: Any, quad: Any, position: Any, start: Any, end: Any) -> None:
+def _add_quad(
+    ring: Array, layout: Layout, row_start: Index, quad: Pack, position: Index, start: Index, end: Index
+) -> None:
     """Loads are aligned, so a quad may begin before the segment and end after it."""
     cells = layout.window * layout.tile_size
     for i in ptx.unrolled(QUAD):
@@ -46,7 +46,9 @@ def _add_quad(ring: Any, layout: Any, row_start: Any, quad: Any, position: Any, 
         _add_if_below(address, _shift(word, layout.cell_bits), position + i - start, end - start)
 
 
-def _deliver(ring: Any, layout: Any, synapses: Any, lane_bits: Any, row_start: Any, group: Any, spikes: Any) -> None:
+def _deliver(
+    ring: Array, layout: Layout, synapses: Synapses, lane_bits: Count, row_start: Index, group: Index, spikes: Array
+) -> None:
     spike, stride = np.uint32(cuda.threadIdx.x >> lane_bits), np.uint32(cuda.blockDim.x >> lane_bits)
     lane, reach = cuda.threadIdx.x & ((1 << lane_bits) - 1), np.uint32(QUAD << lane_bits)
     while spike < np.uint32(spikes.size):

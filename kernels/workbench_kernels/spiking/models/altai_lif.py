@@ -1,8 +1,10 @@
 """One AltAILIF neuron's step, in int32. The CPU and both GPU kernels call these same functions."""
 
-from typing import Any
-
 import numpy as np
+
+from workbench_kernels.params import Count, Float32, Word
+
+Int32 = Count
 
 # The bits of a neuron's flags. MUTED marks one that starts with a negative activity time.
 IS_DIFF, IS_RESET, LEAK_REV, SATURATE, DO_NOT_SAVE, MUTED = 1, 2, 4, 8, 16, 32
@@ -34,17 +36,19 @@ class AltAILIF:
     """
 
 
-def begin(potential: Any, reset_value: Any, flags: Any) -> Any:
+def begin(potential: Int32, reset_value: Int32, flags: Word) -> Int32:
     return np.int32(reset_value) if flags & DO_NOT_SAVE else np.int32(potential)
 
 
-def integrate(potential: Any, arriving: Any, leak: Any, flags: Any) -> Any:
+def integrate(potential: Int32, arriving: Int32, leak: Int32, flags: Word) -> Int32:
     charged = np.int32(potential + arriving)
     reverses = ((flags & LEAK_REV) != 0) & (charged < 0)
     return np.int32(charged - leak) if reverses else np.int32(charged + leak)
 
 
-def compare(potential: Any, threshold: Any, negative_threshold: Any, reset_value: Any, flags: Any) -> Any:
+def compare(
+    potential: Int32, threshold: Int32, negative_threshold: Int32, reset_value: Int32, flags: Word
+) -> tuple[Int32, bool]:
     """The new potential, and whether the neuron fires. Choices, not branches, so that the CPU vectorises them."""
     high, low, reset = np.int32(threshold), np.int32(-np.int32(negative_threshold)), np.int32(reset_value)
     above = np.int32(potential - high) if flags & IS_DIFF else potential
@@ -56,6 +60,6 @@ def compare(potential: Any, threshold: Any, negative_threshold: Any, reset_value
     return (above if potential >= high else quiet), potential >= high
 
 
-def is_inexact(begun: Any, magnitude: Any, integrated: Any) -> Any:
+def is_inexact(begun: Int32, magnitude: Float32, integrated: Int32) -> bool:
     """The guard. `magnitude` is a float32 sum of |weight|: exact below the limit, and unable to wrap above it."""
     return (magnitude >= np.float32(np.int32(EXACT_LIMIT - abs(begun)))) | (abs(np.int64(integrated)) > EXACT_LIMIT)

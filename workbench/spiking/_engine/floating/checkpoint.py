@@ -102,7 +102,7 @@ def unpack(
     for i, (target, key, name) in enumerate(header["noise"]):
         size, is_input = sizes[target], target in network.inputs
         most = values.MAX_INPUT_MEAN if is_input else values.MAX_BACKGROUND_MEAN
-        first, now = (
+        first, latest = (
             values.rates(
                 "rate_hz", np.broadcast_to(arrays[f"noise{i}.{when}"], size), size, header["dt_ms"], most, None
             )
@@ -110,7 +110,7 @@ def unpack(
         )
         weights = None if is_input else np.broadcast_to(values.reals("weight", arrays[f"noise{i}.weights"]), size)
         network._noise += (Noise(target, checks.integer("key", key, 0, checks.UINT64_MAX), first, weights, name),)
-        rates_hz.append(now)
+        rates_hz.append(latest)
     for i, entry in enumerate(header["projections"]):
         shape = sizes[entry["pre"]], network.populations[entry["post"]].size
         network._projections.append(_unpack_projection(entry, shape, f"projection{i}", arrays))

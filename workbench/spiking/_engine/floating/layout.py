@@ -86,9 +86,10 @@ def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Dela
     plastic_window = plastic_window or min(ceil_div(plastic.span, affordable), stdp.MAX_WINDOW)
     groupings = _grouping(static, window), _grouping(plastic, plastic_window)
     visits = [
-        (static.shortest + group * groupings[0].window, group, tables.STATIC) for group in range(groupings[0].groups)
+        (static.shortest + group * int(groupings[0].window), group, tables.STATIC)
+        for group in range(groupings[0].groups)
     ]
-    visits += [(plastic.shortest + wait, *divmod(wait, groupings[1].window)) for wait in range(plastic.span)]
+    visits += [(plastic.shortest + wait, *divmod(wait, int(groupings[1].window))) for wait in range(plastic.span)]
     numbers = map(np.int32, (tiles, tile_size, max(1, static.longest, plastic.longest)))
     layout = Layout._make([*numbers, *groupings, np.float32(circuit.network.dt_ms)])
     return Plan(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3))

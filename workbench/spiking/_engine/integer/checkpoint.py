@@ -16,7 +16,7 @@ from workbench.spiking.network import Network
 def pack(simulation: Simulation, snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header's own entries, and the arrays."""
     network = simulation.circuit.network
-    header = {
+    header: dict[str, Any] = {
         "version": 2 if snapshot.changed else 1,
         "populations": [[name, each.size] for name, each in network.populations.items()],
         "projections": [[each.pre, each.post, len(each)] for each in network.projections],
