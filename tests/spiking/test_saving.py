@@ -32,6 +32,7 @@ def marks(net):
     ]
 
 
+@pytest.mark.slow
 def test_an_interrupted_network_save_leaves_the_old_or_the_new(tmp_path):
     assert_old_or_new(network(1).save, network(2).save, lambda path: marks(spiking.load(path)), tmp_path)
 
