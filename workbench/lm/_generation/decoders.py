@@ -1,6 +1,8 @@
 """Drawing tokens one after another. A decoder yields the int32 [B] tokens of each step, with -1 for bad logits."""
 
 import functools
+import itertools
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,8 +28,8 @@ _THREADS = 256
 
 # Capacities are rounded, so that a decoder and its graphs can serve the next request too.
 _CAPACITY_MULTIPLE = 256
-# A GPU is given this many steps at a time, and the next such run before the host looks at the tokens of the last.
-_STEPS_AHEAD = 16
+# A GPU is given this many steps at a time.
+_RUN_STEPS = 16
 
 
 class Sampler:
@@ -129,23 +131,33 @@ class CachedDecoder:
         sampler.start(request)
         # The first step takes each prompt's last token, so logits are worked out for no other.
         self._prefill([prompt[:-1] for prompt in request.prompts])
-        done = queued = 0
-        while done < count:
-            if done == queued:
-                queued += self._replay(1)
-            drawn, done = memory.to_host(sampler.drawn[done:queued]), queued
-            if self._device.is_gpu:
-                queued += self._replay(min(_STEPS_AHEAD, count - queued))
-            yield from drawn
+        yield from self._steps_on_gpu(count) if self._device.is_gpu else self._steps_on_cpu(count)
 
     def _take_step(self, sampling: Sampling) -> None:
         self._step(self._sampler.tokens, self._sampler.positions, self._sampler.logits)
         self._sampler.draw(sampling)
 
-    def _replay(self, count: int) -> int:
-        for _ in range(count):
+    def _steps_on_cpu(self, count: int) -> Iterator[np.ndarray]:
+        for step in range(count):
             self._graph.replay()
-        return count
+            yield self._sampler.drawn[step].copy()
+
+    def _steps_on_gpu(self, count: int) -> Iterator[np.ndarray]:
+        """The next run of steps is queued before the host waits for the last, so that the GPU never idles."""
+        drawn = self._sampler.drawn
+        on_host = memory.pinned_empty((count, drawn.shape[1]), drawn.dtype)
+        queued: deque[tuple[launch.Handle, slice]] = deque()
+        # The first token is a run of its own, so that it comes soon.
+        for first, stop in itertools.pairwise([0, *range(1, count, _RUN_STEPS), count]):
+            for _ in range(first, stop):
+                self._graph.replay()
+            copied = memory.copy_async(on_host[first:stop], drawn[first:stop])
+            copied.ready()  # marks this point in the stream, so that a later wait covers no later run
+            queued.append((copied, slice(first, stop)))
+            while len(queued) > (1 if stop < count else 0):
+                copied, run = queued.popleft()
+                copied.wait()
+                yield from on_host[run].copy()
 
 
 def _activation_digest(model: Transformer) -> str | None:
