@@ -152,9 +152,8 @@ def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
     compiles_cleanly(persistent._decode_step, sizes, *inputs, *outputs, *persistent.shared_lengths(sizes, 2))
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype"), [("sm_75", "float16"), pytest.param("sm_86", "bfloat16", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float16"), ("sm_86", "bfloat16")])
 def test_the_other_kernels_compile_cleanly_for_older_cards(compiles_cleanly, arch, dtype):
     vector, matrix, keys, rows = zeros(1, dtype), zeros(2, dtype), zeros(4, dtype), zeros(2, "float32")
     integers, floats = zeros(1, "int32"), zeros(3, "float32")

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench import launch, tensor
 from workbench._runtime import memory
+from workbench._runtime.order import Handle
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.lm import transformer
@@ -146,7 +147,7 @@ class CachedDecoder:
         """The next run of steps is queued before the host waits for the last, so that the GPU never idles."""
         drawn = self._sampler.drawn
         on_host = memory.pinned_empty((count, drawn.shape[1]), drawn.dtype)
-        queued: deque[tuple[launch.Handle, slice]] = deque()
+        queued: deque[tuple[Handle, slice]] = deque()
         # The first token is a run of its own, so that it comes soon.
         for first, stop in itertools.pairwise([0, *range(1, count, _RUN_STEPS), count]):
             for _ in range(first, stop):
