@@ -48,11 +48,11 @@ def notes_of(ring: Ring, n: Index) -> SharedAddress:
     return np.uint32(ring.notes + ring.note_bytes * _slot(ring, n))
 
 
-def init(ring: Ring, producer_arrivals: Count, consumer_warps: Count) -> None:
+def init(ring: Ring, producer_arrivals: Count, consumer_arrivals: Count) -> None:
     """One thread calls this, before a `cuda.syncthreads()`."""
     for n in ptx.unrolled(ring.slots):
         hopper.mbarrier_init(full_barrier(ring, n), producer_arrivals)
-        hopper.mbarrier_init(_empty_barrier(ring, n), consumer_warps)
+        hopper.mbarrier_init(_empty_barrier(ring, n), consumer_arrivals)
     hopper.fence_async_proxy()
 
 
@@ -72,3 +72,8 @@ def release(ring: Ring, n: Index) -> None:
     cuda.syncwarp()
     if cuda.threadIdx.x & 31 == 0:
         hopper.mbarrier_arrive(_empty_barrier(ring, n))
+
+
+def release_as_thread(ring: Ring, n: Index) -> None:
+    """Like `release`, for a ring that counts threads. A race checker can follow this from each lane's own reads."""
+    hopper.mbarrier_arrive(_empty_barrier(ring, n))

@@ -42,7 +42,8 @@ def tile_count(rows: Count, width: Count, tile_width: Count) -> Count:
 def _corner(tile: Index, rows: Count, width: Count, tile_width: Count) -> tuple[Index, Index]:
     strip_tiles = np.uint32(_STRIP * ceil_div(width, tile_width))
     strip, in_strip = np.uint32(tile) // strip_tiles, np.uint32(tile) % strip_tiles
-    height = np.uint32(min(_STRIP, ceil_div(rows, ROWS) - _STRIP * np.int64(strip)))
+    tiles_below: Count = ceil_div(rows, ROWS) - _STRIP * np.int64(strip)
+    height = np.uint32(min(_STRIP, tiles_below))
     return np.int32((strip * _STRIP + in_strip % height) * ROWS), np.int32(in_strip // height * tile_width)
 
 

@@ -183,8 +183,8 @@ def key_value_gradients(
                 hopper.pin(dv_sums)
             if makes_dk:
                 hopper.pin(dk_sums)
-            rings.release(streamed, n)
-            rings.release(streamed, n + 1)
+            rings.release_as_thread(streamed, n)
+            rings.release_as_thread(streamed, n + 1)
             query, n = np.int32(query - t.step), np.int32(n + 2)
             if query == np.int32(first_query - steps * t.step):
                 head, query = np.int32(head + 1), first_query

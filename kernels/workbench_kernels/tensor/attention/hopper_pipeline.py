@@ -102,7 +102,10 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
     streamed = Ring(streamed_tiles, streamed_tile, notes, note_bytes, streamed_barriers, t.streamed_slots)
     if cuda.threadIdx.x == 0:
         rings.init(owned, 1, t.consumers * WARPGROUP // 32)
-        rings.init(streamed, 1 + 32 if t.owns_keys else 1, t.consumers * WARPGROUP // 32)
+        if t.owns_keys:  # every lane of the producer writes notes, and every lane of a consumer reads some
+            rings.init(streamed, 1 + 32, t.consumers * WARPGROUP)
+        else:
+            rings.init(streamed, 1, t.consumers * WARPGROUP // 32)
     cuda.syncthreads()
     ptx.await_previous_kernel()
     ptx.release_next_kernel()

@@ -17,7 +17,7 @@ from workbench_kernels.tensor.attention import hopper_backward, hopper_forward
 from workbench_kernels.tensor.attention.hopper_pipeline import BOX_COLUMNS, Problem, Tiling, owned_rows, shared_bytes
 
 _WIDTHS, _LEAST_STEP = (64, 128, 256), 32
-_CACHED_BYTES = 16 * 2**20  # the L2 cache has two halves of 25 MB, and each keeps its own copy
+_CACHED_BYTES = 32 * 2**20  # of the L2 cache's 50 MB; smaller sections start their longest jobs too late
 _LEAST_SECTION_GROUPS = 16  # with so few, the blocks that run together share enough of their reads in any case
 
 
