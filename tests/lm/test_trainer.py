@@ -102,6 +102,18 @@ def test_two_threads_that_run_one_trainer_take_turns():
     assert list(pd.concat(parts).sort_values("step")["loss"]) == list(alone.run(8)["loss"])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_keeping_activations_in_the_gradients_memory_changes_no_bit(device, dtype, monkeypatch):
+    def trainer():
+        return lm.Trainer(make_model(device, dtype=dtype, num_hidden_layers=5), TEXT, **SETTINGS)
+
+    sharing = trainer()
+    monkeypatch.setattr("workbench.lm._training.step.Lender", lambda *_: None)
+    last_layer = sharing._stepper._backpropagation._buffers.activations.layers[-1]
+    assert np.may_share_memory(last_layer.qkv, sharing._stepper._gradients)
+    assert sharing.run(3).equals(trainer().run(3))
+
+
 def test_a_deleted_trainer_frees_its_memory_at_once(device):
     trainer = make_trainer(device)
     trainer.run(1)

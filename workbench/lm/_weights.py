@@ -113,10 +113,22 @@ def _padded_size(shape: tuple[int, ...]) -> int:
     return ceil_div(math.prod(shape), _ALIGNMENT) * _ALIGNMENT
 
 
+def _tables_size(config: Config) -> int:
+    return (1 if config.tie_word_embeddings else 2) * _padded_size((config.vocab_size, config.hidden_size))
+
+
 def flat_size(config: Config) -> int:
-    tables = (1 if config.tie_word_embeddings else 2) * _padded_size((config.vocab_size, config.hidden_size))
     layer = sum(_padded_size(stack.shape) for stack in layer_stacks(config).values())
-    return tables + config.num_hidden_layers * layer + _padded_size((config.hidden_size,))
+    return _tables_size(config) + config.num_hidden_layers * layer + _padded_size((config.hidden_size,))
+
+
+def layer_matrix_starts(config: Config) -> range | None:
+    """Where each layer's matrices begin in the flat array, or None if there is padding between them."""
+    shapes = [stack.shape for stack in layer_stacks(config).values() if stack.columns]
+    if any(math.prod(shape) != _padded_size(shape) for shape in shapes):
+        return None
+    first, size = _tables_size(config), sum(map(math.prod, shapes))
+    return range(first, first + config.num_hidden_layers * size, size)
 
 
 def zeros_on_host(config: Config, dtype: np.dtype) -> Weights:

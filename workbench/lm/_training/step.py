@@ -14,10 +14,11 @@ from workbench._runtime import memory, overlap, recording
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.launch import kernel
-from workbench.lm._buffers import TrainingBuffers
+from workbench.lm import transformer
+from workbench.lm._buffers import Lender, TrainingBuffers
 from workbench.lm._data.corpus import Corpus, Examples
 from workbench.lm._ids import IGNORED
-from workbench.lm._memory import Array, allocator, bytes_needed, require_room
+from workbench.lm._memory import Allocate, Array, allocator, bytes_needed, require_room
 from workbench.lm._replays import Action, Replay
 from workbench.lm._training.losses import flat_on_device, gradient_scale
 from workbench.lm._training.settings import Settings
@@ -74,13 +75,19 @@ class _Report:
         self.loss, self.norm, self.verdict = (values[i : i + 1] for i in (0, 4, 8))
 
 
+def _buffers(config: Config, dtype: np.dtype, settings: Settings, gradients: Array, empty: Allocate) -> TrainingBuffers:
+    # Gradients that accumulate must outlast the next forward pass, and a user's backward pass may go in another order.
+    lender = Lender(config, gradients) if settings.accumulate == 1 and not transformer.is_edited() else None
+    return TrainingBuffers(config, settings.batch, settings.context, dtype, empty, lender)
+
+
 def require_room_to_train(config: Config, dtype: np.dtype, device: Device, settings: Settings, extra: int = 0) -> None:
     """For what a `Stepper` allocates, and `extra` bytes more."""
     size = flat_size(config)
     copies = 3 if dtype == np.float32 else 4  # the gradients, two moments and, for a 16-bit model, master weights
     state = 4 * copies * size + extra
     require_room(device, state, f"choose a smaller model, as training adds {4 * copies} bytes for each parameter")
-    buffers = bytes_needed(functools.partial(TrainingBuffers, config, settings.batch, settings.context, dtype))
+    buffers = bytes_needed(functools.partial(_buffers, config, dtype, settings, None))
     staged = 4 * _Feed.size(settings.batch * settings.context) * settings.accumulate
     require_room(device, state + buffers + staged, "use a smaller batch (accumulate= makes up for it) or context")
 
@@ -97,7 +104,7 @@ class Stepper:
         require_room_to_train(config, model.dtype, device, settings)
         self.master = flat if model.dtype == np.float32 else tensor.array(flat, "float32", device)
         self.m, self.v, self._gradients = (tensor.zeros(flat.size, "float32", device) for _ in range(3))
-        buffers = TrainingBuffers(config, settings.batch, settings.context, model.dtype, allocator(device))
+        buffers = _buffers(config, model.dtype, settings, self._gradients, allocator(device))
         self._backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
         self.done = 0
 
