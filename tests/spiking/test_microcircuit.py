@@ -34,7 +34,9 @@ def test_the_whole_has_the_published_rates_and_irregularity(drive):
     sim.run(5000, record=None)
     recording = sim.run(600_000)
     bench.check_microcircuit(np.array([recording.rates(name).rate.mean() for name in microcircuit.POPULATIONS]), 1)
-    found = [recording.intervals(name).cv.mean() for name in microcircuit.POPULATIONS]
+    # With the sample's standard deviation. Dividing by n reads low for the many neurons that fire only a few times.
+    tables = [recording.intervals(name).query("intervals >= 2") for name in microcircuit.POPULATIONS]
+    found = [(each.cv * np.sqrt(each.intervals / (each.intervals - 1))).mean() for each in tables]
     np.testing.assert_allclose(found, PUBLISHED_CV[drive], atol=0.03)
 
 

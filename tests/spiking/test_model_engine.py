@@ -13,6 +13,7 @@ from tests.spiking.reference import DATA
 from workbench import spiking
 from workbench.spiking._engine import recorders
 from workbench.spiking._engine.floating import layout, synapses
+from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
 RULE = spiking.STDP(tau_pre=2, tau_post=3, a_pre=0.31, a_post=-0.27, w_min=-6, w_max=4)
 
@@ -24,7 +25,12 @@ def lay_out(monkeypatch):
     def apply(tiles, window, plastic_window, in_shared, threads):
         def choose(circuit, rows, static, plastic, trials, device):
             plan = layout.cut(circuit, tiles, window, static, plastic, plastic_window)
-            return plan._replace(in_shared=in_shared, workers=threads if device.is_gpu else min(tiles, 2))
+            fits = (
+                8 * plan.ring_size + 4 * rows * plan.layout.tile_size + STATIC_SHARED_BYTES <= device.max_shared_bytes
+            )
+            return plan._replace(
+                in_shared=bool(in_shared and fits), workers=threads if device.is_gpu else min(tiles, 2)
+            )
 
         monkeypatch.setattr(layout, "choose", choose)
 

@@ -126,7 +126,8 @@ class Recording:
         """A row for each neuron of a `population`: its number of inter-spike `intervals`, their `mean`, `std` and `cv`.
 
         `cv` is std / mean. Times are in ms if the network has `dt_ms` or `step_ms` is given, and otherwise in steps.
-        The mean is NaN without an interval, and the rest without two.
+        The mean is NaN without an interval, and the rest without two. As in NumPy, `std` divides by their number, so
+        `cv` reads low for a neuron with few spikes.
         """
         trial, step, neuron = self._spikes(population)
         trials, size = self._shape(population)

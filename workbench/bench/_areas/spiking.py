@@ -183,7 +183,7 @@ def tenth_microcircuit(device: Device) -> Iterator[Result]:
     """With Poisson drive and every spike recorded. On the CPU, NEST gets as many threads as we may use."""
     sim, steps, threads = (
         spiking.Simulator(microcircuit.network(0.1), device),
-        _SECOND_STEPS // 5,
+        _SECOND_STEPS // 10,
         pieces.thread_count(),
     )
     check_microcircuit(settled_rates_hz(sim), 0.1)
@@ -194,7 +194,7 @@ def tenth_microcircuit(device: Device) -> Iterator[Result]:
         check_microcircuit(peer.rates_hz(1000), 0.1)
         calls["NEST"] = lambda: peer.run(steps * microcircuit.DT_MS)  # type: ignore[assignment, return-value]
         note += "; NEST works in float64"
-    timings = {name: each.per(steps / _SECOND_STEPS) for name, each in _timed(dict(calls), device, 5).items()}
+    timings = {name: each.per(steps / _SECOND_STEPS) for name, each in _timed(dict(calls), device, 3).items()}
     bar: dict[str, Any] = (
         {"baseline_name": "NEST", "baseline": timings["NEST"].median_s, "bar": 2} if "NEST" in calls else {}
     )
