@@ -41,11 +41,13 @@ class AdEx:
     held: State = 0.0
 
     def prepare(self, dt: float) -> None:
+        """Work out the constants of a step of `dt` ms."""
         require_positive(C_m=self.C_m, Delta_T=self.Delta_T, tau_w=self.tau_w, tau_syn=self.tau_syn)
         self.refractory_steps = whole_steps(self.t_ref, dt)
         self.gain, self.rate_w, self.loss_syn = dt / self.C_m, dt / self.tau_w, dt / self.tau_syn
 
     def step(self, excitation: float, inhibition: float, dt: float) -> bool:
+        """Take a step of `dt` ms, in which these sums of weights arrive, and say whether the neuron spikes."""
         v, fires = self.v, False
         if self.held > 0:
             self.held -= 1

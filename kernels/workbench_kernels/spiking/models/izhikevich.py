@@ -25,6 +25,7 @@ class Izhikevich:
     u: State = -13.0
 
     def step(self, excitation: float, inhibition: float, dt: float) -> bool:
+        """Take a step of `dt` ms, in which these sums of weights arrive, and say whether the neuron spikes."""
         v, u = self.v, self.u
         self.v += dt * (0.04 * v * v + 5 * v + 140 - u + self.I_e)
         self.u += dt * self.a * (self.b * v - u)

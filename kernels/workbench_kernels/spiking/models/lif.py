@@ -35,6 +35,7 @@ class LIF:
     held: State = 0.0
 
     def prepare(self, dt: float) -> None:
+        """Work out the constants of a step of `dt` ms."""
         require_positive(C_m=self.C_m, tau_m=self.tau_m, tau_syn_ex=self.tau_syn_ex, tau_syn_in=self.tau_syn_in)
         self.refractory_steps = whole_steps(self.t_ref, dt)
         self.decay = np.exp(-dt / self.tau_m)
@@ -44,6 +45,7 @@ class LIF:
         self.gain_in = dt / self.C_m * self.decay * _relative_expm1(dt / self.tau_m - dt / self.tau_syn_in)
 
     def step(self, excitation: float, inhibition: float, dt: float) -> bool:
+        """Take a step of `dt` ms, in which these sums of weights arrive, and say whether the neuron spikes."""
         if self.held > 0:
             self.held -= 1
         else:
