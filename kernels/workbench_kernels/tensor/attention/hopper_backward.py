@@ -96,7 +96,7 @@ def query_gradient(
             rings.release(streamed, n)
             key, n = np.int32(key - t.step), np.int32(n + 2)
 
-        rings.release(owned, jobs)
+        rings.release_as_thread(owned, jobs)
         if rope_table.size:
             for half in ptx.unrolled(2):
                 position = masks.position_of(job.band, max(tiles.thread_rows(job)[half], 0))
@@ -189,7 +189,7 @@ def key_value_gradients(
             if query == np.int32(first_query - steps * t.step):
                 head, query = np.int32(head + 1), first_query
 
-        rings.release(owned, jobs)
+        rings.release_as_thread(owned, jobs)
         if makes_dv:
             tiles.store_rows(t, dv_sums, (np.float32(1), np.float32(1)), dv, job)
         if makes_dk:

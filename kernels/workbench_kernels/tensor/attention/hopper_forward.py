@@ -143,7 +143,7 @@ def attend(
 
         # The last tile's values, and the results.
         tiles.start_weighted_rows(t, sums, weights, rings.await_tile(streamed, n + 1), out)
-        rings.release(owned, jobs)
+        rings.release_as_thread(owned, jobs)
         for half in ptx.unrolled(2):
             total[half], query = quads.total(total[half]), tiles.thread_rows(job)[half]
             if log_sum_exp.size and query >= 0 and quads.first_column() == 0:

@@ -101,7 +101,7 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
     owned = Ring(owned_tiles, owned_tile, jobs, np.int64(_JOB_BYTES), owned_barriers, t.owned_slots)
     streamed = Ring(streamed_tiles, streamed_tile, notes, note_bytes, streamed_barriers, t.streamed_slots)
     if cuda.threadIdx.x == 0:
-        rings.init(owned, 1, t.consumers * WARPGROUP // 32)
+        rings.init(owned, 1, t.consumers * WARPGROUP)
         if t.owns_keys:  # every lane of the producer writes notes, and every lane of a consumer reads some
             rings.init(streamed, 1 + 32, t.consumers * WARPGROUP)
         else:
