@@ -11,6 +11,7 @@ from tests.spiking import models
 from tests.spiking.models import Counter
 from tests.spiking.reference import DATA
 from workbench import spiking
+from workbench.device import resolve
 from workbench.spiking._engine import recorders
 from workbench.spiking._engine.floating import layout, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
@@ -56,10 +57,16 @@ def test_any_delays(shortest, longest, plasticity, device):
     assert_as_expected(models.counters(1, 60, longest, shortest, plasticity=plasticity), longest + 60, device)
 
 
+def skip_one_tile_on_a_small_card(tiles, device):
+    if tiles == 1 and 0 < resolve(device).max_shared_bytes < 160_000:
+        pytest.skip("this forced layout needs more shared memory than the card has")
+
+
 @pytest.mark.parametrize(
     "plan", [(1, 40, 40, True, 64), (3, 7, 1, True, 128), (7, 1, 6, False, 64), (33, 40, 3, False, 768)]
 )
 def test_any_layout(plan, device, lay_out, monkeypatch):
+    skip_one_tile_on_a_small_card(plan[0], device)
     lay_out(*plan)
     monkeypatch.setattr(synapses, "_PIECE_SYNAPSES", 500)
     assert_as_expected(models.counters(2, 150, plasticity=RULE), 100, device)
@@ -67,6 +74,7 @@ def test_any_layout(plan, device, lay_out, monkeypatch):
 
 @pytest.mark.parametrize("tiles", [1, 9])
 def test_nothing_is_dropped_when_every_neuron_fires(tiles, device, lay_out, monkeypatch):
+    skip_one_tile_on_a_small_card(tiles, device)
     lay_out(tiles, 1, 1, True, 128)
     monkeypatch.setattr(recorders, "_LOG_SPIKES", 300)
     net = models.network()
