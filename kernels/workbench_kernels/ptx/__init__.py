@@ -92,5 +92,3 @@ __all__ = [
     "vector_length",
     "view",
 ]
-
-_asm, _items = assembly, items  # until hopper.py uses the new names

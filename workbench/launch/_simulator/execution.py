@@ -11,7 +11,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import binding
 
@@ -117,7 +116,7 @@ class Launch:
         self._stop_block = blocks = math.prod(shape.grid)
         # One worker keeps printed lines in order.
         is_serial = program.translated.prints or shape.threads < _LEAST_PARALLEL_THREADS
-        self._busy = [threading.Lock() for _ in range(1 if is_serial else min(blocks, numba.get_num_threads()))]
+        self._busy = [threading.Lock() for _ in range(1 if is_serial else min(blocks, pieces.thread_count()))]
         even_share = blocks // (len(self._busy) * _CHUNKS_PER_WORKER) if len(self._busy) > 1 else blocks
         self._chunk = max(1, min(even_share, _THREADS_PER_CHUNK // math.prod(shape.block)))
         self._firsts = itertools.count(0, self._chunk)

@@ -45,7 +45,8 @@ def machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    return binding.Target.from_default_triple().create_target_machine(*host(), opt=1, reloc="pic", codemodel="small")
+    # The linker maps code and constants apart, and with the small model it aborts if they end up over 2 GB apart.
+    return binding.Target.from_default_triple().create_target_machine(*host(), opt=1, codemodel="large")
 
 
 @functools.cache
