@@ -57,9 +57,10 @@ def test_finished_runs_are_reused_however_they_were_asked_for():
 
 
 def test_another_process_reuses_them_too():
-    table = lab.sweep(decay, {"rate": [0.1]})
-    again = "from tests.lab.samples import decay; from workbench import lab; print(lab.sweep(decay, {})['path'][0])"
-    assert python_output(again).strip() == table["path"][0]
+    """Both are new processes, since this one holds modules that other tests wrote, and a run notes every module."""
+    sweep = "from tests.lab.samples import decay; from workbench import lab; print(lab.sweep(decay, {})['path'][0])"
+    first, again = (python_output(sweep).strip() for _ in range(2))
+    assert first == again == str(lab.runs()["path"][0])
 
 
 def test_a_sweep_cut_short_goes_on_where_it_was():

@@ -95,6 +95,7 @@ def test_poisson_counts_have_the_binomial_mean_and_variance():
     assert not np.array_equal(spiking.poisson_spikes([0.5], 50, seed=1), spiking.poisson_spikes([0.5], 50, seed=2))
 
 
+@pytest.mark.filterwarnings("ignore:poisson_spikes drew")
 @pytest.mark.parametrize("encode", [spiking.poisson_spikes, spiking.rate_coded_spikes])
 def test_encoders_continue_where_they_left_off(encode):
     rates = [0.1, 0.7, 0.33]
