@@ -12,7 +12,7 @@ wrap only if the same cell of `magnitudes` trips the guard. Pass None for those 
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
+from workbench_kernels import collectives, ptx
 from workbench_kernels.params import Array, Atomic, Count, Index, Real
 from workbench_kernels.spiking.integer import team
 from workbench_kernels.spiking.integer.tables import (
@@ -69,9 +69,9 @@ def _take(rings: Array | None, trial: Index, cell: Index) -> Real | None:
 
 
 def _barrier(gates: Array, trial: Index, passed: Count) -> Count:
-    team.sign(ptx.address(gates, trial))
+    collectives.arrive(ptx.address(gates, trial))
     if cuda.threadIdx.x == 0:
-        team.await_signatures(ptx.address(gates, trial), (passed + 1) * cuda.gridDim.x)
+        collectives.await_arrivals(ptx.address(gates, trial), (passed + 1) * cuda.gridDim.x)
     cuda.syncthreads()
     return passed + 1
 

@@ -1,7 +1,7 @@
 """What both GPU kernels do with a *team*: the blocks that run one trial together.
 
-The team's barrier is the step's tally. Blocks take places in the step's list of spikes from its low half, and sign
-off in its high half, so the one load that sees the last signature also brings the length of the list.
+The team's barrier is the step's tally. Blocks take places in the step's list of spikes from its low half, and count
+their arrival in its high half, so the one load that sees the last arrival also brings the length of the list.
 
 A thread updates up to 32 neurons, a block's width apart, and notes which fired in the bits of one word.
 """
@@ -9,8 +9,8 @@ A thread updates up to 32 neurons, a block's width apart, and notes which fired 
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import ptx
-from workbench_kernels.params import Address, Array, Count, Float32, Index, Word
+from workbench_kernels import collectives, ptx
+from workbench_kernels.params import Array, Count, Float32, Index, Word
 from workbench_kernels.spiking.integer.tables import Chunk, Layout, Neurons, State
 from workbench_kernels.spiking.models import altai_lif
 from workbench_kernels.spiking.record import Record
@@ -18,29 +18,6 @@ from workbench_kernels.spiking.record import Record
 MAX_THREADS = 1024
 NEURONS_PER_THREAD = 32
 MAX_SLOTS = 64 + 2
-SIGNATURE = 1 << 32
-# About half a minute. A kernel broken by an edit then fails, instead of holding the GPU for ever.
-_MAX_POLLS = 1 << 26
-
-_load_acquire = ptx.instruction("ld.acquire.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
-_add_release = ptx.instruction("red.release.gpu.global.add.u64 [$0], $1;", "", "u64 u64", memory=True)
-
-
-def sign(address: Address) -> None:
-    """Publish all that this block has written."""
-    cuda.syncthreads()
-    if cuda.threadIdx.x == 0:
-        _add_release(address, SIGNATURE)
-
-
-def await_signatures(address: Address, signatures: Count) -> Count:
-    """For one thread, after which its block must synchronise. Returns the low half of the word."""
-    for _ in ptx.rolled(_MAX_POLLS):
-        word = np.int64(_load_acquire(address))
-        if word >> 32 >= signatures:
-            return np.int32(word)
-    ptx.trap()
-    return np.int32(0)
 
 
 def earlier(slot: Index, age: Count, slots: Count) -> Index:
@@ -57,7 +34,7 @@ def load_lengths(tally: Array, lengths: Array) -> None:
 
 def await_step(tally: Array, slot: Index, blocks: Count, lengths: Array) -> None:
     if cuda.threadIdx.x == 0:
-        lengths[slot] = await_signatures(ptx.address(tally, slot), blocks)
+        lengths[slot] = collectives.await_arrivals(ptx.address(tally, slot), blocks)
     cuda.syncthreads()
 
 
@@ -65,7 +42,7 @@ def finish_step(tally: Array, slot: Index, is_leader: bool) -> None:
     # The next slot held a step that is now older than any delay, even to a block that is a step behind.
     if is_leader and cuda.threadIdx.x == 0:
         tally[slot + 1 if slot + 1 < tally.size else 0] = 0
-    sign(ptx.address(tally, slot))
+    collectives.arrive(ptx.address(tally, slot))
 
 
 @ptx.inline
