@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from workbench_kernels import compat
+from workbench_kernels.watching import Watch
 
 # These change only with their version, which is part of every cache key.
 _LIBRARIES = {
@@ -61,60 +62,29 @@ class Snapshot:
         self.helpers: dict[FunctionType, Helper] = {}
         self.extensions: list[str] = []  # the intrinsics and overloads in use, by the names that the code gives them
         self.is_cacheable = True  # whether the digest describes all of it
-        self._entries: tuple[list[Any], ...] = [], [], []
-        self._attributes: tuple[list[Any], ...] = [], [], []
+        self._watch = Watch()
         self.root = self._helper(function, inline=True)
-
-    def is_current(self) -> bool:
-        try:
-            return self._is_unchanged()
-        except KeyError:  # a name was deleted
-            return False
-
-    @functools.cached_property
-    def _is_unchanged(self) -> Callable[[], bool]:
-        """Every launch asks about up to hundreds of names, and one expression is over twice as fast as a loop."""
-        objects: dict[str, Any] = {}
-
-        def named(value: Any) -> str:
-            objects[f"_{id(value)}"] = value
-            return f"_{id(value)}"
-
-        tests = [
-            f"{named(scope)}.get({name!r}) is None" if value is None else f"{named(scope)}[{name!r}] is {named(value)}"
-            for scope, name, value in zip(*self._entries, strict=True)
-        ]
-        tests += [
-            f"{named(owner)}.{name} is {named(value)}" for owner, name, value in zip(*self._attributes, strict=True)
-        ]
-        return eval(f"lambda: {' and '.join(dict.fromkeys(tests))}", objects)  # type: ignore[no-any-return]
+        self.is_current = self._watch.is_current
 
     @functools.cached_property
     def locations(self) -> str:
         codes = [helper.function.__code__ for helper in self.helpers.values()]
         return _hash([(code.co_filename, code.co_firstlineno, code.co_linetable) for code in codes])
 
-    def _watch(self, columns: tuple[list[Any], ...], *row: Any) -> Any:
-        for column, item in zip(columns, row, strict=True):
-            column.append(item)
-        return row[-1]
-
     def _helper(self, function: FunctionType, inline: bool, options: Any = None) -> Helper:
         if function in self.helpers:
             return self.helpers[function]
         helper = self.helpers[function] = Helper(function, inline, options)
-        code = self._watch(self._attributes, function, "__code__", function.__code__)
-        # Reading this attribute is slow, and a function that gains defaults cannot change a call that compiled before.
-        defaults = function.__defaults__ and self._watch(
-            self._attributes, function, "__defaults__", function.__defaults__
-        )
+        code = self._watch.attribute(function, "__code__")
+        # A function that gains defaults cannot change a call that compiled before.
+        defaults = function.__defaults__ and self._watch.attribute(function, "__defaults__")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, *attributes in _references(code, frozenset(cells)):
             if name not in helper.names:
                 if name in cells:
-                    value = self._watch(self._attributes, cells[name], "cell_contents", cells[name].cell_contents)
+                    value = self._watch.attribute(cells[name], "cell_contents")
                 else:
-                    self._watch(self._entries, function.__globals__, name, function.__globals__.get(name))
+                    self._watch.name(function.__globals__, name)
                     value = function.__globals__.get(name, _MISSING)
                 if value is _MISSING:
                     continue
@@ -130,7 +100,7 @@ class Snapshot:
                 return
             if name not in value.names:
                 if not _in_library(value.module):
-                    self._watch(self._entries, vars(value.module), name, vars(value.module).get(name))
+                    self._watch.name(vars(value.module), name)
                 value.names[name] = self._resolve(name, getattr(value.module, name))
             value = value.names[name]
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from workbench.tensor.storage import as_dtype
+from workbench_kernels.watching import Watch
 
 _EFFECTS = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL", "IMPORT_NAME"}
 _LAYOUT = {"device", "dtype", "flags", "itemsize", "nbytes", "ndim", "reshape", "shape", "size", "strides", "T", "view"}
@@ -29,26 +30,17 @@ _TRUSTED = {"math", "workbench._checks", "workbench._runtime.recording", "workbe
 class Wrapper:
     def __init__(self, function: Any) -> None:
         self._seen: set[FunctionType] = set()
-        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._watch = Watch()
         self.only_launches = self._function_passes(function)
-        self._watched, self._function, self._code = list(self._globals.values()), function, function.__code__
-
-    def is_current(self) -> bool:
-        """False once something that it calls or reads has been redefined."""
-        for scope, name, value in self._watched:
-            if scope.get(name) is not value:
-                return False
-        return self._function.__code__ is self._code
+        self.is_current = self._watch.is_current  # False once something that it calls or reads has been redefined
 
     def _function_passes(self, function: FunctionType) -> bool:
         if function in self._seen:
             return True
         self._seen.add(function)
+        own_code = self._watch.attribute(function, "__code__")
         steps = [
-            step
-            for code in _codes(function.__code__)
-            for step in dis.get_instructions(code)
-            if step.opname != "EXTENDED_ARG"
+            step for code in _codes(own_code) for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"
         ]
         value: Any = None  # what the last step has loaded, if that is known
         for step in steps:
@@ -59,7 +51,7 @@ class Wrapper:
                 scope = vars(value) if is_attribute else function.__globals__
                 value = scope.get(step.argval)
                 if step.argval in scope:
-                    self._globals[id(scope), step.argval] = scope, step.argval, value
+                    self._watch.name(scope, step.argval)
                 elif is_attribute or not (step.argval in _BUILTINS or step.argval.endswith("Error")):
                     return False
                 if not (step.argval.endswith("_on_cpu") or self._value_passes(value)):
