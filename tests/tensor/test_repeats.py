@@ -65,3 +65,19 @@ def test_a_repeat_checks_nothing_again_but_overlaps(monkeypatch):
     assert len(calls) == 4
     with pytest.raises(ValueError, match="eps must be"):
         tensor.rmsnorm(x, weight, -0.5, out=out)
+
+
+@pytest.mark.gpu
+def test_a_dropped_result_is_not_overwritten_from_another_stream():
+    import cupy
+
+    x, slow, other = normal((8, 64), "float32", "cuda"), *(cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    large = normal((4096, 4096), "float32", "cuda")
+    with slow:
+        for _ in range(3):
+            tensor.gemm(large, large)
+            tensor.silu(x)
+    with other:
+        ones = [cupy.ones((8, 64), np.float32) for _ in range(8)]
+    cupy.cuda.Device().synchronize()
+    assert all((each == 1).all() for each in ones)

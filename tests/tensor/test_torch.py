@@ -208,3 +208,29 @@ def test_pytorch_is_optional():
     script = "import sys; sys.modules['torch'] = None; import workbench; workbench.tensor.torch"
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "this needs torch, which is not installed" in child.stderr
+
+
+@pytest.mark.parametrize("shape", [(4, 64), (600, 520)], ids=["one kernel", "with scratch"])
+def test_repeated_calls_follow_their_tensors(shape, device):
+    def reference(x, weight):
+        return F.rms_norm(x, shape[-1:], weight, 1e-5)
+
+    kept = [(leaf(shape, "float32", device, seed), leaf(shape[-1], "float32", device, seed)) for seed in range(3)]
+    for x, weight in kept:
+        check(ours.rmsnorm, reference, x, weight)
+        check(ours.swiglu, lambda x, u: F.silu(x) * u, x, x.detach().flip(0).requires_grad_())
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign(device):
+    x, weight = leaf((4, 64), "float32", device).detach(), leaf(64, "float32", device).detach()
+    with torch.no_grad():
+        for _ in range(3):
+            assert torch.equal(ours.rmsnorm(torch._neg_view(x), weight), -ours.rmsnorm(x, weight))
+
+
+@pytest.mark.parametrize("wants_gradients", [True, False])
+def test_a_tensor_that_has_outlived_a_transform_is_taken(wants_gradients, device):
+    x, weight, kept = leaf((4, 64), "float32", device), leaf(64, "float32", device), []
+    torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x.detach())
+    with torch.set_grad_enabled(wants_gradients):
+        assert torch.equal(ours.rmsnorm(kept[0], weight), ours.rmsnorm(2 * x, weight))

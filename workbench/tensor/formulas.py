@@ -118,6 +118,11 @@ class Elementwise:
         """Like `on_gpu`, for a compiled CPU loop."""
         return self._current().scalar(False)
 
+    def _recipes(self, backward: bool) -> Recipes:
+        """For a caller that gives every argument by position, and describes the arrays itself."""
+        (self._differentiable if backward else self._current)()
+        return self._backward_recipes if backward else self._forward_recipes
+
     def _current(self) -> Formula:
         latest = self._latest
         if latest and latest[1] is self.formula and latest[2] is self.derivative and latest[0].is_current():

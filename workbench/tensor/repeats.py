@@ -30,14 +30,25 @@ def remembered(function: Callable[P, R]) -> Callable[P, R]:
     general = profiled(function)
     latest: tuple[Wrapper, Recipes] | None = None
 
+    def recipes() -> Recipes:
+        nonlocal latest
+        if latest is None or not latest[0].is_current():
+            wrapper = Wrapper(function)
+            latest = wrapper, Recipes(general, wrapper.only_launches)
+        return latest[1]
+
     @functools.wraps(function)
     def operation(*arguments: Any, **keywords: Any) -> Any:
-        nonlocal latest
-        if not (arguments and on_gpu(arguments[0])):
-            return general(*arguments, **keywords)
-        if latest is None or not latest[0].is_current():
-            latest = Wrapper(function), Recipes(general)
-        wrapper, recipes = latest
-        return recipes.call(arguments, keywords) if wrapper.only_launches else general(*arguments, **keywords)
+        if arguments and on_gpu(arguments[0]):
+            return recipes().call(arguments, keywords)
+        return general(*arguments, **keywords)
 
+    # With its owner, because `functools.wraps` would hand the attribute on to a function that does more.
+    vars(operation)["_recipes"] = operation, recipes
     return operation
+
+
+def recipes_of(operation: Callable[..., Any]) -> Recipes:
+    """For a caller that describes the arrays itself."""
+    owner, recipes = getattr(operation, "_recipes", (None, None))
+    return recipes() if owner is operation else Recipes(operation, can_repeat=False)  # type: ignore[misc]

@@ -8,6 +8,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench._runtime import arrays, memory, observing, order, streams
@@ -18,7 +19,7 @@ from workbench.tensor._dtypes import ALIGNMENT, Array
 _MAX_LAYOUTS = 256
 _MAX_OVERLAPS = 4  # ways for the arrays of one layout to overlap, such as in place and not
 _SMALL_BYTES = 1 << 20
-_PLAIN = frozenset({type(None), bool, int, str})
+PLAIN_TYPES = frozenset({type(None), bool, int, str})
 
 
 class _Noted(threading.local):
@@ -35,7 +36,8 @@ class _Step(NamedTuple):
     aims: list[tuple[int, int, int]]  # a place in the values, the number of the array that it points into, an offset
 
 
-class _Recipe(NamedTuple):
+@dataclass(slots=True)
+class Recipe:
     """Arrays are numbered: first the call's own, then those that it allocates."""
 
     gpu: int
@@ -44,6 +46,7 @@ class _Recipe(NamedTuple):
     # For two that did overlap: their distance, which must stay, as there is no telling which a kernel was given.
     together: list[tuple[int, int, int]]
     allocations: list[Callable[[], Array]]
+    allocated_bytes: list[int]
     steps: list[_Step]
     result: int | tuple[int, ...] | None
 
@@ -53,68 +56,87 @@ class _Recipe(NamedTuple):
                 return False
         return not self.together or all(addresses[j] - addresses[i] == distance for i, j, distance in self.together)
 
+    def launch(self, stream: Any, addresses: list[int], keep: Any) -> None:
+        for work, template, aims in self.steps:
+            aimed = template.copy()
+            for place, number, offset in aims:
+                aimed[place] = addresses[number] + offset
+            order.submit(work, stream, keep, aimed)
+
 
 class Recipes:
-    """Those of one function. None stands for a layout whose calls cannot be repeated."""
+    """Those of one function. Without `can_repeat`, it always runs in full."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._known: dict[Hashable, list[_Recipe] | None] = {}
+    def __init__(self, function: Callable[..., Any], can_repeat: bool = True) -> None:
+        self._function, self._can_repeat = function, can_repeat
+        self._known: dict[Hashable, list[Recipe] | None] = {}  # None for a layout whose calls cannot be repeated
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """`function(*arguments, **keywords)`, where the first argument is a CuPy array."""
         key: list[Any] = [*keywords]
         operands: list[Array] = []
         addresses: list[int] = []
-        stream = self._current_stream()
-        # A graph of another library needs its scratch memory kept, and a call inside a watched one must be seen.
-        is_usual = this_thread.dry_run is None and noted.made is None and not (stream.ptr and stream.is_capturing())
         values = (*arguments, *keywords.values()) if keywords else arguments
-        if not (is_usual and _describe(values, type(arguments[0]), key, operands, addresses)):
+        if not _describe(values, type(arguments[0]), key, operands, addresses):
             return self._function(*arguments, **keywords)
-        layout = tuple(key)
-        for recipe in self._known.get(layout) or ():
-            if (not (recipe.apart or recipe.together) or recipe.fits(addresses)) and streams.is_current(recipe.gpu):
-                break
-        else:
-            return self._learn(layout, arguments, keywords, operands)
-        # The rest is written out here, because each call of a function would add a few percent.
-        _, _, _, allocations, steps, result = recipe
-        for work, _, _ in steps:
-            if not work.is_current():
-                self._known.clear()
-                return self._learn(layout, arguments, keywords, operands)
-        for allocate in allocations:
+        layout, cuda = tuple(key), self._cuda
+        stream = cuda.get_current_stream()
+        if (recipe := self.find(layout, addresses, stream)) is None:
+            return self.learn(layout, arguments, keywords)
+        keep = operands.copy()
+        for allocate in recipe.allocations:
             try:
                 made = allocate()
             except MemoryError:  # the general path waits for memory to be freed, or explains
                 return self._function(*arguments, **keywords)
+            data = made.data
             operands.append(made)
-            addresses.append(made.data.ptr)
-        for work, template, aims in steps:
-            aimed = template.copy()
-            for place, number, offset in aims:
-                aimed[place] = addresses[number] + offset
-            order.submit(work, stream, operands, aimed)
-        if type(result) is int:
+            addresses.append(data.ptr)
+            # A pool gives a block out again only on the stream that took it, so that is safe without our holding it.
+            # The next call then finds the same block free, and the garbage collector has less to look at.
+            if type(data.mem) is not cuda.memory.PooledMemory:
+                keep.append(made)
+        recipe.launch(stream, addresses, keep)
+        if type(result := recipe.result) is int:
             return operands[result]
         return None if result is None else tuple([operands[each] for each in result])  # type: ignore[union-attr]
 
-    @functools.cached_property
-    def _current_stream(self) -> Callable[[], Any]:
-        return streams.cupy().cuda.get_current_stream  # type: ignore[no-any-return]
+    def find(self, layout: Hashable, addresses: list[int], stream: Any) -> Recipe | None:
+        """The recipe for a call on this stream. Its `layout` holds all that a check could look at, but for overlaps."""
+        if not _is_usual(stream):
+            return None
+        for recipe in self._known.get(layout) or ():
+            if (not (recipe.apart or recipe.together) or recipe.fits(addresses)) and streams.is_current(recipe.gpu):
+                for work, _, _ in recipe.steps:
+                    if not work.is_current():
+                        self._known.clear()
+                        return None
+                return recipe
+        return None
 
-    def _learn(
-        self, layout: Hashable, arguments: tuple[Any, ...], keywords: dict[str, Any], operands: list[Array]
-    ) -> Any:
+    def learn(self, layout: Hashable, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call in full, and keep its recipe if it has one. A `layout` of None keeps none."""
         call, known = functools.partial(self._function, *arguments, **keywords), self._known.get(layout, [])
-        if known is None or len(known) >= _MAX_OVERLAPS:
+        if not self._can_repeat or layout is None or known is None or len(known) >= _MAX_OVERLAPS:
             return call()
+        if not _is_usual(self._cuda.get_current_stream()):
+            return call()
+        operands: list[Array] = []
+        _describe((*arguments, *keywords.values()), streams.cupy().ndarray, [], operands, [])
         result, learnt = _watched(call, operands)
         if len(self._known) >= _MAX_LAYOUTS:
             self._known.clear()
         self._known[layout] = None if learnt is None else [*known, learnt]
         return result
+
+    @functools.cached_property
+    def _cuda(self) -> Any:
+        return streams.cupy().cuda
+
+
+def _is_usual(stream: Any) -> bool:
+    """A graph of another library needs its scratch memory kept, and a call inside a watched one must be seen."""
+    return this_thread.dry_run is None and noted.made is None and not (stream.ptr and stream.is_capturing())
 
 
 def _describe(
@@ -128,7 +150,7 @@ def _describe(
             key.append((value.shape, value.strides, value.dtype, data.device_id, data.ptr % ALIGNMENT))
             operands.append(value)
             addresses.append(data.ptr)
-        elif kind in _PLAIN:
+        elif kind in PLAIN_TYPES:
             key.append((kind, value))
         elif kind is float:
             key.append(value.hex())  # 0.0 is not -0.0
@@ -141,7 +163,7 @@ def _describe(
     return True
 
 
-def _watched(call: Callable[[], Any], operands: list[Array]) -> tuple[Any, _Recipe | None]:
+def _watched(call: Callable[[], Any], operands: list[Array]) -> tuple[Any, Recipe | None]:
     submitted: list[tuple[Work, Sequence[Any]]] = []
     made: list[Array] = []
     constants: list[Array] = []
@@ -158,10 +180,11 @@ def _watched(call: Callable[[], Any], operands: list[Array]) -> tuple[Any, _Reci
     if not steps or None in steps or (result is not None and -1 in returned):
         return result, None
     written = [span for work, values in submitted for span in work.spans_at(values) if span[2]]
-    return result, _Recipe(
+    return result, Recipe(
         submitted[0][0].device,
         *_overlaps(operands, spans, written),
         allocations=[_allocation(each) for each in made],
+        allocated_bytes=[each.nbytes for each in made],
         steps=[each for each in steps if each],
         result=None if result is None else tuple(returned) if isinstance(result, tuple) else returned[0],
     )

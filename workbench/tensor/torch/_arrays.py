@@ -6,32 +6,89 @@ from typing import Any
 
 from workbench import _extras, device
 from workbench._runtime import arrays, streams
-from workbench.tensor._dtypes import Array
+from workbench.tensor._dtypes import ALIGNMENT, Array
+from workbench.tensor._repeating.recipes import PLAIN_TYPES, Recipes
 from workbench.tensor.storage import as_dtype
 
 torch = _extras.require("torch", "torch")
 Tensor = Any
 
 _SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
+TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _dtype_of = functools.cache(as_dtype)
 # Asking for the Stream object takes longer than a launch, and its address does not.
 _stream_address = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
-def run(function: Callable[..., Any], *tensors: Tensor) -> None:
-    """Call `function` with an array for each of the tensors, of which the first decides the device."""
-    leader = tensors[0]
+def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    """Call an operation with an array in place of each tensor. The largest argument decides the device."""
+    _run(lambda arguments, keywords: operation(*arguments, **keywords), arguments, keywords)
+
+
+def repeat(recipes: Recipes, arguments: tuple[Any, ...], out: Any) -> None:
+    """Like `run`, for a remembered operation, whose repeats need only addresses. `out` is a tensor or a tuple."""
+    if (gpu := (out[0] if type(out) is tuple else out).get_device()) < 0:
+        _run(functools.partial(recipes.learn, None), arguments, {"out": out})
+        return
+    key: list[Any] = []
+    addresses: list[int] = []
+    layout = tuple(key) if _describe((*arguments, out), key, addresses) else None
+    stream = streams.as_stream(torch.cuda.current_stream(gpu)) if _stream_address(gpu) else _default_stream()
+    if (recipe := recipes.find(layout, addresses, stream)) is None:
+        _run(functools.partial(recipes.learn, layout), arguments, {"out": out})
+        return
+    # PyTorch reuses this memory in the order of the stream, so it is needed only until the launches are queued.
+    scratch = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in recipe.allocated_bytes]
+    recipe.launch(stream, [*addresses, *map(torch.Tensor.data_ptr, scratch)], None)
+
+
+def _describe(values: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
+    """Add to the two lists, and say whether the key holds all that a check could look at."""
+    for value in values:
+        kind = type(value)
+        if kind in TENSOR_TYPES and not value.is_neg():
+            addresses.append(address := value.data_ptr())
+            key += value.shape, value.stride(), value.dtype, value.get_device(), address % ALIGNMENT
+        elif kind is float:
+            key.append(value.hex())  # 0.0 is not -0.0
+        elif kind in PLAIN_TYPES:
+            key.append((kind, value))
+        elif kind is not tuple or not _describe(value, key, addresses):
+            return False
+    return True
+
+
+@functools.cache
+def _default_stream() -> Any:
+    return streams.cupy().cuda.Stream.null
+
+
+def _run(call: Callable[[Any, Any], Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def with_arrays() -> None:
+        resolved = [_each_tensor(torch.Tensor.resolve_neg, each) for each in arguments]
+        call(
+            tuple([_each_tensor(_borrowed, each) for each in resolved]),
+            {name: _each_tensor(_borrowed, each) for name, each in keywords.items()},
+        )
+
+    leader = max((each for each in arguments if isinstance(each, torch.Tensor)), key=lambda each: each.nbytes)
     if not leader.is_cuda:
-        function(*(each.detach() for each in tensors))
+        with_arrays()
         return
     gpu, cuda = leader.get_device(), streams.cupy().cuda
     is_default_stream = not (_stream_address(gpu) or cuda.get_current_stream().ptr)
     # The default stream cannot be recording, and a small call's scratch is not worth a change of allocator.
     if is_default_stream and streams.is_current(gpu) and leader.nbytes < _SMALL_BYTES:
-        function(*map(_borrowed, tensors))
+        with_arrays()
         return
     with cuda.Device(gpu), streams.as_stream(torch.cuda.current_stream(gpu)), cuda.using_allocator(_allocator(gpu)):
-        function(*map(_borrowed, tensors))
+        with_arrays()
+
+
+def _each_tensor(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_each_tensor(convert, each) for each in value])
+    return convert(value) if isinstance(value, torch.Tensor) else value
 
 
 @functools.cache

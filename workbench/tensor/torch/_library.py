@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from workbench.tensor.torch._arrays import torch
+from workbench.tensor.torch._arrays import TENSOR_TYPES, torch
 
 Function = Callable[..., Any]
 
-_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list})
+_PLAIN = frozenset({type(None), bool, int, float, str, list})
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # it may have outlived its transform
 
 
 class Operator:
@@ -26,7 +27,7 @@ class Operator:
         self._name, self._run = name, run
         self._registered = torch.library.custom_op(f"workbench::{name}", run, mutates_args=(), schema=f"({signature}")
         self._registered.register_fake(allocate)
-        self._function: Any = None
+        self._apply: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -34,11 +35,11 @@ class Operator:
         leader = arguments[0]
         flat = (*leader, *arguments[1:]) if type(leader) is list else arguments
         wants_gradients = torch.is_grad_enabled()
-        if not _is_ordinary(flat) or (wants_gradients and self._function is None):
+        if not _is_ordinary(flat) or (wants_gradients and self._apply is None):
             return self._registered(*arguments)
         if not wants_gradients:
             return self._run(*arguments)
-        return self._function.apply(len(leader) if type(leader) is list else None, *flat)
+        return self._apply(len(leader) if type(leader) is list else None, *flat)
 
     def gradient(self, keep: Function) -> Callable[[Function], None]:
         """Register `backward(context, *gradients)`. `keep(context, inputs, output)` saves what that needs."""
@@ -48,7 +49,9 @@ class Operator:
 
         def register(backward: Function) -> None:
             self._registered.register_autograd(backward, setup_context=setup_context)
-            self._function = _autograd_function(self._name, self._run, keep, backward)
+            function = _autograd_function(self._name, self._run, keep, backward)
+            # `Function.apply` only adds what `torch.func` needs, and such calls take the dispatcher.
+            self._apply = super(torch.autograd.Function, function).apply
 
         return register
 
@@ -64,9 +67,12 @@ def operator(schema: str, allocate: Function) -> Callable[[Function], Operator]:
 
 def _is_ordinary(arguments: tuple[Any, ...]) -> bool:
     """Whether nothing traces or transforms the call, and its tensors hold data."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return False
-    return _ORDINARY.issuperset(map(type, arguments)) and not arguments[0].is_meta
+    for each in arguments:
+        if type(each) not in _PLAIN and (type(each) not in TENSOR_TYPES or _is_wrapped(each)):
+            return False
+    return not arguments[0].is_meta
 
 
 def _autograd_function(name: str, run: Function, keep: Function, gradients_of: Function) -> Any:

@@ -4,7 +4,8 @@ from typing import Any
 
 from workbench import tensor
 from workbench.tensor.formulas import Elementwise
-from workbench.tensor.torch._arrays import Tensor, run, torch
+from workbench.tensor.repeats import recipes_of
+from workbench.tensor.torch._arrays import Tensor, repeat, run, torch
 from workbench.tensor.torch._library import operator
 
 Context = Any  # autograd's
@@ -28,7 +29,7 @@ def _keep_two(context: Context, inputs: tuple[Any, ...], output: Any) -> None:
 
 @operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
 def rmsnorm(y: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    run(lambda x, weight, y: tensor.rmsnorm(x, weight, eps, out=y), x, weight, y)
+    repeat(recipes_of(tensor.rmsnorm), (x, weight, eps), y)
 
 
 @operator(
@@ -36,7 +37,7 @@ def rmsnorm(y: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     lambda dy, x, weight, eps: (_like(x), _like(weight)),
 )
 def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    run(lambda dy, x, weight, *out: tensor.rmsnorm_backward(dy, x, weight, eps, out=out), dy, x, weight, *results)
+    repeat(recipes_of(tensor.rmsnorm_backward), (dy, x, weight, eps), results)
 
 
 @rmsnorm.gradient(_keep_two)
@@ -47,9 +48,9 @@ def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
 # Elementwise formulas. `is_array` tells how the arrays and the numbers take turns among the formula's arguments.
 
 
-def _arguments(arrays: Any, numbers: list[float], is_array: list[bool]) -> list[Any]:
+def _arguments(arrays: Any, numbers: list[float], is_array: list[bool]) -> tuple[Any, ...]:
     arrays, remaining = iter(arrays), iter(numbers)
-    return [next(arrays if each else remaining) for each in is_array]
+    return tuple([next(arrays if each else remaining) for each in is_array])
 
 
 def _formula(name: str) -> Elementwise:
@@ -63,7 +64,7 @@ def _formula(name: str) -> Elementwise:
     lambda arrays, *_: _like(arrays[0]),
 )
 def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]) -> None:
-    run(lambda y, *arrays: _formula(name)(*_arguments(arrays, numbers, is_array), out=y), y, *arrays)
+    repeat(_formula(name)._recipes(backward=False), _arguments(arrays, numbers, is_array), y)
 
 
 @operator(
@@ -73,11 +74,8 @@ def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float]
 def elementwise_backward(
     results: list[Tensor], dy: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]
 ) -> None:
-    def backward(dy: Any, *both: Any) -> None:
-        inputs, out = both[: len(arrays)], both[len(arrays) :]
-        _formula(name).backward(dy, *_arguments(inputs, numbers, is_array), out=out if len(out) > 1 else out[0])
-
-    run(backward, dy, *arrays, *results)
+    out = tuple(results) if len(results) > 1 else results[0]
+    repeat(_formula(name)._recipes(backward=True), (dy, *_arguments(arrays, numbers, is_array)), out)
 
 
 def _keep_arrays(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -104,10 +102,7 @@ def _(context: Context, dy: Tensor) -> tuple[Any, ...]:
 def cross_entropy(
     loss: Tensor, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any, check: bool
 ) -> None:
-    def forward(logits: Any, targets: Any, loss: Any) -> None:
-        tensor.cross_entropy(logits, targets, ignore_index, reduction, out=loss, check=check)
-
-    run(forward, logits, targets, loss)
+    run(tensor.cross_entropy, logits, targets, ignore_index, reduction, out=loss, check=check)
 
 
 @operator(
@@ -117,10 +112,7 @@ def cross_entropy(
 def cross_entropy_backward(
     gradient: Tensor, d_loss: Tensor, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any
 ) -> None:
-    def backward(logits: Any, d_loss: Any, targets: Any, gradient: Any) -> None:
-        tensor.cross_entropy_backward(d_loss, logits, targets, ignore_index, reduction, out=gradient, check=False)
-
-    run(backward, logits, d_loss, targets, gradient)
+    run(tensor.cross_entropy_backward, d_loss, logits, targets, ignore_index, reduction, out=gradient, check=False)
 
 
 @cross_entropy.gradient(_keep_two)
@@ -134,8 +126,7 @@ def _(context: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
 
 @operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
 def rope(y: Tensor, x: Tensor, table: Tensor, start: int, opposite: bool) -> None:
-    rotate = tensor.rope_backward if opposite else tensor.rope
-    run(lambda x, table, y: rotate(x, table, start=start, out=y), x, table, y)
+    run(tensor.rope_backward if opposite else tensor.rope, x, table, start=start, out=y)
 
 
 def _keep_table(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -159,10 +150,7 @@ def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
 def attention(
     results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
 ) -> None:
-    def forward(q: Any, k: Any, v: Any, output: Any, log_sum_exp: Any) -> None:
-        tensor.attention(q, k, v, causal=causal, window=window, out=output, log_sum_exp=log_sum_exp)
-
-    run(forward, q, k, v, *results)
+    run(tensor.attention, q, k, v, causal=causal, window=window, out=results[0], log_sum_exp=results[1])
 
 
 @operator(
@@ -172,11 +160,7 @@ def attention(
 )
 def attention_backward(results: tuple[Tensor, ...], *arguments: Any) -> None:
     *inputs, causal, window = arguments
-
-    def backward(dq: Any, dk: Any, dv: Any, *inputs: Any) -> None:
-        tensor.attention_backward(*inputs, causal=causal, window=window, out=(dq, dk, dv))
-
-    run(backward, *results, *inputs)
+    run(tensor.attention_backward, *inputs, causal=causal, window=window, out=results)
 
 
 def _keep_attention(context: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
