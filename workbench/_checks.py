@@ -24,11 +24,13 @@ def describe(value: Any) -> str:
 
 def is_integer(value: Any) -> bool:
     """True and False do not count."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     """An integer from `low` to `high`, both included."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if not is_integer(value):

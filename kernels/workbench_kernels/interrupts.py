@@ -1,9 +1,14 @@
 """Holding Ctrl-C back from work that must not be left half done, and from the compiler, which would swallow it."""
 
 import contextlib
+import importlib
 import signal
 import threading
 from collections.abc import Iterator
+
+# The public functions turn each handler into an enumeration by trial and error, which a spiking step would feel.
+_signal = importlib.import_module("_signal")
+_HELD_BACK = int(signal.SIGINT), int(signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -13,12 +18,15 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    handled = [number for number in (signal.SIGINT, signal.SIGTERM) if callable(signal.getsignal(number))]
-    handlers = {number: signal.signal(number, lambda which, _: received.append(which)) for number in handled}
+    handlers = {
+        number: _signal.signal(number, lambda which, _: received.append(which))
+        for number in _HELD_BACK
+        if callable(_signal.getsignal(number))
+    }
     try:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         for which in dict.fromkeys(received):
             signal.raise_signal(which)

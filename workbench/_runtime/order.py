@@ -38,6 +38,7 @@ class Work:
     """Something to queue on a stream, and the memory that it touches."""
 
     address_slots: Sequence[int] | None = None  # which of its values are addresses, if it can be given others
+    value_names: Sequence[str] = ()  # of a kernel's parameters, such as "chunk.steps" for a field
 
     def __init__(self, name: str, device: int, spans: Iterable[Span]) -> None:
         self.name, self.device = name, device

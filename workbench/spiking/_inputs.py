@@ -9,7 +9,7 @@ from workbench.spiking import _limits as limits
 from workbench.spiking._engine.circuit import Circuit
 
 _ANY_INDEX = limits.Range(-limits.MAX_STEP, limits.MAX_STEP, np.int64)
-_FEW_SPIKES, _INTEGERS = 64, {int, np.int64, np.int32}
+_FEW_SPIKES, _INTEGERS, _ROWS = 64, {int, np.int64, np.int32}, {list, tuple}
 
 
 def spike_rows(name: str, spikes: Any, *, batched: bool) -> np.ndarray:
@@ -43,7 +43,7 @@ class InputQueue(NamedTuple):
 
     @classmethod
     def of(cls, circuit: Circuit, batch: int | None, steps: range, inputs: Any) -> "InputQueue":
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict from an input's name to its spikes, got {type(inputs).__name__}")
         if (few := cls._of_a_few(circuit, batch, steps, inputs)) is not None:
             return few
@@ -92,21 +92,22 @@ class InputQueue(NamedTuple):
                 return None
             span = circuit.lines[name]
             for row in spikes:
-                if type(row) not in (list, tuple) or len(row) != width or not _INTEGERS.issuperset(map(type, row)):
+                if type(row) not in _ROWS or len(row) != width or not _INTEGERS.issuperset(map(type, row)):
                     return None
-                trial, step, line = map(int, (0, *row)[-3:])
+                trial, step, line = 0 if batch is None else int(row[0]), int(row[-2]), int(row[-1])
                 if not (0 <= trial < trials and step in steps and 0 <= line < span.stop - span.start):
                     return None
                 found.append((step * trials + trial, span.start + line))
+        if not found:
+            return _NO_INPUTS
         found.sort()
-        rows, sources = zip(*found, strict=True) if found else ((), ())
-        repeats = len(found) - len(set(found)) + 1 if found else 0
-        return cls(np.array(rows, np.int64), np.array(sources, np.uint32), repeats)
+        rows, sources = zip(*found, strict=True)
+        return cls(np.array(rows, np.int64), np.array(sources, np.uint32), len(found) - len(set(found)) + 1)
 
     def between(self, first_step: int, end_step: int, trials: int) -> "InputQueue":
         if not self.rows.size:
             return self
-        start, end = self.rows.searchsorted(first_step * trials), self.rows.searchsorted(end_step * trials)
+        start, end = self.rows.searchsorted((first_step * trials, end_step * trials)).tolist()
         return InputQueue(self.rows[start:end], self.sources[start:end], self.repeats if start < end else 0)
 
     def then(self, later: "InputQueue") -> "InputQueue":
@@ -117,10 +118,13 @@ class InputQueue(NamedTuple):
 
     def indexed(self, first_step: int, end_step: int, trials: int) -> tuple[np.ndarray, np.ndarray]:
         """Where the spikes of each step and trial begin (nothing if there are none), and their sources."""
-        part = self.between(first_step, end_step, trials)
-        if not part.rows.size:
-            return part.rows, part.sources
-        return part.rows.searchsorted(np.arange(first_step * trials, end_step * trials + 1)), part.sources
+        if not self.rows.size:
+            return self.rows, self.sources
+        starts = self.rows.searchsorted(np.arange(first_step * trials, end_step * trials + 1))
+        first, end = starts.item(0), starts.item(-1)
+        if first == end:
+            return _NO_INPUTS.rows, _NO_INPUTS.sources
+        return starts - first if first else starts, self.sources[first:end]
 
     def by_input(self, circuit: Circuit, trials: int) -> dict[str, np.ndarray]:
         """Rows of [trial, step, line] for each input."""
@@ -129,6 +133,9 @@ class InputQueue(NamedTuple):
             name: rows[(span.start <= self.sources) & (self.sources < span.stop)] - [0, 0, span.start]
             for name, span in circuit.lines.items()
         }
+
+
+_NO_INPUTS = InputQueue.empty()
 
 
 def _check_within(name: str, column: str, values: np.ndarray, allowed: range, reason: str) -> None:

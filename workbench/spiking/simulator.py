@@ -16,7 +16,7 @@ from workbench.spiking import _limits as limits
 from workbench.spiking._engine import checkpoint
 from workbench.spiking._engine.floating.simulation import FloatSimulation
 from workbench.spiking._engine.integer.simulation import IntegerSimulation
-from workbench.spiking._engine.selection import Selection
+from workbench.spiking._engine.selection import Selections
 from workbench.spiking._engine.simulation import Outcome, Run, Simulation
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.network import Network
@@ -65,6 +65,7 @@ class Simulator:
         batch = None if batch is None else checks.integer("batch", batch, 1, limits.MAX_INDEX)
         kind = IntegerSimulation if network._is_integer else FloatSimulation
         self._simulation: Simulation = kind(network, resolve(device), batch)
+        self._selections = Selections(self._simulation)
         self._lock = threading.RLock()
         self._chunk_steps, self._most_chunk_steps = _FIRST_CHUNK_STEPS, limits.MAX_INDEX
         if self._simulation.store.has_watchdog():
@@ -126,7 +127,7 @@ class Simulator:
         """
         simulation, first = self._simulation, self._sound_step()
         span = range(first, first + checks.integer("steps", steps, 0, limits.MAX_STEP - first))
-        selection = Selection(simulation, record, potentials, states)
+        selection = self._selections.of(record, potentials, states)
         queue = InputQueue.of(simulation.circuit, self.batch, span, {} if inputs is None else inputs)
         learns = checks.flag("learn", learn)
         run = Run(span, queue, selection.wanted, simulation.begin(span, queue, currents), learns)

@@ -41,6 +41,7 @@ class Plan(MovableWork):
             if parameter.kind in ARRAYS
         ]
         super().__init__(variant.report.name, variant.device.index, regions)
+        self.value_names = [parameter.name for parameter, _ in call.arguments]
         self.variant, self.current_stream = variant, streams.chooser(self.device)
         self.is_current = source.currency()  # type: ignore[method-assign]
         self._parameters = _Parameters(call.arguments, source.passes_whole_arrays)

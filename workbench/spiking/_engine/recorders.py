@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench._runtime import memory, pieces, streams
+from workbench._runtime.relaunch import Relaunch
 from workbench.launch import kernel
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
@@ -21,9 +22,12 @@ list_raster = kernel(raster.list_raster)
 _LOG_SPIKES = 1 << 20
 _RASTER_BYTES = 64 << 20
 _LISTED_SPIKES = 1 << 23  # turned from bits into numbers at a time
-_SMALL_BYTES, _BUFFER_BYTES, _ALIGNMENT = 1 << 16, 1 << 20, 16
-_MOST_LAYOUTS = 64
+# The buffer has room for a chunk's nine other arrays and its counts, if each is small.
+_SMALL_BYTES, _SMALL_COUNTS_BYTES, _BUFFER_BYTES, _ALIGNMENT = 64 << 10, 400 << 10, 1 << 20, 16
+_FEW_SPIKES = 1024  # input spikes get this much room at least, so that a closed loop's launches are all alike
+_MOST_STAGES = 64
 _PAUSE_S = 1e-4
+_NO_SPIKES = np.empty(0, np.int32)
 
 # Takes the counters of `turns`, the number of tasks and its own, and returns when `turns.take` tells it to.
 Worker = Callable[[np.ndarray, int, int], int]
@@ -70,84 +74,125 @@ class CpuRecorder:
         return Outcome(done, record.totals[:done], neurons, record.counts, record.traces[:done])
 
 
+class _Place(NamedTuple):
+    """An array's two views of the recorder's buffers, which are None if it is too large for them."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    on_host: Any
+    on_gpu: Any
+
+
+class _Stage(NamedTuple):
+    """Where the arrays of one kind of chunk lie."""
+
+    given: list[_Place]
+    results: list[_Place]
+    used_bytes: int
+    relaunch: Relaunch | None  # if none of the arrays ever moves
+
+
 class GpuRecorder:
     """Small arrays travel together, in one copy each way, so that a closed loop pays for few calls to the driver."""
 
     def __init__(self, store: Store, neurons: int, trials: int, dtype: type, status: Any) -> None:
         self._store, self._neurons, self._trials, self._dtype, self._status = store, neurons, trials, dtype, status
+        self._gpu = store.device.index
         self._words = round_up(neurons, 32 * raster.LANE_WORDS) // 32
         self._on_gpu = store.zeros(_BUFFER_BYTES, np.uint8)
-        with streams.using(store.device.index):
+        with streams.using(self._gpu):
             self._on_host = memory.pinned_empty((_BUFFER_BYTES,), np.uint8)
             self._status_on_host = memory.pinned_empty((2,), np.int64)
-        self._layouts: dict[Any, tuple[list[Any], int]] = {}
+        self._host_address, self._status_address = self._on_host.ctypes.data, self._status_on_host.ctypes.data
+        self._stages: dict[Hashable, _Stage] = {}
 
     def most_steps(self, wanted: Wanted, steps: int) -> int:
         return max(1, min(steps, _RASTER_BYTES // (4 * self._words * self._trials))) if wanted.spikes else steps
 
     def run(
-        self, launch: Callable[[list[Any], Record], Any], given: Sequence[np.ndarray], wanted: Wanted, steps: int
+        self,
+        launch: Callable[[list[Any], Record], Any],
+        settings: Hashable,
+        steps: range,
+        given: Sequence[np.ndarray],
+        wanted: Wanted,
     ) -> tuple[Outcome, np.ndarray]:
-        """`launch` takes the given arrays on the GPU, and an empty record. The status comes back with the outcome."""
-        rows = steps if wanted.spikes else 0, self._trials
-        results = (
-            ((*rows, self._words), np.uint32),
-            (rows, np.int32),
-            ((self._trials if wanted.counts else 0, self._neurons), np.int32),
-            ((steps, self._trials, wanted.probes.size), self._dtype),
-        )
-        given = *given, wanted.probes
-        with streams.using(self._store.device.index) as stream:
-            places, used = self._places((*((each.shape, each.dtype) for each in given), *results))
-            self._on_host[:used] = 0
-            arrays = []
-            for values, (on_host, on_gpu) in zip(given, places, strict=False):
-                if on_host is not None:
-                    on_host[...] = values
-                arrays.append(self._store.upload(values) if on_host is None else on_gpu)
-            places = places[len(given) :]
-            bits, totals, counts, traces = outputs = [
-                self._store.zeros(*result) if on_host is None else on_gpu
-                for result, (on_host, on_gpu) in zip(results, places, strict=True)
-            ]
-            buffer, address = self._on_gpu.data, self._on_host.ctypes.data
-            buffer.copy_from_host_async(address, used, stream)
-            launch(arrays[:-1], Record(bits, totals, counts, arrays[-1], traces))
-            buffer.copy_to_host_async(address, used, stream)
-            self._status.data.copy_to_host_async(self._status_on_host.ctypes.data, self._status.nbytes, stream)
-            try:
-                stream.synchronize()
-            except RuntimeError:
-                memory.synchronize()  # raises the same fault, with the names of the kernels in flight
-                raise
-            totals, counts, traces = (
-                self._store.read(array) if on_host is None else on_host.copy()
-                for array, (on_host, _) in zip(outputs[1:], places[1:], strict=True)
-            )
-            neurons = self._spikes(bits, places[0][0], totals.ravel())
-        return Outcome(steps, totals, neurons, counts, traces), self._status_on_host
+        """The status comes back with the outcome.
 
-    def _places(self, kinds: tuple[tuple[tuple[int, ...], Any], ...]) -> tuple[list[Any], int]:
-        """Each array's two views of the buffers, or Nones if it is large; and how many bytes they take."""
-        if kinds not in self._layouts:
-            if len(self._layouts) >= _MOST_LAYOUTS:
-                self._layouts.clear()
-            places: list[Any] = []
-            used = _ALIGNMENT
-            for shape, dtype in kinds:
-                size = math.prod(shape) * np.dtype(dtype).itemsize
-                if size > _SMALL_BYTES:
-                    places.append((None, None))
-                    continue
-                on_gpu = streams.cupy().ndarray(shape, dtype, self._on_gpu.data + used)
-                places.append((self._on_host[used : used + size].view(dtype).reshape(shape), on_gpu))
-                used += round_up(size, _ALIGNMENT)
-            self._layouts[kinds] = places, used
-        return self._layouts[kinds]
+        `launch` takes the given arrays on the GPU, and an empty record. It depends on nothing else but the `steps` and
+        its `settings`. The second of the given arrays lists the input spikes, and may reach it with zeros at its end.
+        """
+        if (stream := streams.choose(self._gpu)) is None:
+            with streams.using(self._gpu):
+                return self.run(launch, settings, steps, given, wanted)
+        given = *given, wanted.probes
+        stage = self._stage(settings, len(steps), given, wanted)
+        self._on_host[: stage.used_bytes] = 0
+        inputs = []
+        for values, (_, _, on_host, on_gpu) in zip(given, stage.given, strict=True):
+            if on_host is not None and values.size:
+                on_host[: len(values)] = values
+            inputs.append(self._store.upload(values) if on_host is None else on_gpu)
+        bits, totals, counts, traces = outputs = [
+            self._store.zeros(shape, dtype) if on_gpu is None else on_gpu for shape, dtype, _, on_gpu in stage.results
+        ]
+
+        def queue() -> None:
+            launch(inputs[:-1], Record(bits, totals, counts, inputs[-1], traces))
+
+        buffer = self._on_gpu.data
+        buffer.copy_from_host_async(self._host_address, stage.used_bytes, stream)
+        if stage.relaunch is None:
+            queue()
+        else:
+            stage.relaunch(queue, stream, steps.start)
+        buffer.copy_to_host_async(self._host_address, stage.used_bytes, stream)
+        self._status.data.copy_to_host_async(self._status_address, self._status.nbytes, stream)
+        try:
+            stream.synchronize()
+        except RuntimeError:
+            memory.synchronize()  # raises the same fault, with the names of the kernels in flight
+            raise
+        results = [
+            self._store.read(array) if place.on_host is None else place.on_host.copy()
+            for array, place in zip(outputs[1:], stage.results[1:], strict=True)
+        ]
+        neurons = self._spikes(bits, stage.results[0].on_host, results[0].ravel()) if wanted.spikes else _NO_SPIKES
+        return Outcome(len(steps), results[0], neurons, *results[1:]), self._status_on_host
+
+    def _stage(self, settings: Hashable, steps: int, given: Sequence[np.ndarray], wanted: Wanted) -> _Stage:
+        shapes = [each.shape for each in given]
+        shapes[1] = (max(_FEW_SPIKES, given[1].size),)
+        key = settings, steps, wanted.spikes, wanted.counts, *shapes
+        if (stage := self._stages.get(key)) is not None:
+            return stage
+        if len(self._stages) >= _MOST_STAGES:
+            self._stages.clear()
+        used = _ALIGNMENT
+
+        def place(shape: tuple[int, ...], dtype: Any, most_bytes: int = _SMALL_BYTES) -> _Place:
+            nonlocal used
+            if (size := math.prod(shape) * np.dtype(dtype).itemsize) > most_bytes:
+                return _Place(shape, dtype, None, None)
+            start, used = used, used + round_up(size, _ALIGNMENT)
+            on_host = self._on_host[start : start + size].view(dtype).reshape(shape)
+            return _Place(shape, dtype, on_host, streams.cupy().ndarray(shape, dtype, self._on_gpu.data + start))
+
+        inputs = [place(shape, each.dtype) for shape, each in zip(shapes, given, strict=True)]
+        rows = steps if wanted.spikes else 0, self._trials
+        results = [
+            place((*rows, self._words), np.uint32),
+            place(rows, np.int32),
+            place((self._trials if wanted.counts else 0, self._neurons), np.int32, _SMALL_COUNTS_BYTES),
+            place((steps, self._trials, wanted.probes.size), self._dtype),
+        ]
+        all_stay = all(each.on_gpu is not None for each in (*inputs, *results))
+        stage = self._stages[key] = _Stage(inputs, results, used, Relaunch("chunk.first_step") if all_stay else None)
+        return stage
 
     def _spikes(self, bits: Any, bits_on_host: np.ndarray | None, lengths: np.ndarray) -> np.ndarray:
         if not lengths.any():
-            return np.empty(0, np.int32)
+            return _NO_SPIKES
         if bits_on_host is not None:
             flags = np.unpackbits(bits_on_host.view(np.uint8), bitorder="little").view(bool)
             return (flags.nonzero()[0] % (32 * self._words)).astype(np.int32)
@@ -155,7 +200,7 @@ class GpuRecorder:
         neurons = np.empty(ends[-1], np.int32)
         # A power of two, so that CuPy's pool finds the same block again.
         room = 1 << (max(min(neurons.size, _LISTED_SPIKES), int(lengths.max())) - 1).bit_length()
-        listed, row, done = memory.empty(room, np.int32, self._store.device.index), 0, 0
+        listed, row, done = memory.empty(room, np.int32, self._gpu), 0, 0
         while done < neurons.size:
             stop = int(ends.searchsorted(done + room, side="right"))
             row_ends = self._store.upload(ends[row:stop] - done)

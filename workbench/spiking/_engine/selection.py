@@ -1,5 +1,6 @@
 """The arguments of a run that say what it records, checked."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,23 @@ from workbench.spiking._engine.simulation import Outcome, Simulation, Wanted
 from workbench.spiking._inputs import spike_rows
 
 _NOTHING = np.empty(0, np.int32)
+_NAMES = frozenset({str, type(None)})
+
+
+class Selections:
+    """A closed loop asks for the same at every step, and checking that again would take a tenth of the step."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._latest: tuple[Any, Selection] | None = None
+
+    def of(self, record: Any, potentials: Any, states: Any) -> "Selection":
+        kinds = record.values() if type(record) is dict else [record]
+        if potentials is not None or states is not None or not _NAMES.issuperset(map(type, kinds)):
+            return Selection(self._simulation, record, potentials, states)
+        if self._latest is None or self._latest[0] != record:
+            self._latest = copy.copy(record), Selection(self._simulation, record, None, None)
+        return self._latest[1]
 
 
 class Selection:
@@ -45,7 +63,7 @@ class Selection:
 
     def narrowed(self, outcome: Outcome) -> Outcome:
         """Without its counts, which the caller sums, and without the spikes that were not asked for."""
-        outcome = outcome._replace(counts=_NOTHING)
+        outcome = Outcome(outcome.steps, outcome.totals, outcome.neurons, _NOTHING, outcome.traces)
         if self.listed and len(self.listed) < len(self.spans):
             kept = self._is_listed[outcome.neurons]
             kept_by_row = np.concatenate([[0], kept.cumsum()])[outcome.totals.cumsum()]

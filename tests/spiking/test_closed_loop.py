@@ -1,0 +1,49 @@
+"""Single steps, each with its own inputs and its own wishes, add up to one long run."""
+
+import numpy as np
+import pytest
+
+from tests.spiking import models, reference
+from workbench import spiking
+from workbench.launch import Kernel
+
+STEPS = 60
+RULE = spiking.STDP(tau_pre=2, tau_post=3, a_pre=0.31, a_post=-0.27, w_min=-6, w_max=4)
+NETWORKS = {
+    "integer": lambda: (reference.build(reference.random_case(7)), "p0"),
+    "plastic": lambda: (models.counters(1, 60, plasticity=RULE), "p"),
+}
+
+
+def varying_spikes(net):
+    """From none to several in a step, and none at all for longer than any delay."""
+    rows = spiking.poisson_spikes(np.full(net.inputs["in"], 0.3), STEPS, seed=1)
+    return rows[(rows[:, 0] < 15) | (rows[:, 0] > 45)]
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_single_steps_equal_longer_runs(kind, device):
+    net, name = NETWORKS[kind]()
+    rows, stepped, whole = varying_spikes(net), spiking.Simulator(net, device), spiking.Simulator(net, device)
+    record, recordings = {name: "counts"}, []
+    for step in range(STEPS):
+        record[name] = "spikes" if step % 7 == 3 else "counts"  # the same dict, changed in place
+        recordings.append(stepped.run(1, {"in": rows[rows[:, 0] == step]}, record=record, learn=step < 30))
+        assert (name in recordings[-1].spike_sources) == (step % 7 == 3)
+    wanted = np.zeros((STEPS, len(whole.potential(name))), np.int64)
+    for first in 0, 30:
+        spikes = whole.run(30, {"in": rows[rows[:, 0] // 30 == first // 30]}, learn=not first).spikes(name)
+        wanted[spikes.step, spikes.neuron] = 1
+    assert wanted.any()
+    assert np.array_equal([each.counts(name) for each in recordings], wanted)
+    assert np.array_equal(stepped.potential(name), whole.potential(name))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_repeated_step_is_not_checked_again(kind, monkeypatch):
+    sim, launches, launch_async = spiking.Simulator(NETWORKS[kind]()[0], "cuda"), [], Kernel.launch_async
+    monkeypatch.setattr(Kernel, "launch_async", lambda *given, **named: launches.append(launch_async(*given, **named)))
+    for step in range(20):
+        sim.run(1, {"in": [[step, line] for line in range(1 + step % 3)]}, record="counts")
+    assert len(launches) == 1
