@@ -10,7 +10,7 @@
 Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). Going backward, a thread owns the same
 columns in many rows. It keeps their weights and its part of dw in registers, and fetches the next row while it works on
 this one. A second kernel adds the parts up; floating-point atomics would be shorter, but would give other bits at each
-run.
+run. On sm_90 each kernel lets the next one start early, which hides a part of its launch.
 """
 
 from typing import TypeVar
@@ -30,7 +30,7 @@ P = TypeVar("P")
 
 _ZERO = np.float32(0)
 _PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
-_PARTS_IN_FLIGHT = 8
+_PARTS_IN_FLIGHT = 5  # for each warp, so that a part from each multiprocessor takes one round
 
 
 def rmsnorm(
@@ -46,6 +46,7 @@ def rmsnorm(
 ) -> None:
     """With a `branch`, total = x + branch and y is the norm of that."""
     row = rows.locate(x, layout)
+    ptx.release_next_kernel()
     rows.fetch(x, x_buffer, row)
     if branch is not None:
         rows.fetch(branch, branch_buffer, row)
@@ -104,6 +105,8 @@ def rmsnorm_backward(
     ws, dws = cuda.local.array((packs, vector), np.float32), cuda.local.array((packs, vector), np.float32)
     dxs = cuda.local.array(vector, np.float32)
     row = rows.locate(x, layout)
+    ptx.await_previous_kernel()
+    ptx.release_next_kernel()
     _fetch_inputs(dy, x, residual, dy_buffer, x_buffer, residual_buffer, row)
     for pack in ptx.unrolled(packs):
         for i in ptx.unrolled(vector):
@@ -144,7 +147,6 @@ def rmsnorm_backward(
                         dxs[i] += residuals[i]
                 rows.write(dx, x, row, pack, dxs)
         row = following
-    ptx.release_next_kernel()
     # Two rows of the narrowest type make room for one of float32.
     shared = ptx.view(dy_buffer, 0, cuda.blockDim.y * layout.pitch, np.float32)
     cuda.syncthreads()
@@ -153,7 +155,10 @@ def rmsnorm_backward(
             place = cuda.threadIdx.y * layout.pitch + rows.offset_of(row, pack)
             ptx.store_floats(shared, place, ptx.take(dws[pack], 0, vector))
     cuda.syncthreads()
-    _add_block_rows(shared, vector, layout, dw_parts)
+    if layout.unaligned:
+        _add_block_rows(shared, vector, layout, dw_parts, 1)
+    else:
+        _add_block_rows(shared, vector, layout, dw_parts, 4)
 
 
 def _fetch_inputs(
@@ -172,18 +177,25 @@ def _fetch_inputs(
     ptx.commit_copies()
 
 
-def _add_block_rows(shared: Array, vector: Index, layout: rows.Layout, dw_parts: Array) -> None:
-    """Add up the parts of dw that a block's `blockDim.y` rows of threads have left in shared memory."""
+@ptx.inline
+def _add_block_rows(shared: Array, vector: Index, layout: rows.Layout, dw_parts: Array, columns: Index) -> None:
+    """Add up the parts of dw that a block's `blockDim.y` rows of threads have left in shared memory.
+
+    No memory traffic hides this, so a thread takes several `columns` at once where they are aligned.
+    """
     part, width = np.int64(np.uint32(cuda.blockIdx.x) >> layout.log2_blocks), dw_parts.shape[1]
-    start = np.int64(rows.first_column(layout))
-    column = start + cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x
-    while column < min(width, start + np.int64(layout.segment)):
-        total = _ZERO
+    start, totals = rows.first_column(layout), cuda.local.array(columns, np.float32)
+    offset = np.uint32(columns * (cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x))
+    while offset < min(np.uint32(width - start), layout.segment):
+        for i in ptx.unrolled(columns):
+            totals[i] = _ZERO
         for y in range(cuda.blockDim.y):
-            begin = (part * cuda.blockDim.y + y) * width & (vector - 1)
-            total += shared[np.uint32(y * layout.pitch + begin + column - start)]
-        ptx.store_floats(dw_parts, part * width + column, (total,))
-        column += cuda.blockDim.x * cuda.blockDim.y
+            begin = (part * cuda.blockDim.y + y) * width & (vector - 1) if layout.unaligned else 0
+            values = ptx.load_floats(shared, np.uint32(y * layout.pitch + begin + offset), columns)
+            for i in ptx.unrolled(columns):
+                totals[i] += values[i]
+        ptx.store_floats(dw_parts, part * width + np.int64(start + offset), ptx.take(totals, 0, columns))
+        offset = np.uint32(offset + columns * cuda.blockDim.x * cuda.blockDim.y)
 
 
 def row_sums(

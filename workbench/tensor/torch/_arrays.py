@@ -15,6 +15,7 @@ Tensor = Any
 
 _SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
 TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_address = torch.Tensor.data_ptr
 _dtype_of = functools.cache(as_dtype)
 # Asking for the Stream object takes longer than a launch, and its address does not.
 _stream_address = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
@@ -26,20 +27,27 @@ def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None
 
 
 def repeat(recipes: Recipes, arguments: tuple[Any, ...], out: Any) -> None:
-    """Like `run`, for a remembered operation, whose repeats need only addresses. `out` is a tensor or a tuple."""
-    if (gpu := (out[0] if type(out) is tuple else out).get_device()) < 0:
+    """Like `run`, for a remembered operation, whose repeats need only addresses.
+
+    `out` is a new tensor or a tuple of them, whose layouts follow from the arguments'.
+    """
+    results = out if type(out) is tuple else (out,)
+    if (gpu := results[0].get_device()) < 0:
         _run(functools.partial(recipes.learn, None), arguments, {"out": out})
         return
     key: list[Any] = []
     addresses: list[int] = []
-    layout = tuple(key) if _describe((*arguments, out), key, addresses) else None
+    layout = tuple(key) if _describe(arguments, key, addresses) else None
+    addresses += map(_address, results)
     stream = streams.as_stream(torch.cuda.current_stream(gpu)) if _stream_address(gpu) else _default_stream()
     if (recipe := recipes.find(layout, addresses, stream)) is None:
         _run(functools.partial(recipes.learn, layout), arguments, {"out": out})
         return
-    # PyTorch reuses this memory in the order of the stream, so it is needed only until the launches are queued.
-    scratch = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in recipe.allocated_bytes]
-    recipe.launch(stream, [*addresses, *map(torch.Tensor.data_ptr, scratch)], None)
+    if recipe.allocated_bytes:
+        # PyTorch reuses this memory in the order of the stream, so it is needed only until the launches are queued.
+        scratch = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in recipe.allocated_bytes]
+        addresses += map(_address, scratch)
+    recipe.launch(stream, addresses, None)
 
 
 def _describe(values: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
@@ -53,7 +61,7 @@ def _describe(values: Sequence[Any], key: list[Any], addresses: list[int]) -> bo
             key.append(value.hex())  # 0.0 is not -0.0
         elif kind in PLAIN_TYPES:
             key.append((kind, value))
-        elif kind is not tuple or not _describe(value, key, addresses):
+        else:
             return False
     return True
 
