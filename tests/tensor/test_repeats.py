@@ -9,7 +9,9 @@ from workbench import tensor
 from workbench.tensor._repeating.wrappers import Wrapper
 
 
-@pytest.mark.parametrize("name", ["rmsnorm", "add_rmsnorm", "rmsnorm_backward", "softmax", "gemm", "gemm_backward"])
+@pytest.mark.parametrize(
+    "name", ["rmsnorm", "add_rmsnorm", "rmsnorm_backward", "softmax", "gemm", "gemm_backward", "argmax"]
+)
 def test_the_built_in_wrappers_qualify(name):
     assert Wrapper(getattr(tensor, name).__wrapped__).only_launches
 
