@@ -40,6 +40,14 @@ def awkward(
 
 panel = lab.panel(awkward, {"drive": 1.1})
 panel"""
+IMAGE_WIDGET = """\
+import ipywidgets
+png = (panel.wait().path / "figure.png").read_bytes()
+ipywidgets.VBox([ipywidgets.Image(value=png).add_class("jp-needs-light-background")])"""
+LONG_NOTE = """\
+def wordy():
+    yield {f"a metric with quite a long name, number {n}": n for n in range(4)}
+lab.run(wordy, figures=False);"""
 COUNTING = PANEL.replace("endless", "counting")
 
 
@@ -227,16 +235,19 @@ def test_a_run_survives_a_reload_and_continues_after_a_restart(open_notebook, ru
 def test_the_manual_and_the_command_are_in_reach_and_pictures_suit_a_dark_narrow_window(open_notebook, server):
     plot = "import matplotlib.pyplot as plt\nlab.plots.use_style()\nplt.plot([1, 2]);"
     link = "from IPython.display import Markdown\nMarkdown('[the manual](workbench-docs/lab.md)')"
-    notebook = open_notebook("looks.ipynb", [PANEL.replace("endless", "decay"), "panel.wait();", plot, link])
+    cells = [PANEL.replace("endless", "decay"), "panel.wait();", plot, IMAGE_WIDGET, LONG_NOTE, link]
+    notebook = open_notebook("looks.ipynb", cells)
     page = notebook.page
     notebook.command("notebook:run-all-cells")
-    pictures = page.locator(".wb-picture, .jp-RenderedImage img")
-    expect(pictures).to_have_count(2)
+    pictures = page.locator(".wb-picture, .jp-RenderedImage img, .widget-image")
+    expect(pictures).to_have_count(3)
+    expect(notebook.cell(4)).to_contain_text("100%")
     notebook.use_dark_theme()
     page.set_viewport_size({"width": 800, "height": 2000})
     for picture in pictures.all():
         assert picture.bounding_box()["width"] >= 690
         assert Image.open(io.BytesIO(picture.screenshot())).convert("L").resize((1, 1)).getpixel((0, 0)) < 60
+    assert notebook.cell(4).locator(".progress").bounding_box()["width"] > 100
 
     page.get_by_role("link", name="the manual").click()
     expect(page.locator(".jp-MarkdownViewer h1")).to_contain_text("The laboratory")

@@ -108,6 +108,8 @@ class ProgressBar:
     def __enter__(self) -> "ProgressBar":
         if self._is_watched:
             self._bar = self._open()
+            if widget := getattr(self._bar, "container", None):  # a long note would leave the bar no room beside it
+                widget.layout.flex_flow = "row wrap"
         return self
 
     def __exit__(self, *exception: object) -> None:
