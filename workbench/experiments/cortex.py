@@ -100,9 +100,9 @@ def microcircuit(
 
     first_rows = np.concatenate([[0], np.ceil(sizes * min(1, _SHOWN_NEURONS / sizes.sum())).astype(int).cumsum()])
     if (scale, drive) == (0.1, "poisson"):
-        published = circuit.TENTH_SCALE_RATES_HZ, "NEST at this scale"
+        published = circuit.TENTH_SCALE_RATES_HZ, "NEST, inhibition 4"
     else:
-        published = circuit.FULL_SCALE_RATES_HZ, "published, full scale"
+        published = circuit.FULL_SCALE_RATES_HZ, "published, scale 1, inhibition 4"
     total, settling = round(duration_s * 1000 / circuit.DT_MS), round(circuit.SETTLING_MS / circuit.DT_MS)
     shown, counts, steps, busy_s = np.empty((0, 2)), np.zeros(len(sizes)), _FIRST_ROW_STEPS, 0.0
     while (done := sim.step) < total:
