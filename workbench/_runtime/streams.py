@@ -21,13 +21,13 @@ def cupy() -> Any:
 
 
 @functools.cache
-def _has_one_gpu() -> bool:
+def has_one_gpu() -> bool:
     return gpu_count() == 1
 
 
 def is_current(device: int) -> bool:
     """Whether this GPU is the one that CuPy now uses."""
-    return (device == 0 and _has_one_gpu()) or cupy().cuda.runtime.getDevice() == device
+    return (device == 0 and has_one_gpu()) or cupy().cuda.runtime.getDevice() == device
 
 
 def as_stream(stream: Any) -> Any:
@@ -112,7 +112,7 @@ def using(device: int, stream: Any = None) -> Iterator[Any]:
 def choose(device: int, stream: Any = None) -> Any:
     """The stream that `using` would yield, at a fraction of the cost. It is None unless the GPU is already current."""
     cuda = cupy().cuda
-    if (device or not _has_one_gpu()) and cuda.runtime.getDevice() != device:
+    if (device or not has_one_gpu()) and cuda.runtime.getDevice() != device:
         return None
     current = cuda.get_current_stream(device)
     return current if stream is None else _after_current(current, stream, device)
@@ -120,7 +120,7 @@ def choose(device: int, stream: Any = None) -> Any:
 
 def chooser(device: int) -> Callable[[], Any]:
     """`choose(device)` as a function without arguments. Where there is only one GPU, that is CuPy's own."""
-    if device == 0 and _has_one_gpu():
+    if device == 0 and has_one_gpu():
         return cupy().cuda.get_current_stream  # type: ignore[no-any-return]
     return functools.partial(choose, device)
 

@@ -40,7 +40,7 @@ class _Step(NamedTuple):
 class Recipe:
     """Arrays are numbered: first the call's own, then those that it allocates."""
 
-    gpu: int
+    gpu: int | None  # the one that must be current, unless there is no other
     # For two arrays, of which one is written: the least and the greatest distance at which they overlap.
     apart: list[tuple[int, int, int, int]]
     # For two that did overlap: their distance, which must stay, as there is no telling which a kernel was given.
@@ -76,11 +76,12 @@ class Recipes:
         key: list[Any] = [*keywords]
         operands: list[Array] = []
         addresses: list[int] = []
-        values = (*arguments, *keywords.values()) if keywords else arguments
-        if not _describe(values, type(arguments[0]), key, operands, addresses):
+        array_type, pooled, current_stream = self._cupy
+        if not _describe(
+            (*arguments, *keywords.values()) if keywords else arguments, array_type, key, operands, addresses
+        ):
             return self._function(*arguments, **keywords)
-        layout, cuda = tuple(key), self._cuda
-        stream = cuda.get_current_stream()
+        layout, stream = tuple(key), current_stream()
         if (recipe := self.find(layout, addresses, stream)) is None:
             return self.learn(layout, arguments, keywords)
         keep = operands.copy()
@@ -94,7 +95,7 @@ class Recipes:
             addresses.append(data.ptr)
             # A pool gives a block out again only on the stream that took it, so that is safe without our holding it.
             # The next call then finds the same block free, and the garbage collector has less to look at.
-            if type(data.mem) is not cuda.memory.PooledMemory:
+            if type(data.mem) is not pooled:
                 keep.append(made)
         recipe.launch(stream, addresses, keep)
         if type(result := recipe.result) is int:
@@ -103,15 +104,19 @@ class Recipes:
 
     def find(self, layout: Hashable, addresses: list[int], stream: Any) -> Recipe | None:
         """The recipe for a call on this stream. Its `layout` holds all that a check could look at, but for overlaps."""
-        if not _is_usual(stream):
+        # As `_is_usual`. Each call of a function would add a percent or two.
+        if this_thread.dry_run is not None or noted.made is not None or (stream.ptr and stream.is_capturing()):
             return None
         for recipe in self._known.get(layout) or ():
-            if (not (recipe.apart or recipe.together) or recipe.fits(addresses)) and streams.is_current(recipe.gpu):
-                for work, _, _ in recipe.steps:
-                    if not work.is_current():
-                        self._known.clear()
-                        return None
-                return recipe
+            if (recipe.apart or recipe.together) and not recipe.fits(addresses):
+                continue
+            if recipe.gpu is not None and not streams.is_current(recipe.gpu):
+                continue
+            for work, _, _ in recipe.steps:
+                if not work.is_current():
+                    self._known.clear()
+                    return None
+            return recipe
         return None
 
     def learn(self, layout: Hashable, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -119,10 +124,11 @@ class Recipes:
         call, known = functools.partial(self._function, *arguments, **keywords), self._known.get(layout, [])
         if not self._can_repeat or layout is None or known is None or len(known) >= _MAX_OVERLAPS:
             return call()
-        if not _is_usual(self._cuda.get_current_stream()):
+        array_type, _, current_stream = self._cupy
+        if not _is_usual(current_stream()):
             return call()
         operands: list[Array] = []
-        _describe((*arguments, *keywords.values()), streams.cupy().ndarray, [], operands, [])
+        _describe((*arguments, *keywords.values()), array_type, [], operands, [])
         result, learnt = _watched(call, operands)
         if len(self._known) >= _MAX_LAYOUTS:
             self._known.clear()
@@ -130,8 +136,9 @@ class Recipes:
         return result
 
     @functools.cached_property
-    def _cuda(self) -> Any:
-        return streams.cupy().cuda
+    def _cupy(self) -> tuple[type, type, Callable[[], Any]]:
+        cupy = streams.cupy()
+        return cupy.ndarray, cupy.cuda.memory.PooledMemory, cupy.cuda.get_current_stream
 
 
 def _is_usual(stream: Any) -> bool:
@@ -147,9 +154,9 @@ def _describe(
         kind = type(value)
         if kind is array_type:
             data = value.data
-            key.append((value.shape, value.strides, value.dtype, data.device_id, data.ptr % ALIGNMENT))
+            addresses.append(address := data.ptr)
             operands.append(value)
-            addresses.append(data.ptr)
+            key += value.shape, value.strides, value.dtype, data.device_id, address % ALIGNMENT
         elif kind in PLAIN_TYPES:
             key.append((kind, value))
         elif kind is float:
@@ -181,7 +188,7 @@ def _watched(call: Callable[[], Any], operands: list[Array]) -> tuple[Any, Recip
         return result, None
     written = [span for work, values in submitted for span in work.spans_at(values) if span[2]]
     return result, Recipe(
-        submitted[0][0].device,
+        None if streams.has_one_gpu() else submitted[0][0].device,
         *_overlaps(operands, spans, written),
         allocations=[_allocation(each) for each in made],
         allocated_bytes=[each.nbytes for each in made],
