@@ -69,8 +69,10 @@ def run_steps(steps: Sequence[Job], written_bytes: int) -> None:
     later = list(remaining)
 
     def work(claims: Path) -> None:
+        # One copy starts from the end, so that a long compilation near there is not the last to be begun.
+        ordered = later[::-1] if _claim(claims / "from the end") else later
         with event.install_listener("numba:compile", _Compilations(claims)):
-            for step in later:
+            for step in ordered:
                 with contextlib.suppress(Exception, _Claimed):
                     step()
 
