@@ -19,7 +19,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP
+from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.params import Array, Const, Float32, In, Index, Out, Pack, Registers, Shared
 from workbench_kernels.tensor import rows
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
@@ -29,9 +29,8 @@ W = TypeVar("W")
 P = TypeVar("P")
 
 _ZERO = np.float32(0)
-PART_COLUMNS = 8  # they make one sector of memory
-PARTS_IN_FLIGHT = 9
-_ROWS_OF_A_WARP = WARP // PART_COLUMNS
+_PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
+_PARTS_IN_FLIGHT = 5  # for each warp, so that a part from each multiprocessor takes one round
 
 
 def rmsnorm(
@@ -226,31 +225,24 @@ def row_sums(
 
 
 def add_parts(parts: In[T], out: Out[W]) -> None:
-    """out = parts.sum(0), for parts [rows, D]. A block takes PART_COLUMNS columns, `blockDim.y` rows at a time."""
-    warp_totals = cuda.shared.array((WARP, PART_COLUMNS), np.float32)
-    loaded = cuda.local.array(PARTS_IN_FLIGHT, np.float32)
-    x, y, stride = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockDim.y
-    count, width, column = np.uint32(parts.shape[0]), out.size, cuda.blockIdx.x * PART_COLUMNS + x
+    """out = parts.sum(0), for parts [rows, D]. A block of 32 x 32 threads takes 32 columns."""
+    tile = cuda.shared.array((WARP, _PADDED_WARP), np.float32)
+    loaded = cuda.local.array(_PARTS_IN_FLIGHT, np.float32)
+    lane, warp, start = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WARP
+    count, column = parts.shape[0], min(start + lane, out.size - 1)
     total = _ZERO
     ptx.await_previous_kernel()
-    first = np.uint32(y)
-    while first < count:
+    for first in range(warp, count, WARP * _PARTS_IN_FLIGHT):
         # Past the end a thread reads the last row again, because a branch would make each load wait for the last.
-        for i in ptx.unrolled(PARTS_IN_FLIGHT):
-            row = min(np.uint32(first + i * stride), np.uint32(count - 1))
-            loaded[i] = ptx.load_floats(parts, np.int64(row) * width + min(column, width - 1), 1)[0]
-        for i in ptx.unrolled(PARTS_IN_FLIGHT):
-            total += loaded[i] if np.uint32(first + i * stride) < count else _ZERO
-        first = np.uint32(first + PARTS_IN_FLIGHT * stride)
-    total += ptx.shuffle_xor(total, PART_COLUMNS)
-    total += ptx.shuffle_xor(total, 2 * PART_COLUMNS)
-    if y % _ROWS_OF_A_WARP == 0:
-        warp_totals[y // _ROWS_OF_A_WARP, x] = total
+        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
+            loaded[i] = ptx.load_floats(parts, min(first + i * WARP, count - 1) * out.size + column, 1)[0]
+        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
+            total += loaded[i] if first + i * WARP < count else _ZERO
+    tile[warp, lane] = total
     cuda.syncthreads()
-    if y == 0 and column < width:
-        for warp in ptx.rolled(stride // _ROWS_OF_A_WARP - 1):
-            total += warp_totals[warp + 1, x]
-        ptx.store_floats(out, column, (total,))
+    total = warp_sum(tile[lane, warp])
+    if lane == 0 and start + warp < out.size:
+        ptx.store_floats(out, start + warp, (total,))
 
 
 @cpu_sum

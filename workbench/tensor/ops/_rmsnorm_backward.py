@@ -21,7 +21,7 @@ _ELEMENTS_FOR_ONE_BLOCK = 1 << 15  # it is through these sooner than a second ke
 
 _backward = kernel(kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1, early_start=True)
 _row_sums = RowKernel(kernels.row_sums)
-_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, min_blocks=2, early_start=True)
+_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, early_start=True)
 
 
 class _Plan(NamedTuple):
@@ -47,10 +47,7 @@ def queue(
     arguments = dy, x, residual, weight, sums, dx, parts, eps, plan.packs, plan.layout, *buffers
     _backward.launch_async(*arguments, grid=plan.parts * plan.blocks_per_row, block=plan.block, allow_aliasing=True)
     if plan.parts > 1:
-        # Enough threads to load all the parts at once, and no more, so that these blocks can wait beside the others.
-        threads = round_up(kernels.PART_COLUMNS * ceil_div(plan.parts, kernels.PARTS_IN_FLIGHT), WARP)
-        block = kernels.PART_COLUMNS, min(threads, WARP * WARP) // kernels.PART_COLUMNS
-        _add_parts.launch_async(parts, dweight, grid=ceil_div(width, kernels.PART_COLUMNS), block=block)
+        _add_parts.launch_async(parts, dweight, grid=ceil_div(width, WARP), block=(WARP, WARP))
 
 
 @functools.lru_cache(maxsize=1024)
