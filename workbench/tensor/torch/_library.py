@@ -51,7 +51,7 @@ class Operator:
             self._registered.register_autograd(backward, setup_context=setup_context)
             function = _autograd_function(self._name, self._run, keep, backward)
             # `Function.apply` only adds what `torch.func` needs, and such calls take the dispatcher.
-            self._apply = super(torch.autograd.Function, function).apply
+            self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
         return register
 
