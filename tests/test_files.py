@@ -42,6 +42,7 @@ def load(folder):
         return {name: (folder / name).read_text() for name in names if not name.startswith(".")}
 
 
+@pytest.mark.slow
 def test_an_interrupted_save_of_a_folder_leaves_the_old_or_the_new(tmp_path):
     old, new = {"a": "1", "in/b": "1", "0.part": "1", "1.part": "1"}, {"a": "2", "in/b": "2", "0.part": "2"}
     assert_old_or_new(save(old), save(new), load, tmp_path)

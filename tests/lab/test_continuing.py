@@ -166,7 +166,8 @@ def write_folder(path, version):
         write_file(path / name, version)
 
 
-@pytest.mark.parametrize("write", [write_file, pytest.param(write_folder, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [write_file, write_folder])
 def test_a_checkpoint_and_its_rows_are_old_or_new_however_the_save_is_cut_short(write, tmp_path):
     first_record = Request.of(decay, {})[0].first_record() | provenance.place("cpu")
     writer = RunWriter(tmp_path, first_record)

@@ -26,6 +26,7 @@ def compiles(arch="sm_90"):
     return fresh.cache_info().compiles
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_and_a_later_one_compiles_nothing(empty_cache, device):
     with ThreadPoolExecutor() as pool:
         together = list(pool.map(lambda _: run_python(CHILD, WORKBENCH_DEVICE=device).split(), range(2)))

@@ -34,6 +34,7 @@ def assert_logits(model, case, logit_tolerance, loss_tolerance):
     np.testing.assert_array_equal(logits[len(ids) - 1 :].argmax(1)[is_clear], np.array(case["greedy_ids"])[is_clear])
 
 
+@pytest.mark.slow
 def test_float32(folder, device):
     model, cases = lm.load(folder, device=device), KNOWN["cases"]
     for case in cases:

@@ -231,6 +231,7 @@ def growth_a_call(call, count):
     return min(np.diff(sizes)) / (count // 4)
 
 
+@pytest.mark.slow
 @in_child
 def test_100_000_runs_do_not_grow_memory():
     def compute(context):

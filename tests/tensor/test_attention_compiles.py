@@ -58,7 +58,7 @@ def test_hopper_kernels_neither_spill_nor_serialise(dtype, queries, width):
 @pytest.mark.parametrize(
     ("arch", "dtype", "queries", "width"),
     [
-        ("sm_80", "bfloat16", 1, 128),
+        slow("sm_80", "bfloat16", 1, 128),
         slow("sm_80", "bfloat16", 50, 64),
         slow("sm_75", "float16", 1, 64),
         slow("sm_75", "float16", 50, 128),
