@@ -200,7 +200,7 @@ def find_cutoff(logits: Array, row: Row, softmax: Softmax, cutoff: Rank, by_weig
         shift = np.uint64(excess_bits)
         _clear(histogram)
         item = np.uint32(cuda.threadIdx.x)
-        while item < (count if fits else logits.shape[1]):
+        while item < np.uint32(count if fits else logits.shape[1]):
             if fits:
                 rank = gathered[item]
             else:
