@@ -46,9 +46,15 @@ def model_kernel(classes, in_shared):
     return loop, *own, floating.Chunk(0, 1, 0, True, *given), record(np.float32), in_shared, 64, 64
 
 
-@pytest.mark.parametrize("classes", [[spiking.LIF], pytest.param(models.ALL, marks=pytest.mark.slow)], ids=len)
-def test_model_kernel(classes, arch, compiles_cleanly):
-    compiles_cleanly(*model_kernel(classes, in_shared=arch == "sm_90"))
+def test_model_kernel(arch, compiles_cleanly):
+    compiles_cleanly(*model_kernel([spiking.LIF], in_shared=arch == "sm_90"))
+
+
+@pytest.mark.slow
+def test_one_kernel_for_seven_models(arch, compiles_cleanly):
+    """For the cards before sm_90, CUDA 13.0 spills 88 bytes of it, and 13.5 none."""
+    allowed = ["local-memory", "register-spills"] if arch in ("sm_75", "sm_80") else []
+    assert compiles_cleanly(*model_kernel(models.ALL, in_shared=arch == "sm_90"), allow=allowed).spill_bytes <= 88
 
 
 @pytest.mark.slow
