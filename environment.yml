@@ -15,7 +15,7 @@ dependencies:
   - pandas>=2.2
   - safetensors>=0.5
   - scipy>=1.14
-  - threadpoolctl>=3.5
+  - threadpoolctl>=3.7
   - tqdm>=4.66
   # The optional parts
   - distributed>=2025.1

@@ -3,12 +3,10 @@
 BLAS's own threads spin between products, and so take the cores from every other operation.
 """
 
-import functools
-from typing import Any
-
 import numpy as np
 
 from workbench._runtime import pieces
+from workbench.tensor._blas_threads import single_threaded
 from workbench.tensor._widening import round_into, widened
 from workbench_kernels.arithmetic import ceil_div
 
@@ -28,6 +26,7 @@ def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
     count = max(1, min(worthwhile, len(a) // _LEAST_ROWS, _MOST_PIECES))
     length = ceil_div(len(a), 1 << (count.bit_length() - 1))
 
+    @single_threaded()
     def part(start: int) -> None:
         rows, results = widened(a[start : start + length]), c[start : start + length]
         if c.dtype != np.float32:
@@ -37,12 +36,4 @@ def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
         else:
             np.matmul(rows, b, results)
 
-    with _libraries().limit(limits=1):
-        pieces.in_threads(part, range(0, len(a), length))
-
-
-@functools.cache
-def _libraries() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
+    pieces.in_threads(part, range(0, len(a), length))
