@@ -1,6 +1,8 @@
 """An edit to compiled CPU code always takes effect, and trouble with its cache costs only a recompile."""
 
 import collections
+import contextlib
+import gc
 import signal
 import sys
 import types
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from numba.core import event
 
-from workbench_kernels import cpu
+from workbench_kernels import compat, cpu
 
 LOOP = """
 import numpy as np, helpers
@@ -115,3 +117,13 @@ def test_ctrl_c_while_compiling_is_not_swallowed(load):
 
     with pytest.raises(KeyboardInterrupt), event.install_listener("numba:compile", Pressing()):
         load()(np.array([1, 2]))
+
+
+def test_overlapping_compilations_leave_the_collector_running(monkeypatch):
+    first, is_enabled = contextlib.ExitStack(), gc.isenabled
+    first.enter_context(compat.without_collections())
+    # The first ends, as if on another thread, just after the second has looked at the collector.
+    monkeypatch.setattr(gc, "isenabled", lambda: (is_enabled(), first.close())[0])
+    with compat.without_collections():
+        pass
+    assert is_enabled()

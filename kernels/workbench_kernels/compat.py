@@ -188,13 +188,14 @@ def compiler_lock() -> Any:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """The compiler makes millions of objects, and Python's collector would spend a sixth of the time on them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # the user's choice, or another thread's, which may enable it at any moment
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @contextlib.contextmanager
