@@ -6,6 +6,8 @@ import numpy as np
 
 from workbench import spiking
 
+RULE = spiking.STDP(tau_pre=2, tau_post=3, a_pre=0.31, a_post=-0.27, w_min=-6, w_max=4)
+
 
 @spiking.neuron_model
 class Counter:

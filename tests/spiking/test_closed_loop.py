@@ -7,18 +7,18 @@ from tests.spiking import models, reference
 from workbench import spiking
 from workbench.launch import Kernel
 
-STEPS = 60
-RULE = spiking.STDP(tau_pre=2, tau_post=3, a_pre=0.31, a_post=-0.27, w_min=-6, w_max=4)
+STEPS = 80
+HALF = STEPS // 2
 NETWORKS = {
     "integer": lambda: (reference.build(reference.random_case(7)), "p0"),
-    "plastic": lambda: (models.counters(1, 60, plasticity=RULE), "p"),
+    "plastic": lambda: (models.counters(1, 60, plasticity=models.RULE), "p"),
 }
 
 
 def varying_spikes(net):
     """From none to several in a step, and none at all for longer than any delay."""
     rows = spiking.poisson_spikes(np.full(net.inputs["in"], 0.3), STEPS, seed=1)
-    return rows[(rows[:, 0] < 15) | (rows[:, 0] > 45)]
+    return rows[(rows[:, 0] < 15) | (rows[:, 0] > 60)]
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
@@ -28,11 +28,11 @@ def test_single_steps_equal_longer_runs(kind, device):
     record, recordings = {name: "counts"}, []
     for step in range(STEPS):
         record[name] = "spikes" if step % 7 == 3 else "counts"  # the same dict, changed in place
-        recordings.append(stepped.run(1, {"in": rows[rows[:, 0] == step]}, record=record, learn=step < 30))
+        recordings.append(stepped.run(1, {"in": rows[rows[:, 0] == step]}, record=record, learn=step < HALF))
         assert (name in recordings[-1].spike_sources) == (step % 7 == 3)
     wanted = np.zeros((STEPS, len(whole.potential(name))), np.int64)
-    for first in 0, 30:
-        spikes = whole.run(30, {"in": rows[rows[:, 0] // 30 == first // 30]}, learn=not first).spikes(name)
+    for first in 0, HALF:
+        spikes = whole.run(HALF, {"in": rows[rows[:, 0] // HALF == first // HALF]}, learn=not first).spikes(name)
         wanted[spikes.step, spikes.neuron] = 1
     assert wanted.any()
     assert np.array_equal([each.counts(name) for each in recordings], wanted)

@@ -16,8 +16,6 @@ from workbench.spiking._engine import recorders
 from workbench.spiking._engine.floating import layout, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
-RULE = spiking.STDP(tau_pre=2, tau_post=3, a_pre=0.31, a_post=-0.27, w_min=-6, w_max=4)
-
 
 @pytest.fixture
 def lay_out(monkeypatch):
@@ -51,7 +49,7 @@ def assert_as_expected(net, steps, device):
         np.testing.assert_allclose(sim.synapses(name).weight, wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize("plasticity", [None, RULE])
+@pytest.mark.parametrize("plasticity", [None, models.RULE])
 @pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (1, 40), (15, 15), (7, 300)])
 def test_any_delays(shortest, longest, plasticity, device):
     assert_as_expected(models.counters(1, 60, longest, shortest, plasticity=plasticity), longest + 60, device)
@@ -69,7 +67,7 @@ def test_any_layout(plan, device, lay_out, monkeypatch):
     skip_one_tile_on_a_small_card(plan[0], device)
     lay_out(*plan)
     monkeypatch.setattr(synapses, "_PIECE_SYNAPSES", 500)
-    assert_as_expected(models.counters(2, 150, plasticity=RULE), 100, device)
+    assert_as_expected(models.counters(2, 150, plasticity=models.RULE), 100, device)
 
 
 @pytest.mark.parametrize("tiles", [1, 9])
@@ -147,7 +145,7 @@ def test_a_checkpoint_keeps_everything(split, batch, device, tmp_path):
 
 
 def test_a_checkpoint_resumes_in_another_layout(device, lay_out, tmp_path):
-    net, given = models.counters(4, 100, plasticity=RULE), models.given_spikes(120)
+    net, given = models.counters(4, 100, plasticity=models.RULE), models.given_spikes(120)
     sim = spiking.Simulator(net, "cpu")
     first = sim.run(70, {"in": given[given[:, 0] < 70]})
     sim.save(tmp_path / "sim.npz")
@@ -172,7 +170,7 @@ def test_a_checkpoint_asks_for_the_users_models(tmp_path):
 
 def test_the_second_checkpoint_format_still_resumes():
     """Saved after 70 steps of this network."""
-    net, given = models.counters(5, 12, plasticity=RULE), models.given_spikes(70)
+    net, given = models.counters(5, 12, plasticity=models.RULE), models.given_spikes(70)
     sim = spiking.Simulator.resume(DATA / "checkpoint_v2.npz", "cpu", models=models.OWN)
     spikes, _, weights = models.expected(sim.network, 130, given)
     assert np.array_equal(rows(sim.run(60)), spikes[spikes[:, 0] >= 70]) and len(sim.network.projections) == len(
@@ -182,7 +180,7 @@ def test_the_second_checkpoint_format_still_resumes():
 
 
 def test_trials_are_independent(device):
-    net = models.counters(6, plasticity=RULE)
+    net = models.counters(6, plasticity=models.RULE)
     given = [models.given_spikes(80, seed) for seed in range(3)]
     sim = spiking.Simulator(net, device, batch=3)
     found = rows(sim.run(80, {"in": np.concatenate([np.insert(each, 0, i, axis=1) for i, each in enumerate(given)])}))
@@ -211,13 +209,13 @@ def test_learning_can_be_switched_off_for_a_run(device):
 
 
 def test_each_projection_keeps_its_own_rule(device):
-    net = models.counters(7, plasticity=RULE)
+    net = models.counters(7, plasticity=models.RULE)
     net.connect(
         "p",
         "p",
         rule=spiking.OneToOne(),
         weights=1,
-        plasticity=dataclasses.replace(RULE, a_post=0.5, tau_pre=9),
+        plasticity=dataclasses.replace(models.RULE, a_post=0.5, tau_pre=9),
         name="own",
     )
     assert_as_expected(net, 90, device)
