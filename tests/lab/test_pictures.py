@@ -1,8 +1,10 @@
 """Pictures are made beside the work, and in any script."""
 
+import io
 import threading
 import warnings
 
+import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
@@ -64,3 +66,16 @@ def test_no_letter_becomes_a_box(text):
         _figures.to_png(figure)
     assert title.get_text() == "".join(each if _fonts._family_with(each) else f"[U+{ord(each):04X}]" for each in text)
     assert _fonts._family_with("П") == "DejaVu Sans"
+
+
+def test_ones_own_figure_has_no_boxes_for_letters_without_a_font():
+    text = "Привет 中文 தமிழ் \U0010fffd"
+    with matplotlib.rc_context(), warnings.catch_warnings(action="error"):
+        lab.plots.use_style()
+        ax = lab.plots.label(Figure().subplots(), text, text)
+        lab.plots.curve(ax, [0, 1], [0, 1], label=text)
+        lab.plots.legend(ax)
+        ax.set_xticks([0], [lab.plots.drawable(text)])
+        ax.figure.savefig(io.BytesIO())
+    shown = ax.get_xticklabels()[0].get_text()
+    assert shown.startswith("Привет ") and shown.endswith("[U+10FFFD]")

@@ -1,11 +1,14 @@
 import signal
 
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 from tests.lm.reference import TEXT, chat, chat_model, json_lines
 from workbench import lab, lm
 from workbench.experiments import train
-from workbench.experiments.language_model import read_text
+from workbench.experiments.language_model import draw, read_text
+from workbench.lab import _fonts
 
 
 @pytest.mark.filterwarnings("error:Glyph")
@@ -20,6 +23,15 @@ def test_a_run_learns_samples_and_keeps_its_checkpoint(device, tmp_path):
     assert last["sample"].startswith("$\\frac{ 漢") and "1" in last["sample"]
     assert (run.path / "figure.png").is_file()
     assert lm.Trainer.resume(run.path / "checkpoint", path, device).evaluate() == last.validation_loss
+
+
+@pytest.mark.parametrize(("family", "first_line"), [("Some Sans", "漢" * 24), (None, "[U+6F22]" * 6)])
+def test_a_sample_in_chinese_fits_its_page_with_or_without_a_font(monkeypatch, family, first_line):
+    monkeypatch.setattr(_fonts, "_family_with", lambda letter: family)
+    row, figure = {"step": 1, "loss": 5.0, "sample": "漢" * 100}, Figure()
+    draw(figure, pd.DataFrame([row]), row)
+    [page] = [text.get_text() for ax in figure.axes for text in ax.texts]
+    assert page.split("\n")[:4] == [first_line] * 4
 
 
 def test_one_step_on_the_default_text(tmp_path):

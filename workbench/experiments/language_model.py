@@ -3,6 +3,7 @@
 import math
 import textwrap
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -81,9 +82,11 @@ def draw(figure: "Figure", metrics: "DataFrame", latest_row: dict[str, Any]) -> 
 
 
 def _as_page(sample: str) -> str:
-    paragraphs = lab.plots.printable(sample).split("\n")
-    lines = [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
-    return "\n".join(lines[:_SAMPLE_LINES])
+    # textwrap counts characters, so a letter that is two columns wide gets a filler until the lines are cut.
+    letters = lab.plots.drawable(sample)
+    filled = "".join(each + "\0" if unicodedata.east_asian_width(each) in ("W", "F") else each for each in letters)
+    lines = [line for paragraph in filled.split("\n") for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
+    return "\n".join(lines[:_SAMPLE_LINES]).replace("\0", "")
 
 
 @lab.experiment(figure=draw, labels=_LABELS)

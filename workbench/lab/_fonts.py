@@ -9,17 +9,22 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 _DEFAULT_FAMILY = "DejaVu Sans"
-_SCRIPT_SAMPLES = "中あ한กअ"  # Chinese, Japanese, Korean, Thai and Devanagari
+# A letter each of Chinese, Japanese and Korean, of the scripts of South and South-East Asia, and of Ethiopic.
+_SCRIPT_SAMPLES = "中あ한" + "अঅਅઅଅஅఅಅഅඅཀกကក" + "ሀ"
 
 
 def cover(figure: Figure) -> None:
-    """Add installed fonts to each text that needs them. A letter that no font has is written as its code, U+4E2D."""
+    """Add installed fonts to each text that needs them, and write codes for the letters that none has."""
     for text in figure.findobj(Text):
         if not (content := text.get_text()).isascii():
-            families = {letter: _family_with(letter) for letter in content if not letter.isascii()}
-            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, families.values())])))
-            missing = {ord(letter): f"[U+{ord(letter):04X}]" for letter, family in families.items() if not family}
-            text.set_text(content.translate(missing))
+            families = [_family_with(letter) for letter in content if not letter.isascii()]
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, families)])))
+            text.set_text(with_codes(content))
+
+
+def with_codes(text: str) -> str:
+    """`text` with each letter that no installed font has written as its code."""
+    return "".join(letter if letter.isascii() or _family_with(letter) else f"[U+{ord(letter):04X}]" for letter in text)
 
 
 def fallback_families() -> list[str]:

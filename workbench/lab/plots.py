@@ -18,7 +18,18 @@ from workbench.lab import _fonts, _wording
 from workbench.lab._wording import printable
 from workbench_kernels.arithmetic import ceil_div
 
-__all__ = ["curve", "hash_rate", "label", "legend", "loss_curve", "printable", "raster", "styled", "use_style"]
+__all__ = [
+    "curve",
+    "drawable",
+    "hash_rate",
+    "label",
+    "legend",
+    "loss_curve",
+    "printable",
+    "raster",
+    "styled",
+    "use_style",
+]
 
 _CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
@@ -172,6 +183,17 @@ def styled(ax: Axes) -> Axes:
     return ax
 
 
+def drawable(text: str) -> str:
+    """`printable(text)`, with a code such as [U+4E2D] for each letter that no installed font has.
+
+    Matplotlib would draw a box for such a letter, and warn of each one.
+
+    >>> lab.plots.drawable("Привет\\U0010fffd")
+    'Привет[U+10FFFD]'
+    """
+    return _fonts.with_codes(printable(text))
+
+
 def label(ax: Axes, x: str, y: str) -> Axes:
     """Label the axes of `ax` with the texts `x` and `y`, in which a dollar sign is not mathematics, and return it.
 
@@ -179,8 +201,8 @@ def label(ax: Axes, x: str, y: str) -> Axes:
     >>> lab.plots.label(Figure().subplots(), "time (s)", "cost ($)").get_ylabel()
     'cost ($)'
     """
-    ax.set_xlabel(printable(str(x))[:_LONGEST_LABEL], parse_math=False)
-    ax.set_ylabel(printable(str(y))[:_LONGEST_LABEL], parse_math=False)
+    ax.set_xlabel(drawable(str(x))[:_LONGEST_LABEL], parse_math=False)
+    ax.set_ylabel(drawable(str(y))[:_LONGEST_LABEL], parse_math=False)
     return ax
 
 
@@ -197,7 +219,7 @@ def legend(ax: Axes, **options: Any) -> None:
     options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}
     box = ax.legend(lines, [" "] * len(lines), **options)
     for text, line in zip(box.get_texts(), lines, strict=True):
-        text.set(text=printable(str(line.get_label())), parse_math=False)
+        text.set(text=drawable(str(line.get_label())), parse_math=False)
 
 
 def curve(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
