@@ -72,7 +72,7 @@ def record_event(stream: Any, device: int) -> Any:
 
 def follow_pytorch(stream: Any, device: int) -> None:
     """Make a stream wait for PyTorch's current one, on which its tensors are produced."""
-    producer = _pytorch_stream_query()(device)
+    producer = pytorch_stream_query()(device)
     if producer == stream.ptr or is_capturing(stream):
         return
     cuda = cupy().cuda
@@ -87,8 +87,8 @@ def follow_pytorch(stream: Any, device: int) -> None:
 
 
 @functools.cache
-def _pytorch_stream_query() -> Callable[[int], int]:
-    """The public way makes a Python object, and takes longer than a launch."""
+def pytorch_stream_query() -> Callable[[int], int]:
+    """Gives the address of a GPU's current stream. The public way makes an object, and takes longer than a launch."""
     torch = sys.modules["torch"]
     return getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 

@@ -17,8 +17,7 @@ _SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
 TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _address = torch.Tensor.data_ptr
 _dtype_of = functools.cache(as_dtype)
-# Asking for the Stream object takes longer than a launch, and its address does not.
-_stream_address = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+_stream_address = streams.pytorch_stream_query()
 
 
 def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
