@@ -1,6 +1,7 @@
 """Pictures are made beside the work, and in any script."""
 
 import io
+import itertools
 import threading
 import warnings
 
@@ -79,3 +80,39 @@ def test_ones_own_figure_has_no_boxes_for_letters_without_a_font():
         ax.figure.savefig(io.BytesIO())
     shown = ax.get_xticklabels()[0].get_text()
     assert shown.startswith("Привет ") and shown.endswith("[U+10FFFD]")
+
+
+@pytest.mark.parametrize(
+    ("text", "family", "lines"),
+    [
+        ("a loss\n\n  per token", None, ["a loss", "  per token"]),
+        ("the loss of a model on text that it has never seen", None, ["the loss of a model", "on text that it has…"]),
+        ("漢" * 12, "Some Sans", ["漢" * 10, "漢" * 2]),
+        ("漢" * 12, None, ["[U+6F22]" * 2, "[U+6F22]" * 2 + "…"]),
+        (" " * 30, None, [""]),
+    ],
+)
+def test_text_is_wrapped_by_the_width_that_it_is_drawn_in(monkeypatch, text, family, lines):
+    monkeypatch.setattr(_fonts, "_family_with", lambda letter: "DejaVu Sans" if letter == "…" else family)
+    assert lab.plots.wrapped(text, 20, most_lines=2).split("\n") == lines
+
+
+@pytest.mark.parametrize("metrics", [1, 3, 9])
+@pytest.mark.parametrize("name", ["the validation loss after each step of training " * 3, "\U0010fffd" * 13])
+def test_long_names_stay_inside_the_plain_figure_and_the_browsers(monkeypatch, name, metrics):
+    def long_winded(note: str = ""):
+        for step in range(2):
+            yield {name: step} | {f"{name}{each}": 1.0 + step for each in range(metrics)}
+
+    drawn = []
+    monkeypatch.setattr(_figures, "to_png", lambda figure: drawn.append(figure) or b"")
+    table = lab.sweep(long_winded, {"note": [name, name[::-1] + "!"]}, figures=False)
+    lab.load(table["path"][0])._repr_png_()
+    lab.browser()
+    assert [len(figure.axes) for figure in drawn] == [metrics, 1]
+    for figure in drawn:
+        figure.draw_without_rendering()
+        texts = [label for ax in figure.axes for label in (ax.xaxis.label, ax.yaxis.label, ax.get_legend()) if label]
+        boxes = [text.get_window_extent() for text in texts]
+        assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+        assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))

@@ -25,7 +25,7 @@ def test_a_run_learns_samples_and_keeps_its_checkpoint(device, tmp_path):
     assert lm.Trainer.resume(run.path / "checkpoint", path, device).evaluate() == last.validation_loss
 
 
-@pytest.mark.parametrize(("family", "first_line"), [("Some Sans", "漢" * 24), (None, "[U+6F22]" * 6)])
+@pytest.mark.parametrize(("family", "first_line"), [("Some Sans", "漢" * 24), (None, "[U+6F22]" * 4)])
 def test_a_sample_in_chinese_fits_its_page_with_or_without_a_font(monkeypatch, family, first_line):
     monkeypatch.setattr(_fonts, "_family_with", lambda letter: family)
     row, figure = {"step": 1, "loss": 5.0, "sample": "漢" * 100}, Figure()

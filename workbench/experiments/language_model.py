@@ -1,9 +1,7 @@
 """A language model learns to predict the next token of a text, and writes samples as it goes."""
 
 import math
-import textwrap
 import time
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -78,15 +76,8 @@ def draw(figure: "Figure", metrics: "DataFrame", latest_row: dict[str, Any]) -> 
     if "sample" in metrics:
         step, sample = metrics.loc[metrics["sample"].last_valid_index(), ["step", "sample"]]
         page.set_title(f"What it writes after step {step:,.0f}", loc="left", fontsize=10)
-        page.text(0, 1, _as_page(sample), va="top", family="monospace", fontsize=8.5, parse_math=False, in_layout=False)
-
-
-def _as_page(sample: str) -> str:
-    # textwrap counts characters, so a letter that is two columns wide gets a filler until the lines are cut.
-    letters = lab.plots.drawable(sample)
-    filled = "".join(each + "\0" if unicodedata.east_asian_width(each) in ("W", "F") else each for each in letters)
-    lines = [line for paragraph in filled.split("\n") for line in textwrap.wrap(paragraph, _SAMPLE_COLUMNS)]
-    return "\n".join(lines[:_SAMPLE_LINES]).replace("\0", "")
+        lines = lab.plots.wrapped(sample, _SAMPLE_COLUMNS, _SAMPLE_LINES)
+        page.text(0, 1, lines, va="top", family="monospace", fontsize=8.5, parse_math=False, in_layout=False)
 
 
 @lab.experiment(figure=draw, labels=_LABELS)

@@ -3,7 +3,6 @@
 import functools
 import io
 import math
-import textwrap
 import threading
 from typing import Any
 
@@ -16,8 +15,11 @@ from workbench.lab import _fonts, plots
 from workbench.lab.definition import Draw, Labels, Row
 
 SIZE_INCHES = (9.0, 3.6)
+LINE_INCHES = 0.19  # of a label or a legend
 _DOTS_PER_INCH = 110
 _MOST_PLOTS = 9
+# The letters of a label that fit under all the plots of a row, and beside a plot in one row or in several.
+_ROW_COLUMNS, _TALL_COLUMNS, _SHORT_COLUMNS = 72, 36, 22
 # Tells JupyterLab that a picture is drawn for white paper, which lets `workbench lab` adapt it to the dark theme.
 DISPLAY_METADATA = {"needs_background": "light"}
 
@@ -88,11 +90,13 @@ def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels
         return
     columns = 2 if len(names) == 4 else min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    figure.set_figheight(max(SIZE_INCHES[1], 2.1 * rows))
+    x_label = plots.wrapped(labels.get(x_name) or x_name, _ROW_COLUMNS // columns)
+    figure.set_figheight(max(SIZE_INCHES[1], 2.1 * rows) + rows * LINE_INCHES * x_label.count("\n"))
     for index, name in enumerate(names):
         ax = figure.add_subplot(rows, columns, index + 1)
         line = plots.curve(ax, x, metrics[name], color=f"C{index}")
-        plots.label(ax, labels.get(x_name) or x_name, textwrap.fill(labels.get(name) or name, 36 if rows == 1 else 22))
+        y_label = plots.wrapped(labels.get(name) or name, _TALL_COLUMNS if rows == 1 else _SHORT_COLUMNS)
+        plots.label(ax, x_label, y_label)
         if not np.size(line.get_xydata()):
             ax.set(xticks=[], yticks=[])
             ax.text(0.5, 0.5, "No finite values", ha="center", color="grey", transform=ax.transAxes)

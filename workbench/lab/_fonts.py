@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import unicodedata
 
 from matplotlib import font_manager
 from matplotlib.figure import Figure
@@ -9,6 +11,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 _DEFAULT_FAMILY = "DejaVu Sans"
+_CAPITAL_COLUMNS = 1.25  # the capitals and digits of a code are wider than the average letter
 # A letter each of Chinese, Japanese and Korean, of the scripts of South and South-East Asia, and of Ethiopic.
 _SCRIPT_SAMPLES = "中あ한" + "अঅਅઅଅஅఅಅഅඅཀกကក" + "ሀ"
 
@@ -25,6 +28,13 @@ def cover(figure: Figure) -> None:
 def with_codes(text: str) -> str:
     """`text` with each letter that no installed font has written as its code."""
     return "".join(letter if letter.isascii() or _family_with(letter) else f"[U+{ord(letter):04X}]" for letter in text)
+
+
+def columns_of(letter: str) -> int:
+    """About how many Latin letters take the room that this one, or its code, is drawn in."""
+    if (drawn := with_codes(letter)) != letter:
+        return math.ceil(len(drawn) * _CAPITAL_COLUMNS)
+    return 2 if unicodedata.east_asian_width(letter) in ("W", "F") else 1
 
 
 def fallback_families() -> list[str]:

@@ -1,7 +1,9 @@
 """Plots of plain data. Each takes a DataFrame or a dict of columns and an optional `ax`, and returns its Axes."""
 
+import bisect
+import itertools
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import matplotlib
@@ -14,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
+from workbench._checks import integer
 from workbench.lab import _fonts, _wording
 from workbench.lab._wording import printable
 from workbench_kernels.arithmetic import ceil_div
@@ -29,11 +32,12 @@ __all__ = [
     "raster",
     "styled",
     "use_style",
+    "wrapped",
 ]
 
 _CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
-_LONGEST_LABEL = 80
+_X_LABEL_COLUMNS, _Y_LABEL_COLUMNS = 80, 36
 _MOST_DOTS = 25
 _INK, _FRAME, _GRID = "#444b54", "#aab1ba", "#e9ecf0"
 
@@ -194,15 +198,42 @@ def drawable(text: str) -> str:
     return _fonts.with_codes(printable(text))
 
 
+def wrapped(text: str, columns: int, most_lines: int = 4) -> str:
+    """`drawable(text)` in lines about `columns` wide, with an ellipsis if `most_lines` do not hold it all.
+
+    A Chinese letter takes two columns, and a code is never cut in two.
+
+    >>> lab.plots.wrapped("the loss on text that it has never seen", 16, most_lines=2)
+    'the loss on text\\nthat it has…'
+    """
+    columns, most_lines = integer("columns", columns, 1), integer("most_lines", most_lines, 1)
+    paragraphs = printable(text).expandtabs().rstrip().split("\n")
+    lines = list(itertools.islice((line for each in paragraphs for line in _lines(each, columns)), most_lines + 1))
+    return drawable("\n".join(lines[:most_lines]) + "…" * (len(lines) > most_lines))
+
+
+def _lines(paragraph: str, columns: int) -> Iterator[str]:
+    # textwrap would count letters, whatever their width.
+    while paragraph:
+        ends = list(itertools.accumulate(map(_fonts.columns_of, paragraph[:columns])))
+        cut = max(1, bisect.bisect_right(ends, columns))
+        if cut < len(paragraph) and (space := paragraph.rfind(" ", 1, cut + 1)) > 0:
+            cut = space
+        yield paragraph[:cut].rstrip()
+        paragraph = paragraph[cut:].lstrip()
+
+
 def label(ax: Axes, x: str, y: str) -> Axes:
     """Label the axes of `ax` with the texts `x` and `y`, in which a dollar sign is not mathematics, and return it.
+
+    A long text is wrapped, and cut after four lines.
 
     >>> from matplotlib.figure import Figure
     >>> lab.plots.label(Figure().subplots(), "time (s)", "cost ($)").get_ylabel()
     'cost ($)'
     """
-    ax.set_xlabel(drawable(str(x))[:_LONGEST_LABEL], parse_math=False)
-    ax.set_ylabel(drawable(str(y))[:_LONGEST_LABEL], parse_math=False)
+    ax.set_xlabel(wrapped(str(x), _X_LABEL_COLUMNS), parse_math=False)
+    ax.set_ylabel(wrapped(str(y), _Y_LABEL_COLUMNS), parse_math=False)
     return ax
 
 

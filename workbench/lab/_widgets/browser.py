@@ -6,7 +6,6 @@ import importlib
 import inspect
 import re
 import sys
-import textwrap
 import warnings
 from pathlib import Path
 
@@ -14,9 +13,10 @@ import ipywidgets as widgets
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import offset_copy
 
 from workbench._files import PathLike
-from workbench.lab import _figures, _wording, plots, stored
+from workbench.lab import _figures, _fonts, _wording, plots, stored
 from workbench.lab._storage import layout
 from workbench.lab._storage.writer import as_directory
 from workbench.lab._widgets import listing, markup
@@ -28,7 +28,8 @@ from workbench.lab.stored import Run
 _MOST_LISTED = 500
 _MOST_OVERLAID = 10  # as many as there are colours
 _SELECTED_AT_FIRST = 5
-_LEGEND_COLUMNS, _LEGEND_LINE_INCHES = 110, 0.19
+_LEGEND_COLUMNS, _SIDE_LEGEND_COLUMNS = 110, 36
+_TICKS_INCHES = 0.28
 
 
 def browser(directory: PathLike = "runs", *, panel: Panel | None = None) -> "Browser":
@@ -151,7 +152,7 @@ class Browser(widgets.VBox):
                 if metric in _figures.y_columns(run.metrics):
                     (x_name, x), labels = _figures.x_axis(run.metrics), stored.labels(run)
                     entry = f"#{self._numbers[run.path.name]}  {settings or listing.when(run)}"
-                    plots.curve(ax, x, run.metrics[metric], label=textwrap.fill(entry, _LEGEND_COLUMNS, max_lines=3))
+                    plots.curve(ax, x, run.metrics[metric], label=plots.wrapped(entry, _LEGEND_COLUMNS, 3))
                     plots.label(ax, labels.get(x_name) or x_name, labels.get(metric) or metric)
             _place_legend(figure, ax)
 
@@ -197,12 +198,14 @@ class Browser(widgets.VBox):
 def _place_legend(figure: Figure, ax: Axes) -> None:
     """Beside the plot if its entries are short, and otherwise under it, where there is room for them whole."""
     entries = [str(line.get_label()) for line in ax.get_lines()]
-    if max(map(len, entries)) <= _LEGEND_COLUMNS // 3:
+    if max(sum(map(_fonts.columns_of, entry)) for entry in entries) <= _SIDE_LEGEND_COLUMNS:
         plots.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
         return
     legend_lines = sum(entry.count("\n") + 1 for entry in entries)
-    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * legend_lines)
-    plots.legend(ax, loc="upper left", bbox_to_anchor=(0, -0.18))
+    figure.set_figheight(figure.get_figheight() + _figures.LINE_INCHES * legend_lines)
+    label_inches = _TICKS_INCHES + _figures.LINE_INCHES * (ax.get_xlabel().count("\n") + 1)
+    under_label = offset_copy(ax.transAxes, figure, y=-label_inches)
+    plots.legend(ax, loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=under_label)
 
 
 def _offer(dropdown: widgets.Dropdown, options: list[str]) -> None:
