@@ -1,9 +1,11 @@
 import threading
+import warnings
 from pathlib import Path
 
 import ipywidgets as widgets
 import numba
 import pytest
+from matplotlib.figure import Figure
 
 from tests.lab.samples import PATIENCE_S, decay, endless, fragile, wait_until
 from tests.lab.test_parameters import Mode, everything
@@ -202,8 +204,6 @@ class TestBrowser:
         assert "choose from step, loss, rate" in text_of(browser)
 
     def test_it_overlays_curves_named_by_what_differs(self, monkeypatch):
-        from matplotlib.figure import Figure
-
         figure = Figure()
         monkeypatch.setattr(lab._figures, "render", lambda draw, *rest: draw(figure) or b"")
         lab.browser()
@@ -224,3 +224,31 @@ class TestBrowser:
         Path(damaged, "run.json").write_text("{")
         named(browser, "Refresh").click()
         assert len(browser.selected) == 1 and "is damaged" in text_of(browser)
+
+    @pytest.mark.filterwarnings("error")
+    def test_damaged_rows_are_named_for_as_long_as_they_are_drawn(self):
+        Path(lab.latest().path, "metrics.jsonl").write_text('{"step": 0, "loss": 1.0}\n')
+        browser = lab.browser()
+        assert "holds 1 rows, but the run wrote 9" in text_of(browser)
+        named(browser, "log scale").value = True
+        assert "holds 1 rows, but the run wrote 9" in text_of(browser)
+        named(browser, "filter").value = "rate<0.3"
+        assert "holds 1 rows" not in text_of(browser)
+
+    def test_it_leaves_other_threads_warnings_alone(self, monkeypatch):
+        job = threading.Thread(target=warnings.warn, args=["from a running job"])
+        monkeypatch.setattr(lab._figures, "render", lambda *_: job.start() or job.join() or b"")
+        with pytest.warns(match="from a running job"):
+            assert "from a running job" not in text_of(lab.browser())
+
+    @pytest.mark.filterwarnings("error")
+    @pytest.mark.parametrize("values", [[0, -1], [False, False], [float("nan"), float("inf")]])
+    def test_it_says_when_a_log_scale_has_nothing_to_show(self, monkeypatch, values):
+        def reward():
+            yield from ({"step": step, "reward": value} for step, value in enumerate(values))
+
+        lab.run(reward, progress=False, figures=False)
+        browser, figure = lab.browser(), Figure()
+        monkeypatch.setattr(lab._figures, "render", lambda draw, *rest: draw(figure) or b"")
+        named(browser, "log scale").value = True
+        assert "reward has no values above zero" in text_of(browser) and figure.axes[0].get_yscale() == "linear"

@@ -53,12 +53,13 @@ class Run:
         self.device: str | None = record.get("device")
         self.versions: dict[str, str] = record.get("versions") or {}
         self._metrics: DataFrame | None = None
+        self._damage: str | None = None
 
     @property
     def metrics(self) -> "DataFrame":
         """The rows, as a DataFrame whose first column is the x-axis."""
-        if self._metrics is None:
-            self._metrics = self._read_metrics()
+        if self._metrics is None and (problem := damage(self)):
+            warnings.warn(problem, stacklevel=2)
         return self._metrics
 
     def artifact(self, filename: str) -> Path:
@@ -78,21 +79,20 @@ class Run:
             raise FileNotFoundError(f"{self.path} has no artefact {filename!r}; {choices}")
         return self.path / filename  # from version 1 of the format, which has no checksums
 
-    def _read_metrics(self) -> "DataFrame":
+    def _read_metrics(self) -> None:
         table, rows, damaged = Table(), reader.Rows(self.path), 0
         for row in rows:
             if row is None:
                 damaged += 1
             else:
                 table.append(row)
-        frame = table.frame()
+        frame = self._metrics = table.frame()
         if damaged:
-            warnings.warn(f"{rows.path}: left out {damaged:,} damaged line(s)", stacklevel=4)
+            self._damage = f"{rows.path}: left out {damaged:,} damaged line(s)"
         elif (written := detail(self, "rows")) not in (None, len(frame)):
-            warnings.warn(f"{rows.path} holds {len(frame):,} rows, but the run wrote {written:,}", stacklevel=4)
+            self._damage = f"{rows.path} holds {len(frame):,} rows, but the run wrote {written:,}"
         elif detail(self, "metrics_crc32") not in (None, rows.crc32):
-            warnings.warn(f"{rows.path} is damaged or was changed: it does not match its checksum", stacklevel=4)
-        return frame
+            self._damage = f"{rows.path} is damaged or was changed: it does not match its checksum"
 
     def __repr__(self) -> str:
         return f"<Run of {self.experiment}: {self.status}, on {self.device or 'no device'}>"
@@ -157,7 +157,8 @@ def read_whole(folder: Path) -> Run:
     run = Run(folder)
     if run.status == "finished":  # its process may have been killed just after saying so
         artifacts.tidy(folder)
-    run._metrics = run._read_metrics()
+    if problem := damage(run):
+        warnings.warn(problem, stacklevel=3)
     return run
 
 
@@ -211,6 +212,13 @@ def detail(run: Run, field: str) -> Any:
 
 def labels(run: Run) -> Labels:
     return detail(run, "labels") or {}
+
+
+def damage(run: Run) -> str | None:
+    """What is wrong with the run's rows, which are read now if they have not been."""
+    if run._metrics is None:
+        run._read_metrics()
+    return run._damage
 
 
 def is_whole(run: Run) -> bool:

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import math
 import re
 import sys
-import warnings
 from pathlib import Path
 
 import ipywidgets as widgets
@@ -116,9 +116,7 @@ class Browser(widgets.VBox):
         try:
             if relist:
                 self._relist()
-            with warnings.catch_warnings(record=True) as caught:
-                self._overlay()
-            problems += [str(each.message) for each in caught]
+            problems += self._overlay()
         except ValueError as error:
             problems.insert(0, str(error))
         finally:
@@ -140,14 +138,20 @@ class Browser(widgets.VBox):
         self._list.options = list(zip(listing.lines(shown, self._numbers), names, strict=True))
         self._list.value = [name for name in chosen if name in names] or names[:_SELECTED_AT_FIRST]
 
-    def _overlay(self) -> None:
+    def _overlay(self) -> list[str]:
+        """Draw the selected runs, and return what the picture leaves out."""
         self._load.disabled = not self.selected
         chosen = self.selected[:_MOST_OVERLAID]
+        problems = list(filter(None, map(stored.damage, chosen)))
         _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in _figures.y_columns(run.metrics))))
         metric = self._metric.value
+        curves = [run.metrics[metric] for run in chosen if metric in _figures.y_columns(run.metrics)]
+        is_log = self._log.value and any(curve.between(0, math.inf, inclusive="neither").any() for curve in curves)
+        if self._log.value and curves and not is_log:
+            problems.append(f"The scale is linear, because {metric} has no values above zero.")
 
         def draw(figure: Figure, *_: object) -> None:
-            ax = figure.add_subplot(yscale="log" if self._log.value else "linear")
+            ax = figure.add_subplot(yscale="log" if is_log else "linear")
             for run, settings in zip(chosen, listing.differences(chosen), strict=True):
                 if metric in _figures.y_columns(run.metrics):
                     (x_name, x), labels = _figures.x_axis(run.metrics), stored.labels(run)
@@ -158,7 +162,8 @@ class Browser(widgets.VBox):
 
         self._picture.show(b"" if metric is None else _figures.render(draw, None, {}))
         if len(self.selected) > _MOST_OVERLAID:
-            raise ValueError(f"Only the first {_MOST_OVERLAID} of the selected runs are drawn.")
+            problems.append(f"Only the first {_MOST_OVERLAID} of the selected runs are drawn.")
+        return problems
 
     def _load_selected(self) -> None:
         run = self.selected[0]
