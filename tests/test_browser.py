@@ -193,6 +193,9 @@ def test_a_running_job_always_has_a_stop_button(open_notebook, runs):
     wait_for_statuses(runs, "running")
     notebook.run(0)
     wait_for_statuses(runs, "stopped")
+    # The job stops as the cell begins, and Jupyter drops whatever is queued behind a cell that then fails.
+    expect(notebook.cell(0)).to_contain_text("AssertionError")
+    notebook.wait_until_idle()
 
     notebook.run(1)
     notebook.button("Load into a panel").click()
