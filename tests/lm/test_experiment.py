@@ -34,6 +34,11 @@ def test_a_sample_in_chinese_fits_its_page_with_or_without_a_font(monkeypatch, f
     assert page.split("\n")[:4] == [first_line] * 4
 
 
+@pytest.mark.parametrize(("steps", "shown"), [(10, [*range(1, 11)]), (30, [1, *range(3, 31, 3)])])
+def test_a_short_run_has_enough_rows_for_a_curve(device, steps, shown):
+    assert [row["step"] for row in train(size="tiny", steps=steps, device=device)] == shown
+
+
 def test_one_step_on_the_default_text(tmp_path):
     run = lab.run(train, {"steps": 1, "prompt": "", "device": "cpu"}, directory=tmp_path)
     assert list(run.metrics["step"]) == [1] and (run.path / "figure.png").is_file()

@@ -45,6 +45,7 @@ _MAX_TEXT_BYTES = 1 << 30
 # A row should take a few tenths of a second, and a step costs about its tokens times the model's parameters.
 _CPU_WORK_PER_ROW, _MOST_CPU_STEPS_PER_ROW = 2.6e9, 20
 _GPU_WORK_PER_ROW, _MOST_GPU_STEPS_PER_ROW = 1e13, 16
+_LEAST_ROWS = 10  # so that a short run draws a curve, however fast its device is
 # This keeps saving to a few hundredths of the time: every second for a tiny model, every two minutes for 135M.
 _PARAMETERS_PER_CHECKPOINT_SECOND = 1e6
 _VALIDATIONS, _LEAST_VALIDATION_PERIOD, _VALIDATION_BATCHES, _SAMPLES = 20, 5, 8, 6
@@ -148,7 +149,7 @@ def _rows(trainer: "lm.Trainer", parameters: int, sample: Callable[[], str]) -> 
     work, most = _CPU_WORK_PER_ROW, _MOST_CPU_STEPS_PER_ROW
     if trainer.model.device.is_gpu:
         work, most = _GPU_WORK_PER_ROW, _MOST_GPU_STEPS_PER_ROW
-    steps_per_row = max(1, min(most, int(work / (tokens * parameters))))
+    steps_per_row = max(1, min(most, int(work / (tokens * parameters)), steps // _LEAST_ROWS))
     validation_period = min(max(math.ceil(steps / _VALIDATIONS), _LEAST_VALIDATION_PERIOD), 250)
     sample_period = min(max(math.ceil(steps / _SAMPLES), _LEAST_STEPS), 500)
     has_sampled = False
