@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numba import cuda
 
+from tests.lab.samples import wait_until
 from tests.launch.samples import axpy
 from tests.launch.unlinted import unlinted  # noqa: F401
 from workbench.launch import CompileError, Const, In, InOut, Out, Shared, SimulatorError, Strided, intrinsics, kernel
@@ -226,7 +227,12 @@ def test_ctrl_c_ends_an_endless_kernel():
 
     counts = np.zeros(4096, np.int64)
     endless.launch(counts, 1, over=counts.size, device="cpu")
-    threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+
+    def interrupt_once_it_runs():
+        wait_until(lambda: counts.max() > 1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_it_runs).start()
     with pytest.raises(KeyboardInterrupt):
         endless.launch(counts, -1, over=counts.size, device="cpu")
     stopped = counts.copy()

@@ -1,9 +1,12 @@
+import itertools
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 
 from tests.mining.test_own_hash import mix
 from workbench import lab
-from workbench.experiments import mining
+from workbench.experiments import hash_search, mining
 from workbench.mining import Hash, Job
 
 
@@ -31,12 +34,14 @@ def test_zero_is_refused(name):
         next(mining(**{name: 0}))
 
 
-def test_a_users_hash_goes_on_with_another_header_when_its_nonces_run_out(device, tmp_path):
+def test_a_users_hash_goes_on_with_another_header_when_its_nonces_run_out(device, tmp_path, monkeypatch):
+    # How many nonces fit in the duration would otherwise depend on the machine and its load.
+    monkeypatch.setattr(hash_search, "time", SimpleNamespace(perf_counter=itertools.count(step=1 / 64).__next__))
     own = Hash(mix, nonce_bits=16)
-    params = {"variant": own, "difficulty": 20_000, "duration": 0.05, "device": device}
+    params = {"variant": own, "difficulty": 20_000, "duration": 5 / 64, "device": device}
     run = lab.run(mining, params, directory=tmp_path, figures=False)
     table, metrics = pd.read_csv(run.path / "winners.csv"), run.metrics
-    assert table.header.nunique() > 1
+    assert metrics.nonces.iloc[-1] == 5 * 2**16 and table.header.nunique() > 1
     assert all(Job(row.header, 20_000, own).hash(row.nonce) == int(row.hash, 16) for row in table.itertuples())
     searched = (metrics.hashes_per_s * metrics.seconds.diff().fillna(metrics.seconds)).sum()
     assert searched == pytest.approx(metrics.nonces.iloc[-1])  # so the overall rate agrees with each row's
