@@ -209,7 +209,7 @@ def wrapped(text: str, columns: int, most_lines: int = 4) -> str:
     columns, most_lines = integer("columns", columns, 1), integer("most_lines", most_lines, 1)
     paragraphs = printable(text).expandtabs().rstrip().split("\n")
     lines = list(itertools.islice((line for each in paragraphs for line in _lines(each, columns)), most_lines + 1))
-    return drawable("\n".join(lines[:most_lines]) + "…" * (len(lines) > most_lines))
+    return _fonts.with_codes("\n".join(lines[:most_lines]) + "…" * (len(lines) > most_lines))
 
 
 def _lines(paragraph: str, columns: int) -> Iterator[str]:

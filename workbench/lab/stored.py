@@ -58,8 +58,10 @@ class Run:
     @property
     def metrics(self) -> "DataFrame":
         """The rows, as a DataFrame whose first column is the x-axis."""
-        if self._metrics is None and (problem := damage(self)):
-            warnings.warn(problem, stacklevel=2)
+        if self._metrics is None:
+            self._read_metrics()
+            if self._damage:
+                warnings.warn(self._damage, stacklevel=2)
         return self._metrics
 
     def artifact(self, filename: str) -> Path:
@@ -157,8 +159,9 @@ def read_whole(folder: Path) -> Run:
     run = Run(folder)
     if run.status == "finished":  # its process may have been killed just after saying so
         artifacts.tidy(folder)
-    if problem := damage(run):
-        warnings.warn(problem, stacklevel=3)
+    run._read_metrics()
+    if run._damage:
+        warnings.warn(run._damage, stacklevel=3)
     return run
 
 

@@ -145,19 +145,19 @@ class Browser(widgets.VBox):
         problems = list(filter(None, map(stored.damage, chosen)))
         _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in _figures.y_columns(run.metrics))))
         metric = self._metric.value
-        curves = [run.metrics[metric] for run in chosen if metric in _figures.y_columns(run.metrics)]
-        is_log = self._log.value and any(curve.between(0, math.inf, inclusive="neither").any() for curve in curves)
+        settings = dict(zip(chosen, listing.differences(chosen), strict=True))
+        curves = {run: run.metrics[metric] for run in chosen if metric in _figures.y_columns(run.metrics)}
+        is_log = self._log.value and any(y.between(0, math.inf, inclusive="neither").any() for y in curves.values())
         if self._log.value and curves and not is_log:
             problems.append(f"The scale is linear, because {metric} has no values above zero.")
 
         def draw(figure: Figure, *_: object) -> None:
             ax = figure.add_subplot(yscale="log" if is_log else "linear")
-            for run, settings in zip(chosen, listing.differences(chosen), strict=True):
-                if metric in _figures.y_columns(run.metrics):
-                    (x_name, x), labels = _figures.x_axis(run.metrics), stored.labels(run)
-                    entry = f"#{self._numbers[run.path.name]}  {settings or listing.when(run)}"
-                    plots.curve(ax, x, run.metrics[metric], label=plots.wrapped(entry, _LEGEND_COLUMNS, 3))
-                    plots.label(ax, labels.get(x_name) or x_name, labels.get(metric) or metric)
+            for run, y in curves.items():
+                (x_name, x), labels = _figures.x_axis(run.metrics), stored.labels(run)
+                entry = f"#{self._numbers[run.path.name]}  {settings[run] or listing.when(run)}"
+                plots.curve(ax, x, y, label=plots.wrapped(entry, _LEGEND_COLUMNS, 3))
+                plots.label(ax, labels.get(x_name) or x_name, labels.get(metric) or metric)
             _place_legend(figure, ax)
 
         self._picture.show(b"" if metric is None else _figures.render(draw, None, {}))
