@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -32,20 +33,34 @@ def serving(folder, home, python=sys.executable):
     places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | places
     command = [python, "-m", "workbench", "lab", folder, "--no-browser", "--LabApp.expose_app_in_browser=True"]
+    # Jupyter chooses its port some time before it binds it, so servers that start together would all choose 8888.
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        command.append(f"--port={unused.getsockname()[1]}")
     with (home / "server.log").open("w") as log:
         server = subprocess.Popen([*command, *_OFFLINE], env=environment, stdout=log, stderr=log, cwd=home)
     try:
         deadline = time.monotonic() + PATIENCE_S
-        while "is running at" not in (said := (home / "server.log").read_text()):
-            assert server.poll() is None and time.monotonic() < deadline, said
+        while not (description := _once_listening(server, home)):
+            assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
             time.sleep(0.2)
-        yield json.loads((home / "runtime" / f"jpserver-{server.pid}.json").read_text())
+        yield description
     finally:
         server.terminate()
         try:
             server.wait(20)
         except subprocess.TimeoutExpired:
             server.kill()
+
+
+def _once_listening(server, home):
+    """The server's description of itself, or None for now. It announces its address before it listens there."""
+    if "is running at" not in (home / "server.log").read_text():
+        return None
+    with contextlib.suppress(FileNotFoundError, ConnectionError):
+        description = json.loads((home / "runtime" / f"jpserver-{server.pid}.json").read_text())
+        socket.create_connection((description["hostname"], description["port"])).close()
+        return description
+    return None
 
 
 @contextlib.contextmanager
