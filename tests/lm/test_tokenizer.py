@@ -128,11 +128,6 @@ def test_damaged_settings_are_named(text):
         Tokenizer(tokenizer_files({}) | {"tokenizer_config.json": text}).encode("a")
 
 
-def test_offsets_count_characters():
-    for tokenizer in (ByteTokenizer(), Tokenizer(tokenizer_files({}))):
-        assert tokenizer._encode_with_offsets("aé€b")[1].tolist() == [0, 1, 1, 2, 2, 2, 3]
-
-
 def test_a_character_of_several_tokens_is_streamed_whole():
     stream = TextStream(ByteTokenizer(), list(b"x"))
     assert [stream.add(byte) for byte in "é€!".encode()] == ["", "é", "", "", "€", "!"]

@@ -67,7 +67,7 @@ class Tokenizer:
             **variables: Whatever else the template reads, such as `tools` or Qwen3's `enable_thinking`.
         """
         text = self._render_chat(messages, flag("add_generation_prompt", add_generation_prompt), variables)
-        return self._encode_with_offsets(text)[0]
+        return self._encode(text, add_start=False)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of `ids` [T], which may be a list or an array of any library. Special tokens are spelled out."""
@@ -102,19 +102,12 @@ class Tokenizer:
         given = {**special, **(variables or {}), "add_generation_prompt": add_generation_prompt}
         return _chat.render(template, messages, given)
 
-    def _encode(self, text: str) -> np.ndarray:
-        parts = (self._backend.encode(each, add_special_tokens=not i).ids for i, each in enumerate(_in_parts(text)))
+    def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
+        parts = (
+            self._backend.encode(part, add_special_tokens=add_start and not index).ids
+            for index, part in enumerate(_in_parts(text))
+        )
         return np.concatenate([np.array(each, np.int32) for each in parts])
-
-    def _encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, with no start token added, and the character at which each of them starts."""
-        ids, starts, done = [], [], 0
-        for part in _in_parts(text):
-            encoded = self._backend.encode(part, add_special_tokens=False)
-            ids += encoded.ids
-            starts += [done + start for start, _ in encoded.offsets]
-            done += len(part)
-        return np.array(ids, np.int32), np.array(starts, np.int64)
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -123,7 +116,7 @@ class Tokenizer:
     def _eos_id(self) -> int | None:
         if (token := self._special_tokens.get("eos_token")) is None:
             return None
-        ids = self._encode_with_offsets(token["content"])[0]
+        ids = self._encode(token["content"], add_start=False)
         return int(ids[0]) if len(ids) == 1 else None
 
     @functools.cached_property
@@ -212,13 +205,8 @@ class ByteTokenizer(Tokenizer):
             _byte_level_files() | {name: text for name, text in (files or {}).items() if name == _TEMPLATE}
         )
 
-    def _encode(self, text: str) -> np.ndarray:
+    def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
-
-    def _encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        ids = self._encode(text)
-        opens_a_character = ids & 0xC0 != 0x80
-        return ids, np.cumsum(opens_a_character) - 1
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(each if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import mmap
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -91,8 +90,11 @@ class _Encoder:
     def _ids(self, document: Document) -> np.ndarray:
         return token_ids(document.origin, document.content, self._tokenizer, self._config)
 
+    def _ids_as_written(self, text: str) -> np.ndarray:
+        return self._tokenizer._encode(text, add_start=False)
+
     def _separator(self) -> np.ndarray:
-        return self._end_of_text if self._end_of_text.size else self._tokenizer._encode_with_offsets(_BLANK_LINE)[0]
+        return self._end_of_text if self._end_of_text.size else self._ids_as_written(_BLANK_LINE)
 
     def _examples_of(self, item: Item) -> Iterator[Example]:
         if isinstance(item, Conversation):
@@ -104,7 +106,7 @@ class _Encoder:
         if isinstance(item, Completion):
             # The prompt is encoded alone, as it will be when the model is asked to continue it.
             given = self._ids(Document(item.prompt, item.origin))
-            learnt = self._tokenizer._encode_with_offsets(item.completion)[0]
+            learnt = self._ids_as_written(item.completion)
         else:
             given, learnt = np.empty(0, np.int32), self._ids(item)
         ids = np.concatenate([given, learnt, self._separator()])
@@ -116,20 +118,28 @@ class _Encoder:
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
         if not turns:
             raise ValueError('no message with the role "assistant" answers another, so there is nothing to learn')
-        whole, spans = render(messages[: turns[-1] + 1], False), []
+        whole, spans = self._ids_as_written(render(messages[: turns[-1] + 1], False)), []
         for index in turns:
-            prompt, answered = render(messages[:index], True), render(messages[: index + 1], False)
-            span = len(os.path.commonprefix([prompt, answered])), len(answered)  # noqa: RUF071 (texts, not paths)
-            if whole.startswith(answered):
+            prompt = self._ids_as_written(render(messages[:index], True))
+            answered = self._ids_as_written(render(messages[: index + 1], False))
+            span = slice(_common_length(prompt, answered), len(answered))
+            if _common_length(whole, answered) == len(answered):
                 spans.append(span)
             else:
                 # The template rewrites earlier turns (Qwen3's drops their reasoning), so this one is learnt apart.
-                yield self._marked(answered, [span])
-        yield self._marked(whole, spans)
+                yield _marked(answered, [span])
+        yield _marked(whole, spans)
 
-    def _marked(self, text: str, spans: list[tuple[int, int]]) -> Example:
-        ids, starts = self._tokenizer._encode_with_offsets(text)
-        is_target = np.zeros(len(ids), bool)
-        for span in spans:
-            is_target[slice(*np.searchsorted(starts, span))] = True
-        return ids, is_target
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many ids the two start with alike."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if differences.size else length
+
+
+def _marked(ids: np.ndarray, spans: list[slice]) -> Example:
+    is_target = np.zeros(len(ids), bool)
+    for span in spans:
+        is_target[span] = True
+    return ids, is_target
