@@ -5,7 +5,7 @@ from types import ModuleType
 
 from workbench.device import Device, DeviceError, devices
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Device", "DeviceError", "devices"]
 
 _SUBPACKAGES = ("experiments", "lab", "launch", "lm", "mining", "operators", "spiking", "tensor")
