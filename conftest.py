@@ -36,7 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    from workbench_kernels.compat import compiler_problem
+    from workbench_kernels.compiling.compat import compiler_problem
 
     if item.get_closest_marker("gpu") and (problem := gpu_problem()):
         pytest.skip(f"needs a GPU: {problem}")
@@ -60,7 +60,7 @@ def arch(request):
 def compiles_cleanly(arch):
     """Asserts that a kernel compiles for these (NumPy) arguments with no spill, local memory or stray float64."""
     from tests.architectures import lints_of
-    from workbench_kernels.compat import compiler_problem
+    from workbench_kernels.compiling.compat import compiler_problem
 
     if problem := compiler_problem():
         pytest.skip(f"needs the CUDA compiler: {problem}")

@@ -4,7 +4,7 @@ import re
 
 from workbench.launch import report as reports
 from workbench.launch._compile.binary import Binary
-from workbench_kernels import compat
+from workbench_kernels.compiling import compat
 
 
 def lints_of(kernel, report):

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from numba.core import event
 
-from workbench_kernels import compat, cpu
+from workbench_kernels import cpu
+from workbench_kernels.compiling import compat
 
 LOOP = """
 import numpy as np, helpers

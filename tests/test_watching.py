@@ -6,7 +6,7 @@ from types import CellType, ModuleType
 
 import pytest
 
-from workbench_kernels import watching
+from workbench_kernels.compiling import watching
 
 SOURCE = "LIMIT = 1\ndef helper(x=1): return x\ndef assign():\n    global LIMIT\n    LIMIT = 2\n"
 EDITS = [

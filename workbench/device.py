@@ -166,7 +166,7 @@ def assembled_for(capability: int) -> int:
 
 @functools.cache
 def _software_problem() -> str | None:
-    from workbench_kernels import compat
+    from workbench_kernels.compiling import compat
 
     problem = compat.compiler_problem()
     if problem is None and (too_new := _libraries_newer_than(_driver.version()[0])):

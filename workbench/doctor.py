@@ -22,7 +22,7 @@ def versions() -> dict[str, str]:
 
 def main() -> int:
     """Fails if a device that should work does not. A machine with no GPU is healthy."""
-    from workbench_kernels import compat, disk_cache
+    from workbench_kernels.compiling import compat, disk_cache
 
     print("Versions: ", ", ".join(f"{name} {version}" for name, version in versions().items()))
     try:

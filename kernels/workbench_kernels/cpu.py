@@ -27,8 +27,8 @@ import numpy as np
 from numba.core import caching, compiler, serialize, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from workbench_kernels import compat, dependencies, disk_cache
-from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels.compiling import compat, dependencies, disk_cache
+from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 
 _MAX_HELPERS = 1024

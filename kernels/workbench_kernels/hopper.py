@@ -18,8 +18,9 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import models, register_model
 
-from workbench_kernels import compat, ptx
-from workbench_kernels.compat import intrinsic, types
+from workbench_kernels import ptx
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.params import Count, SharedAddress, Word64
 
 __all__ = [

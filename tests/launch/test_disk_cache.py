@@ -7,7 +7,7 @@ import pytest
 
 from tests.launch.samples import axpy, run_python
 from workbench.launch import kernel
-from workbench_kernels import compat
+from workbench_kernels.compiling import compat
 
 pytestmark = pytest.mark.compiler
 

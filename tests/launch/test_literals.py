@@ -9,7 +9,7 @@ from numba import cuda
 
 from workbench.launch import Const, In, Out, kernel
 from workbench_kernels import cpu
-from workbench_kernels.literals import with_precision
+from workbench_kernels.compiling.literals import with_precision
 
 T = TypeVar("T")
 GAIN, STEPS, COEFFICIENTS = 0.044715, 100_000, (0.1, 0.2, 0.3)

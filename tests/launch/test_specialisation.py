@@ -9,7 +9,7 @@ from numba import cuda
 from tests.launch.samples import host
 from workbench.launch import CompileError, Const, In, Out, RecompileWarning, kernel
 from workbench.launch._compile.variants import VariantCache
-from workbench_kernels.dependencies import token
+from workbench_kernels.compiling.dependencies import token
 
 
 def combine(a: Const[int], b: Const[np.float32], c: np.float32, out: Out[np.float32]):

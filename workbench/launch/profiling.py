@@ -20,7 +20,7 @@ from workbench.launch._compile import side_by_side
 from workbench.launch._compile.compiler import place_of
 from workbench.launch._compile.variants import every_variant
 from workbench.launch.report import Report
-from workbench_kernels import compat
+from workbench_kernels.compiling import compat
 
 if TYPE_CHECKING:
     import pandas as pd

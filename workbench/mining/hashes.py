@@ -16,8 +16,8 @@ from workbench._checks import UINT64_MAX
 from workbench.device import Device
 from workbench.launch import CompileError, Kernel, kernel
 from workbench.mining._algorithm import BLOCK, TOP_BITS, Algorithm, NonceFormat, Puzzle
-from workbench_kernels import compat
 from workbench_kernels.arithmetic import round_up
+from workbench_kernels.compiling import compat
 from workbench_kernels.mining import search, sha256d
 from workbench_kernels.mining.search import Top, Words
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from workbench_kernels import compat
-from workbench_kernels.compat import intrinsic, types
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.ptx._ir import (
     BYTE,
     I32,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from workbench_kernels import compat
-from workbench_kernels.compat import intrinsic, types
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.ptx._arrays import checked_pointer, load_vectors, require_writable, store_vectors
 from workbench_kernels.ptx._ir import (
     F32,

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from workbench_kernels import compat, dependencies
-from workbench_kernels.compat import intrinsic, types
+from workbench_kernels.compiling import compat, dependencies
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.ptx._ir import (
     SIMULATOR,
     Builder,

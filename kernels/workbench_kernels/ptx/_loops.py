@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from workbench_kernels.compat import intrinsic, types
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.ptx._ir import Builder, Context, NumbaType, Signature, Typed, Value
 
 

@@ -18,7 +18,7 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from workbench_kernels import compat, literals
+from workbench_kernels.compiling import compat, literals
 from workbench_kernels.spiking.floating import tables
 
 State: TypeAlias = Annotated[float, "State"]

@@ -18,7 +18,7 @@ from workbench.launch.errors import AliasingError
 from workbench.launch.tensor_maps import MappedArray
 from workbench_kernels import params
 from workbench_kernels.arithmetic import round_up
-from workbench_kernels.dependencies import token
+from workbench_kernels.compiling.dependencies import token
 from workbench_kernels.params import Kind
 
 SHARED_ALIGNMENT = 16

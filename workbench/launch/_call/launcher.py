@@ -24,7 +24,7 @@ from workbench.launch._compile.variants import Variant, VariantCache, refuse_exc
 from workbench.launch._simulator import entry as simulator
 from workbench.launch.report import Report
 from workbench.launch.tensor_maps import MappedArray
-from workbench_kernels import compat
+from workbench_kernels.compiling import compat
 from workbench_kernels.params import Kind
 
 DEFAULT_CAPABILITY = 90

@@ -16,7 +16,7 @@ from workbench._runtime import arrays, streams
 from workbench.launch._call.plan import Plan
 from workbench.launch._call.signature import ARRAYS, Signature
 from workbench.launch.tensor_maps import MappedArray
-from workbench_kernels.dependencies import token
+from workbench_kernels.compiling.dependencies import token
 from workbench_kernels.params import Kind
 
 _MAX_PLANS = 512

@@ -22,8 +22,9 @@ from workbench.launch._compile import debugging, diagnosis, doubles, failures, i
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
-from workbench_kernels import compat, dependencies, disk_cache, literals, ptx
-from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels import ptx
+from workbench_kernels.compiling import compat, dependencies, disk_cache, literals
+from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
 

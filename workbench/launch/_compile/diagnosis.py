@@ -20,8 +20,8 @@ import workbench_kernels
 from workbench.launch._call.checks import Argument
 from workbench.launch._compile.failures import quote
 from workbench.launch.errors import CompileError
-from workbench_kernels import compat
-from workbench_kernels.dependencies import Helper, Namespace, Snapshot
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.dependencies import Helper, Namespace, Snapshot
 from workbench_kernels.params import Kind
 
 Place = tuple[str, int]

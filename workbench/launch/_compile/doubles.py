@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workbench_kernels.compat import types
+from workbench_kernels.compiling.compat import types
 
 _LOG_PREFIX = "float64 origin: "
 _CONSTANTS = ("Const", "Global", "FreeVar")

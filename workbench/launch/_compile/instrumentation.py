@@ -21,9 +21,10 @@ from typing import Any
 from llvmlite import ir
 
 from workbench.launch._compile.failures import Access, Failure, Site
-from workbench_kernels import compat, ptx
-from workbench_kernels.compat import types
-from workbench_kernels.dependencies import Snapshot
+from workbench_kernels import ptx
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.compat import types
+from workbench_kernels.compiling.dependencies import Snapshot
 
 MAX_LOCAL_BYTES = 512 * 1024  # a GPU's limit for one thread
 _MAX_HELPERS = 1024

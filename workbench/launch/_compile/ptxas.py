@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from workbench_kernels import compat
+from workbench_kernels.compiling import compat
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from workbench.device import resolve
-from workbench_kernels import compat, disk_cache
+from workbench_kernels.compiling import compat, disk_cache
 
 Job = Callable[[], Any]
 

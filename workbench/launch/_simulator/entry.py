@@ -32,7 +32,8 @@ from workbench.launch._simulator.execution import Launch, Program
 from workbench.launch._simulator.state import MAX_SHARED_BYTES
 from workbench.launch._simulator.translation import Translation
 from workbench.launch.errors import SimulatorError
-from workbench_kernels import compat, disk_cache, ptx
+from workbench_kernels import ptx
+from workbench_kernels.compiling import compat, disk_cache
 from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
 

@@ -18,8 +18,9 @@ from workbench.launch._call.signature import ARRAYS
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.failures import NEEDS_A_GPU
 from workbench.launch.errors import CompileError, SimulatorError
-from workbench_kernels import collectives, compat, dependencies
-from workbench_kernels.dependencies import Helper, Namespace, Snapshot
+from workbench_kernels import collectives
+from workbench_kernels.compiling import compat, dependencies
+from workbench_kernels.compiling.dependencies import Helper, Namespace, Snapshot
 from workbench_kernels.params import Kind
 
 MAX_THREADS = 65_536

@@ -14,8 +14,8 @@ from llvmlite import binding, ir
 from workbench.launch._compile.failures import Failure, Site
 from workbench.launch._simulator import library, runtime
 from workbench.launch._simulator.state import SHARED_OFFSET
-from workbench_kernels import compat
 from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.compiling import compat
 
 EXPORTS = ("fiber", "switch")
 _SHARED_SPACE = 3

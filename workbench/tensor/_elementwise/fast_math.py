@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench_kernels import cpu, dependencies, literals, ptx
-from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels import cpu, ptx
+from workbench_kernels.compiling import dependencies, literals
+from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.params import Float32
 from workbench_kernels.tensor import cpu_math, gpu_math
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.tensor._elementwise import errors, fast_math
 from workbench.tensor._elementwise.mapping import Mapping
-from workbench_kernels.dependencies import Snapshot
+from workbench_kernels.compiling.dependencies import Snapshot
 
 Function = Callable[..., Any]
 

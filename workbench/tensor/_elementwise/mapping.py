@@ -11,7 +11,7 @@ from workbench.launch import CompileError, Kernel, kernel
 from workbench.tensor import _flat
 from workbench.tensor._dtypes import ALIGNMENT, Array
 from workbench.tensor.operation import Operation, as_rows
-from workbench_kernels.compat import NumbaError
+from workbench_kernels.compiling.compat import NumbaError
 from workbench_kernels.tensor import elementwise as kernels
 from workbench_kernels.tensor.elementwise import Formula
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from workbench.tensor.storage import as_dtype
-from workbench_kernels.watching import Watch
+from workbench_kernels.compiling.watching import Watch
 
 _EFFECTS = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL", "IMPORT_NAME"}
 _LAYOUT = {"device", "dtype", "flags", "itemsize", "nbytes", "ndim", "reshape", "shape", "size", "strides", "T", "view"}

@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench_kernels import compat
-from workbench_kernels.watching import Watch
+from workbench_kernels.compiling import compat
+from workbench_kernels.compiling.watching import Watch
 
 # These change only with their version, which is part of every cache key.
 _LIBRARIES = {

@@ -26,9 +26,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench_kernels import compat, cpu, dependencies
-from workbench_kernels.compat import FrontEnd, types
-from workbench_kernels.dependencies import Helper, Snapshot
+from workbench_kernels import cpu
+from workbench_kernels.compiling import compat, dependencies
+from workbench_kernels.compiling.compat import FrontEnd, types
+from workbench_kernels.compiling.dependencies import Helper, Snapshot
 
 _VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 MARKS = {name: f"literals are {name} ({_VERSION})" for name in ("float32", "float64")}
