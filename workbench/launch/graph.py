@@ -20,6 +20,10 @@ class _Replay(Work):
         # The graph owns its buffers for life, so a replay in flight holds no extra memory.
         self.weight = Work("", device, ()).weight
         self._graph, self._kept = graph, (recorded, resources)
+        self._works = {work for work, _, _ in recorded}
+
+    def is_current(self) -> bool:
+        return all(work.is_current() for work in self._works)
 
     def queue(self, stream: Any, values: Sequence[Any]) -> None:
         self._graph.launch(stream)
@@ -40,6 +44,10 @@ class Graph:
     def __init__(self) -> None:
         self._recorded: _Replay | recording.CpuRecording | None = None
         self._compiles_ahead = False
+
+    def is_current(self) -> bool:
+        """False once a kernel or formula that was recorded has been edited. Record the graph again to get the edit."""
+        return not isinstance(self._recorded, _Replay) or self._recorded.is_current()
 
     def replay(self, stream: Any = None) -> Handle:
         """Queue the recorded work on `stream` or the current one, in order with other launches on the same arrays."""
