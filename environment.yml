@@ -5,11 +5,16 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - cachetools>=5.3
+  - charset-normalizer>=3.4
   - cloudpickle>=3
+  - filelock>=3.16
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.4,<5
+  - loky>=3.5
   - matplotlib-base>=3.9  # matplotlib itself would bring Qt
   - ml_dtypes>=0.5
+  - msgspec>=0.19
   - numba>=0.64
   - numpy>=2.2,<2.6
   - pandas>=2.2
