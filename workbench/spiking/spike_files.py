@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench import _checks
-from workbench._files import PathLike, as_path, read_text, replacing
+from workbench._files import UNICODE, PathLike, as_path, read_text, replacing
 from workbench.spiking import _hdf5 as hdf5
 from workbench.spiking import _limits as limits
 from workbench.spiking import _spike_tables, _spike_times
@@ -59,7 +59,7 @@ def read_spikes(
             rows = _from_hdf5(file, format == "sonata", time_per_step, population)
     else:
         # Excel's plain CSV is in Windows's code page, and only the digits matter here.
-        text = read_text(path, _MAX_TEXT_BYTES, fallback="cp1252")
+        text = read_text(path, _MAX_TEXT_BYTES, encodings=(*UNICODE, "cp1252", "latin_1"))
         try:
             rows = _from_text(text, format, path.suffix.lower(), time_per_step, population)
         except (TypeError, ValueError) as error:
