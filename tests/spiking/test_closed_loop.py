@@ -5,7 +5,6 @@ import pytest
 
 from tests.spiking import models, reference
 from workbench import spiking
-from workbench.launch import Kernel
 
 STEPS = 80
 HALF = STEPS // 2
@@ -37,13 +36,3 @@ def test_single_steps_equal_longer_runs(kind, device):
     assert wanted.any()
     assert np.array_equal([each.counts(name) for each in recordings], wanted)
     assert np.array_equal(stepped.potential(name), whole.potential(name))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_a_repeated_step_is_not_checked_again(kind, monkeypatch):
-    sim, launches, launch_async = spiking.Simulator(NETWORKS[kind]()[0], "cuda"), [], Kernel.launch_async
-    monkeypatch.setattr(Kernel, "launch_async", lambda *given, **named: launches.append(launch_async(*given, **named)))
-    for step in range(20):
-        sim.run(1, {"in": [[step, line] for line in range(1 + step % 3)]}, record="counts")
-    assert len(launches) == 1

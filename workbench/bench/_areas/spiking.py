@@ -150,7 +150,7 @@ def closed_loop(device: Device) -> Iterator[Result]:
 
     wanted = whole.run(100, {"sensor": [[i, i] for i in range(100)]}).counts(balanced.POPULATION)
     require(np.array_equal(sum(step() for _ in range(100)), wanted), "single steps differ from one long run")
-    yield _per_step("closed loop", _timed({"ours": step}, device, 15)["ours"], 1, **h200_target(device, 250))
+    yield _per_step("closed loop", _timed({"ours": step}, device, 15)["ours"], 1, **h200_target(device, 350))
 
 
 def full_microcircuit(device: Device) -> Iterator[Result]:

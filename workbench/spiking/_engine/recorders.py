@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench._runtime import memory, pieces, streams
-from workbench._runtime.relaunch import Relaunch
 from workbench.launch import kernel
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
@@ -89,7 +88,6 @@ class _Stage(NamedTuple):
     given: list[_Place]
     results: list[_Place]
     used_bytes: int
-    relaunch: Relaunch | None  # if none of the arrays ever moves
 
 
 class GpuRecorder:
@@ -112,21 +110,20 @@ class GpuRecorder:
     def run(
         self,
         launch: Callable[[list[Any], Record], Any],
-        settings: Hashable,
-        steps: range,
+        steps: int,
         given: Sequence[np.ndarray],
         wanted: Wanted,
     ) -> tuple[Outcome, np.ndarray]:
         """The status comes back with the outcome.
 
-        `launch` takes the given arrays on the GPU, and an empty record. It depends on nothing else but the `steps` and
-        its `settings`. The second of the given arrays lists the input spikes, and may reach it with zeros at its end.
+        `launch` takes the given arrays on the GPU, and an empty record. The second of the given arrays lists the input
+        spikes, and may reach it with zeros at its end.
         """
         if (stream := streams.choose(self._gpu)) is None:
             with streams.using(self._gpu):
-                return self.run(launch, settings, steps, given, wanted)
+                return self.run(launch, steps, given, wanted)
         given = *given, wanted.probes
-        stage = self._stage(settings, len(steps), given, wanted)
+        stage = self._stage(steps, given, wanted)
         self._on_host[: stage.used_bytes] = 0
         inputs = []
         for values, (_, _, on_host, on_gpu) in zip(given, stage.given, strict=True):
@@ -136,16 +133,9 @@ class GpuRecorder:
         bits, totals, counts, traces = outputs = [
             self._store.zeros(shape, dtype) if on_gpu is None else on_gpu for shape, dtype, _, on_gpu in stage.results
         ]
-
-        def queue() -> None:
-            launch(inputs[:-1], Record(bits, totals, counts, inputs[-1], traces))
-
         buffer = self._on_gpu.data
         buffer.copy_from_host_async(self._host_address, stage.used_bytes, stream)
-        if stage.relaunch is None:
-            queue()
-        else:
-            stage.relaunch(queue, stream, steps.start)
+        launch(inputs[:-1], Record(bits, totals, counts, inputs[-1], traces))
         buffer.copy_to_host_async(self._host_address, stage.used_bytes, stream)
         self._status.data.copy_to_host_async(self._status_address, self._status.nbytes, stream)
         try:
@@ -158,12 +148,12 @@ class GpuRecorder:
             for array, place in zip(outputs[1:], stage.results[1:], strict=True)
         ]
         neurons = self._spikes(bits, stage.results[0].on_host, results[0].ravel()) if wanted.spikes else _NO_SPIKES
-        return Outcome(len(steps), results[0], neurons, *results[1:]), self._status_on_host
+        return Outcome(steps, results[0], neurons, *results[1:]), self._status_on_host
 
-    def _stage(self, settings: Hashable, steps: int, given: Sequence[np.ndarray], wanted: Wanted) -> _Stage:
+    def _stage(self, steps: int, given: Sequence[np.ndarray], wanted: Wanted) -> _Stage:
         shapes = [each.shape for each in given]
         shapes[1] = (max(_FEW_SPIKES, given[1].size),)
-        key = settings, steps, wanted.spikes, wanted.counts, *shapes
+        key = steps, wanted.spikes, wanted.counts, *shapes
         if (stage := self._stages.get(key)) is not None:
             return stage
         if len(self._stages) >= _MOST_STAGES:
@@ -186,8 +176,7 @@ class GpuRecorder:
             place((self._trials if wanted.counts else 0, self._neurons), np.int32, _SMALL_COUNTS_BYTES),
             place((steps, self._trials, wanted.probes.size), self._dtype),
         ]
-        all_stay = all(each.on_gpu is not None for each in (*inputs, *results))
-        stage = self._stages[key] = _Stage(inputs, results, used, Relaunch("chunk.first_step") if all_stay else None)
+        stage = self._stages[key] = _Stage(inputs, results, used)
         return stage
 
     def _spikes(self, bits: Any, bits_on_host: np.ndarray | None, lengths: np.ndarray) -> np.ndarray:

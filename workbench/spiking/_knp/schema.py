@@ -24,7 +24,7 @@ NEURON_FIELDS = {
     "reset_value": "0/potential_reset_value_",
     "potential": "0/dynamics_params/potential_",
 } | {name: f"0/{name}_" for name, allowed in limits.NEURON_RANGES.items() if allowed is limits.FLAG}
-EXTRA_FIELDS = [name for name in limits.NEURON_RANGES if name not in NEURON_FIELDS]
+EXTRA_FIELDS = ["activity_time", "pre_impact_potential"]
 SYNAPSE_FIELDS = {
     "sources": ("source_node_id", "<u8"),
     "targets": ("target_node_id", "<u8"),

@@ -78,9 +78,8 @@ class Loop:
         codes, recorder, steps = tuple(each.code() for each in self._models), self._recorder, int(chunk.steps)
         try:
             if isinstance(recorder, GpuRecorder):
-                loop, first = gpu_loop(codes), int(chunk.first_step)
-                launch, settings = functools.partial(self._launch, loop, chunk), (loop, chunk.refill, chunk.learns)
-                return recorder.run(launch, settings, range(first, first + steps), chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
+                launch = functools.partial(self._launch, gpu_loop(codes), chunk)
+                return recorder.run(launch, steps, chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
             record, log = recorder.blank(wanted, steps)
             step_tile = cpu_loop(codes)
             arguments = cpu_models.address_of(step_tile), *self._tables, chunk, record, log, self._failures

@@ -120,8 +120,7 @@ class GpuLoop:
             else:
                 self._launch_scattered(tables, guarded)
 
-        first = int(chunk.first_step)
-        return self._recorder.run(launch, guarded, range(first, first + int(chunk.steps)), chunk[2:], wanted)  # type: ignore[arg-type]
+        return self._recorder.run(launch, int(chunk.steps), chunk[2:], wanted)  # type: ignore[arg-type]
 
     def _launch_scattered(self, tables: tuple[Any, ...], guarded: bool) -> None:
         zeros, shape = self._store.zeros, (self._trials, int(self._plan.layout.tiles) * self._plan.ring_cells)
