@@ -1,4 +1,3 @@
-import os
 import stat
 import threading
 
@@ -94,7 +93,7 @@ def test_a_link_in_place_of_a_committed_save_is_not_followed(tmp_path, link):
     (folder / link).symlink_to(mine)
     assert load(folder) == {"a": "1"}
     save({"a": "2"})(folder)
-    assert os.listdir(folder) == ["a"]
+    assert list(folder.iterdir()) == [folder / "a"]
     assert load(mine) == {"stale.json": "[]", "files/notes": "mine"}
 
 
@@ -127,7 +126,7 @@ def test_a_save_waits_for_a_reader_who_may_read_again_meanwhile(tmp_path):
     save({"a": "1"})(tmp_path)
     saver = threading.Thread(target=save({"a": "2"}), args=[tmp_path])
     with reading(tmp_path):
-        assert os.listdir(tmp_path) == ["a"]
+        assert list(tmp_path.iterdir()) == [tmp_path / "a"]
         saver.start()
         saver.join(0.2)
         with reading(tmp_path):

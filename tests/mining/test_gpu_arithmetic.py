@@ -132,12 +132,12 @@ def test_permutations_are_right_or_raise_the_alarm(vectors, doubles):
 
 def tuned_checksum(job, start, count, doubles, device="cuda"):
     """The sum of lane 0 as a search sees it: the kernel's own value, or the host's where the kernel asks for that."""
-    tally, reported = np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
+    counters, reported = np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
     (midstate,) = job._algorithm.for_batch(job.header, start)
-    arguments = midstate, start % B, count, 0, tally, reported, job.variant == "legacy", doubles, True
+    arguments = midstate, start % B, count, 0, counters, reported, job.variant == "legacy", doubles, True
     search_kernel.launch(*arguments, over=min(count, 1 << 20), block=BLOCK, device=device)
-    redone = reported[: int(tally[0]), 0].tolist()
-    total = int(tally[1]) + sum(reference.lane0(job.hash(start + each % UNSURE)) for each in redone)
+    redone = reported[: int(counters[0]), 0].tolist()
+    total = int(counters[1]) + sum(reference.lane0(job.hash(start + each % UNSURE)) for each in redone)
     return total % 2**64, len(redone)
 
 

@@ -89,7 +89,7 @@ def test_a_hash_that_the_gpu_is_unsure_of_is_redone(monkeypatch):
     monkeypatch.setattr(_poseidon2.sponge_kernel, "launch", launch)
     job = Job(HEADER, 1, "legacy")
     gpu = type(resolve("cpu"))("cuda:0", "mock", 0, 1)
-    assert _poseidon2.LEGACY.hashes(job._puzzle(), [4, 5, 6], gpu) == job.hashes([4, 5, 6], "cpu")
+    assert _poseidon2.LEGACY.hashes(job._prepared(), [4, 5, 6], gpu) == job.hashes([4, 5, 6], "cpu")
 
 
 def test_known_targets(vectors):

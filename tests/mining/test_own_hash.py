@@ -54,9 +54,11 @@ def test_sha256d_agrees_with_hashlib_up_to_its_last_nonce(device, seed):
 
 
 def test_sha256d_compiles_cleanly(compiles_cleanly):
-    puzzle = Job(GENESIS, 1, "sha256d")._puzzle()
-    search, _ = SHA256D._algorithm.gpu_search(puzzle.prepared, None)
-    compiles_cleanly(search, *puzzle.search_arguments(0, 0), np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64))
+    prepared_job = Job(GENESIS, 1, "sha256d")._prepared()
+    search, _ = SHA256D._algorithm.gpu_search(prepared_job.prepared, None)
+    compiles_cleanly(
+        search, *prepared_job.search_arguments(0, 0), np.zeros(2, np.uint64), np.zeros((CAPACITY, 2), np.uint64)
+    )
 
 
 @pytest.mark.parametrize("start", [0, 2**32 - 500, 2**63 - 500, 2**64 - 1000])

@@ -97,7 +97,7 @@ def test_more_winners_than_a_batch_can_report(device):
 def test_a_batch_that_overflows_is_split(device):
     miner, count = Miner(device), _workers.CAPACITY + 1
     miner.search(HOPELESS, 0, 0)
-    found = miner._workers[0].candidates(Job(HEADER, 1)._puzzle(), 9, count, threading.Event())
+    found = miner._workers[0].candidates(Job(HEADER, 1)._prepared(), 9, count, threading.Event())
     assert [each.nonce for each in found] == list(range(9, 9 + count))
 
 

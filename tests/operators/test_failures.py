@@ -137,24 +137,46 @@ VIEWS = {
 @pytest.mark.parametrize("what", VIEWS)
 @in_child
 def test_a_kept_view_fails_the_run(device, what):
-    kept = []
-    assert_fails_once(lambda c: (double(c), kept.append(VIEWS[what](c))), f"kept {what}.*copy=True", device)
-
-
-@pytest.mark.parametrize("fails", [False, True])
-@in_child
-def test_a_kept_view_can_still_be_read(fails):
-    kept, x = {}, np.ones(1 << 24, F32)
+    kept, keeping = [], [VIEWS[what]]
 
     def compute(context):
-        kept["x"] = context.input(0)[::2]
         double(context)
-        assert not fails
+        if keeping:
+            kept.append(keeping.pop()(context))
 
+    loaded = session(computing(compute, provider=device), BETWEEN_BUILT_INS, device)
+    with pytest.raises(errors.Fail, match=f"kept {what}.*copy=True"):
+        run(loaded)
+    kept.clear()
+    assert_doubles(loaded)
+
+
+@in_child
+def test_compute_is_never_entered_while_it_could_read_a_kept_view():
+    cache, calls = {}, []
+
+    def compute(context):
+        calls.append(None)
+        if len(calls) == 1:
+            cache["x"] = context.input(0)[::2]
+        double(context)
+
+    declared = computing(compute)
+    loaded = session(declared, BETWEEN_BUILT_INS)
     with pytest.raises(errors.Fail):
-        run(session(computing(compute), BETWEEN_BUILT_INS, enable_cpu_mem_arena=False), x)
-    gc.collect()
-    assert (kept["x"] == -1).all()
+        run(loaded)
+    for each in (loaded, session(declared)):
+        with pytest.raises(errors.Fail, match=r"kept input 0.*from an earlier run"):
+            run(each)
+    assert len(calls) == 1
+    cache.clear()
+    assert_doubles(loaded)
+
+
+@in_child
+def test_a_run_that_fails_for_another_reason_also_tells_of_a_kept_view():
+    kept = []
+    assert_fails_once(lambda c: kept.append(c.input(0)) or 1 / 0, r"ZeroDivisionError[\s\S]*delete it without reading")
 
 
 @in_child

@@ -133,6 +133,7 @@ def test_a_view_kept_in_a_later_run_is_noticed_before_it_can_be_used():
         assert_doubles(loaded)
     with pytest.raises(errors.Fail, match=r"kept input 0.*from an earlier run"):
         run(loaded)
+    kept.clear()
     assert_doubles(loaded)
 
 

@@ -4,10 +4,13 @@ import hashlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from workbench import _checks, lab
 from workbench.device import resolve
+
+if TYPE_CHECKING:
+    from workbench.mining import Job, Miner
 
 _STEP_S = 0.2
 _SAVE_S = 2.0
@@ -59,9 +62,6 @@ def mining(
         variant: A built-in hash, or a `mining.Hash` of your own.
         seed: Chooses the header. When a header's nonces run out, the search goes on with another.
         device: Where to search.
-
-    >>> lab.run(workbench.experiments.mining, {"duration": 0.1}, figures=False).status
-    'finished'
     """
     from workbench.mining import Miner
 
@@ -97,7 +97,7 @@ def mining(
 class _Jobs:
     """The nonces of one header after another, as one long range. With no difficulty, nothing wins."""
 
-    def __init__(self, miner: Any, variant: Any, seed: int, difficulty: int | None) -> None:
+    def __init__(self, miner: "Miner", variant: Any, seed: int, difficulty: int | None) -> None:
         self._miner, self._variant, self._seed, self.difficulty = miner, variant, seed, difficulty
         first = self._job(0)
         self.bits, self.nonces_per_header = first.bits, first.last_nonce + 1
@@ -111,7 +111,7 @@ class _Jobs:
         seconds, digits = time.perf_counter() - started, math.ceil(self.bits / 4)
         return [f"{each.nonce},0x{each.hash:0{digits}x},{job.header.hex()}\n" for each in winners], count, seconds
 
-    def _job(self, number: int) -> Any:
+    def _job(self, number: int) -> "Job":
         from workbench.mining import Job
 
         header = hashlib.sha256((f"{self._seed} {number}" if number else str(self._seed)).encode()).digest()

@@ -47,7 +47,7 @@ class Algorithm(abc.ABC):
         return header
 
     @abc.abstractmethod
-    def hashes(self, puzzle: "Puzzle", nonces: Sequence[int], device: Device | None = None) -> list[int]:
+    def hashes(self, job: "PreparedJob", nonces: Sequence[int], device: Device | None = None) -> list[int]:
         """The whole hashes. With no device, they are computed on the CPU."""
 
     @abc.abstractmethod
@@ -63,7 +63,7 @@ class Algorithm(abc.ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Puzzle:
+class PreparedJob:
     """A job as the workers see it, with its header prepared."""
 
     algorithm: Algorithm

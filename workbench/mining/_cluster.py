@@ -9,41 +9,44 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench import _dask
 from workbench.device import Device, DeviceError, resolve
-from workbench.mining._algorithm import Algorithm, Puzzle
+from workbench.mining._algorithm import Algorithm, PreparedJob
 from workbench.mining._workers import Candidate, Worker, local_worker
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _POLL_S = 0.005
-_PUZZLES_KEPT = 16
+_JOBS_KEPT = 16
 
 
 class DaskWorker(Worker):
     smallest = 1024
     batch_s = 0.25  # a task costs milliseconds, and cancelling does not wait for these
 
-    def __init__(self, client: Any, address: str, threads: int, device: str, fixed_size: int | None) -> None:
+    def __init__(self, client: "Client", address: str, threads: int, device: str, fixed_size: int | None) -> None:
         super().__init__(address, "", fixed_size)
         # A second task for each thread waits on the worker, so that the network's delay is hidden.
         self.concurrency = 2 * threads
         self._client, self._device = client, device
-        self._sent: weakref.WeakKeyDictionary[Puzzle, bytes] = weakref.WeakKeyDictionary()
+        self._sent: weakref.WeakKeyDictionary[PreparedJob, bytes] = weakref.WeakKeyDictionary()
 
-    def compile(self, puzzle: Puzzle, ended: threading.Event) -> int:
-        size, self.model, self.launch_shape = self._run(_compile, puzzle, ended)
+    def compile(self, job: PreparedJob, ended: threading.Event) -> int:
+        size, self.model, self.launch_shape = self._run(_compile, job, ended)
         return max(size, self.smallest)
 
-    def scan(self, puzzle: Puzzle, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
-        return self._run(_scan, puzzle, ended, start, count)
+    def scan(self, job: PreparedJob, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
+        return self._run(_scan, job, ended, start, count)
 
-    def _run(self, task: Callable[..., Any], puzzle: Puzzle, ended: threading.Event, *arguments: int) -> Any:
-        if puzzle not in self._sent:
-            algorithm = _dask.pickled(puzzle.algorithm, puzzle.algorithm.functions, "the hash")
-            self._sent[puzzle] = pickle.dumps((algorithm, puzzle.header, puzzle.target, puzzle.prepared))
+    def _run(self, task: Callable[..., Any], job: PreparedJob, ended: threading.Event, *arguments: int) -> Any:
+        if job not in self._sent:
+            algorithm = _dask.pickled(job.algorithm, job.algorithm.functions, "the hash")
+            self._sent[job] = pickle.dumps((algorithm, job.header, job.target, job.prepared))
         future = self._client.submit(
-            task, self._sent[puzzle], self._device, *arguments, workers=self.name, allow_other_workers=True, pure=False
+            task, self._sent[job], self._device, *arguments, workers=self.name, allow_other_workers=True, pure=False
         )
         try:
             while not future.done():
@@ -54,7 +57,7 @@ class DaskWorker(Worker):
             future.release()
 
 
-def threads_by_address(client: Any) -> dict[str, int]:
+def threads_by_address(client: "Client") -> dict[str, int]:
     if not (workers := client.nthreads()):
         raise DeviceError("the Dask cluster has no workers; wait for one with client.wait_for_workers(1)")
     return workers
@@ -64,25 +67,25 @@ def threads_by_address(client: Any) -> dict[str, int]:
 
 
 def _compile(sent: bytes, device: str) -> tuple[int, str, tuple[int, int]]:
-    puzzle, worker = _ready(sent, device)
-    return worker.sizes[puzzle.algorithm], worker.model, worker.launch_shape
+    job, worker = _ready(sent, device)
+    return worker.sizes[job.algorithm], worker.model, worker.launch_shape
 
 
 def _scan(sent: bytes, device: str, start: int, count: int) -> list[Candidate] | None:
-    puzzle, worker = _ready(sent, device)
-    return worker.scan(puzzle, start, count, threading.Event())
+    job, worker = _ready(sent, device)
+    return worker.scan(job, start, count, threading.Event())
 
 
-@functools.lru_cache(_PUZZLES_KEPT)
-def _ready(sent: bytes, device: str) -> tuple[Puzzle, Worker]:
+@functools.lru_cache(_JOBS_KEPT)
+def _ready(sent: bytes, device: str) -> tuple[PreparedJob, Worker]:
     """Any task may be the first here, since it may have come from a worker that died."""
     algorithm, *rest = pickle.loads(sent)
-    puzzle, worker = Puzzle(_unpickled(algorithm), *rest), _worker_on(resolve(device))
-    worker.begin(puzzle.algorithm, worker.compile(puzzle, threading.Event()))
-    return puzzle, worker
+    job, worker = PreparedJob(_unpickled(algorithm), *rest), _worker_on(resolve(device))
+    worker.begin(job.algorithm, worker.compile(job, threading.Event()))
+    return job, worker
 
 
-@functools.lru_cache(_PUZZLES_KEPT)
+@functools.lru_cache(_JOBS_KEPT)
 def _unpickled(algorithm: bytes) -> Algorithm:
     """The next header then finds its hash compiled."""
     return pickle.loads(algorithm)

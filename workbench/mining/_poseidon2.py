@@ -9,7 +9,7 @@ import numpy as np
 from workbench._runtime import streams
 from workbench.device import Device
 from workbench.launch import Kernel, kernel
-from workbench.mining._algorithm import BLOCK, Algorithm, NonceFormat, Puzzle
+from workbench.mining._algorithm import BLOCK, Algorithm, NonceFormat, PreparedJob
 from workbench_kernels.mining.poseidon2 import on_cpu, search, sponge
 from workbench_kernels.mining.poseidon2.constants import LANES
 
@@ -29,8 +29,8 @@ class Poseidon2(Algorithm):
     def __reduce__(self) -> str:
         return self.name.upper()
 
-    def hashes(self, puzzle: Puzzle, nonces: Sequence[int], device: Device | None = None) -> list[int]:
-        words = self._messages(puzzle.header, nonces)
+    def hashes(self, job: PreparedJob, nonces: Sequence[int], device: Device | None = None) -> list[int]:
+        words = self._messages(job.header, nonces)
         for _ in range(self._sponges):
             words = run_sponge(_padded(words, self._rate), self._rate, device).view(np.uint32)
         digests = words.tobytes()

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workbench.launch import CompileError
-from workbench.mining._algorithm import Puzzle
+from workbench.mining._algorithm import PreparedJob
 from workbench.mining._workers import CAPACITY, Candidate, Worker
-from workbench.mining.results import SearchError, how_to_resume
+from workbench.mining.results import SearchError, SearchResult, how_to_resume
 from workbench_kernels.arithmetic import ceil_div
 
 _POLL_S = 0.005
@@ -49,11 +49,11 @@ class _Task:
         finished.put(None)
 
 
-class Pass:
+class Scheduler:
     """`checked` is the length of the unbroken run of nonces from `start` that are settled."""
 
-    def __init__(self, workers: Sequence[Worker], puzzle: Puzzle, start: int, end: int, *, all_winners: bool) -> None:
-        self._workers, self._puzzle, self._start, self._end = workers, puzzle, start, end
+    def __init__(self, workers: Sequence[Worker], job: PreparedJob, start: int, end: int, *, all_winners: bool) -> None:
+        self._workers, self._job, self._start, self._end = workers, job, start, end
         self._next = start
         self._batches: collections.deque[_Task] = collections.deque()
         self._running: list[_Task] = []
@@ -63,12 +63,12 @@ class Pass:
         self.checked = 0
         self._concurrency = sum(worker.concurrency for worker in workers)
         # Going far past the first winner is waste; for all winners, a batch's must fit into its buffer.
-        nonces_per_win = 2**puzzle.algorithm.bits // (puzzle.target + 1)
+        nonces_per_win = 2**job.algorithm.bits // (job.target + 1)
         useful = nonces_per_win * CAPACITY // 4 if all_winners else nonces_per_win * 2 // self._concurrency
         self._longest = min(useful, ceil_div(max(end - start + 1, 0), self._concurrency))
 
-    def winners(self, is_cancelled: Callable[[], bool]) -> Generator[tuple[int, int], None, None]:
-        """Each winner and its hash. Ends with the range, or on a cancel."""
+    def winners(self, is_cancelled: Callable[[], bool]) -> Generator[SearchResult, None, None]:
+        """Each winner, in order. Ends with the range, or on a cancel."""
         pool = ThreadPoolExecutor(self._concurrency, "miner")
         try:
             if not self._prepare(pool, is_cancelled):
@@ -102,7 +102,7 @@ class Pass:
 
     def _prepare(self, pool: ThreadPoolExecutor, is_cancelled: Callable[[], bool]) -> bool:
         """Workers that are new to the hash compile side by side. Returns False on a cancel."""
-        unready = [worker for worker in self._workers if self._puzzle.algorithm not in worker.sizes]
+        unready = [worker for worker in self._workers if self._job.algorithm not in worker.sizes]
         tasks = [_Task(worker, functools.partial(self._get_ready, worker)) for worker in unready]
         for task in tasks:
             pool.submit(task.run, self._finished)
@@ -115,13 +115,13 @@ class Pass:
 
     def _get_ready(self, worker: Worker) -> None:
         """A wrong hash function might never give a candidate, so a few nonces are checked whatever their hashes."""
-        self._puzzle.hash(0)
-        size = worker.compile(self._puzzle, self._ended)
-        everything = dataclasses.replace(self._puzzle, target=2**self._puzzle.algorithm.bits - 1)
-        count = min(_PROBES, self._puzzle.algorithm.nonce_format.last + 1)
+        self._job.hash(0)
+        size = worker.compile(self._job, self._ended)
+        everything = dataclasses.replace(self._job, target=2**self._job.algorithm.bits - 1)
+        count = min(_PROBES, self._job.algorithm.nonce_format.last + 1)
         for candidate in worker.scan(everything, 0, count, self._ended) or ():
             self._confirmed(worker, candidate)
-        worker.begin(self._puzzle.algorithm, size)
+        worker.begin(self._job.algorithm, size)
 
     def _hand_out(self, pool: ThreadPoolExecutor) -> None:
         running = []
@@ -135,31 +135,32 @@ class Pass:
             for _ in range(worker.concurrency - sum(batch.worker is worker for batch in running)):
                 if self._is_failing or self._next > self._end or len(self._batches) >= _MAX_WAITING:
                     return
-                size = min(worker.sizes[self._puzzle.algorithm], max(self._longest, worker.smallest))
+                size = min(worker.sizes[self._job.algorithm], max(self._longest, worker.smallest))
                 # The kernels vary only the lowest 32 bits, so a batch ends before they carry.
                 end = min(self._next + size - 1, self._next | 0xFFFFFFFF, self._end)
-                call = functools.partial(worker.candidates, self._puzzle, self._next, end - self._next + 1, self._ended)
+                call = functools.partial(worker.candidates, self._job, self._next, end - self._next + 1, self._ended)
                 batch = _Task(worker, call, end)
                 pool.submit(batch.run, self._finished)
                 self._batches.append(batch)
                 running.append(batch)
                 self._next = end + 1
 
-    def _settle(self, batch: _Task) -> Iterator[tuple[int, int]]:
+    def _settle(self, batch: _Task) -> Iterator[SearchResult]:
         for candidate in self._result(batch):
-            if (value := self._confirmed(batch.worker, candidate)) < self._puzzle.target:
+            if (value := self._confirmed(batch.worker, candidate)) < self._job.target:
                 self.checked = candidate.nonce - self._start + 1
-                yield candidate.nonce, value
+                work = self._job.algorithm.nonce_format.to_bytes(candidate.nonce)
+                yield SearchResult("found", self.checked, candidate.nonce, value, work)
         self.checked = batch.end - self._start + 1
 
     def _confirmed(self, worker: Worker, candidate: Candidate) -> int:
         """The host's own hash. A device that disagrees with it may also miss winners."""
-        value = self._puzzle.hash(candidate.nonce)
-        if candidate.top not in (None, top := self._puzzle.top_of(value)):
+        value = self._job.hash(candidate.nonce)
+        if candidate.top not in (None, top := self._job.top_of(value)):
             cause = (
                 f"it gave a wrong hash for nonce {candidate.nonce:#x}, which begins {top:#x}, not {candidate.top:#x}"
             )
-            raise self._error(worker, ". ".join(filter(None, [cause, self._puzzle.algorithm.mismatch_advice])))
+            raise self._error(worker, ". ".join(filter(None, [cause, self._job.algorithm.mismatch_advice])))
         return value
 
     def _result(self, task: _Task) -> Any:

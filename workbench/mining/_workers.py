@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench._runtime import memory, streams
 from workbench.device import Device
-from workbench.mining._algorithm import BLOCK, Algorithm, Puzzle
+from workbench.mining._algorithm import BLOCK, Algorithm, PreparedJob
 from workbench_kernels.mining.search import UNSURE
 
 CAPACITY = 4096  # candidates that one batch can report
@@ -41,24 +41,24 @@ class Worker(abc.ABC):
         self._busy_s = self._clock = 0.0
 
     @abc.abstractmethod
-    def compile(self, puzzle: Puzzle, ended: threading.Event) -> int:
+    def compile(self, job: PreparedJob, ended: threading.Event) -> int:
         """Get ready, so that no batch is held up or mistimed by the compiler. Returns a batch size to begin with."""
 
     @abc.abstractmethod
-    def scan(self, puzzle: Puzzle, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
+    def scan(self, job: PreparedJob, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
         """A batch's candidates, or None if there were more than CAPACITY. Once `ended` is set, nobody wants them."""
 
     def begin(self, algorithm: Algorithm, size: int) -> None:
         self.sizes.setdefault(algorithm, self._fixed_size or size)
 
-    def candidates(self, puzzle: Puzzle, start: int, count: int, ended: threading.Event) -> list[Candidate]:
+    def candidates(self, job: PreparedJob, start: int, count: int, ended: threading.Event) -> list[Candidate]:
         """The nonces of a batch that might win, in order."""
-        with self._working(puzzle.algorithm, count):
-            found = self.scan(puzzle, start, count, ended)
+        with self._working(job.algorithm, count):
+            found = self.scan(job, start, count, ended)
         if found is not None:
             return sorted(found)
         half = count // 2
-        return self.candidates(puzzle, start, half, ended) + self.candidates(puzzle, start + half, count - half, ended)
+        return self.candidates(job, start, half, ended) + self.candidates(job, start + half, count - half, ended)
 
     def statistics(self) -> dict[str, Any]:
         with self._lock:
@@ -112,20 +112,20 @@ class CpuWorker(Worker):
         super().__init__(device.name, device.model, fixed_size)
         self.concurrency, self.launch_shape = threads, (1, threads)
 
-    def compile(self, puzzle: Puzzle, ended: threading.Event) -> int:
-        self.scan(puzzle, 0, 0, ended)
+    def compile(self, job: PreparedJob, ended: threading.Event) -> int:
+        self.scan(job, 0, 0, ended)
         return 128
 
-    def scan(self, puzzle: Puzzle, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
+    def scan(self, job: PreparedJob, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
         reported = np.empty((CAPACITY, 2), np.uint64)
-        passed = puzzle.algorithm.search_on_cpu(*puzzle.search_arguments(start, count), reported)
+        passed = job.algorithm.search_on_cpu(*job.search_arguments(start, count), reported)
         return _candidates(start, reported[:passed]) if passed <= CAPACITY else None
 
 
 class _Buffers(NamedTuple):
     stream: Any
     finished: Any
-    tally: Any
+    counters: Any
     reported: Any
 
 
@@ -140,23 +140,23 @@ class GpuWorker(Worker):
         self._blocks: weakref.WeakKeyDictionary[Algorithm, int] = weakref.WeakKeyDictionary()
         self._spare_buffers: list[_Buffers] = []
 
-    def compile(self, puzzle: Puzzle, ended: threading.Event) -> int:
-        search, constants = puzzle.algorithm.gpu_search(puzzle.prepared, self._device)
+    def compile(self, job: PreparedJob, ended: threading.Event) -> int:
+        search, constants = job.algorithm.gpu_search(job.prepared, self._device)
         with self._buffers() as buffers:
-            arguments = *puzzle.search_arguments(0, 0), buffers.tally, buffers.reported, *constants
-            blocks = self._blocks[puzzle.algorithm] = search.resident_blocks(*arguments, block=BLOCK)
+            arguments = *job.search_arguments(0, 0), buffers.counters, buffers.reported, *constants
+            blocks = self._blocks[job.algorithm] = search.resident_blocks(*arguments, block=BLOCK)
         self.launch_shape = blocks, BLOCK
         return blocks * BLOCK
 
-    def scan(self, puzzle: Puzzle, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
-        search, constants = puzzle.algorithm.gpu_search(puzzle.prepared, self._device)
+    def scan(self, job: PreparedJob, start: int, count: int, ended: threading.Event) -> list[Candidate] | None:
+        search, constants = job.algorithm.gpu_search(job.prepared, self._device)
         with self._buffers() as buffers, streams.using(self._device.index, buffers.stream):
-            memory.clear(buffers.tally)
-            arguments = *puzzle.search_arguments(start, count), buffers.tally, buffers.reported, *constants
-            search.launch_async(*arguments, grid=self._blocks[puzzle.algorithm], block=BLOCK)
+            memory.clear(buffers.counters)
+            arguments = *job.search_arguments(start, count), buffers.counters, buffers.reported, *constants
+            search.launch_async(*arguments, grid=self._blocks[job.algorithm], block=BLOCK)
             buffers.finished.record(buffers.stream)
             buffers.finished.synchronize()
-            passed = int(buffers.tally.get()[0])
+            passed = int(buffers.counters.get()[0])
             if passed > CAPACITY:
                 return None
             return _candidates(start, buffers.reported[:passed].get()) if passed else []
@@ -175,8 +175,8 @@ class GpuWorker(Worker):
         with cuda.Device(index), cuda.Stream(non_blocking=True) as stream:
             # A blocking event lets the thread sleep; waiting on the stream would spin on a core.
             finished = cuda.Event(block=True, disable_timing=True)
-            tally, reported = memory.empty(2, np.uint64, index), memory.empty((CAPACITY, 2), np.uint64, index)
-        return _Buffers(stream, finished, tally, reported)
+            counters, reported = memory.empty(2, np.uint64, index), memory.empty((CAPACITY, 2), np.uint64, index)
+        return _Buffers(stream, finished, counters, reported)
 
 
 def _candidates(start: int, reported: np.ndarray) -> list[Candidate]:

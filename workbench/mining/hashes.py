@@ -15,7 +15,7 @@ from workbench import _checks
 from workbench._checks import UINT64_MAX
 from workbench.device import Device
 from workbench.launch import CompileError, Kernel, kernel
-from workbench.mining._algorithm import BLOCK, TOP_BITS, Algorithm, NonceFormat, Puzzle
+from workbench.mining._algorithm import BLOCK, TOP_BITS, Algorithm, NonceFormat, PreparedJob
 from workbench_kernels.arithmetic import round_up
 from workbench_kernels.compiling import compat
 from workbench_kernels.mining import search, sha256d
@@ -118,12 +118,12 @@ class _FromFunctions(Algorithm):
             )
         return tuple(np.uint64(_checks.integer("each prepared word", word, 0, UINT64_MAX)) for word in words)
 
-    def hashes(self, puzzle: Puzzle, nonces: Sequence[int], device: Device | None = None) -> list[int]:
+    def hashes(self, job: PreparedJob, nonces: Sequence[int], device: Device | None = None) -> list[int]:
         if digest := self._definition.digest:
-            values = [self._as_integer(digest(puzzle.header, nonce)) for nonce in nonces]
+            values = [self._as_integer(digest(job.header, nonce)) for nonce in nonces]
         else:
-            top = self._sound_top(puzzle.prepared)
-            values = [top(puzzle.prepared, np.uint64(nonce)) % 2**64 for nonce in nonces]
+            top = self._sound_top(job.prepared)
+            values = [top(job.prepared, np.uint64(nonce)) % 2**64 for nonce in nonces]
         if (largest := max(values, default=0)) >> self.bits:
             raise ValueError(f"{self.name} has bits={self.bits}, but gave a hash of {largest.bit_length()} bits")
         return values

@@ -9,7 +9,7 @@ from typing import Any
 from workbench import _checks
 from workbench.device import DeviceLike, resolve
 from workbench.mining import _poseidon2
-from workbench.mining._algorithm import Algorithm, Puzzle
+from workbench.mining._algorithm import Algorithm, PreparedJob
 from workbench.mining.hashes import SHA256D, Hash
 
 _BUILT_IN = {each.name: each for each in (_poseidon2.CURRENT, _poseidon2.LEGACY, SHA256D._algorithm)}
@@ -59,7 +59,7 @@ class Job:
             difficulty = _checks.integer("difficulty", difficulty, 1, largest)
             target = largest // difficulty
         vars(self).update(header=header, difficulty=difficulty, target=target)
-        self._puzzle()  # so that a header which the hash refuses is refused here
+        self._prepared()  # so that a header which the hash refuses is refused here
 
     def __repr__(self) -> str:
         goal = f"target={self.target:#x}" if self.difficulty is None else self.difficulty
@@ -82,7 +82,7 @@ class Job:
             nonce: An integer, a result's `work` bytes, or hex text. Hex without "0x" that is as long as `work.hex()`
                 is read as those bytes, and any other as a number.
         """
-        return self._puzzle().hash(self._nonce("nonce", nonce))
+        return self._prepared().hash(self._nonce("nonce", nonce))
 
     def hashes(self, nonces: Iterable[int | bytes | str], device: DeviceLike = "auto") -> list[int]:
         """The hashes of many nonces, which need not be consecutive.
@@ -93,19 +93,19 @@ class Job:
         """
         if isinstance(nonces, str | bytes | bytearray) or not isinstance(nonces, Iterable):
             raise TypeError(f"nonces must be integers in a list, range or array, got {type(nonces).__name__}")
-        chosen, puzzle, found = resolve(device), self._puzzle(), []
+        chosen, prepared, found = resolve(device), self._prepared(), []
         checked = (self._nonce("each nonce", nonce) for nonce in nonces)
         while chunk := list(itertools.islice(checked, _GPU_CHUNK if chosen.is_gpu else _CPU_CHUNK)):
-            found += puzzle.algorithm.hashes(puzzle, chunk, chosen)
+            found += self._algorithm.hashes(prepared, chunk, chosen)
         return found
 
     @property
     def _algorithm(self) -> Algorithm:
         return _BUILT_IN[self.variant] if isinstance(self.variant, str) else self.variant._algorithm
 
-    def _puzzle(self) -> Puzzle:
+    def _prepared(self) -> PreparedJob:
         """Prepared anew for each use, so that an edit to a user's `prepare` takes effect."""
-        return Puzzle(self._algorithm, self.header, self.target, self._algorithm.prepare(self.header))
+        return PreparedJob(self._algorithm, self.header, self.target, self._algorithm.prepare(self.header))
 
     def _nonce(self, name: str, value: Any) -> int:
         form = self._algorithm.nonce_format

@@ -3,22 +3,22 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numba
 
 from workbench import _checks, _dask
 from workbench.device import Device, DeviceLike, resolve
 from workbench.mining._cluster import DaskWorker, threads_by_address
-from workbench.mining._schedule import Pass
+from workbench.mining._schedule import Scheduler
 from workbench.mining._workers import LARGEST_BATCH, Worker, local_worker
 from workbench.mining.job import Job
-from workbench.mining.results import SearchResult, found
+from workbench.mining.results import SearchResult
 
 if TYPE_CHECKING:
     import pandas as pd
+    from distributed import Client
 
-LAST_NONCE = 2**512 - 1  # as the `end` of a range, it stands for the last nonce of any hash
 _MAX_THREADS = 1023
 
 
@@ -42,7 +42,7 @@ class Miner:
         *,
         batch_size: int | None = None,
         threads: int | None = None,
-        executor: Any = None,
+        executor: "Client | None" = None,
     ) -> None:
         if batch_size is not None:
             batch_size = _checks.integer("batch_size", batch_size, 1, LARGEST_BATCH)
@@ -66,7 +66,7 @@ class Miner:
         return f"<Miner on {', '.join(map(str, self.devices)) or 'a Dask cluster'}>"
 
     def search(
-        self, job: Job, start: int = 0, end: int = LAST_NONCE, cancel: threading.Event | None = None
+        self, job: Job, start: int = 0, end: int | None = None, cancel: threading.Event | None = None
     ) -> SearchResult:
         """Find the lowest winner in a range of nonces.
 
@@ -85,22 +85,16 @@ class Miner:
             return SearchResult("exhausted", 0)
         if cancel.is_set():
             return SearchResult("cancelled", 0)
-        progress = Pass(self._present_workers(), job._puzzle(), start, end, all_winners=False)
-        with contextlib.closing(progress.winners(cancel.is_set)) as winners:
-            for nonce, value in winners:
-                return found(progress.checked, nonce, value, job._algorithm.nonce_format)
-        return SearchResult("exhausted" if start + progress.checked > end else "cancelled", progress.checked)
+        scheduler = Scheduler(self._present_workers(), job._prepared(), start, end, all_winners=False)
+        with contextlib.closing(scheduler.winners(cancel.is_set)) as winners:
+            for winner in winners:
+                return winner
+        return SearchResult("exhausted" if start + scheduler.checked > end else "cancelled", scheduler.checked)
 
-    def winners(self, job: Job, start: int = 0, end: int = LAST_NONCE) -> Iterator[SearchResult]:
-        """Every winner from `start` to `end`, in order. The devices work only while the next is being asked for.
-
-        >>> [each.nonce for each in mining.Miner().winners(mining.Job(bytes(32), difficulty=1000), 0, 706)]
-        [705]
-        """
+    def winners(self, job: Job, start: int = 0, end: int | None = None) -> Iterator[SearchResult]:
+        """Every winner from `start` to `end`, in order. The devices work only while the next is being asked for."""
         start, end = _checked_range(job, start, end)
-        progress = Pass(self._present_workers(), job._puzzle(), start, end, all_winners=True)
-        nonce_format = job._algorithm.nonce_format
-        return (found(progress.checked, *winner, nonce_format) for winner in progress.winners(lambda: False))
+        return Scheduler(self._present_workers(), job._prepared(), start, end, all_winners=True).winners(lambda: False)
 
     def stats(self) -> "pd.DataFrame":
         """A row for each device, over this miner's life. Nonces evaluated past a winner or a cancel count too."""
@@ -128,9 +122,9 @@ def _cpu_share(devices: Sequence[Device]) -> int:
     return max(1, (cores - gpus) // max(1, len(devices) - gpus))
 
 
-def _checked_range(job: Job, start: int, end: int) -> tuple[int, int]:
+def _checked_range(job: Job, start: int, end: int | None) -> tuple[int, int]:
     if not isinstance(job, Job):
         raise TypeError(f"job must be a mining.Job, got {type(job).__name__}")
-    if _checks.is_integer(end) and end == LAST_NONCE:
+    if end is None:
         end = job.last_nonce
     return _checks.integer("start", start, 0, job.last_nonce), _checks.integer("end", end, 0, job.last_nonce)

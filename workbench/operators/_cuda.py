@@ -2,8 +2,8 @@
 
 The runtime orders its own tensors' lives on that stream, so they outlast the work that compute queues. Scratch it
 knows nothing of, so that is handed to the launcher to hold. The launcher also holds each launch's arguments until
-the launch ends, which looks just like a kept view. So a node's first run waits, and is judged at once; a later run is
-judged when the node next starts after its work has ended, before a stale view can be used.
+the launch ends, which looks just like a kept view. So a node's first run waits, and is checked at once; a later run is
+checked when the node next starts after its work has ended, before a stale view can be used.
 """
 
 import functools
@@ -17,7 +17,7 @@ from typing import Any
 import cupy
 
 from workbench._runtime import order, streams
-from workbench.operators import _loans
+from workbench.operators._borrowed import Borrow, DanglingViews
 from workbench.operators._native.api import api, fetch
 from workbench.operators.context import Context
 from workbench.operators.node import Node
@@ -26,11 +26,11 @@ from workbench.operators.node import Node
 class GpuRuns:
     """What one node needs in order to run on GPU number `device`."""
 
-    def __init__(self, device: int) -> None:
-        self._device = device
+    def __init__(self, device: int, dangling: DanglingViews) -> None:
+        self._device, self._dangling = device, dangling
         self._end_of_compute = order.Work("an operator", device, ())
         self._has_run = False
-        self._unjudged: deque[tuple[order.Handle, list[_loans.Loan]]] = deque()
+        self._unchecked: deque[tuple[order.Handle, list[Borrow]]] = deque()
         self._lock = threading.Lock()
 
     def create(self, create: Callable[[Node], Any], node: Node) -> Any:
@@ -47,27 +47,28 @@ class GpuRuns:
         is_recorded = streams.is_capturing(stream)
         with streams.using(self._device, stream):
             if not is_recorded:
-                self._judge_earlier_runs()
+                self._check_earlier_runs()
             try:
                 compute(context)
             finally:
                 blocks, context._blocks = context._blocks, []
-                is_held = blocks or any(loan[0]() is not None for loan in context._loans)
+                is_held = blocks or any(borrow[0]() is not None for borrow in context._borrows)
                 ended = order.submit(self._end_of_compute, stream, blocks) if is_held else None
         if ended is not None and not is_recorded:
             if self._has_run:
-                self._unjudged.append((ended, context._loans))
+                self._unchecked.append((ended, context._borrows))
             else:
                 ended.wait()
-                _loans.refuse_kept(context._loans)
+                self._dangling.refuse(context._borrows, "after it returned")
         self._has_run = True
 
-    def _judge_earlier_runs(self) -> None:
-        loans = []
+    def _check_earlier_runs(self) -> None:
+        borrows = []
         with self._lock:
-            while self._unjudged and self._unjudged[0][0].ready():
-                loans += self._unjudged.popleft()[1]
-        _loans.refuse_kept(loans, "from an earlier run")
+            while self._unchecked and self._unchecked[0][0].ready():
+                borrows += self._unchecked.popleft()[1]
+        if borrows:
+            self._dangling.refuse(borrows, "from an earlier run")
 
 
 @functools.cache

@@ -1,18 +1,18 @@
-"""The life of one node in one session: its creation, and each of its runs. The native fronts call into here."""
+"""The life of one node in one session: its creation, and each of its runs. The trampolines call into here."""
 
 import weakref
 from collections.abc import Callable
 
-from workbench.operators import _loans
+from workbench.operators import _borrowed
 from workbench.operators._native import failures
 from workbench.operators.context import Context
 from workbench.operators.declaration import Declaration
 from workbench.operators.node import Node
 
 
-def create(declaration: Declaration, info: int) -> Callable[[int], None]:
+def create(declaration: Declaration, dangling: _borrowed.DanglingViews, info: int) -> Callable[[int], None]:
     """Returns the node's state, of which the runtime is the only holder, so that it goes when the session does."""
-    instance = Instance(declaration)
+    instance = Instance(declaration, dangling)
     state = instance.run
     try:
         instance.create(info, weakref.ref(state))
@@ -23,8 +23,8 @@ def create(declaration: Declaration, info: int) -> Callable[[int], None]:
 
 
 class Instance:
-    def __init__(self, declaration: Declaration) -> None:
-        self._declaration = declaration
+    def __init__(self, declaration: Declaration, dangling: _borrowed.DanglingViews) -> None:
+        self._declaration, self._dangling = declaration, dangling
         self.label = f"{declaration.domain}.{declaration.name} node"
 
     def create(self, info: int, is_alive: Callable[[], object]) -> None:
@@ -36,7 +36,7 @@ class Instance:
             if node.device.is_gpu:
                 from workbench.operators._cuda import GpuRuns
 
-                self._gpu = GpuRuns(node.device.index)
+                self._gpu = GpuRuns(node.device.index, self._dangling)
                 self._compute = self._gpu.create(self._declaration.create, node)
             else:
                 self._compute = self._declaration.create(node)
@@ -49,6 +49,8 @@ class Instance:
         context = Context(self._node, handle, self._declaration.copy)
         try:
             try:
+                if self._dangling.borrows:
+                    self._dangling.refuse([], "from an earlier run")
                 if self._gpu is not None:
                     self._gpu.run(self._fill_outputs, context)
                     return
@@ -56,13 +58,19 @@ class Instance:
             finally:
                 # Python cannot be interrupted between the start of a `finally` and a plain assignment.
                 context._handle = None
-            for loan in context._loans:
-                if loan[0]() is not None:
-                    _loans.refuse_kept(context._loans)
+            for borrow in context._borrows:
+                if borrow[0]() is not None:
+                    self._dangling.refuse(context._borrows, "after it returned")
             return
         except BaseException as error:
             failure = failures.summarize(error, self.label)
-        _loans.reclaim(context._loans)
+        # Numba can leak the arguments of a call that raised, so a view that is held now must not stop later runs.
+        if (
+            _borrowed.still_held(context._borrows)
+            and isinstance(failure, failures.Failure)
+            and not self._dangling.borrows
+        ):
+            failure = failures.Failure(f"{failure}. If compute kept an array of this run, delete it without reading it")
         raise failure
 
     def _fill_outputs(self, context: Context) -> None:
@@ -72,7 +80,7 @@ class Instance:
             raise RuntimeError(f"compute did not make output {index} ({name!r}); fill context.output({index}, shape)")
         if context._copies:
             if self._gpu is None:
-                _loans.wait_for_launches()
+                _borrowed.wait_for_launches()
             while context._copies:
                 _, (private, real) = context._copies.popitem()
                 real[...] = private

@@ -1,7 +1,7 @@
 """The runtime's tensors and allocations as arrays, uncopied.
 
 Each array rests on a base object of its own. Every slice and view of the array keeps that base alive, so a weak
-reference to it tells whether anybody still has a way to the memory (see `_loans`).
+reference to it tells whether anybody still has a way to the memory (see `_borrowed`).
 """
 
 import ctypes

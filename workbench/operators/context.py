@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from workbench import _checks
-from workbench.operators import _memory, _parallel, _types
-from workbench.operators._loans import Loan
-from workbench.operators._logger import Logger
+from workbench.operators import _memory, _types
+from workbench.operators._borrowed import Borrow
+from workbench.operators._native import guard
 from workbench.operators._native.api import ApiError, api, check, fetch
-from workbench.operators.node import Node
+from workbench.operators.node import Logger, Node
 
 _CUDA_RESOURCES = {"stream": 10000, "cudnn": 10001, "cublas": 10002}
 
@@ -21,20 +21,16 @@ class Context:
     """A node's inputs and outputs in one run: NumPy arrays on the CPU provider, and CuPy arrays on the CUDA provider.
 
     It is valid until compute returns, and so are its arrays.
-
-    >>> def compute(context):
-    ...     x = context.input(0)
-    ...     context.output(0, x.shape)[...] = 2 * x
     """
 
-    __slots__ = ("_blocks", "_copies", "_handle", "_loans", "_made", "_node", "_stream")
+    __slots__ = ("_blocks", "_borrows", "_copies", "_handle", "_made", "_node", "_stream")
 
     def __init__(self, node: Node, handle: int, copy: bool) -> None:
         self._node = node
         self._handle: c_void_p | None = c_void_p(handle)
         self._stream: Any = None
         self._made: dict[int, _memory.Shape] = {}
-        self._loans: list[Loan] = []
+        self._borrows: list[Borrow] = []
         self._blocks: list[Any] = []
         # In copying mode: for each output, the array that compute was given and the runtime's own.
         self._copies: dict[int, tuple[Any, Any]] | None = {} if copy else None
@@ -75,7 +71,7 @@ class Context:
         array, base = node._memory.view(value, shape, dtype, False)
         if self._copies is not None:
             return array.copy()
-        self._loans.append((weakref.ref(base), "input", index))
+        self._borrows.append((weakref.ref(base), "input", index))
         return array
 
     def output(self, index: int, shape: int | Sequence[int]) -> Any:
@@ -94,7 +90,7 @@ class Context:
         self._made[index] = shape
         if self._copies is not None:
             return self._copies.setdefault(index, (np.empty_like(array), array))[0]
-        self._loans.append((weakref.ref(base), "output", index))
+        self._borrows.append((weakref.ref(base), "output", index))
         return array
 
     def scratch(self, shape: int | Sequence[int], dtype: Any) -> Any:
@@ -104,7 +100,7 @@ class Context:
         if self._stream is not None:
             self._blocks.append(base.block)
         if self._copies is None:
-            self._loans.append((weakref.ref(base), "a scratch array", None))
+            self._borrows.append((weakref.ref(base), "a scratch array", None))
         return array
 
     def par_for(self, total: int, body: Callable[..., Any], batches: int = 0, *, arguments: Sequence[Any] = ()) -> None:
@@ -122,7 +118,7 @@ class Context:
             raise TypeError(f"body must be a function that takes an index, got {body!r}")
         if not isinstance(arguments, list | tuple):
             raise TypeError(f"arguments must be a tuple, got {type(arguments).__name__}")
-        _parallel.run(self._open().value or 0, total, min(batches, total), body, tuple(arguments))
+        _parallel_for(self._open().value or 0, total, min(batches, total), body, tuple(arguments))
 
     def resource(self, resource: str | int, version: int = 1) -> int:
         """A CUDA provider's resource as an integer: the "stream", "cudnn" or "cublas" handle, or one by its id."""
@@ -148,3 +144,19 @@ class Context:
         if self._handle is None:
             raise RuntimeError("this context's compute has returned; a context cannot be used after that")
         return self._handle
+
+
+def _parallel_for(context: int, total: int, batches: int, body: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if type(body).__module__.startswith("numba."):
+        from workbench.operators import _compiled_loop
+
+        if _compiled_loop.accepts(body):
+            return check(_compiled_loop.run(context, total, batches, body, arguments))
+    errors: list[BaseException] = []
+    loop = guard.Loop((lambda index: body(index, *arguments)) if arguments else body, errors)
+    check(api.KernelContext_ParallelFor(context, guard.trampolines()["step"], total, batches, byref(loop)))
+    # An interrupt must not be lost because another thread happened to fail first.
+    errors.sort(key=lambda error: not isinstance(error, KeyboardInterrupt))
+    del errors[1:]
+    if errors:
+        raise errors.pop()

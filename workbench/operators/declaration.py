@@ -50,11 +50,7 @@ class Declaration:
 
 
 class Operator:
-    """What `operator` makes of a function, for `register`. It holds one declaration or several overloads.
-
-    >>> operators.operator("my.domain", "Copy", inputs=["any"], outputs=["any"])(lambda node: None)
-    <operator my.domain.Copy(any) -> (any) on cpu>
-    """
+    """What `operator` makes of a function, for `register`. It holds one declaration or several overloads."""
 
     def __init__(self, declarations: Sequence[Declaration]) -> None:
         self._declarations = tuple(declarations)
@@ -120,11 +116,7 @@ def operator(
 
 
 def optional(dtype: Any) -> Argument:
-    """An input or output that a node may omit. `dtype` is its element type.
-
-    >>> operators.optional(np.float32)
-    optional(float32)
-    """
+    """An input or output that a node may omit. `dtype` is its element type."""
     return dataclasses.replace(_required(dtype), presence="optional")
 
 
@@ -135,9 +127,6 @@ def variadic(dtype: Any, *, at_least: int = 1, same_type: bool = True) -> Argume
         dtype: The element type, or "any".
         at_least: The fewest times that a node may list it.
         same_type: With "any", False lets the types differ.
-
-    >>> operators.variadic(np.int64, at_least=2)
-    variadic(int64)
     """
     if not _checks.is_integer(at_least) or not 0 <= at_least <= _MAX_ARITY:
         raise ValueError(f"at_least must be an integer from 0 to {_MAX_ARITY}, got {at_least!r}")
@@ -148,11 +137,7 @@ def variadic(dtype: Any, *, at_least: int = 1, same_type: bool = True) -> Argume
 
 
 def on_host(dtype: Any) -> Argument:
-    """An input that arrives as a NumPy array even on the CUDA provider, such as a shape or a count.
-
-    >>> operators.optional(operators.on_host(np.int64))
-    optional(on_host(int64))
-    """
+    """An input that arrives as a NumPy array even on the CUDA provider, such as a shape or a count."""
     argument = _argument("dtype", dtype)
     if argument.presence == "variadic":
         return variadic(dataclasses.replace(argument, presence="required", is_on_host=True))

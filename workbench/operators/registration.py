@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench._extras import require
 from workbench.operators import _instance
+from workbench.operators._borrowed import DanglingViews
 from workbench.operators._native import custom_op, guard, loader
 from workbench.operators._native.api import api, check, fetch
 from workbench.operators.declaration import Declaration, Operator, check_overload
@@ -32,10 +33,6 @@ def register(options: Any, *operators: Operator | Iterable[Operator]) -> None:
     """Make operators, or lists of them, available to sessions made with these `onnxruntime.SessionOptions`.
 
     It may be called again to add more. If it raises over an argument, nothing has been added.
-
-    >>> import onnxruntime
-    >>> options = onnxruntime.SessionOptions()
-    >>> operators.register(options, operators.READY_MADE)
     """
     loader.require_known_platform()
     runtime = require("onnxruntime", "operators")
@@ -76,4 +73,4 @@ def _add(registered: _Registered, declaration: Declaration) -> None:
 
 @functools.cache
 def _struct(declaration: Declaration) -> int:
-    return custom_op.build(declaration, functools.partial(_instance.create, declaration))
+    return custom_op.build(declaration, functools.partial(_instance.create, declaration, DanglingViews()))

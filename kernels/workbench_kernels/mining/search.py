@@ -5,8 +5,8 @@
 A batch is `count` nonces that differ only in their lowest 32 bits, from `first` on; `high` holds their other bits.
 `top` gives the highest 64 bits of a nonce's hash. On a GPU, one thread hashes one nonce at a time.
 
-`tally[0]` counts the nonces that pass. `reported` is uint64[capacity, 2], and receives the offset and the top of each,
-in no order. Those that do not fit are only counted.
+`counters[0]` counts the nonces that pass. `reported` is uint64[capacity, 2], and receives the offset and the top of
+each, in no order. Those that do not fit are only counted.
 """
 
 from collections.abc import Callable
@@ -27,8 +27,8 @@ _STRIP = 256
 _HALF = np.uint64(32)
 
 
-def report(tally: Array[np.uint64], reported: Array[np.uint64], offset: np.uint32, top: np.uint64) -> None:
-    slot = cuda.atomic.add(tally, 0, 1)
+def report(counters: Array[np.uint64], reported: Array[np.uint64], offset: np.uint32, top: np.uint64) -> None:
+    slot = cuda.atomic.add(counters, 0, 1)
     if slot < np.uint64(len(reported)):
         reported[slot, 0], reported[slot, 1] = offset, top
 
@@ -50,14 +50,14 @@ def search_on_gpu(top: Top, words: int) -> Callable[..., None]:
         first: np.uint32,
         count: np.uint32,
         target_top: np.uint64,
-        tally: Atomic[np.uint64],
+        counters: Atomic[np.uint64],
         reported: Out[np.uint64],
     ) -> None:
         offset = np.uint32(cuda.grid(1))
         while offset < count:
             value = np.uint64(top(prepared, high | np.uint32(first + offset)))
             if value <= target_top:
-                report(tally, reported, offset, value)
+                report(counters, reported, offset, value)
             offset = np.uint32(offset + cuda.gridsize(1))
 
     return search

@@ -1,7 +1,7 @@
 """ONNX Runtime's C API, called through ctypes.
 
 The Python package does not wrap the calls that an operator needs, and does not export them either. The one way in is
-the table of function pointers that a custom-operator library is handed (see `_loader`). That table only ever grows, so
+the table of function pointers that a custom-operator library is handed (see `loader`). That table only ever grows, so
 a function is known by its position, which is `offsetof(OrtApi, Name) / sizeof(void*)` in onnxruntime_c_api.h.
 """
 

@@ -49,12 +49,12 @@ define i64 @answer_for_index_{slot}(ptr %operator, i64 %index) {{
 
 def build(declaration: Declaration, creator: Callable[[int], Any]) -> int:
     """The address of a new struct, which stays valid for the life of the process."""
-    fronts, getters = guard.fronts(), _getters()
+    trampolines, getters = guard.trampolines(), _getters()
     slots = {
         "version": api.VERSION,
-        "CreateKernelV2": fronts["create"],
-        "KernelComputeV2": fronts["compute"],
-        "KernelDestroy": fronts["destroy"],
+        "CreateKernelV2": trampolines["create"],
+        "KernelComputeV2": trampolines["compute"],
+        "KernelDestroy": trampolines["destroy"],
     }
     table = {}
     for slot, answer in _answers(declaration).items():

@@ -14,14 +14,11 @@ _last_traceback: str | None = None
 
 
 class Failure(Exception):
-    """Carries a finished message to the native front."""
+    """Carries a finished message to the trampoline."""
 
 
 def last_traceback() -> str | None:
-    """The whole Python traceback behind the latest load or run that an operator made fail, on any thread.
-
-    >>> text = operators.last_traceback()  # None if no operator has failed
-    """
+    """The whole Python traceback behind the latest load or run that an operator made fail, on any thread."""
     return _last_traceback
 
 
@@ -42,7 +39,7 @@ def summarize(error: BaseException, where: str) -> BaseException:
 
 
 def explain(error: BaseException) -> bytes:
-    """The text of the status for whatever reaches a native front. A signal handler can raise anything there."""
+    """The text of the status for whatever reaches a trampoline. A signal handler can raise anything there."""
     text = str(error) if isinstance(error, Failure) else "".join(traceback.format_exception_only(error)).strip()
     return to_c_text(text)[:_MAX_BYTES].decode(errors="ignore").encode()
 

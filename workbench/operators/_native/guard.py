@@ -2,8 +2,8 @@
 
 A ctypes callback will not do, whatever `try` it holds. Python raises a pending Ctrl-C on entering a function, before
 its first statement; ctypes then returns garbage, which the runtime takes for a status, and crashes or carries on with
-outputs that nobody wrote. These fronts call Python through its C API, where an exception is just a null result. They
-turn it into a failure status, and arrange for an interrupt to be raised again once the runtime has unwound.
+outputs that nobody wrote. These trampolines call Python through its C API, where an exception is just a null result.
+They turn it into a failure status, and arrange for an interrupt to be raised again once the runtime has unwound.
 
 - `create` calls `creator(info)`, and gives the runtime the callable that it returns as the node's state.
 - `compute` calls that with the context, and `destroy` lets go of it.
@@ -26,7 +26,7 @@ class Loop(ctypes.Structure):
     _fields_ = (("body", py_object), ("errors", py_object), ("has_failed", c_size_t))
 
 
-_FRONTS = r"""
+_TRAMPOLINES = r"""
 %Loop = type { ptr, ptr, i64 }
 
 @create_status = global ptr null
@@ -186,9 +186,9 @@ done:
 
 
 @functools.cache
-def fronts() -> dict[str, int]:
-    """The address of each front. `api` must be connected."""
-    engine = compile_ir(_FRONTS)
+def trampolines() -> dict[str, int]:
+    """The address of each trampoline. `api` must be connected."""
+    engine = compile_ir(_TRAMPOLINES)
     keep_for_ever(failures.explain)
     addresses = {
         "create_status": address_of(api.CreateStatus),

@@ -2,7 +2,7 @@
 
 `midstate` is the sponge with everything before the nonce's lowest 32 bits absorbed. One thread hashes one nonce at a
 time, as far as the hash's top 64 bits. It also reports a nonce, as UNSURE, if the arithmetic raised its alarm (see
-`field`). `tally[1]` receives the checksum.
+`field`). `counters[1]` receives the checksum.
 """
 
 import numpy as np
@@ -62,7 +62,7 @@ def search(
     first: np.uint32,
     count: np.uint32,
     target_top: np.uint64,
-    tally: Atomic[np.uint64],
+    counters: Atomic[np.uint64],
     reported: Out[np.uint64],
     legacy: Const[bool],
     doubles: Const[bool],
@@ -81,9 +81,9 @@ def search(
         low, high = field.words(lane0)
         top = field.join(_swap_bytes(high), _swap_bytes(low))
         if witness == field.ALARM or top <= target_top:
-            report(tally, reported, offset + UNSURE if witness == field.ALARM else offset, top)
+            report(counters, reported, offset + UNSURE if witness == field.ALARM else offset, top)
         elif checksum:
             total += lane0
         offset = np.uint32(offset + cuda.gridsize(1))
     if checksum:
-        cuda.atomic.add(tally, 1, total)
+        cuda.atomic.add(counters, 1, total)
