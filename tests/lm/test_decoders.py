@@ -9,12 +9,11 @@ import pytest
 from tests.lm.reference import AWKWARD, TINY, error, host, make_model, random_ids
 from workbench import lm, tensor
 from workbench.device import resolve
-from workbench.lm import transformer
-from workbench.lm._generation import cache, decoders, persistent, steps
+from workbench.lm._generation import decoders, kv_cache, persistent, steps
 from workbench.lm._generation.persistent import PersistentStep
-from workbench.lm._generation.prefill import similar_lengths
 from workbench.lm._generation.request import Request, Sampling
 from workbench.lm._generation.steps import ForwardStep, MatrixVectorStep
+from workbench.lm._ids import similar_lengths
 
 PLAIN = dataclasses.replace(TINY, vocab_size=261, intermediate_size=96, max_position_embeddings=8192)
 # Every feature at once, with seven query heads to a group, and an MLP wider than a slot of the persistent kernel.
@@ -109,22 +108,23 @@ def test_a_users_activation_is_followed_after_an_edit_too(device, monkeypatch):
     assert before != model.generate([1, 2], 6) == greedy_by_whole_passes(model, [1, 2], 6)
 
 
-def test_an_edit_to_attention_itself_is_followed(device, monkeypatch):
-    def shifted(config, qkv, sequences, table, start=0):
-        """Each position takes its projections from the one before it, by plain array work, and has no RoPE."""
-        by_position = qkv.reshape(sequences, -1, qkv.shape[1])
-        by_position[:, 1:] = by_position[:, :-1].copy()
-        return transformer.split_heads(config, qkv, sequences)
-
+def test_decoding_without_a_cache(device, monkeypatch):
     model, prompts = make_model(device), [[5, 6, 7, 8], [9]]
-    before = model.generate(prompts, 5)
-    monkeypatch.setattr(transformer, "rotate", shifted)
-    assert before != model.generate(prompts, 5) == [greedy_by_whole_passes(model, each, 5) for each in prompts]
+    monkeypatch.setattr(decoders.CachedDecoder, "supports", lambda model: False)
+    assert model.generate(prompts, 5) == [greedy_by_whole_passes(model, each, 5) for each in prompts]
+
+
+def test_the_steps_are_tested_with_every_feature_that_a_config_has():
+    """The fused steps repeat the architecture, so a new feature must reach them or be refused by their `supports`."""
+    default = lm.Config()
+    untested = {name for name, value in vars(FEATURED).items() if value == getattr(default, name)}
+    # attention_bias includes qkv_bias, and tying only changes which array the output projection is.
+    assert untested == {"qkv_bias", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
 def on_an_h200(config, dtype):
     device = dataclasses.replace(resolve("cpu"), name="cuda:0", processors=132, capability=90, max_shared_bytes=232448)
-    return SimpleNamespace(config=config, device=device, dtype=tensor.as_dtype(dtype), features=frozenset)
+    return SimpleNamespace(config=config, device=device, dtype=tensor.as_dtype(dtype), activation=None)
 
 
 def zeros(rank, dtype):
@@ -146,10 +146,10 @@ def test_the_persistent_kernel_serves_published_shapes(width, mlp_width, heads, 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_90"])
 def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
-    sizes, caches = persistent.make_plan(on_an_h200(PLAIN, "bfloat16"), 1), [zeros(5, "bfloat16")] * 2
+    dims, caches = persistent.make_dims(on_an_h200(PLAIN, "bfloat16"), 1), [zeros(5, "bfloat16")] * 2
     inputs = zeros(1, "bfloat16"), zeros(1, "int64"), 1e-5, zeros(3, "float32"), zeros(1, "int32")
     outputs = *caches, zeros(1, "uint32"), zeros(5, "uint32"), zeros(2, "float32")
-    compiles_cleanly(persistent._decode_step, sizes, *inputs, *outputs, *persistent.shared_lengths(sizes, 2))
+    compiles_cleanly(persistent._decode_step, dims, *inputs, *outputs, *persistent.shared_lengths(dims, 2))
 
 
 @pytest.mark.slow
@@ -157,10 +157,10 @@ def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
 def test_the_other_kernels_compile_cleanly_for_older_cards(compiles_cleanly, arch, dtype):
     vector, matrix, keys, rows = zeros(1, dtype), zeros(2, dtype), zeros(4, dtype), zeros(2, "float32")
     integers, floats = zeros(1, "int32"), zeros(3, "float32")
-    layout = cache._layout(on_an_h200(FEATURED, dtype), 64, 256)
+    layout = kv_cache._layout(on_an_h200(FEATURED, dtype), 64, 256)
     new_position = rows, vector, vector, 1e-5, floats, integers, 300
-    compiles_cleanly(cache._extend_and_attend, layout, *new_position, keys, keys, rows, floats, integers, 8, 8)
-    compiles_cleanly(cache._store_prompts, layout, zeros(3, dtype), integers, keys, keys, 4)
+    compiles_cleanly(kv_cache._extend_and_attend, layout, *new_position, keys, keys, rows, floats, integers, 8, 8)
+    compiles_cleanly(kv_cache._store_prompts, layout, zeros(3, dtype), integers, keys, keys, 4)
     compiles_cleanly(steps._project, rows, vector, 1e-5, matrix, vector, rows, 576)
     compiles_cleanly(steps._project_swiglu, rows, vector, 1e-5, matrix, None, rows, 576)
     compiles_cleanly(steps._add_projection, rows, matrix, None, rows, 1536)

@@ -145,6 +145,5 @@ def test_two_different_tables_stay_apart_though_the_file_says_tied(tmp_path):
     model = make_model("cpu")
     model.save(tmp_path)
     change_config(tmp_path, tie_word_embeddings=True)
-    with pytest.warns(UserWarning, match="differs from the embedding"):
-        loaded = lm.load(tmp_path, device="cpu")
+    loaded = lm.load(tmp_path, device="cpu")
     np.testing.assert_array_equal(loaded.logits("text"), model.logits("text"))

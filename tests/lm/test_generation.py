@@ -64,10 +64,19 @@ def test_the_repetition_penalty_is_that_of_transformers(device):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}])
-def test_a_cut_without_a_temperature_warns_at_the_callers_line(cut):
-    with pytest.warns(UserWarning, match=f"temperature is 0.*{next(iter(cut))}") as caught:
-        make_model("cpu").stream("a", **cut)
-    assert caught[0].filename == __file__
+def test_a_cut_without_a_temperature_samples_at_1(cut):
+    model = make_model("cpu")
+    sampled, greedy = model.generate([1], temperature=1, **cut), model.generate([1])
+    assert model.generate([1], **cut) == list(model.stream([1], **cut)) == sampled != greedy
+    assert model.generate([1], temperature=0, **cut) == greedy
+
+
+def test_one_seed_gives_each_row_its_own_stream(device):
+    model = make_model(device)
+    rows, next_seeds = (model.generate([[1]] * 4, 9, 1.0, seed=seed) for seed in (0, 1))
+    assert len(set(map(tuple, rows + next_seeds))) == 8
+    assert rows[0] == model.generate([1], 9, 1.0) and rows[:2] == model.generate([[1]] * 2, 9, 1.0)
+    assert model.generate([[1]] * 2, 9, 1.0, seed=[0, 0]) == [rows[0]] * 2
 
 
 def test_a_text_ends_before_its_first_stop_string(device):
@@ -93,7 +102,7 @@ def test_messages_get_the_reply_to_their_template(device):
     model.tokenizer.chat_template = "{{ messages[0].content }}{% if add_generation_prompt %}>{% endif %}"
     reply = model.generate("Hi>", 9, 1.0)
     assert model.generate(messages, 9, 1.0) == "".join(model.stream(messages, 9, 1.0)) == reply
-    assert model.generate([messages, "Hi>", messages], 9, 1.0) == [reply] * 3
+    assert model.generate([messages, "Hi>", messages], 9, 1.0, seed=[0] * 3) == [reply] * 3
     with pytest.raises(TypeError, match="put this one in a list"):
         model.generate(messages[0])
 

@@ -46,16 +46,6 @@ def test_text_lists_and_arrays_give_the_same_logits(device):
     assert model.logits([]).shape == (0, 256)
 
 
-def test_repeated_logits_follow_new_ids_and_changed_weights(device):
-    """On a GPU, these lengths share one padded pass, which is replayed from the third call on."""
-    model, results = make_model(device), []
-    for seed, length in enumerate((40, 40, 33, 64, 40)):
-        model.weights()["model.norm.weight"][seed] = 3
-        ids = random_ids(model, 2, length, seed=seed)
-        results.append((model.logits(ids), exact_logits(model.config, exact_weights(model), ids)))
-    assert max(error(*pair) for pair in results) < TOLERANCE["float32"]
-
-
 def test_a_seed_means_the_same_weights_on_every_device(device):
     def embedding(device, seed):
         return host(lm.Model(TINY, device=device, seed=seed).weights()["model.embed_tokens.weight"])

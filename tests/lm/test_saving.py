@@ -65,7 +65,12 @@ def test_a_flipped_bit_never_gives_another_model(tmp_path, name):
         if name == "model.safetensors":
             return contents(lm.load(tmp_path, device="cpu"))
         trainer = lm.Trainer.resume(tmp_path, TEXT[:200], "cpu")
-        return contents(trainer.model), trainer.settings, trainer._stepper.m.tobytes(), trainer._stepper.v.tobytes()
+        return (
+            contents(trainer.model),
+            trainer.settings,
+            trainer._stepper.state.m.tobytes(),
+            trainer._stepper.state.v.tobytes(),
+        )
 
     trainer_number(1).save(tmp_path)
     whole, wanted, random = (tmp_path / name).read_bytes(), load(), np.random.default_rng(0)

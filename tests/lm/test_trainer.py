@@ -43,7 +43,7 @@ def test_steps_match_pytorch(device, dropout):
     for row in trainer.run(5).itertuples():
 
         def drop(site, x, counter=row.step):
-            ones, seed = np.ones(x.shape, np.float32), trainer._stepper._dropout.seeds[site]
+            ones, seed = np.ones(x.shape, np.float32), trainer._stepper.state._dropout.seeds[site]
             return x * torch.tensor(tensor.dropout(ones, dropout, seed, counter))
 
         ids, targets = trainer._training.draw(0, row.step, 3, 21)
@@ -61,6 +61,16 @@ def test_steps_match_pytorch(device, dropout):
 def test_the_rate_warms_up_and_then_follows_a_cosine():
     rates = make_trainer("cpu", total_steps=6, lr=1e-2).run(7)["lr"]
     assert list(rates) == pytest.approx([5e-3, 1e-2, 8.682e-3, 5.5e-3, 2.318e-3, 1e-3, 1e-3], rel=1e-4)
+
+
+@pytest.mark.parametrize(("total_steps", "warmup_steps"), [(1, 1), (50, 5), (1000, 100), (5000, 100)])
+def test_the_default_warm_up_is_a_tenth_of_the_run_up_to_100_steps(total_steps, warmup_steps):
+    assert lm.Trainer(make_model("cpu"), TEXT, total_steps, batch=1).settings["warmup_steps"] == warmup_steps
+
+
+def test_a_run_that_is_shortened_to_less_than_its_warm_up_still_reaches_its_rate(tmp_path):
+    make_trainer("cpu", total_steps=2000, warmup_steps=None).save(tmp_path)
+    assert lm.Trainer.resume(tmp_path, TEXT, "cpu", total_steps=5).run()["lr"].max() == SETTINGS["lr"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -108,16 +118,16 @@ def test_keeping_activations_in_the_gradients_memory_changes_no_bit(device, dtyp
         return lm.Trainer(make_model(device, dtype=dtype, num_hidden_layers=5), TEXT, **SETTINGS)
 
     sharing = trainer()
-    monkeypatch.setattr("workbench.lm._training.step.Lender", lambda *_: None)
-    last_layer = sharing._stepper._backpropagation._buffers.activations.layers[-1]
-    assert np.may_share_memory(last_layer.qkv, sharing._stepper._gradients)
+    monkeypatch.setattr("workbench.lm._training.step.GradientArena", lambda *_: None)
+    last_layer = sharing._stepper.state._backpropagation._buffers.activations.layers[-1]
+    assert np.may_share_memory(last_layer.qkv, sharing._stepper.state._gradients)
     assert sharing.run(3).equals(trainer().run(3))
 
 
 def test_a_deleted_trainer_frees_its_memory_at_once(device):
     trainer = make_trainer(device)
     trainer.run(1)
-    stepper = weakref.ref(trainer._stepper)
+    stepper = weakref.ref(trainer._stepper.state)
     del trainer
     assert stepper() is None
 

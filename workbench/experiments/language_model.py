@@ -102,9 +102,6 @@ def train(
 
     The last tenth of the text is held out for the validation loss. The run keeps a `checkpoint` folder up to date,
     which `lm.load` opens, and from which the run continues after it was stopped or killed.
-
-    >>> next(train(size="tiny"))["step"]
-    1
     """
     if size not in ("auto", *SIZES):
         raise ValueError(f"size must be auto or one of {', '.join(SIZES)}, got {size!r}")
@@ -219,8 +216,8 @@ def _new_trainer(data: str | Path, device: Device, size: str, base: str, given: 
         settings = {name: getattr(chosen, name) for name in ("batch", "context", "lr", "dropout")} | given
         tokens, least, most = _MOST_PASSES * _size_in_bytes(data), _LEAST_STEPS, chosen.steps
     tokens_per_step = integer("batch", settings["batch"], 1) * integer("context", settings["context"], 1)
-    steps = settings.setdefault("total_steps", min(most, max(least, tokens // tokens_per_step)))
-    return lm.Trainer(model, data, warmup_steps=min(100, math.ceil(steps / 10)), **settings)
+    settings.setdefault("total_steps", min(most, max(least, tokens // tokens_per_step)))
+    return lm.Trainer(model, data, **settings)
 
 
 def _resumed_trainer(

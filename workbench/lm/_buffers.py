@@ -35,7 +35,7 @@ class Saved(NamedTuple):
     hidden: Array
 
 
-class Lender:
+class GradientArena:
     """Lends the memory of the first layers' gradients to the last layers' activations.
 
     The backward pass runs from the last layer to the first, so it is done with those activations before it writes
@@ -63,14 +63,21 @@ class Activations:
     """The arrays of a forward pass. Unless they are to be kept for a backward pass, all layers use the same ones."""
 
     def __init__(
-        self, config: Config, rows: int, dtype: np.dtype, empty: Allocate, *, keep: bool, lender: Lender | None = None
+        self,
+        config: Config,
+        rows: int,
+        dtype: np.dtype,
+        empty: Allocate,
+        *,
+        keep: bool,
+        arena: GradientArena | None = None,
     ) -> None:
         heads, groups, inner = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
         normed_heads, width = (heads, groups) if config.qk_norm else (), config.hidden_size
 
         def layer(index: int) -> Saved:
             def array(*shape: int) -> Array:
-                return (empty if lender is None else lender.for_layer(index, empty))((rows, *shape), dtype)
+                return (empty if arena is None else arena.for_layer(index, empty))((rows, *shape), dtype)
 
             return Saved(
                 before_attention=Normed(array(width), array(width)),
@@ -102,11 +109,11 @@ class TrainingBuffers:
         length: int,
         dtype: np.dtype,
         empty: Allocate,
-        lender: Lender | None = None,
+        arena: GradientArena | None = None,
     ) -> None:
         rows, heads, groups = sequences * length, config.num_attention_heads, config.num_key_value_heads
         self.sequences, self.length = sequences, length
-        self.activations = Activations(config, rows, dtype, empty, keep=True, lender=lender)
+        self.activations = Activations(config, rows, dtype, empty, keep=True, arena=arena)
         self.logits = empty((rows, config.vocab_size), dtype)
         self.log_sum_exps = [empty((sequences, heads, length), np.float32) for _ in range(config.num_hidden_layers)]
         self.attention_workspace = empty((sequences, heads, length), np.float32)

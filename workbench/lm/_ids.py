@@ -1,5 +1,6 @@
-"""Checks of the token ids that users give."""
+"""Token ids on the host: checking those that users give, and padding them into batches."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,3 +54,25 @@ def require_in_vocabulary(name: str, ids: np.ndarray, vocab_size: int) -> None:
 def require_positions(config: Config, what: str, count: int) -> None:
     if count > (limit := config.max_position_embeddings):
         raise ValueError(f"{what} is {count:,}, but the model's max_position_embeddings is {limit:,}")
+
+
+def similar_lengths(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]:
+    """The numbers of the lengths above zero in groups, longest first. Padding at most doubles a group's rows."""
+    group: list[int] = []
+    real_rows = 0
+    for number in sorted(np.flatnonzero(lengths).tolist(), key=lambda each: -lengths[each]):
+        if group and (len(group) + 1) * lengths[group[0]] > min(max_rows, 2 * (real_rows + lengths[number])):
+            yield group
+            group, real_rows = [], 0
+        group.append(number)
+        real_rows += lengths[number]
+    if group:
+        yield group
+
+
+def padded(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Int32 [B, the longest T], with zeros at the ends."""
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for target, row in zip(ids, rows, strict=True):
+        target[: len(row)] = row
+    return ids

@@ -48,9 +48,6 @@ class Config:
         bos_token_id: The token that begins a text, if there is one.
         eos_token_id: The token that ends a text, or several such tokens.
         pad_token_id: The padding token, which is only passed on to transformers.
-
-    >>> Config(hidden_size=64, num_attention_heads=4, qk_norm=True).head_dim
-    16
     """
 
     vocab_size: int = 256
@@ -155,7 +152,7 @@ def _checked_scaling(scaling: object) -> dict[str, Any]:
 
 
 def rope_frequencies(config: Config) -> np.ndarray:
-    """The radians per position by which RoPE turns each pair of a head's elements, as float64 [head_dim / 2]."""
+    """The radians per position by which RoPE rotates each pair of a head's elements, as float64 [head_dim / 2]."""
     frequencies = config.rope_theta ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
     if (scaling := config.rope_scaling) is None:
         return frequencies

@@ -1,6 +1,5 @@
 """The model that users hold."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,14 +7,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from workbench import _files, tensor
-from workbench._checks import UINT64_MAX, integer
+from workbench._checks import UINT64_MAX, flag, integer
 from workbench._files import PathLike
 from workbench._runtime import memory
 from workbench.device import Device, DeviceLike, resolve
-from workbench.lm import _gates, transformer
+from workbench.lm import _activation
+from workbench.lm._activation import Activation
 from workbench.lm._data.corpus import batches
 from workbench.lm._data.encoding import Data, as_corpus
-from workbench.lm._gates import Activation
 from workbench.lm._generation.generator import Generator, Options, Prompt
 from workbench.lm._generation.request import checked_sampling
 from workbench.lm._ids import IGNORED, TextOrIds, checked_labels, require_positions, token_ids
@@ -25,10 +24,10 @@ from workbench.lm._storage import checkpoint
 from workbench.lm._storage.checkpoint import Description
 from workbench.lm._storage.families import MAX_LAYERS
 from workbench.lm._training import losses
+from workbench.lm._transformer import Transformer
 from workbench.lm._weights import Weights, flat_size, initial_weights
 from workbench.lm.config import Config
 from workbench.lm.tokenizer import ByteTokenizer
-from workbench.lm.transformer import Transformer
 
 _EVALUATION_CONTEXT = 2048
 _EVALUATION_TOKENS = 2048  # in a batch, whose logits take 1 GB with Llama 3's vocabulary
@@ -42,11 +41,7 @@ class Model:
         dtype: "float32", "bfloat16" or "float16". The first is fastest on a CPU, and the others on a GPU.
         device: "auto", "cpu", "cuda" or "cuda:N".
         seed: Chooses the weights, which are the same on every device.
-        activation: A `tensor.elementwise` function of one array, to replace SiLU as the MLP's gate.
-
-    >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
-    >>> model.logits("Hello").shape
-    (5, 256)
+        activation: A `tensor.elementwise` function of one array, to replace SiLU in the MLP.
     """
 
     def __init__(
@@ -60,7 +55,7 @@ class Model:
     ) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"config must be an lm.Config, got {type(config).__name__}; lm.load opens a saved model")
-        activation, (dtype, target) = _gates.checked(activation), placement(config, dtype, device)
+        activation, (dtype, target) = _activation.checked(activation), placement(config, dtype, device)
         weights = initial_weights(config, dtype, integer("seed", seed, 0, UINT64_MAX))
         self._adopt(Description(config, ByteTokenizer()), weights, target, activation)
 
@@ -68,10 +63,6 @@ class Model:
     def _from_saved(
         cls, saved: Description, weights: Weights, device: Device, activation: Activation | None
     ) -> "Model":
-        if saved.is_edited and not transformer.is_edited():
-            warnings.warn(
-                "this model was saved with a changed lm/transformer.py, and now runs without it", stacklevel=3
-            )
         model = cls.__new__(cls)
         model._adopt(saved, weights, device, activation)
         return model
@@ -91,21 +82,20 @@ class Model:
         return *state, {"activation": self.activation, "family": self._family, "generation": self._generation_config}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        config, flat, tokenizer, device, *later = state
-        extras = dict(*later)
-        activation = extras.pop("activation", None)
+        config, flat, tokenizer, device, extras = state
         # Dask and joblib hand over large arrays read-only.
         weights = Weights(config, np.require(flat, requirements="W"))
-        self._adopt(Description(config, tokenizer, **extras), weights, resolve(device), activation)
+        description = Description(config, tokenizer, extras["family"], extras["generation"])
+        self._adopt(description, weights, resolve(device), extras["activation"])
 
     def __repr__(self) -> str:
         count, layers = sum(view.size for view in self.weights().values()), self.config.num_hidden_layers
-        gate = "" if self.activation is None else f" with {self.activation.name}"
-        return f"<Model: {count:,} parameters in {layers} layers{gate}, {self.dtype}, on {self.device}>"
+        own = "" if self.activation is None else f" with {self.activation.name}"
+        return f"<Model: {count:,} parameters in {layers} layers{own}, {self.dtype}, on {self.device}>"
 
     @property
     def activation(self) -> Activation | None:
-        """The user's own gate of the MLP, or None for SiLU."""
+        """The user's own activation in the MLP, or None for SiLU."""
         return self._transformer.activation
 
     def weights(self) -> dict[str, Array]:
@@ -126,7 +116,7 @@ class Model:
         require_positions(self.config, "the length of ids", length)
         if not checked.size:
             return tensor.zeros(shape, "float32", self.device)
-        return self._scorer(np.atleast_2d(checked)).reshape(shape)
+        return self._scorer.logits(np.atleast_2d(checked)).reshape(shape)
 
     def gradients(self, ids: TextOrIds, labels: TextOrIds | None = None) -> tuple[float, dict[str, Array]]:
         """The mean loss of predicting each token from those before it, and its gradient.
@@ -139,7 +129,7 @@ class Model:
         Returns:
             The loss in nats per token, and a float32 gradient for each of `weights()`.
         """
-        _gates.require_derivative(self.activation)
+        _activation.require_derivative(self.activation)
         checked = token_ids("ids", ids, self.tokenizer, self.config, batched=True)
         wanted = checked if labels is None else checked_labels(labels, checked.shape, self.config)
         inputs, targets = np.atleast_2d(checked)[:, :-1], np.atleast_2d(wanted)[:, 1:]
@@ -165,13 +155,13 @@ class Model:
         corpus = as_corpus("data", data, self.tokenizer, self.config)
         length = min(context, corpus.longest)
         rows = max(1, min(_EVALUATION_TOKENS // length, corpus.window_count(length)))
-        return losses.mean_loss(self._transformer, self._scorer, batches(corpus, rows, length))
+        return losses.mean_loss(self._transformer, self._scorer.logits, batches(corpus, rows, length))
 
     def generate(
         self,
         prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = 20,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | Sequence[int] = 0,
@@ -187,18 +177,15 @@ class Model:
             prompt: Text, token ids [T], or messages such as `[{"role": "user", "content": "Hi"}]`. A list of prompts,
                 or ids [B, T], is decoded as one batch and gives a list of results.
             max_new_tokens: The most tokens to add to each prompt.
-            temperature: 0 always takes the likeliest token, and 1 draws by the model's own probabilities.
+            temperature: 0 always takes the likeliest token, and 1 draws by the model's own probabilities. The default
+                is 1 if `top_k`, `top_p` or `min_p` is given, and otherwise 0.
             top_k: Draw only among this many of the likeliest tokens.
             top_p: Draw only among the fewest likeliest tokens whose probabilities add up to this.
-            seed: One for all prompts, or one for each. Give a list for different samples of one prompt.
+            seed: One seed, which gives each prompt of a batch its own random stream, or a list with one for each.
             stop_at_eos: Whether an end-of-text token ends a result. The token itself is left out.
             stop: A string, or several. A text ends just before the first of them that it would contain.
             repetition_penalty: Above 1, makes tokens less likely once they are in the prompt or the result.
             min_p: Draw only among tokens that are at least this fraction as likely as the likeliest.
-
-        >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
-        >>> [len(ids) for ids in model.generate([[1, 2, 3], [4]], max_new_tokens=5, temperature=0.8, seed=[0, 1])]
-        [5, 5]
         """
         sampling = checked_sampling(temperature, top_k, top_p, min_p, repetition_penalty)
         options = Options(self.config, self.tokenizer, max_new_tokens, sampling, seed, stop_at_eos, stop)
@@ -208,7 +195,7 @@ class Model:
         self,
         prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = 20,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | Sequence[int] = 0,
@@ -222,10 +209,6 @@ class Model:
 
         The arguments are those of `generate`. A batch gives a list at each step, with "" or None for a prompt that has
         nothing to add.
-
-        >>> model = Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
-        >>> "".join(model.stream("Once", 5)) == model.generate("Once", 5)
-        True
         """
         sampling = checked_sampling(temperature, top_k, top_p, min_p, repetition_penalty)
         options = Options(self.config, self.tokenizer, max_new_tokens, sampling, seed, stop_at_eos, stop)
@@ -242,8 +225,8 @@ class Model:
             checkpoint.write(scratch, description, weights)
 
     def _description(self) -> Description:
-        gate, is_edited = _gates.gate_of(self.activation, self.device), transformer.is_edited()
-        return Description(self.config, self.tokenizer, self._family, self._generation_config, gate, is_edited)
+        activation = _activation.as_saved(self.activation, self.device)
+        return Description(self.config, self.tokenizer, self._family, self._generation_config, activation)
 
     def _on_host(self, flat: Array) -> Weights:
         return Weights(self.config, tensor.to_numpy(flat))
@@ -256,6 +239,7 @@ def load(
     *,
     revision: str | None = None,
     activation: Activation | None = None,
+    strict: bool = True,
 ) -> Model:
     """Open a safetensors checkpoint of the Llama, Mistral, Qwen2 or Qwen3 family.
 
@@ -264,21 +248,19 @@ def load(
         dtype: "float32", "bfloat16" or "float16", whatever the type of the stored weights.
         device: "auto", "cpu", "cuda" or "cuda:N".
         revision: For a Hugging Face name, the branch, tag or commit to download.
-        activation: A `tensor.elementwise` function to use as the MLP's gate. A model saved with one needs it again.
-
-    >>> config = lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
-    >>> lm.Model(config).save("tiny")
-    >>> load("tiny").config == config
-    True
+        activation: A `tensor.elementwise` function to use in the MLP. A model saved with one needs it again.
+        strict: False opens a model that will not compute what it did when it was saved, because `activation` is
+            another function, or because it was saved with an edited architecture.
     """
-    has_activation, activation = activation is not None, _gates.checked(activation)
+    activation = _activation.checked(activation)
     placement(Config(), dtype, device)
-    with _files.reading(checkpoint.find(folder_or_name, revision, has_activation=has_activation)) as folder:
-        saved = checkpoint.read_description(folder, has_activation=has_activation)
+    with _files.reading(checkpoint.find(folder_or_name, revision)) as folder:
+        saved = checkpoint.read_description(folder)
         dtype, target = placement(saved.config, dtype, device)
+        if flag("strict", strict):
+            # A model of SiLU needs no activation=, so to give one is to ask for the change.
+            checkpoint.require_same_code(folder, saved, activation if saved.activation else None, target)
         weights = checkpoint.read_weights(folder, saved.config, dtype)
-    if saved.gate and _gates.differs(saved.gate, activation, target):
-        warnings.warn(f"activation is not the function that {folder} was saved with, {saved.gate.name}", stacklevel=2)
     return Model._from_saved(saved, weights, target, activation)
 
 

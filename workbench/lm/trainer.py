@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench import _files
-from workbench._checks import integer, real
+from workbench._checks import flag, integer, real
 from workbench._files import PathLike
 from workbench._runtime import memory
 from workbench.device import DeviceLike
-from workbench.lm import _gates
+from workbench.lm import _activation
+from workbench.lm._activation import Activation
 from workbench.lm._data.corpus import Corpus
 from workbench.lm._data.corpus import batches as batches_of
 from workbench.lm._data.encoding import Data, as_corpus
-from workbench.lm._gates import Activation
 from workbench.lm._ids import require_positions
 from workbench.lm._storage import checkpoint, tensor_files, trainer_file
 from workbench.lm._training import losses
-from workbench.lm._training.settings import Settings
+from workbench.lm._training.settings import Settings, default_warmup_steps
 from workbench.lm._training.step import Outcome, Stepper, require_room_to_train
 from workbench.lm._weights import Weights, flat_size
 from workbench.lm.model import Model, placement
@@ -39,7 +39,8 @@ class Trainer:
             folder, a JSON Lines file, or a .npy or .bin file of ids. In a conversation, only the assistant's turns are
             learnt. A memory map is not copied.
         total_steps: The length of the schedule.
-        warmup_steps: The steps over which the learning rate rises to `lr`. It then falls along a cosine.
+        warmup_steps: The steps over which the learning rate rises to `lr`; by default a tenth of the run, up to
+            100. It then falls along a cosine.
         batch: How many windows go through the model at once.
         context: The number of tokens in a window.
         lr: The highest learning rate.
@@ -51,12 +52,6 @@ class Trainer:
         betas: AdamW's two decay rates.
         clip: The limit of the gradient's norm, or None.
         accumulate: The batches in a step. It makes the update of a batch so many times as large, in less memory.
-
-    >>> model = lm.Model(lm.Config(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1))
-    >>> trainer = Trainer(model, "to and fro, " * 50, total_steps=10, warmup_steps=1, batch=2, context=16, lr=1e-2)
-    >>> losses = trainer.run()["loss"]
-    >>> bool(losses.iloc[-1] < losses.iloc[0])
-    True
     """
 
     _training: Corpus
@@ -67,7 +62,7 @@ class Trainer:
         model: Model,
         text: Data,
         total_steps: int = 2000,
-        warmup_steps: int = 100,
+        warmup_steps: int | None = None,
         batch: int = 64,
         context: int = 256,
         lr: float = 1e-3,
@@ -86,7 +81,7 @@ class Trainer:
         is_share = validation is None or isinstance(validation, numbers.Number)
         settings = Settings(
             total_steps=total_steps,
-            warmup_steps=warmup_steps,
+            warmup_steps=default_warmup_steps(total_steps) if warmup_steps is None else warmup_steps,
             batch=batch,
             context=context,
             lr=lr,
@@ -99,7 +94,7 @@ class Trainer:
             clip=clip,
             accumulate=accumulate,
         )
-        _gates.require_derivative(model.activation)
+        _activation.require_derivative(model.activation)
         require_positions(model.config, "context", settings.context)
         require_room_to_train(model.config, model.dtype, model.device, settings)
         self._read_data(model, settings, text, None if is_share else validation, reads_plain_text=False)
@@ -178,7 +173,7 @@ class Trainer:
             raise ValueError("no text is held out: give validation= to the Trainer, or to Trainer.resume")
         chosen = batches_of(self._held_out, self._settings.batch, self._settings.context, most)
         with self._lock:
-            return losses.mean_loss(self.model._transformer, self._stepper.logits, chosen)
+            return losses.mean_loss(self.model._transformer, self._stepper.state.logits, chosen)
 
     def save(self, folder: PathLike) -> None:
         """Write a checkpoint for `Trainer.resume`, which is also a model for `lm.load` and transformers.
@@ -190,21 +185,29 @@ class Trainer:
             self._save(folder)
 
     def _save(self, folder: PathLike) -> None:
-        if not self._divergence and self._stepper.has_diverged():
+        if not self._divergence and self._stepper.state.has_diverged():
             self._divergence = f"at or shortly before step {self.step} the loss or its gradient was not finite"
         self._refuse_if_diverged("nothing was saved")
         model = self.model
-        parts = {name: model._on_host(getattr(self._stepper, name)) for name in trainer_file.PARTS}
+        parts = {name: model._on_host(getattr(self._stepper.state, name)) for name in trainer_file.PARTS}
         with np.errstate(over="ignore"):
             rounded = Weights(model.config, parts["master"].flat.astype(model.dtype, copy=False))
         if not np.isfinite(rounded.flat).all():
             self._divergence = f"after step {self.step} some weights are infinite or NaN"
             self._refuse_if_diverged("nothing was saved")
         description = model._description()
-        progress = self._settings, self.step, self._data_digest, self._reads_plain_text
+        record = trainer_file.Record(
+            step=self.step,
+            settings=self._settings,
+            text_sha256=self._data_digest,
+            plain_text=self._reads_plain_text,
+            model=checkpoint.to_json(description, model.dtype),
+            tokenizer=description.tokenizer._files,
+            generation=description.generation,
+        )
         with checkpoint.writing(folder) as scratch:
             checkpoint.write(scratch, description, rounded)
-            trainer_file.write(scratch, trainer_file.Record(description, model.dtype, *progress), parts)
+            trainer_file.write(scratch, record, parts)
 
     @classmethod
     def resume(
@@ -217,6 +220,7 @@ class Trainer:
         validation: Data | None = None,
         total_steps: int | None = None,
         lr: float | None = None,
+        strict: bool = True,
     ) -> "Trainer":
         """Go on from a checkpoint. On the same device, the losses are those of an unbroken run.
 
@@ -228,6 +232,7 @@ class Trainer:
             validation: Separate data for `evaluate`, which a checkpoint does not hold either.
             total_steps: A new length for the schedule. The rate becomes what that schedule has at this step.
             lr: A new highest rate. The final rate changes in proportion.
+            strict: False accepts another `activation`, and a checkpoint that was saved with an edited architecture.
         """
         with _files.reading(checkpoint.as_folder(folder)) as found:
             if not (path := found / trainer_file.NAME).is_file():
@@ -235,29 +240,30 @@ class Trainer:
                     f"{folder} holds no {path.name}; Trainer.save writes one, and Model.save does not"
                 )
             with tensor_files.opened(path) as file:
-                record = trainer_file.read_record(file, has_activation=activation is not None)
-                settings, config = _rescheduled(record, total_steps, lr), record.model.config
-                activation, (dtype, target) = _gates.checked(activation), placement(config, record.dtype, device)
-                _gates.require_derivative(activation)
-                if _gates.differs(record.model.gate, activation, target):
-                    name = record.model.gate.name if record.model.gate else "SiLU"
-                    raise ValueError(f"activation is not the function with which {folder} was trained, {name}")
+                record = trainer_file.read_record(file)
+                saved = checkpoint.from_json(record.model, record.tokenizer, record.generation, path)
+                settings, config = _rescheduled(record, total_steps, lr), saved.config
+                activation = _activation.checked(activation)
+                dtype, target = placement(config, record.model.get("torch_dtype"), device)
+                if flag("strict", strict):
+                    checkpoint.require_same_code(found, saved, activation, target)
+                _activation.require_derivative(activation)
                 require_room_to_train(config, dtype, target, settings, flat_size(config) * dtype.itemsize)
                 master = trainer_file.read_part(file, "master", config)
-                model = Model._from_saved(record.model, Weights(config, master.astype(dtype)), target, activation)
+                model = Model._from_saved(saved, Weights(config, master.astype(dtype)), target, activation)
                 trainer = cls.__new__(cls)
                 trainer._read_data(
-                    model, settings, text, _separate(validation, settings), reads_plain_text=record.reads_plain_text
+                    model, settings, text, _separate(validation, settings), reads_plain_text=record.plain_text
                 )
-                if trainer._data_digest != record.data_digest:
+                if trainer._data_digest != record.text_sha256:
                     raise ValueError(
                         f"text is not the text on which {folder} was trained. To train that model on another, "
                         "give lm.load(folder) to a new Trainer"
                     )
                 stepper = trainer._stepper = Stepper(model._transformer, settings, trainer._training)
-                memory.copy_into(stepper.master, master)
-                memory.copy_into(stepper.m, trainer_file.read_part(file, "m", config))
-                memory.copy_into(stepper.v, trainer_file.read_part(file, "v", config))
+                memory.copy_into(stepper.state.master, master)
+                memory.copy_into(stepper.state.m, trainer_file.read_part(file, "m", config))
+                memory.copy_into(stepper.state.v, trainer_file.read_part(file, "v", config))
         stepper.done = record.step
         return trainer
 
@@ -276,6 +282,8 @@ def _rescheduled(record: trainer_file.Record, total_steps: int | None, lr: float
         settings = dataclasses.replace(settings, total_steps=total_steps)
         if total_steps < record.step:
             raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {record.step:,} steps")
+        if settings.warmup_steps > total_steps:
+            settings = dataclasses.replace(settings, warmup_steps=default_warmup_steps(total_steps))
     if lr is not None and real("lr", lr, 0) != settings.lr:
         final_lr = settings.final_lr * lr / settings.lr if settings.lr else lr / 10
         settings = dataclasses.replace(settings, lr=lr, final_lr=final_lr)

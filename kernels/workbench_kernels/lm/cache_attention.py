@@ -68,7 +68,7 @@ def _own_task(layout: Layout) -> Task:
     )
 
 
-def _turn_head(
+def _rotate_head(
     layout: Layout, qkv: Array, start: Index, gains: Array | None, eps: Float32, angles: Array, out: Array, at: Index
 ) -> None:
     """A warp applies QK-norm, if there are gains, and RoPE to the head at qkv[start], and stores it at out[at]."""
@@ -95,23 +95,23 @@ def _turn_head(
 def _attend(
     layout: Layout, queries: Array, keys: Array, values: Array, start: Index, count: Index, parts: Array
 ) -> None:
-    """Over `count` keys from element `start`. Leaves parts[warp, head] = (D weighted values, largest score, total)."""
+    """Over `count` keys from element `start`. Leaves parts[warp, head] = (D weighted values, row_max, row_sum)."""
     thread, width, lanes = np.uint32(cuda.threadIdx.x), layout.padded_width, layout.key_lanes
     keys_at_once, own_key = layout.warps * WARP // lanes, np.int64(thread // np.uint32(lanes))
     has_columns = (thread & (lanes - 1)) * VECTOR < width
     column = (thread & (lanes - 1)) * VECTOR if has_columns else 0
     query = cuda.local.array((MAX_BLOCK_HEADS, VECTOR), np.float32)
-    mixed = cuda.local.array((MAX_BLOCK_HEADS, VECTOR), np.float32)
-    largest, total = cuda.local.array(MAX_BLOCK_HEADS, np.float32), cuda.local.array(MAX_BLOCK_HEADS, np.float32)
+    acc = cuda.local.array((MAX_BLOCK_HEADS, VECTOR), np.float32)
+    row_max, row_sum = cuda.local.array(MAX_BLOCK_HEADS, np.float32), cuda.local.array(MAX_BLOCK_HEADS, np.float32)
     scores = cuda.local.array((MAX_BLOCK_HEADS, _KEYS_IN_FLIGHT), np.float32)
     places = cuda.local.array(_KEYS_IN_FLIGHT, np.int32)
     scale = np.float32(LOG2_E / math.sqrt(layout.head_width))
     for head in ptx.unrolled(layout.block_heads):
-        largest[head], total[head] = _NO_SCORE, 0
+        row_max[head], row_sum[head] = _NO_SCORE, 0
         loaded = ptx.load_floats(queries, head * width + column, VECTOR)
         for i in ptx.unrolled(VECTOR):
             query[head, i] = loaded[i] * scale if has_columns and column + i < layout.head_width else np.float32(0)
-            mixed[head, i] = 0
+            acc[head, i] = 0
 
     first = 0
     while first < count:
@@ -127,35 +127,35 @@ def _attend(
                     score += query[head, i] * key[i]
                 scores[head, k] = score if number < np.int32(count) else np.float32(-np.inf)
         for head in ptx.unrolled(layout.block_heads):
-            earlier = largest[head]
+            old_max = row_max[head]
             for k in ptx.unrolled(_KEYS_IN_FLIGHT):
                 scores[head, k] = sum_over_lanes(scores[head, k], 1, lanes)
-                largest[head] = ptx.maximum(largest[head], scores[head, k])
-            fade = ptx.exp2(earlier - largest[head])
-            total[head] *= fade
+                row_max[head] = ptx.maximum(row_max[head], scores[head, k])
+            rescale = ptx.exp2(old_max - row_max[head])
+            row_sum[head] *= rescale
             for i in ptx.unrolled(VECTOR):
-                mixed[head, i] *= fade
+                acc[head, i] *= rescale
         for k in ptx.unrolled(_KEYS_IN_FLIGHT):
             value = ptx.load_floats(values, start + places[k] * width + column, VECTOR)
             for head in ptx.unrolled(layout.block_heads):
-                weight = ptx.exp2(scores[head, k] - largest[head])
-                total[head] += weight
+                weight = ptx.exp2(scores[head, k] - row_max[head])
+                row_sum[head] += weight
                 for i in ptx.unrolled(VECTOR):
-                    mixed[head, i] += weight * value[i]
+                    acc[head, i] += weight * value[i]
         first += _KEYS_IN_FLIGHT * keys_at_once
 
     for head in ptx.unrolled(layout.block_heads):
-        of_warp = largest[head]
+        warp_max = row_max[head]
         for step in ptx.unrolled(5):
             if 1 << step >= lanes:
-                of_warp = ptx.maximum(of_warp, ptx.shuffle_xor(of_warp, 1 << step))
-        fade = ptx.exp2(largest[head] - of_warp)
+                warp_max = ptx.maximum(warp_max, ptx.shuffle_xor(warp_max, 1 << step))
+        rescale = ptx.exp2(row_max[head] - warp_max)
         for i in ptx.unrolled(VECTOR):
-            mixed[head, i] = sum_over_lanes(mixed[head, i] * fade, lanes, WARP)
-        statistics = of_warp, sum_over_lanes(total[head] * fade, lanes, WARP)
+            acc[head, i] = sum_over_lanes(acc[head, i] * rescale, lanes, WARP)
+        statistics = warp_max, sum_over_lanes(row_sum[head] * rescale, lanes, WARP)
         part = ((thread >> 5) * layout.block_heads + head) * part_width(layout)
         if thread & 31 < lanes and has_columns:
-            ptx.store_floats(parts, part + column, ptx.take(mixed, head * VECTOR, VECTOR))
+            ptx.store_floats(parts, part + column, ptx.take(acc, head * VECTOR, VECTOR))
         if thread & 31 == 0:
             ptx.store_floats(parts, part + width, statistics)
 
@@ -167,20 +167,20 @@ def part_width(layout: Layout) -> int:
 def _merged(
     layout: Layout, parts: Array, first: Index, count: Index, head: Index, column: Index
 ) -> tuple[Float32, ...]:
-    """Two neighbouring weighted values, the largest score and the total weight, over parts[first : first + count]."""
-    low = high = total = np.float32(0)
-    largest = _NO_SCORE
+    """Two neighbouring weighted values, row_max and row_sum, over parts[first : first + count]."""
+    low = high = row_sum = np.float32(0)
+    row_max = _NO_SCORE
     for start in range(0, count, _PARTS_IN_FLIGHT):
         for i in ptx.unrolled(_PARTS_IN_FLIGHT):
             part = ((first + min(start + i, count - 1)) * layout.block_heads + head) * part_width(layout)
-            own_largest, own_total = ptx.load_floats(parts, part + layout.padded_width, 2)
-            pair, earlier = ptx.load_floats(parts, part + column, 2), largest
-            largest = ptx.maximum(earlier, own_largest)
-            fade = ptx.exp2(earlier - largest)
-            weight = ptx.exp2(own_largest - largest) if start + i < count else np.float32(0)
-            low, high = low * fade + pair[0] * weight, high * fade + pair[1] * weight
-            total = total * fade + own_total * weight
-    return low, high, largest, total
+            part_max, part_sum = ptx.load_floats(parts, part + layout.padded_width, 2)
+            pair, old_max = ptx.load_floats(parts, part + column, 2), row_max
+            row_max = ptx.maximum(old_max, part_max)
+            rescale = ptx.exp2(old_max - row_max)
+            weight = ptx.exp2(part_max - row_max) if start + i < count else np.float32(0)
+            low, high = low * rescale + pair[0] * weight, high * rescale + pair[1] * weight
+            row_sum = row_sum * rescale + part_sum * weight
+    return low, high, row_max, row_sum
 
 
 def _own_outputs(layout: Layout, task: Task) -> range:
@@ -198,8 +198,8 @@ def _finish(layout: Layout, task: Task, parts: Array, first: Index, count: Index
     start = (task.sequence * layout.heads + task.first_head) * layout.head_width
     for pair in _own_outputs(layout, task):
         head, column = _head_and_column(layout, pair)
-        low, high, _, total = _merged(layout, parts, first, count, head, column)
-        ptx.store_floats(out, start + 2 * pair, (low * ptx.reciprocal(total), high * ptx.reciprocal(total)))
+        low, high, _, row_sum = _merged(layout, parts, first, count, head, column)
+        ptx.store_floats(out, start + 2 * pair, (low * ptx.reciprocal(row_sum), high * ptx.reciprocal(row_sum)))
 
 
 def extend_and_attend(
@@ -249,9 +249,9 @@ def extend_and_attend(
         key = row + (layout.heads + task.group) * d
         if job < layout.block_heads:
             query = row + min(task.first_head + job, task.last_head) * d
-            _turn_head(layout, qkv, query, query_gains, eps, angles, queries, job * width)
+            _rotate_head(layout, qkv, query, query_gains, eps, angles, queries, job * width)
         elif job == layout.block_heads:
-            _turn_head(layout, qkv, key, key_gains, eps, angles, keys, cache + position * width)
+            _rotate_head(layout, qkv, key, key_gains, eps, angles, keys, cache + position * width)
         else:
             for column in range(2 * (thread & 31), d, 2 * WARP):
                 value = ptx.load_floats(qkv, key + layout.groups * d + column, 2)
@@ -266,11 +266,11 @@ def extend_and_attend(
     first_part = cuda.blockIdx.x * cuda.gridDim.y
     for pair in _own_outputs(layout, task):
         head, column = _head_and_column(layout, pair)
-        low, high, largest, total = _merged(layout, warp_parts, 0, layout.warps, head, column)
+        low, high, row_max, row_sum = _merged(layout, warp_parts, 0, layout.warps, head, column)
         part = ((first_part + cuda.blockIdx.y) * layout.block_heads + head) * part_width(layout)
         ptx.store_floats(split_parts, part + column, (low, high))
         if column == 0:
-            ptx.store_floats(split_parts, part + width, (largest, total))
+            ptx.store_floats(split_parts, part + width, (row_max, row_sum))
     cuda.threadfence()
     cuda.syncthreads()
     is_last = False

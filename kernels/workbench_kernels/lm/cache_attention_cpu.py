@@ -21,18 +21,18 @@ def _rotate(x: np.ndarray, angles: np.ndarray) -> None:
 
 def _attend(query: np.ndarray, keys: np.ndarray, values: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
     scale = np.float32(1 / math.sqrt(len(query)))
-    largest, total = np.float32(-np.inf), np.float32(0)
+    row_max, row_sum = np.float32(-np.inf), np.float32(0)
     for t in range(len(keys)):
         score = np.float32(0)
         for j in range(len(query)):
             score += query[j] * keys[t, j]
-        scores[t], largest = score, max(largest, score)
+        scores[t], row_max = score, max(row_max, score)
     for t in range(len(keys)):
-        scores[t] = exp((scores[t] - largest) * scale)
-        total += scores[t]
+        scores[t] = exp((scores[t] - row_max) * scale)
+        row_sum += scores[t]
     out[:] = 0
     for t in range(len(keys)):
-        weight = scores[t] / total
+        weight = scores[t] / row_sum
         for j in range(len(query)):
             out[j] += weight * values[t, j]
 

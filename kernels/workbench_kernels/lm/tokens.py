@@ -1,7 +1,7 @@
 """The small kernels around a decoding step, which keep its tokens and positions on the device.
 
-tokens and positions are int32 [B]: what the next step reads, and where it stands. `clock` counts the steps taken, and
-is also the sampler's counter.
+tokens and positions are int32 [B]: what the next step reads, and where it stands. `counter` counts the steps
+taken, and the sampler draws by it.
 """
 
 from typing import TypeVar
@@ -35,10 +35,10 @@ def penalise_repeats(
 
 
 def advance(
-    tokens: InOut[np.int32], positions: InOut[np.int32], clock: InOut[np.int64], drawn: InOut[np.int32]
+    tokens: InOut[np.int32], positions: InOut[np.int32], counter: InOut[np.int64], drawn: InOut[np.int32]
 ) -> None:
     """One block notes the new tokens in drawn [steps, B], and moves every sequence on."""
-    step = clock[0]
+    step = counter[0]
     cuda.syncthreads()
     for sequence in range(cuda.threadIdx.x, len(tokens), cuda.blockDim.x):
         drawn[step, sequence] = tokens[sequence]
@@ -46,4 +46,4 @@ def advance(
         tokens[sequence] = max(tokens[sequence], 0)
         positions[sequence] += 1
     if cuda.threadIdx.x == 0:
-        clock[0] = step + 1
+        counter[0] = step + 1

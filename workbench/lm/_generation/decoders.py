@@ -12,13 +12,14 @@ from workbench._runtime import memory
 from workbench._runtime.order import Handle
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
-from workbench.lm import transformer
 from workbench.lm._generation import steps
-from workbench.lm._generation.cache import Cache
+from workbench.lm._generation.kv_cache import KVCache
 from workbench.lm._generation.prefill import Prefill
 from workbench.lm._generation.request import Request, Sampling
-from workbench.lm._memory import Allocate, Array, allocate
-from workbench.lm.transformer import Transformer
+from workbench.lm._graphs import Action, GraphCache
+from workbench.lm._ids import padded
+from workbench.lm._memory import Allocate, allocate
+from workbench.lm._transformer import ForwardPass, Transformer
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.lm import tokens
 from workbench_kernels.lm.cache_attention import MAX_HEAD_WIDTH
@@ -42,7 +43,7 @@ class Sampler:
             self.logits = empty((sequences, model.config.vocab_size), np.float32)
             self.drawn = empty((most_steps, sequences), np.int32)
             self._seen = empty((sequences, model.config.vocab_size), np.uint8)
-            self._seeds, self._clock = empty((sequences,), np.uint64), empty((1,), np.int64)
+            self._seeds, self._counter = empty((sequences,), np.uint64), empty((1,), np.int64)
 
         allocate(model.device, build, "use fewer prompts")
         self._on_gpu = model.device.is_gpu
@@ -54,7 +55,7 @@ class Sampler:
         memory.copy_into(self.tokens, [prompt[-1] for prompt in request.prompts])
         memory.copy_into(self.positions, [len(prompt) - 1 for prompt in request.prompts])
         memory.copy_into(self._seeds, request.seeds)
-        memory.copy_into(self._clock, [0])
+        memory.copy_into(self._counter, [0])
         if request.sampling.repetition_penalty != 1:
             seen = np.zeros(self._seen.shape, np.uint8)
             for row, prompt in zip(seen, request.prompts, strict=True):
@@ -73,12 +74,12 @@ class Sampler:
                 sampling.top_k,
                 sampling.top_p,
                 min_p=sampling.min_p,
-                counter=self._clock.reshape(()),
+                counter=self._counter.reshape(()),
                 out=self.tokens,
                 check=False,
             )
         if self._on_gpu:
-            _advance.launch_async(self.tokens, self.positions, self._clock, self.drawn, grid=1, block=_THREADS)
+            _advance.launch_async(self.tokens, self.positions, self._counter, self.drawn, grid=1, block=_THREADS)
         else:
             run_on_host(self._advance_on_cpu)
 
@@ -97,10 +98,10 @@ class Sampler:
             run_on_host(on_cpu)
 
     def _advance_on_cpu(self) -> None:
-        self.drawn[self._clock[0]] = self.tokens
+        self.drawn[self._counter[0]] = self.tokens
         np.maximum(self.tokens, 0, out=self.tokens)
         self.positions += 1
-        self._clock += 1
+        self._counter += 1
 
 
 class CachedDecoder:
@@ -108,42 +109,32 @@ class CachedDecoder:
 
     def __init__(self, model: Transformer, request: Request) -> None:
         sequences, capacity = len(request.prompts), round_up(request.positions, _CAPACITY_MULTIPLE)
-        self._model, self._device, self._cache = model, model.device, Cache(model, sequences, capacity)
-        self._activation = _activation_digest(model)
+        self._device, self._cache = model.device, KVCache(model, sequences, capacity)
         self._prefill, self._sampler = Prefill(model, self._cache), Sampler(model, sequences, capacity)
         self._step = steps.choose(model, sequences)(model, self._cache)
-        self._graph = launch.Graph()
-        self._recorded_sampling: Sampling | None = None
+        self._graphs = GraphCache[Action](model, capacity=1)
 
     @staticmethod
     def supports(model: Transformer) -> bool:
-        is_too_wide = model.device.is_gpu and model.config.head_dim > MAX_HEAD_WIDTH
-        return not (is_too_wide or "edited" in model.features())
+        return not model.device.is_gpu or model.config.head_dim <= MAX_HEAD_WIDTH
 
     def serves(self, request: Request) -> bool:
-        fits = len(request.prompts) == self._cache.sequences and request.positions <= self._cache.capacity
-        return fits and self._activation == _activation_digest(self._model)
+        return len(request.prompts) == self._cache.sequences and request.positions <= self._cache.capacity
 
     def decode(self, request: Request) -> Iterator[np.ndarray]:
-        sampler, count = self._sampler, request.new_tokens
-        if request.sampling != self._recorded_sampling:
-            self._graph = launch.record(functools.partial(self._take_step, request.sampling), device=self._device)
-            self._recorded_sampling = request.sampling
-        sampler.start(request)
+        take_step = functools.partial(_take_step, self._step, self._sampler, request.sampling)
+        _, graph = self._graphs.get(request.sampling, lambda: take_step)
+        self._sampler.start(request)
         # The first step takes each prompt's last token, so logits are worked out for no other.
         self._prefill([prompt[:-1] for prompt in request.prompts])
-        yield from self._steps_on_gpu(count) if self._device.is_gpu else self._steps_on_cpu(count)
+        yield from (self._steps_on_gpu if self._device.is_gpu else self._steps_on_cpu)(graph, request.new_tokens)
 
-    def _take_step(self, sampling: Sampling) -> None:
-        self._step(self._sampler.tokens, self._sampler.positions, self._sampler.logits)
-        self._sampler.draw(sampling)
-
-    def _steps_on_cpu(self, count: int) -> Iterator[np.ndarray]:
+    def _steps_on_cpu(self, graph: launch.Graph, count: int) -> Iterator[np.ndarray]:
         for step in range(count):
-            self._graph.replay()
+            graph.replay()
             yield self._sampler.drawn[step].copy()
 
-    def _steps_on_gpu(self, count: int) -> Iterator[np.ndarray]:
+    def _steps_on_gpu(self, graph: launch.Graph, count: int) -> Iterator[np.ndarray]:
         """The next run of steps is queued before the host waits for the last, so that the GPU never idles."""
         drawn = self._sampler.drawn
         on_host = memory.pinned_empty((count, drawn.shape[1]), drawn.dtype)
@@ -151,7 +142,7 @@ class CachedDecoder:
         # The first token is a run of its own, so that it comes soon.
         for first, stop in itertools.pairwise([0, *range(1, count, _RUN_STEPS), count]):
             for _ in range(first, stop):
-                self._graph.replay()
+                graph.replay()
             copied = memory.copy_async(on_host[first:stop], drawn[first:stop])
             copied.ready()  # marks this point in the stream, so that a later wait covers no later run
             queued.append((copied, slice(first, stop)))
@@ -161,32 +152,23 @@ class CachedDecoder:
                 yield from on_host[run].copy()
 
 
-def _activation_digest(model: Transformer) -> str | None:
-    """It changes when a user edits anything that the activation refers to, which a graph would not notice."""
-    return None if model.activation is None else model.activation.digest
+def _take_step(step: steps.Step, sampler: Sampler, sampling: Sampling) -> None:
+    step(sampler.tokens, sampler.positions, sampler.logits)
+    sampler.draw(sampling)
 
 
 def decode_uncached(model: Transformer, request: Request) -> Iterator[np.ndarray]:
-    """Runs the whole text through the forward pass at every step, as `Model.logits` does.
-
-    An edit can change how positions act on one another, or do work that no recording sees, so only this is sure to
-    follow it.
-    """
-    count = len(request.prompts)
-    sampler, texts = Sampler(model, count, request.new_tokens), np.zeros((count, request.positions), np.int32)
-    for row, prompt in zip(texts, request.prompts, strict=True):
-        row[: len(prompt)] = prompt
-    lengths = np.array([len(prompt) for prompt in request.prompts])
+    """For heads that are too wide for the cache's kernel: every step runs the whole text through the forward pass."""
+    texts, sampler = list(request.prompts), Sampler(model, len(request.prompts), request.new_tokens)
     sampler.start(request)
     for step in range(request.new_tokens):
-        length = int(lengths.max())
-        ids: Array = tensor.array(texts[:, :length].reshape(-1), device=model.device)
-        attention = transformer.CausalAttention(model.config, count, model.rotations(length))
-        h = model.forward(ids, model.scratch(count * length), attention)
-        last_rows = tensor.array(np.arange(count) * length + lengths - 1, device=model.device)
-        model.project(tensor.embedding(h, last_rows, check=False), out=sampler.logits)
+        ids = padded(texts)
+        h = ForwardPass(model, *ids.shape).run(ids).reshape(ids.size, -1)
+        last_rows = np.array([row * ids.shape[1] + len(text) - 1 for row, text in enumerate(texts)])
+        model.project(
+            tensor.embedding(h, tensor.array(last_rows, device=model.device), check=False), out=sampler.logits
+        )
         sampler.draw(request.sampling)
         drawn = memory.to_host(sampler.drawn[step])
-        texts[np.arange(count), lengths] = np.maximum(drawn, 0)
-        lengths += 1
+        texts = [np.append(text, max(token, 0)) for text, token in zip(texts, drawn, strict=True)]
         yield drawn

@@ -13,9 +13,9 @@ from workbench.lm._generation.decoders import CachedDecoder, decode_uncached
 from workbench.lm._generation.request import Request, Sampling
 from workbench.lm._generation.results import IdResult, TextResult, TextStream
 from workbench.lm._ids import TextOrIds, require_positions, token_ids
+from workbench.lm._transformer import Transformer
 from workbench.lm.config import Config, end_tokens
 from workbench.lm.tokenizer import Tokenizer
-from workbench.lm.transformer import Transformer
 
 Prompt: TypeAlias = TextOrIds | Sequence[Message]
 Piece: TypeAlias = str | int | None
@@ -114,7 +114,11 @@ def _prepare(prompts: list[Any], options: Options) -> tuple[Request, list[Result
 
 
 def _checked_seeds(seed: Any, count: int) -> np.ndarray:
-    seeds = [integer("seed", each, 0, UINT64_MAX) for each in (seed if np.iterable(seed) else [seed] * count)]
+    if not np.iterable(seed):
+        # Hashed, as with seed + 1 a row would repeat the first row of the next seed.
+        first = integer("seed", seed, 0, UINT64_MAX)
+        seed = [first, *np.random.SeedSequence(first).generate_state(count - 1, np.uint64).tolist()]
+    seeds = [integer("seed", each, 0, UINT64_MAX) for each in seed]
     if len(seeds) != count:
         raise ValueError(f"seed must be one integer, or one for each of the {count} prompts, got {len(seeds)}")
     return np.array(seeds, np.uint64)

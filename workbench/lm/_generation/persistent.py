@@ -1,23 +1,23 @@
 """The host's side of the persistent decoding kernel: what it supports, its sizes, and its launch."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench._runtime import memory
 from workbench.launch import kernel
-from workbench.lm._generation.cache import Cache
+from workbench.lm._generation.kv_cache import KVCache
 from workbench.lm._memory import Array, allocator
+from workbench.lm._transformer import Transformer
 from workbench.lm._weights import Weights
-from workbench.lm.transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div, round_up
-from workbench_kernels.lm.persistent import attention, mailboxes, plan, products, ring, step
-from workbench_kernels.lm.persistent.plan import Plan
+from workbench_kernels.lm.persistent import attention, layout, mailboxes, products, ring, step
+from workbench_kernels.lm.persistent.layout import Dims
 
 # With several sequences or wide heads, some addresses that last for the whole step no longer fit in registers.
 _decode_step = kernel(
     step.decode_step,
-    max_threads=plan.BLOCK_THREADS,
+    max_threads=layout.BLOCK_THREADS,
     min_blocks=1,
     cooperative=True,
     fastmath=True,
@@ -48,16 +48,14 @@ class SharedLengths(NamedTuple):
 class PersistentStep:
     """One kernel for the whole step, which streams the weights once for up to eight sequences."""
 
-    SUPPORTS: ClassVar = frozenset({"qkv_bias", "output_bias", "mlp_bias", "qk_norm", "window"})
-
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Transformer, cache: KVCache) -> None:
         self._model, self._cache = model, cache
-        self._plan = sizes = make_plan(model, cache.sequences)
-        layers, tasks = model.config.num_hidden_layers, cache.sequences * sizes.groups
+        self._dims = dims = make_dims(model, cache.sequences)
+        layers, tasks = model.config.num_hidden_layers, cache.sequences * dims.groups
         self._table = memory.to_device(layer_table(model.weights).reshape(-1), model.device.index)
-        mail_bytes = mailboxes.of_layer(sizes, 0, layers).qkv
+        mail_bytes = mailboxes.of_layer(dims, 0, layers).qkv
         self._mail = allocator(model.device)(mail_bytes // 4, np.uint32)
-        packets = layers, tasks, attention.output_pairs(sizes), attention.most_splits(sizes), 4
+        packets = layers, tasks, attention.output_pairs(dims), attention.most_splits(dims), 4
         self._packets = memory.to_device(np.full(packets, mailboxes.EMPTY, np.uint32), model.device.index)
 
     @classmethod
@@ -65,38 +63,38 @@ class PersistentStep:
         device = model.device
         if not (device.is_gpu and device.capability == 90 and model.dtype.itemsize == 2):
             return False
-        sizes = make_plan(model, sequences)
-        widths = sizes.width, sizes.mlp_width, plan.attended_width(sizes)
+        dims = make_dims(model, sequences)
+        widths = dims.width, dims.mlp_width, layout.attended_width(dims)
         return (
-            model.features() <= cls.SUPPORTS
-            and sequences <= plan.MAX_SEQUENCES
-            and sequences * sizes.groups <= sizes.blocks
-            and sizes.heads // sizes.groups <= plan.MAX_HEADS_PER_GROUP
-            and sizes.head_width <= plan.MAX_HEAD_WIDTH
-            and sizes.head_width % 16 == 0
-            and not any(width % plan.WIDTH_MULTIPLE for width in widths)
+            model.activation is None
+            and sequences <= layout.MAX_SEQUENCES
+            and sequences * dims.groups <= dims.blocks
+            and dims.heads // dims.groups <= layout.MAX_HEADS_PER_GROUP
+            and dims.head_width <= layout.MAX_HEAD_WIDTH
+            and dims.head_width % 16 == 0
+            and not any(width % layout.WIDTH_MULTIPLE for width in widths)
             and mailboxes.vectors_per_thread(max(widths)) <= mailboxes.MAX_VECTORS
-            and sequences * mailboxes.vectors_per_thread(sizes.width) <= mailboxes.MAX_VECTORS
-            and sizes.slots >= _LEAST_SLOTS
+            and sequences * mailboxes.vectors_per_thread(dims.width) <= mailboxes.MAX_VECTORS
+            and dims.slots >= _LEAST_SLOTS
         )
 
     def __call__(self, tokens: Array, positions: Array, logits: Array) -> None:
-        model, cache, sizes = self._model, self._cache, self._plan
+        model, cache, dims = self._model, self._cache, self._dims
         _open_mailboxes.launch_async(model.weights.embedding, tokens, self._mail, over=self._mail.size // 4)
         _decode_step.launch_async(
-            *(sizes, model.weights.flat, self._table, model.config.rms_norm_eps, cache.rotations, positions),
+            *(dims, model.weights.flat, self._table, model.config.rms_norm_eps, cache.rotations, positions),
             *(cache.keys, cache.values, self._mail, self._packets, logits),
-            *shared_lengths(sizes, model.config.num_hidden_layers),
-            grid=sizes.blocks,
-            block=plan.BLOCK_THREADS,
+            *shared_lengths(dims, model.config.num_hidden_layers),
+            grid=dims.blocks,
+            block=layout.BLOCK_THREADS,
         )
 
 
-def make_plan(model: Transformer, sequences: int) -> Plan:
+def make_dims(model: Transformer, sequences: int) -> Dims:
     """The ring gets all the shared memory that the rest leaves."""
     config, device = model.config, model.device
     widths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
-    sizes = Plan(
+    dims = Dims(
         is_bfloat16=model.dtype != np.float16,
         sequences=sequences,
         width=config.hidden_size,
@@ -111,28 +109,28 @@ def make_plan(model: Transformer, sequences: int) -> Plan:
         input_pitch=max(round_up(width, products.chunk_width(width)) for width in widths) // 2 + 4,
         unsplit_keys=_UNSPLIT_CACHE_ELEMENTS // config.head_dim,
     )
-    spare_bytes = device.max_shared_bytes - shared_lengths(sizes, config.num_hidden_layers).nbytes
-    return sizes._replace(slots=spare_bytes // ring.SLOT_BYTES)
+    spare_bytes = device.max_shared_bytes - shared_lengths(dims, config.num_hidden_layers).nbytes
+    return dims._replace(slots=spare_bytes // ring.SLOT_BYTES)
 
 
-def shared_lengths(sizes: Plan, layers: int) -> SharedLengths:
+def shared_lengths(dims: Dims, layers: int) -> SharedLengths:
     return SharedLengths(
-        slots=sizes.slots * ring.SLOT_BYTES,
-        inputs=max(sizes.sequences * sizes.input_pitch, attention.query_word(sizes, sizes.heads // sizes.groups)),
-        sums=plan.SUM_BUFFERS * plan.WARPS * sizes.sequences * plan.TILE_ROWS,
-        residual=round_up(ceil_div(sizes.width, sizes.blocks), plan.TILE_ROWS) * sizes.sequences,
+        slots=dims.slots * ring.SLOT_BYTES,
+        inputs=max(dims.sequences * dims.input_pitch, attention.query_word(dims, dims.heads // dims.groups)),
+        sums=layout.SUM_BUFFERS * layout.WARPS * dims.sequences * layout.TILE_ROWS,
+        residual=round_up(ceil_div(dims.width, dims.blocks), layout.TILE_ROWS) * dims.sequences,
         small=attention.SMALL_FLOATS,
-        table=(layers + 1) * plan.TABLE_WIDTH,
+        table=(layers + 1) * layout.TABLE_WIDTH,
     )
 
 
 def layer_table(weights: Weights) -> np.ndarray:
     def start(view: Array) -> int:
-        return plan.ABSENT if view is None else (view.data.ptr - weights.flat.data.ptr) // view.itemsize
+        return layout.ABSENT if view is None else (view.data.ptr - weights.flat.data.ptr) // view.itemsize
 
-    table = np.full((len(weights.layers) + 1, plan.TABLE_WIDTH), plan.ABSENT, np.int64)
+    table = np.full((len(weights.layers) + 1, layout.TABLE_WIDTH), layout.ABSENT, np.int64)
     for index, layer in enumerate(weights.layers):
-        table[index, : plan.WINDOW] = [start(getattr(layer, name)) for name in plan.COLUMNS[: plan.WINDOW]]
-        table[index, plan.WINDOW] = weights.config.window(index) or plan.ABSENT
-    table[-1, [plan.QKV, plan.ATTENTION_NORM]] = start(weights.head), start(weights.final_norm)
+        table[index, : layout.WINDOW] = [start(getattr(layer, name)) for name in layout.COLUMNS[: layout.WINDOW]]
+        table[index, layout.WINDOW] = weights.config.window(index) or layout.ABSENT
+    table[-1, [layout.QKV, layout.ATTENTION_NORM]] = start(weights.head), start(weights.final_norm)
     return table

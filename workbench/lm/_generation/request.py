@@ -1,6 +1,5 @@
 """What a decoder is asked for."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,20 +30,14 @@ class Request(NamedTuple):
 
 
 def checked_sampling(
-    temperature: float, top_k: int | None, top_p: float | None, min_p: float | None, repetition_penalty: float
+    temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None, repetition_penalty: float
 ) -> Sampling:
-    sampling = Sampling(
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None and min_p is None else 1.0
+    return Sampling(
         real("temperature", temperature, 0),
         None if top_k is None else integer("top_k", top_k, 1),
         None if top_p is None else real("top_p", top_p, 0, 1),
         None if min_p is None else real("min_p", min_p, 0, 1),
         real("repetition_penalty", repetition_penalty, _LEAST_PENALTY, 1 / _LEAST_PENALTY),
     )
-    cuts = [name for name in ("top_k", "top_p", "min_p") if getattr(sampling, name) is not None]
-    if cuts and sampling.temperature == 0 and sampling.top_k != 1:
-        warnings.warn(
-            f"temperature is 0, which always takes the likeliest token, so {' and '.join(cuts)} can change nothing. "
-            "To sample, also give a temperature, such as temperature=1.0",
-            stacklevel=3,
-        )
-    return sampling

@@ -4,15 +4,15 @@ A step reads each sequence's current token and position, adds that position to t
 """
 
 import functools
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from workbench.launch import kernel
-from workbench.lm._generation.cache import Cache
+from workbench.lm._generation.kv_cache import KVCache
 from workbench.lm._generation.persistent import PersistentStep
 from workbench.lm._memory import Array, allocator
-from workbench.lm.transformer import Transformer
+from workbench.lm._transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.lm import projections, tokens
@@ -26,7 +26,7 @@ _embed = kernel(tokens.embed)
 
 
 class Step(Protocol):
-    def __init__(self, model: Transformer, cache: Cache) -> None: ...
+    def __init__(self, model: Transformer, cache: KVCache) -> None: ...
 
     @classmethod
     def supports(cls, model: Transformer, sequences: int) -> bool: ...
@@ -37,7 +37,7 @@ class Step(Protocol):
 class ForwardStep:
     """The model's own forward pass with one row for each sequence, so that a batch reads the weights once."""
 
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Transformer, cache: KVCache) -> None:
         self._model, self._cache, self._arrays = model, cache, model.scratch(cache.sequences)
 
     @classmethod
@@ -52,11 +52,10 @@ class ForwardStep:
 class MatrixVectorStep:
     """Five fused kernels for each layer, on any GPU and in any float type. Every sequence reads the weights anew."""
 
-    SUPPORTS: ClassVar = frozenset({"qkv_bias", "output_bias", "mlp_bias", "qk_norm", "window"})
     # A second read of a large layer costs more than the forward pass's extra kernels.
     _MAX_REREAD_BYTES = 48 << 20
 
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Transformer, cache: KVCache) -> None:
         self._model, self._cache = model, cache
         layer, empty = model.weights.layers[0], allocator(model.device)
         self._x, self._qkv, self._attended, self._hidden = (
@@ -70,7 +69,7 @@ class MatrixVectorStep:
         matrices = layer.qkv, layer.output, layer.gate_up, layer.down
         return (
             model.device.is_gpu
-            and model.features() <= cls.SUPPORTS
+            and model.activation is None
             and not any(matrix.shape[1] % projections.VECTOR for matrix in matrices)
             and (sequences - 1) * sum(matrix.nbytes for matrix in matrices) <= cls._MAX_REREAD_BYTES
         )

@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from workbench import _files
-from workbench._checks import real
 from workbench._files import PathLike
+from workbench.device import Device
+from workbench.lm import _activation
 from workbench.lm import tokenizer as tokenizers
-from workbench.lm._gates import Gate
+from workbench.lm._activation import Activation, SavedActivation
 from workbench.lm._storage import families, hub, tensor_files
 from workbench.lm._storage.families import Settings
 from workbench.lm._storage.tensor_files import TensorFile
@@ -39,16 +40,25 @@ class Description(NamedTuple):
     tokenizer: Tokenizer
     family: str | None = None  # the model_type that it was loaded as
     generation: Settings = {}  # noqa: RUF012 (never changed); generation_config.json, which is passed on whole
-    gate: Gate | None = None
-    is_edited: bool = False  # whether it ran on a changed transformer.py
+    activation: SavedActivation | None = None
+    is_edited: bool = False  # 0.1 could save a model whose architecture the user had changed
 
 
-def find(source: PathLike, revision: str | None = None, *, has_activation: bool = False) -> Path:
+class _OwnEntry(msgspec.Struct, omit_defaults=True):
+    """The "workbench" entry of config.json."""
+
+    version: int
+    tokenizer: str | None = None  # "bytes", "files" or "none"
+    activation_values: tuple[float, ...] = ()
+    edited: bool = False
+
+
+def find(source: PathLike, revision: str | None = None) -> Path:
     """The folder that `source` names, after a download if it is a Hugging Face name."""
     if folder := hub.local_folder(source, revision):
         return folder
     # A model that would be refused is refused before its weights are fetched.
-    read_description(hub.download(str(source), revision, ["config.json"]), has_activation=has_activation)
+    read_description(hub.download(str(source), revision, ["config.json"]))
     return hub.download(str(source), revision, ["*config.json", *tokenizers.FILES, _INDEX, "model*.safetensors"])
 
 
@@ -63,12 +73,13 @@ def _read_json(path: Path) -> Settings:
     return found
 
 
-def require_version(found: object, newest: int, path: Path) -> None:
+def require_version(entry: object, newest: int, path: Path) -> None:
+    found = entry.get("version") if isinstance(entry, dict) else None
     if type(found) is not int or not 1 <= found <= newest:
         raise ValueError(f"{path} has format version {found!r}, and this workbench reads up to {newest}; upgrade it")
 
 
-def read_description(folder: Path, *, has_activation: bool = False) -> Description:
+def read_description(folder: Path) -> Description:
     path = folder / "config.json"
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no config.json, so it is not a model's folder")
@@ -78,54 +89,55 @@ def read_description(folder: Path, *, has_activation: bool = False) -> Descripti
         settings["eos_token_id"] = ends
     found = [folder / name for name in tokenizers.FILES]
     files = {each.name: _files.read_text(each, _MAX_JSON_BYTES) for each in found if each.is_file()}
-    return from_json(settings, files, generation, path, has_activation=has_activation)
+    return from_json(settings, files, generation, path)
 
 
-def from_json(
-    settings: Settings, files: Mapping[str, str], generation: Settings, path: Path, *, has_activation: bool
-) -> Description:
+def from_json(settings: Settings, files: Mapping[str, str], generation: Settings, path: Path) -> Description:
     """The model that the contents of a config.json and of its tokenizer's files describe."""
-    ours = settings.get("workbench", {"version": FORMAT_VERSION})
-    require_version(ours.get("version") if isinstance(ours, dict) else None, FORMAT_VERSION, path)
+    entry = settings.get("workbench", {"version": FORMAT_VERSION})
+    require_version(entry, FORMAT_VERSION, path)
     try:
-        config, gate = families.from_json(settings), _gate(settings.get("hidden_act"), ours)
-    except (TypeError, ValueError, OverflowError) as error:
+        config, ours = families.from_json(settings), msgspec.convert(entry, _OwnEntry)
+    except (TypeError, ValueError, OverflowError, msgspec.ValidationError) as error:
         raise ValueError(f"{path}: {error}") from None
-    if gate and not has_activation:
-        raise ValueError(
-            f"{path}: hidden_act is {settings['hidden_act']!r}, and only SiLU is built in. "
-            f"Define {gate.name} with @tensor.elementwise, and give it as activation="
-        )
-    kind = ours.get("tokenizer", "files" if "tokenizer.json" in files else "none")
+    name, activation = settings.get("hidden_act"), None
+    if name not in (None, "silu", "swish"):
+        activation = SavedActivation(str(name).removeprefix(_OWN_ACTIVATION), ours.activation_values)
+    kind = ours.tokenizer or ("files" if "tokenizer.json" in files else "none")
     if kind == "bytes":
         tokenizer: Tokenizer = ByteTokenizer(files)
     elif kind == "none" and config.vocab_size == tokenizers.BYTE_VALUES:
         tokenizer = ByteTokenizer()
     else:
         tokenizer = Tokenizer(files if kind == "files" else {})
-    return Description(config, tokenizer, settings["model_type"], generation, gate, ours.get("edited") is True)
+    return Description(config, tokenizer, settings["model_type"], generation, activation, ours.edited)
 
 
-def _gate(name: object, ours: Settings) -> Gate | None:
-    if name in (None, "silu", "swish"):
-        return None
-    values = tuple(real("each of activation_values", each) for each in ours.get("activation_values", ()))
-    return Gate(str(name).removeprefix(_OWN_ACTIVATION), values)
+def require_same_code(folder: Path, saved: Description, activation: Activation | None, device: Device) -> None:
+    """A saved model holds no code, so this is what keeps it from running as another model."""
+    if saved.is_edited:
+        raise ValueError(
+            f"{folder} was saved with an edited lm/transformer.py, whose changes it does not hold. "
+            "Give strict=False to run its weights in the standard architecture"
+        )
+    if _activation.differs(saved.activation, activation, device):
+        name = saved.activation.name if saved.activation else "SiLU"
+        raise ValueError(
+            f"{folder} was saved with the hidden_act {name}, and {activation.name if activation else 'SiLU'} is not "
+            f"the function of that model. Give the @tensor.elementwise function {name} as activation=, or give "
+            "strict=False to change it"
+        )
 
 
 def to_json(description: Description, dtype: np.dtype) -> Settings:
     """The contents of config.json."""
-    tokenizer, gate = description.tokenizer, description.gate
+    tokenizer, activation = description.tokenizer, description.activation
     kind = "bytes" if isinstance(tokenizer, ByteTokenizer) else "files" if tokenizer._files else "none"
-    ours: Settings = {"version": FORMAT_VERSION, "tokenizer": kind}
-    if gate:
-        ours["activation_values"] = gate.values
-    if description.is_edited:
-        ours["edited"] = True
+    ours = _OwnEntry(FORMAT_VERSION, kind, activation.values if activation else ())
     return families.to_json(description.config, description.family) | {
-        "hidden_act": _OWN_ACTIVATION + gate.name if gate else "silu",
+        "hidden_act": _OWN_ACTIVATION + activation.name if activation else "silu",
         "torch_dtype": dtype.name,
-        "workbench": ours,
+        "workbench": msgspec.to_builtins(ours),
     }
 
 
@@ -146,8 +158,7 @@ def read_weights(folder: Path, config: Config, dtype: np.dtype) -> Weights:
         files = [stack.enter_context(tensor_files.opened(path)) for path in _weight_files(folder)]
         holders = {name: file for file in files for name in file.names if not name.endswith("rotary_emb.inv_freq")}
         if config.tie_word_embeddings and _has_two_tables(holders, config):
-            message = f"{folder}: tie_word_embeddings is true, but {HEAD} differs from the embedding, so both are kept"
-            warnings.warn(message, stacklevel=3)
+            # transformers keeps both tables too.
             config = dataclasses.replace(config, tie_word_embeddings=False)
         weights = zeros_on_host(config, dtype)
         views = weights.named()

@@ -4,16 +4,15 @@ Its tensors are the float32 weights and AdamW's two moments, and the rest is JSO
 checksums, `accumulate`, the generation settings, and the forms of data other than plain text.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from workbench.lm._storage import checkpoint, tensor_files
-from workbench.lm._storage.checkpoint import Description
 from workbench.lm._storage.tensor_files import TensorFile
 from workbench.lm._training.settings import Settings
 from workbench.lm._weights import Weights, zeros_on_host
@@ -22,50 +21,35 @@ from workbench.lm.config import Config
 FORMAT_VERSION = 2
 NAME = "trainer.safetensors"
 PARTS = "master", "m", "v"
-_KINDS = {"step": int, "settings": dict, "text_sha256": str, "model": dict, "tokenizer": dict, "generation": dict}
 
 
-class Record(NamedTuple):
-    model: Description
-    dtype: Any
+class Record(msgspec.Struct, kw_only=True):
+    """The JSON in the file's metadata."""
+
+    version: int = FORMAT_VERSION
+    step: Annotated[int, msgspec.Meta(ge=0)]
     settings: Settings
-    step: int
-    data_digest: str
-    reads_plain_text: bool  # the run began in format 1, which read any file as text and hashed every token
+    text_sha256: str
+    plain_text: bool = False  # the run began in format 1, which read any file as text and hashed every token
+    model: dict[str, Any]  # config.json
+    tokenizer: dict[str, str]  # the text of each file
+    generation: dict[str, Any] = {}  # generation_config.json
 
 
 def write(folder: Path, record: Record, parts: Mapping[str, Weights]) -> None:
-    saved = {
-        "version": FORMAT_VERSION,
-        "step": record.step,
-        "settings": dataclasses.asdict(record.settings),
-        "text_sha256": record.data_digest,
-        "plain_text": record.reads_plain_text,
-        "model": checkpoint.to_json(record.model, record.dtype),
-        "tokenizer": record.model.tokenizer._files,
-        "generation": record.model.generation,
-    }
     tensors = {f"{part}.{name}": view for part in PARTS for name, view in parts[part].named().items()}
-    tensor_files.write(folder / NAME, tensors, {"workbench": json.dumps(saved)})
+    tensor_files.write(folder / NAME, tensors, {"workbench": json.dumps(msgspec.to_builtins(record))})
 
 
-def read_record(file: TensorFile, *, has_activation: bool) -> Record:
-    damaged = f"{file.path} was not written by Trainer.save, or has been damaged"
+def read_record(file: TensorFile) -> Record:
     try:
-        saved = {"generation": {}} | json.loads(file.metadata.get("workbench", ""))
-    except (TypeError, ValueError, RecursionError):
-        raise ValueError(damaged) from None
-    checkpoint.require_version(saved.get("version"), FORMAT_VERSION, file.path)
-    if not all(isinstance(saved.get(key), kind) for key, kind in _KINDS.items()) or saved["step"] < 0:
-        raise ValueError(damaged)
-    try:
-        settings = Settings(**saved["settings"])
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{damaged}: {error}") from None
-    described = saved["model"], saved["tokenizer"], saved["generation"]
-    model = checkpoint.from_json(*described, file.path, has_activation=has_activation)
-    is_plain = saved["version"] == 1 or saved.get("plain_text") is True
-    return Record(model, saved["model"].get("torch_dtype"), settings, saved["step"], saved["text_sha256"], is_plain)
+        saved = json.loads(file.metadata.get("workbench", ""))
+        checkpoint.require_version(saved, FORMAT_VERSION, file.path)
+        record = msgspec.convert(saved, Record)
+    except (json.JSONDecodeError, RecursionError, msgspec.ValidationError) as error:
+        raise ValueError(f"{file.path} was not written by Trainer.save, or has been damaged: {error}") from None
+    record.plain_text |= record.version == 1
+    return record
 
 
 def read_part(file: TensorFile, part: str, config: Config) -> np.ndarray:

@@ -10,8 +10,8 @@ from workbench.lm._buffers import TrainingBuffers
 from workbench.lm._data.corpus import Batch
 from workbench.lm._ids import IGNORED
 from workbench.lm._memory import Array, allocator, bytes_needed, require_room
+from workbench.lm._transformer import Backpropagation, Transformer
 from workbench.lm._weights import Weights
-from workbench.lm.transformer import Backpropagation, Transformer
 
 
 def mean_loss(model: Transformer, logits_of: Callable[[np.ndarray], Array], batches: Iterable[Batch]) -> float:

@@ -8,6 +8,11 @@ from workbench._checks import UINT64_MAX, integer, real
 # A clip of 0 is more likely meant as None than as no learning at all.
 _LEAST_CLIP = 1e-6
 _MAX_ACCUMULATE = 1 << 16
+_MOST_DEFAULT_WARMUP_STEPS = 100
+
+
+def default_warmup_steps(total_steps: int) -> int:
+    return min(_MOST_DEFAULT_WARMUP_STEPS, math.ceil(integer("total_steps", total_steps, 1) / 10))
 
 
 @dataclass(kw_only=True)

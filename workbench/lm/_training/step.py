@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +13,16 @@ from workbench._runtime import memory, overlap, recording
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.launch import kernel
-from workbench.lm import transformer
-from workbench.lm._buffers import Lender, TrainingBuffers
+from workbench.lm._buffers import GradientArena, TrainingBuffers
 from workbench.lm._data.corpus import Corpus, Examples
+from workbench.lm._graphs import Action, GraphCache
 from workbench.lm._ids import IGNORED
 from workbench.lm._memory import Allocate, Array, allocator, bytes_needed, require_room
-from workbench.lm._replays import Action, Replay
 from workbench.lm._training.losses import flat_on_device, gradient_scale
 from workbench.lm._training.settings import Settings
+from workbench.lm._transformer import Backpropagation, Dropout, Transformer
 from workbench.lm._weights import Weights, flat_size
 from workbench.lm.config import Config
-from workbench.lm.transformer import Backpropagation, Dropout, Transformer
 from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.lm.divergence import latch_divergence
 
@@ -72,13 +70,13 @@ class _Report:
 
     def __init__(self, values: Array) -> None:
         self.values = values
-        self.loss, self.norm, self.verdict = (values[i : i + 1] for i in (0, 4, 8))
+        self.loss, self.norm, self.norm_or_nan = (values[i : i + 1] for i in (0, 4, 8))
 
 
 def _buffers(config: Config, dtype: np.dtype, settings: Settings, gradients: Array, empty: Allocate) -> TrainingBuffers:
-    # Gradients that accumulate must outlast the next forward pass, and a user's backward pass may go in another order.
-    lender = Lender(config, gradients) if settings.accumulate == 1 and not transformer.is_edited() else None
-    return TrainingBuffers(config, settings.batch, settings.context, dtype, empty, lender)
+    # Gradients that accumulate must outlast the next forward pass.
+    arena = GradientArena(config, gradients) if settings.accumulate == 1 else None
+    return TrainingBuffers(config, settings.batch, settings.context, dtype, empty, arena)
 
 
 def require_room_to_train(config: Config, dtype: np.dtype, device: Device, settings: Settings, extra: int = 0) -> None:
@@ -92,10 +90,10 @@ def require_room_to_train(config: Config, dtype: np.dtype, device: Device, setti
     require_room(device, state + buffers + staged, "use a smaller batch (accumulate= makes up for it) or context")
 
 
-class Stepper:
-    """The optimiser's state, the arrays that a step needs, and the step itself.
+class DeviceState:
+    """The optimiser's state, the arrays that a batch needs, and the work on them that graphs record.
 
-    A step is `accumulate` batches. Once a loss or a gradient has not been finite, no step changes anything.
+    Once a loss or a gradient has not been finite, no update changes anything.
     """
 
     def __init__(self, model: Transformer, settings: Settings, corpus: Corpus) -> None:
@@ -106,17 +104,67 @@ class Stepper:
         self.m, self.v, self._gradients = (tensor.zeros(flat.size, "float32", device) for _ in range(3))
         buffers = _buffers(config, model.dtype, settings, self._gradients, allocator(device))
         self._backpropagation = Backpropagation(model, buffers, Weights(config, self._gradients))
-        self.done = 0
 
         tokens, rows = settings.batch * settings.context, settings.batch * settings.accumulate
-        self._scale = gradient_scale(model.dtype, rows * corpus.targets_per_window(settings.context))
-        self._feed = _Feed(tensor.zeros(_Feed.size(tokens), "int32", device), tokens)
-        self._report = _Report(tensor.zeros(_Report.SIZE, "float32", device))
+        self.scale = gradient_scale(model.dtype, rows * corpus.targets_per_window(settings.context))
+        self.feed = _Feed(tensor.zeros(_Feed.size(tokens), "int32", device), tokens)
+        self.report = _Report(tensor.zeros(_Report.SIZE, "float32", device))
         seeds = np.random.SeedSequence(settings.seed).generate_state(2 * config.num_hidden_layers + 1, np.uint64)
-        self._dropout = Dropout(settings.dropout, seeds.tolist(), self._feed.batch_number)
+        self._dropout = Dropout(settings.dropout, seeds.tolist(), self.feed.batch_number)
 
-        self._batch_replays = {role: Replay(model) for role in itertools.product((False, True), repeat=2)}
-        self._update_replay = Replay(model)
+    def logits(self, ids: np.ndarray) -> Array:
+        """For a batch of the usual shape, without dropout. They are overwritten by the next step."""
+        return self._backpropagation.forward(flat_on_device(self._model, ids))
+
+    def has_diverged(self) -> bool:
+        return not np.isfinite(tensor.to_numpy(self.report.norm_or_nan)).all()
+
+    def differentiate(self, is_first: bool, is_last: bool) -> None:
+        """Add the gradient of the batch in the feed to the step's."""
+        feed, report, accumulate = self.feed, self.report, self._settings.accumulate
+        logits, loss = self._backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
+        if accumulate > 1 and isinstance(self._corpus, Examples):
+            # The batches of a step differ in how many targets they hold, so each has a weight of its own.
+            tensor.cross_entropy(logits, feed.targets, out=loss, check=False)
+            tensor.cross_entropy_backward(feed.d_loss, logits, feed.targets, out=logits, check=False)
+        else:
+            tensor.fused_cross_entropy(logits, feed.targets, grad_scale=self.scale / accumulate, out=loss, check=False)
+        self._backpropagation.backward(feed.ids, logits, self._dropout, accumulate=not is_first)
+        if is_last:
+            tensor.gradient_norm(self._gradients, out=report.norm.reshape(()))
+        if self._model.device.is_gpu:
+            _latch_divergence.launch_async(report.loss, report.norm, report.norm_or_nan, grid=1, block=1)
+        else:
+            run_on_host(lambda: latch_divergence(report.loss, report.norm, report.norm_or_nan))
+
+    def update(self) -> None:
+        settings, weights, split = self._settings, self._model.weights.flat, self._model.weights.matrix_elements
+        for part, decay in ((slice(split), settings.weight_decay), (slice(split, None), 0.0)):
+            tensor.clipped_adamw_step(
+                weights[part],
+                self._gradients[part],
+                self.m[part],
+                self.v[part],
+                master=None if self.master is weights else self.master[part],
+                norm=self.report.norm_or_nan.reshape(()),
+                limit=settings.clip or math.inf,
+                grad_scale=1 / self.scale,
+                step=self.feed.step,
+                lr=self.feed.lr,
+                betas=settings.betas,
+                eps=_ADAMW_EPS,
+                weight_decay=decay,
+            )
+
+
+class Stepper:
+    """The host's side of training: it draws batches, queues their graphs, and reads the losses."""
+
+    def __init__(self, model: Transformer, settings: Settings, corpus: Corpus) -> None:
+        self._device, self._settings, self._corpus = model.device, settings, corpus
+        self.state, self.done = DeviceState(model, settings, corpus), 0
+        self._graphs = GraphCache[Action](model, capacity=4)  # first, middle and last batches, and the CPU's update
+        device, tokens = model.device, settings.batch * settings.context
         self._steps_ahead = max(1, _BATCHES_AHEAD // settings.accumulate) if device.is_gpu else 1
         empty, shape = memory.pinned_empty if device.is_gpu else np.empty, (self._steps_ahead, settings.accumulate)
         self._staged_feeds = [
@@ -128,24 +176,17 @@ class Stepper:
         """Take from 1 to `most` steps. One that is not finite is the last in the list, and does not count as done."""
         first, parts = self.done, functools.cache(self._parts)
         # After Ctrl-C, uploads from the staging arrays may still be queued.
-        launch.synchronize(self._feed.words, self._report.values)
+        launch.synchronize(self.state.feed.words, self.state.report.values)
         shares = [self._queue_step(slot, parts) for slot in range(min(most, self._steps_ahead))]
-        launch.synchronize(self._report.values)
+        launch.synchronize(self.state.report.values)
         outcomes = []
         for own, reports in zip(shares, self._staged_reports, strict=False):
             loss = sum(share * report.loss.item() for share, report in zip(own, reports, strict=True))
-            outcomes.append(Outcome(loss, reports[-1].verdict.item() / self._scale))
+            outcomes.append(Outcome(loss, reports[-1].norm_or_nan.item() / self.state.scale))
             if not math.isfinite(sum(outcomes[-1])):
                 self.done = first + len(outcomes) - 1
                 break
         return outcomes
-
-    def logits(self, ids: np.ndarray) -> Array:
-        """For a batch of the usual shape, without dropout. They are overwritten by the next step."""
-        return self._backpropagation.forward(flat_on_device(self._model, ids))
-
-    def has_diverged(self) -> bool:
-        return not np.isfinite(tensor.to_numpy(self._report.verdict)).all()
 
     def _queue_step(self, slot: int, parts: Callable[[bool, bool], list[Action]]) -> list[float]:
         """Returns each batch's share of the step's targets."""
@@ -153,11 +194,11 @@ class Stepper:
         for index, (feed, report) in enumerate(zip(self._staged_feeds[slot], self._staged_reports[slot], strict=True)):
             is_last = index == last
             differentiate, finish = parts(index == 0, is_last)
-            self._copy(self._feed.words, feed.words)
+            self._copy(self.state.feed.words, feed.words)
             differentiate()
             with uninterrupted():
                 finish()
-                self._copy(report.values, self._report.values)
+                self._copy(report.values, self.state.report.values)
                 self.done += is_last
         return shares
 
@@ -171,54 +212,21 @@ class Stepper:
             feed.ids[...], feed.targets[...] = ids[index], targets[index]
             feed.step[...], feed.batch_number[...] = step, ((step - 1) * len(feeds) + index + 1) % 2**31
             with np.errstate(over="ignore"):
-                feed.lr[...], feed.d_loss[...] = settings.learning_rate(step), self._scale * shares[index]
+                feed.lr[...], feed.d_loss[...] = settings.learning_rate(step), self.state.scale * shares[index]
         return shares
 
     def _copy(self, target: Array, source: Array) -> None:
-        (memory.copy_async if self._model.device.is_gpu else np.copyto)(target, source)
+        (memory.copy_async if self._device.is_gpu else np.copyto)(target, source)
 
     def _parts(self, is_first: bool, is_last: bool) -> list[Action]:
         """A batch's work: the part that Ctrl-C may cut short, and the part that must be done whole."""
-        differentiate = functools.partial(self._differentiate, is_first, is_last)
-        replay = self._batch_replays[is_first, is_last]
-        if self._model.device.is_gpu:
-            update = self._update if is_last else _nothing
-            return [_nothing, replay.of(functools.partial(_overlapped, differentiate, update))]
-        return [replay.of(differentiate), self._update_replay.of(self._update) if is_last else _nothing]
+        role, state = (is_first, is_last), self.state
+        differentiate = functools.partial(state.differentiate, *role)
+        if self._device.is_gpu:
+            whole = functools.partial(_overlapped, differentiate, state.update if is_last else _nothing)
+            return [_nothing, self._replay(role, whole)]
+        return [self._replay(role, differentiate), self._replay("update", state.update) if is_last else _nothing]
 
-    def _differentiate(self, is_first: bool, is_last: bool) -> None:
-        """Add the gradient of the batch in the feed to the step's."""
-        feed, report, accumulate = self._feed, self._report, self._settings.accumulate
-        logits, loss = self._backpropagation.forward(feed.ids, self._dropout), report.loss.reshape(())
-        if accumulate > 1 and isinstance(self._corpus, Examples):
-            # The batches of a step differ in how many targets they hold, so each has a weight of its own.
-            tensor.cross_entropy(logits, feed.targets, out=loss, check=False)
-            tensor.cross_entropy_backward(feed.d_loss, logits, feed.targets, out=logits, check=False)
-        else:
-            tensor.fused_cross_entropy(logits, feed.targets, grad_scale=self._scale / accumulate, out=loss, check=False)
-        self._backpropagation.backward(feed.ids, logits, self._dropout, accumulate=not is_first)
-        if is_last:
-            tensor.gradient_norm(self._gradients, out=report.norm.reshape(()))
-        if self._model.device.is_gpu:
-            _latch_divergence.launch_async(report.loss, report.norm, report.verdict, grid=1, block=1)
-        else:
-            run_on_host(lambda: latch_divergence(report.loss, report.norm, report.verdict))
-
-    def _update(self) -> None:
-        settings, weights, split = self._settings, self._model.weights.flat, self._model.weights.matrix_elements
-        for part, decay in ((slice(split), settings.weight_decay), (slice(split, None), 0.0)):
-            tensor.clipped_adamw_step(
-                weights[part],
-                self._gradients[part],
-                self.m[part],
-                self.v[part],
-                master=None if self.master is weights else self.master[part],
-                norm=self._report.verdict.reshape(()),
-                limit=settings.clip or math.inf,
-                grad_scale=1 / self._scale,
-                step=self._feed.step,
-                lr=self._feed.lr,
-                betas=settings.betas,
-                eps=_ADAMW_EPS,
-                weight_decay=decay,
-            )
+    def _replay(self, key: Hashable, action: Action) -> Action:
+        _, graph = self._graphs.get(key, lambda: action)
+        return graph.replay

@@ -17,7 +17,7 @@ from numba import cuda
 from workbench_kernels import hopper, ptx
 from workbench_kernels.collectives import WARP, sum_over_lanes
 from workbench_kernels.lm.persistent import mailboxes, ring
-from workbench_kernels.lm.persistent.plan import (
+from workbench_kernels.lm.persistent.layout import (
     ABSENT,
     MAX_HEAD_WIDTH,
     MAX_HEADS_PER_GROUP,
@@ -26,7 +26,7 @@ from workbench_kernels.lm.persistent.plan import (
     WARPS,
     WINDOW,
     Block,
-    Plan,
+    Dims,
     Sums,
     entry,
     lane_index,
@@ -41,7 +41,7 @@ from workbench_kernels.params import Address, Array, Count, Float32, Index, Regi
 
 PARTS = WARPS + 1
 PARTS_BARRIER = 2
-# After what RMSNorm uses, block.small holds each part's largest score and total weight, and then the new value.
+# After what RMSNorm uses, block.small holds each part's row_max and row_sum, and then the new value.
 _STATISTICS = 64
 NEW_VALUE = _STATISTICS + 2 * PARTS * MAX_HEADS_PER_GROUP
 SMALL_FLOATS = NEW_VALUE + MAX_HEAD_WIDTH
@@ -63,80 +63,80 @@ class Share(NamedTuple):
     stop_key: Index
 
 
-def own_task(plan: Plan) -> Index:
-    tasks = plan.sequences * plan.groups
+def own_task(dims: Dims) -> Index:
+    tasks = dims.sequences * dims.groups
     return cuda.blockIdx.x - quotient(cuda.blockIdx.x, tasks) * tasks
 
 
-def most_splits(plan: Plan) -> int:
-    return min(WARP, plan.blocks // (plan.sequences * plan.groups))
+def most_splits(dims: Dims) -> int:
+    return min(WARP, dims.blocks // (dims.sequences * dims.groups))
 
 
-def share_of(plan: Plan, block: Block, layer: Index, position: Index) -> Share:
-    tasks, window = plan.sequences * plan.groups, entry(block, layer, WINDOW)
+def share_of(dims: Dims, block: Block, layer: Index, position: Index) -> Share:
+    tasks, window = dims.sequences * dims.groups, entry(block, layer, WINDOW)
     keys = position if window == ABSENT else min(position, window - 1)
     split, splits, length = quotient(cuda.blockIdx.x, tasks), 1, keys
-    if keys > plan.unsplit_keys:
-        splits = min(most_splits(plan), quotient(keys + _LEAST_SPLIT_KEYS - 1, _LEAST_SPLIT_KEYS))
+    if keys > dims.unsplit_keys:
+        splits = min(most_splits(dims), quotient(keys + _LEAST_SPLIT_KEYS - 1, _LEAST_SPLIT_KEYS))
         length = quotient(keys + splits - 1, splits)
     first = position - keys + split * length
-    return Share(own_task(plan), split, splits, first, min(position, first + length))
+    return Share(own_task(dims), split, splits, first, min(position, first + length))
 
 
-def _keys_per_row(plan: Plan) -> int:
+def _keys_per_row(dims: Dims) -> int:
     """Each warp gets two tiles of narrow keys, or one of wide keys."""
-    return _MAX_TILES * WARPS if plan.head_width <= MAX_HEAD_WIDTH // _MAX_TILES else WARPS
+    return _MAX_TILES * WARPS if dims.head_width <= MAX_HEAD_WIDTH // _MAX_TILES else WARPS
 
 
-def group_heads(plan: Plan) -> int:
-    return plan.heads // plan.groups
+def group_heads(dims: Dims) -> int:
+    return dims.heads // dims.groups
 
 
-def cache_index(plan: Plan, cache: Array, layer: Index, task: Index, position: Index) -> Index:
-    return ((layer * plan.sequences * plan.groups + task) * cache.shape[3] + position) * plan.head_width
+def cache_index(dims: Dims, cache: Array, layer: Index, task: Index, position: Index) -> Index:
+    return ((layer * dims.sequences * dims.groups + task) * cache.shape[3] + position) * dims.head_width
 
 
-def query_word(plan: Plan, head: Index) -> int:
+def query_word(dims: Dims, head: Index) -> int:
     """block.inputs holds the warps' weighted values as float32 [WARPS, heads, d], and then the queries."""
-    return WARPS * group_heads(plan) * plan.head_width + head * (plan.head_width // 2 + 4)
+    return WARPS * group_heads(dims) * dims.head_width + head * (dims.head_width // 2 + 4)
 
 
-def feed(plan: Plan, block: Block, share: Share, layer: Index, keys: Array, values: Array) -> None:
-    per_row, own_keys = _keys_per_row(plan), max(0, share.stop_key - share.first_key)
+def feed(dims: Dims, block: Block, share: Share, layer: Index, keys: Array, values: Array) -> None:
+    per_row, own_keys = _keys_per_row(dims), max(0, share.stop_key - share.first_key)
     slots = quotient(own_keys + TILE_ROWS * per_row - 1, TILE_ROWS * per_row) if share.split < share.splits else 0
     for slot in ptx.rolled(2 * slots):
         first = share.first_key + (slot >> 1) * TILE_ROWS * per_row
         count = min(TILE_ROWS * per_row, share.stop_key - first)
-        start = cache_index(plan, keys, layer, share.task, first + lane_index() * per_row)
-        own = min(per_row, count - lane_index() * per_row) * plan.head_width
+        start = cache_index(dims, keys, layer, share.task, first + lane_index() * per_row)
+        own = min(per_row, count - lane_index() * per_row) * dims.head_width
         source = ptx.address(values, start) if slot & 1 else ptx.address(keys, start)
-        ring.fill(plan, block, source, own, count * plan.head_width)
+        ring.fill(dims, block, source, own, count * dims.head_width)
 
 
-def score_scale(plan: Plan) -> Float32:
-    return np.float32(LOG2_E / math.sqrt(plan.head_width))
+def score_scale(dims: Dims) -> Float32:
+    return np.float32(LOG2_E / math.sqrt(dims.head_width))
 
 
 def statistics_index(part: Index, head: Index) -> Index:
     return _STATISTICS + 2 * (part * MAX_HEADS_PER_GROUP + head)
 
 
-def _is_cached(plan: Plan, block: Block, tile: Index, i: Index, remaining: Count) -> np.bool_:
+def _is_cached(dims: Dims, block: Block, tile: Index, i: Index, remaining: Count) -> np.bool_:
     """Whether there is a key for the i-th of this lane's four scores in a tile."""
     row = 2 * (lane_index() & 3) + (i & 1) + 8 * (i >> 1)
-    return np.int32(row * _keys_per_row(plan) + block.warp + tile * WARPS) < np.int32(remaining)
+    return np.int32(row * _keys_per_row(dims) + block.warp + tile * WARPS) < np.int32(remaining)
 
 
-def load_cached(plan: Plan, block: Block, remaining: Count, cached: Registers) -> None:
+def load_cached(dims: Dims, block: Block, remaining: Count, cached: Registers) -> None:
     """Move the warp's next keys and values, if any remain, from the ring to `cached`, whose shape is CACHED_WORDS."""
-    lane, squares = lane_index(), plan.head_width // 16
+    lane, squares = lane_index(), dims.head_width // 16
     key_offset = ((lane & 7) + 8 * (lane >> 4)) * ring.ROW_BYTES + 2 * (lane & 8)
     value_offset = (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4)
     if remaining > 0:
         for is_value in ptx.unrolled(2):
-            slot = ring.take(plan, block)
-            for tile in ptx.unrolled(_keys_per_row(plan) // WARPS):
-                start = slot + 2 * plan.head_width * (block.warp + tile * WARPS)
+            slot = ring.take(dims, block)
+            for tile in ptx.unrolled(_keys_per_row(dims) // WARPS):
+                start = slot + 2 * dims.head_width * (block.warp + tile * WARPS)
                 for k in ptx.unrolled(squares):
                     if is_value:
                         words = load_transposed(start + value_offset + 32 * k)
@@ -144,110 +144,114 @@ def load_cached(plan: Plan, block: Block, remaining: Count, cached: Registers) -
                         words = load_matrices(start + key_offset + 32 * k)
                     for i in ptx.unrolled(4):
                         # Where a slot has no value it holds old bytes, and even a weight of zero would not hide a NaN.
-                        mask = 0xFFFF if _is_cached(plan, block, tile, 2 * (i & 1), remaining) else 0
-                        mask |= 0xFFFF0000 if _is_cached(plan, block, tile, 2 * (i & 1) + 1, remaining) else 0
+                        mask = 0xFFFF if _is_cached(dims, block, tile, 2 * (i & 1), remaining) else 0
+                        mask |= 0xFFFF0000 if _is_cached(dims, block, tile, 2 * (i & 1) + 1, remaining) else 0
                         cached[is_value, tile * squares + k, i] = words[i] & mask if is_value else words[i]
             ring.release(slot)
 
 
-def attend_to_cache(plan: Plan, block: Block, share: Share, cached: Registers, like: Array) -> None:
+def attend_to_cache(dims: Dims, block: Block, share: Share, cached: Registers, like: Array) -> None:
     """`cached` holds the first keys. Leaves each warp's part in shared memory. Four lanes own a head, as in mma."""
-    lane, warp, width, per_row = lane_index(), block.warp, plan.head_width, _keys_per_row(plan)
-    head, squares, tiles = min(lane >> 2, group_heads(plan) - 1), width // 16, per_row // WARPS
-    queries, mixed = cuda.local.array((_MAX_SQUARES, 2), np.uint32), cuda.local.array((_MAX_SQUARES, 4), np.float32)
+    lane, warp, width, per_row = lane_index(), block.warp, dims.head_width, _keys_per_row(dims)
+    head, squares, tiles = min(lane >> 2, group_heads(dims) - 1), width // 16, per_row // WARPS
+    queries, acc = cuda.local.array((_MAX_SQUARES, 2), np.uint32), cuda.local.array((_MAX_SQUARES, 4), np.float32)
     scores = cuda.local.array((_MAX_TILES, 4), np.float32)
     zero, none = np.float32(0), np.uint32(0)
     for k in ptx.unrolled(squares):
         for half in ptx.unrolled(2):
-            word = query_word(plan, head) + 8 * k + 4 * half + (lane & 3)
+            word = query_word(dims, head) + 8 * k + 4 * half + (lane & 3)
             queries[k, half] = ptx.load_words(block.inputs, word, 1)[0]
-            mixed[k, 2 * half] = mixed[k, 2 * half + 1] = zero
-    largest, total, remaining = _NO_SCORE, zero, share.stop_key - share.first_key
+            acc[k, 2 * half] = acc[k, 2 * half + 1] = zero
+    row_max, row_sum, remaining = _NO_SCORE, zero, share.stop_key - share.first_key
     while remaining > 0:
-        earlier = largest
+        old_max = row_max
         for tile in ptx.unrolled(tiles):
             upper = lower = zero, zero, zero, zero
             for k in ptx.unrolled(squares):
                 query, key = (queries[k, 0], none, queries[k, 1], none), ptx.take(cached, 4 * (tile * squares + k), 4)
-                upper, lower = mma(plan, query, key[0], key[1], upper), mma(plan, query, key[2], key[3], lower)
+                upper, lower = mma(dims, query, key[0], key[1], upper), mma(dims, query, key[2], key[3], lower)
             products = upper[0], upper[1], lower[0], lower[1]
             for i in ptx.unrolled(4):
-                score = products[i] * score_scale(plan)
-                scores[tile, i] = score if _is_cached(plan, block, tile, i, remaining) else np.float32(-np.inf)
-                largest = ptx.maximum(largest, scores[tile, i])
-        largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 1))
-        largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 2))
-        fade = ptx.exp2(earlier - largest)
-        total *= fade
+                score = products[i] * score_scale(dims)
+                scores[tile, i] = score if _is_cached(dims, block, tile, i, remaining) else np.float32(-np.inf)
+                row_max = ptx.maximum(row_max, scores[tile, i])
+        row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, 1))
+        row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, 2))
+        rescale = ptx.exp2(old_max - row_max)
+        row_sum *= rescale
         for k in ptx.unrolled(squares):
             for i in ptx.unrolled(4):
-                mixed[k, i] *= fade
+                acc[k, i] *= rescale
 
         for tile in ptx.unrolled(tiles):
             for i in ptx.unrolled(4):
-                scores[tile, i] = ptx.exp2(scores[tile, i] - largest)
-                total += scores[tile, i]
+                scores[tile, i] = ptx.exp2(scores[tile, i] - row_max)
+                row_sum += scores[tile, i]
             packed = ptx.pack(like, ptx.take(scores, 4 * tile, 4))
             for k in ptx.unrolled(squares):
                 # The weights' upper eight rows serve the first eight columns, and their lower rows the others.
-                value, sums = ptx.take(cached, 4 * (_MAX_SQUARES + tile * squares + k), 4), ptx.take(mixed, 4 * k, 4)
-                sums = mma(plan, (packed[0], none, packed[1], none), value[0], value[1], sums)
-                sums = mma(plan, (none, packed[0], none, packed[1]), value[2], value[3], sums)
-                mixed[k, 0], mixed[k, 1], mixed[k, 2], mixed[k, 3] = sums
+                value, sums = ptx.take(cached, 4 * (_MAX_SQUARES + tile * squares + k), 4), ptx.take(acc, 4 * k, 4)
+                sums = mma(dims, (packed[0], none, packed[1], none), value[0], value[1], sums)
+                sums = mma(dims, (none, packed[0], none, packed[1]), value[2], value[3], sums)
+                acc[k, 0], acc[k, 1], acc[k, 2], acc[k, 3] = sums
         remaining -= TILE_ROWS * per_row
-        load_cached(plan, block, remaining, cached)
+        load_cached(dims, block, remaining, cached)
 
-    total = sum_over_lanes(total, 1, 4)
-    if lane >> 2 < group_heads(plan):
-        part = ptx.view(block.inputs, (warp * group_heads(plan) + head) * width, width, np.float32)
+    row_sum = sum_over_lanes(row_sum, 1, 4)
+    if lane >> 2 < group_heads(dims):
+        part = ptx.view(block.inputs, (warp * group_heads(dims) + head) * width, width, np.float32)
         for k in ptx.unrolled(2 * squares):
-            ptx.store_floats(part, 8 * k + 2 * (lane & 3), ptx.take(mixed, 2 * k, 2))
-        ptx.store_floats(block.small, statistics_index(warp, head), (largest, total))
+            ptx.store_floats(part, 8 * k + 2 * (lane & 3), ptx.take(acc, 2 * k, 2))
+        ptx.store_floats(block.small, statistics_index(warp, head), (row_max, row_sum))
     hopper.barrier_sync(PARTS_BARRIER, PARTS * WARP)
 
 
-def output_pairs(plan: Plan) -> int:
+def output_pairs(dims: Dims) -> int:
     """How many pairs of outputs a task has."""
-    return group_heads(plan) * plan.head_width // 2
+    return group_heads(dims) * dims.head_width // 2
 
 
-def _packet(plan: Plan, packets: Array[np.uint32], layer: Index, share: Share, pair: Index, split: Index) -> Address:
-    """The address of a split's largest score, total weight and two weighted values."""
+def _packet(dims: Dims, packets: Array[np.uint32], layer: Index, share: Share, pair: Index, split: Index) -> Address:
+    """The address of a split's row_max, row_sum and two weighted values."""
     return ptx.address(
-        packets, 4 * (((layer * packets.shape[1] + share.task) * output_pairs(plan) + pair) * most_splits(plan) + split)
+        packets, 4 * (((layer * packets.shape[1] + share.task) * output_pairs(dims) + pair) * most_splits(dims) + split)
     )
 
 
-def _post_output(plan: Plan, share: Share, mailbox: Address, like: Array, pair: Index, merged: Sums) -> None:
+def _post_output(dims: Dims, share: Share, mailbox: Address, like: Array, pair: Index, merged: Sums) -> None:
     scale = ptx.reciprocal(merged[1])
     word = ptx.pack(like, (merged[2] * scale, merged[3] * scale))[0]
-    mailboxes.post(mailbox + 4 * (share.task * output_pairs(plan) + pair), word)
+    mailboxes.post(mailbox + 4 * (share.task * output_pairs(dims) + pair), word)
 
 
 def merge_warps(
-    plan: Plan, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
+    dims: Dims, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
 ) -> None:
     """A thread merges the parts of two outputs, and posts them, or their packet if there are other splits."""
-    mixed = ptx.view(block.inputs, 0, WARPS * 2 * output_pairs(plan), np.float32)
+    acc = ptx.view(block.inputs, 0, WARPS * 2 * output_pairs(dims), np.float32)
     pair = np.int64(np.uint32(cuda.threadIdx.x))
-    while pair < output_pairs(plan):
-        head, largest = quotient(pair, plan.head_width // 2), _NO_SCORE
+    while pair < output_pairs(dims):
+        head, row_max = quotient(pair, dims.head_width // 2), _NO_SCORE
         for part in ptx.unrolled(PARTS):
-            largest = ptx.maximum(largest, ptx.load_floats(block.small, statistics_index(part, head), 2)[0])
-        total = first = second = np.float32(0)
+            row_max = ptx.maximum(row_max, ptx.load_floats(block.small, statistics_index(part, head), 2)[0])
+        row_sum = first = second = np.float32(0)
         for part in ptx.unrolled(PARTS):
-            own_largest, own_total = ptx.load_floats(block.small, statistics_index(part, head), 2)
-            fade = ptx.exp2(own_largest - largest)
+            part_max, part_sum = ptx.load_floats(block.small, statistics_index(part, head), 2)
+            rescale = ptx.exp2(part_max - row_max)
             if part < WARPS:
-                value = ptx.load_floats(mixed, 2 * (part * output_pairs(plan) + pair), 2)
+                value = ptx.load_floats(acc, 2 * (part * output_pairs(dims) + pair), 2)
             else:
-                value = ptx.load_floats(block.small, NEW_VALUE + 2 * pair - head * plan.head_width, 2)
-            total, first, second = total + fade * own_total, first + fade * value[0], second + fade * value[1]
+                value = ptx.load_floats(block.small, NEW_VALUE + 2 * pair - head * dims.head_width, 2)
+            row_sum, first, second = (
+                row_sum + rescale * part_sum,
+                first + rescale * value[0],
+                second + rescale * value[1],
+            )
         if share.splits == 1:
-            _post_output(plan, share, mailbox, like, pair, (largest, total, first, second))
+            _post_output(dims, share, mailbox, like, pair, (row_max, row_sum, first, second))
         else:
-            words = ptx.pack(mixed, (largest, total, first, second))
-            at = _packet(plan, packets, layer, share, pair, share.split)
+            words = ptx.pack(acc, (row_max, row_sum, first, second))
+            at = _packet(dims, packets, layer, share, pair, share.split)
             mailboxes.post_packet(at, words[0], words[1], words[2], words[3])
         pair += THREADS
     # The next phase overwrites block.inputs.
@@ -255,16 +259,16 @@ def merge_warps(
 
 
 def merge_splits(
-    plan: Plan, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
+    dims: Dims, block: Block, share: Share, layer: Index, packets: Array[np.uint32], mailbox: Address, like: Array
 ) -> None:
     """The task's blocks share its pairs of outputs. Neighbouring lanes read a pair's packets, and leave them EMPTY."""
     lane_bits = 32 - np.int64(cuda.clz(np.int32(share.splits - 1)))
     lanes, split = 1 << lane_bits, lane_index() & ((1 << lane_bits) - 1)
     first_pair = (block.warp * share.splits + share.split) * WARP >> lane_bits
-    while first_pair < output_pairs(plan):
+    while first_pair < output_pairs(dims):
         pair = first_pair + (lane_index() >> lane_bits)
-        is_reader = pair < output_pairs(plan) and split < share.splits
-        at = _packet(plan, packets, layer, share, pair, split)
+        is_reader = pair < output_pairs(dims) and split < share.splits
+        at = _packet(dims, packets, layer, share, pair, split)
         words, polls = ptx.pack(block.small, (_NO_SCORE, np.float32(0), np.float32(0), np.float32(0))), np.uint32(0)
         waiting = True
         while waiting:
@@ -274,16 +278,16 @@ def merge_splits(
         if is_reader:
             mailboxes.empty_packet(at)
         own = ptx.unpack(block.small, words)
-        largest = own[0]
+        row_max = own[0]
         for step in ptx.unrolled(5):
-            largest = ptx.maximum(largest, ptx.shuffle_xor(largest, (1 << step) & (lanes - 1)))
-        fade = ptx.exp2(own[0] - largest)
-        total, first, second = own[1] * fade, own[2] * fade, own[3] * fade
+            row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, (1 << step) & (lanes - 1)))
+        rescale = ptx.exp2(own[0] - row_max)
+        row_sum, first, second = own[1] * rescale, own[2] * rescale, own[3] * rescale
         for step in ptx.unrolled(5):
             if 1 << step < lanes:
-                total += ptx.shuffle_xor(total, 1 << step)
+                row_sum += ptx.shuffle_xor(row_sum, 1 << step)
                 first += ptx.shuffle_xor(first, 1 << step)
                 second += ptx.shuffle_xor(second, 1 << step)
-        if pair < output_pairs(plan) and split == 0:
-            _post_output(plan, share, mailbox, like, pair, (largest, total, first, second))
+        if pair < output_pairs(dims) and split == 0:
+            _post_output(dims, share, mailbox, like, pair, (row_max, row_sum, first, second))
         first_pair += THREADS * share.splits >> lane_bits

@@ -17,12 +17,12 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import warp_sum
-from workbench_kernels.lm.persistent.plan import (
+from workbench_kernels.lm.persistent.layout import (
     MAX_SEQUENCES,
     THREADS,
     WARPS,
     Block,
-    Plan,
+    Dims,
     attended_width,
     lane_index,
     qkv_width,
@@ -65,14 +65,14 @@ class Mailboxes(NamedTuple):
     next_x: Address
 
 
-def of_layer(plan: Plan, base: Address, layer: Index) -> Mailboxes:
-    column_bytes = 2 * plan.sequences
-    x = base + layer * column_bytes * (2 * plan.width + qkv_width(plan) + attended_width(plan) + plan.mlp_width)
-    qkv = x + column_bytes * plan.width
-    attended = qkv + column_bytes * qkv_width(plan)
-    mlp_x = attended + column_bytes * attended_width(plan)
-    hidden = mlp_x + column_bytes * plan.width
-    return Mailboxes(x, qkv, attended, mlp_x, hidden, hidden + column_bytes * plan.mlp_width)
+def of_layer(dims: Dims, base: Address, layer: Index) -> Mailboxes:
+    column_bytes = 2 * dims.sequences
+    x = base + layer * column_bytes * (2 * dims.width + qkv_width(dims) + attended_width(dims) + dims.mlp_width)
+    qkv = x + column_bytes * dims.width
+    attended = qkv + column_bytes * qkv_width(dims)
+    mlp_x = attended + column_bytes * attended_width(dims)
+    hidden = mlp_x + column_bytes * dims.width
+    return Mailboxes(x, qkv, attended, mlp_x, hidden, hidden + column_bytes * dims.mlp_width)
 
 
 def is_incomplete(words: tuple[Word, ...]) -> bool:
@@ -110,36 +110,36 @@ def _collect(mailbox: Address, sequences: Count, width: Count, words: Array[np.u
         waiting, polls = keep_waiting(is_missing, polls)
 
 
-def receive(plan: Plan, block: Block, mailbox: Address, width: Count) -> None:
+def receive(dims: Dims, block: Block, mailbox: Address, width: Count) -> None:
     """Copy a mailbox to the block's inputs."""
     words = cuda.local.array((MAX_VECTORS, 4), np.uint32)
     rounds = vectors_per_thread(width)
-    count = min(plan.sequences, max(1, _VECTORS_IN_FLIGHT // rounds))
-    for batch in ptx.rolled(ceil_div(plan.sequences, count)):
+    count = min(dims.sequences, max(1, _VECTORS_IN_FLIGHT // rounds))
+    for batch in ptx.rolled(ceil_div(dims.sequences, count)):
         # The last batch may overlap the one before it.
-        first = min(batch * count, plan.sequences - count)
+        first = min(batch * count, dims.sequences - count)
         _collect(mailbox + 2 * first * width, count, width, words)
         for sequence in ptx.unrolled(count):
             for round_ in ptx.unrolled(rounds):
                 if _column(round_) < width:
-                    at = (first + sequence) * plan.input_pitch + (_column(round_) >> 1)
+                    at = (first + sequence) * dims.input_pitch + (_column(round_) >> 1)
                     ptx.store_words(block.inputs, at, ptx.take(words, 4 * (sequence * rounds + round_), 4))
     sync_warps()
 
 
 def receive_normalised(
-    plan: Plan, block: Block, mailbox: Address, weights: Array, gain: Index, eps: np.float32
+    dims: Dims, block: Block, mailbox: Address, weights: Array, gain: Index, eps: np.float32
 ) -> None:
     """Copy the RMSNorm of a mailbox to the block's inputs. The gains start at weights[gain]."""
-    rounds = vectors_per_thread(plan.width)
+    rounds = vectors_per_thread(dims.width)
     words, gains = cuda.local.array((MAX_VECTORS, 4), np.uint32), cuda.local.array((MAX_VECTORS, 4), np.uint32)
     for round_ in ptx.unrolled(rounds):
-        vector = ptx.load_words(weights, gain + min(_column(round_), plan.width - VECTOR), 4)
+        vector = ptx.load_words(weights, gain + min(_column(round_), dims.width - VECTOR), 4)
         gains[round_, 0], gains[round_, 1], gains[round_, 2], gains[round_, 3] = vector
-    _collect(mailbox, plan.sequences, plan.width, words)
+    _collect(mailbox, dims.sequences, dims.width, words)
 
     squares = cuda.local.array(MAX_SEQUENCES, np.float32)
-    for sequence in ptx.unrolled(plan.sequences):
+    for sequence in ptx.unrolled(dims.sequences):
         total = np.float32(0)
         for round_ in ptx.unrolled(rounds):
             x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
@@ -147,21 +147,21 @@ def receive_normalised(
                 total += x[i] * x[i]
         squares[sequence] = warp_sum(total)
     if lane_index() == 0:
-        for sequence in ptx.unrolled(plan.sequences):
+        for sequence in ptx.unrolled(dims.sequences):
             ptx.store_floats(block.small, sequence * WARPS + block.warp, (squares[sequence],))
     sync_warps()
 
     normalised = cuda.local.array(VECTOR, np.float32)
-    for sequence in ptx.unrolled(plan.sequences):
+    for sequence in ptx.unrolled(dims.sequences):
         part = ptx.load_floats(block.small, sequence * WARPS, WARPS)
         total = ((part[0] + part[1]) + (part[2] + part[3])) + ((part[4] + part[5]) + (part[6] + part[7]))
-        scale = ptx.reciprocal(math.sqrt(total * np.float32(1 / plan.width) + eps))
+        scale = ptx.reciprocal(math.sqrt(total * np.float32(1 / dims.width) + eps))
         for round_ in ptx.unrolled(rounds):
             x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
             factors = ptx.unpack(weights, ptx.take(gains, 4 * round_, 4))
             for i in ptx.unrolled(VECTOR):
                 normalised[i] = x[i] * factors[i] * scale
-            if _column(round_) < plan.width:
+            if _column(round_) < dims.width:
                 vector = ptx.pack(weights, ptx.take(normalised, 0, VECTOR))
-                ptx.store_words(block.inputs, sequence * plan.input_pitch + (_column(round_) >> 1), vector)
+                ptx.store_words(block.inputs, sequence * dims.input_pitch + (_column(round_) >> 1), vector)
     sync_warps()

@@ -17,14 +17,14 @@ from workbench_kernels import hopper, ptx
 from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.lm.persistent import attention, mailboxes
 from workbench_kernels.lm.persistent.attention import NEW_VALUE, PARTS, PARTS_BARRIER, Share, group_heads
-from workbench_kernels.lm.persistent.plan import (
+from workbench_kernels.lm.persistent.layout import (
     ABSENT,
     KEY_NORM,
     MAX_HEADS_PER_GROUP,
     QUERY_NORM,
     WARPS,
     Block,
-    Plan,
+    Dims,
     entry,
     lane_index,
     qkv_width,
@@ -46,34 +46,34 @@ class Position(NamedTuple):
     eps: Float32
 
 
-def locate(plan: Plan, positions: Array, rotations: Array, eps: Float32) -> Position:
-    number = np.int64(positions[quotient(attention.own_task(plan), plan.groups)])
-    return Position(number, _load_head(plan, rotations, number * plan.head_width), eps)
+def locate(dims: Dims, positions: Array, rotations: Array, eps: Float32) -> Position:
+    number = np.int64(positions[quotient(attention.own_task(dims), dims.groups)])
+    return Position(number, _load_head(dims, rotations, number * dims.head_width), eps)
 
 
-def _own_column(plan: Plan) -> Index:
+def _own_column(dims: Dims) -> Index:
     """Spare lanes repeat the last one's work."""
-    return min(2 * lane_index(), plan.head_width // 2 - 2)
+    return min(2 * lane_index(), dims.head_width // 2 - 2)
 
 
-def _load_head(plan: Plan, array: Array, start: Index) -> Columns:
-    at = start + _own_column(plan)
-    return ptx.load_floats(array, at, 2) + ptx.load_floats(array, at + plan.head_width // 2, 2)
+def _load_head(dims: Dims, array: Array, start: Index) -> Columns:
+    at = start + _own_column(dims)
+    return ptx.load_floats(array, at, 2) + ptx.load_floats(array, at + dims.head_width // 2, 2)
 
 
-def _load_gains(plan: Plan, weights: Array, start: Index) -> Columns:
+def _load_gains(dims: Dims, weights: Array, start: Index) -> Columns:
     if start == ABSENT:
         return np.float32(1), np.float32(1), np.float32(1), np.float32(1)
-    return _load_head(plan, weights, start)
+    return _load_head(dims, weights, start)
 
 
-def _dot(plan: Plan, x: Columns, y: Columns) -> Float32:
+def _dot(dims: Dims, x: Columns, y: Columns) -> Float32:
     own = x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
-    return warp_sum(own if 4 * lane_index() < plan.head_width else np.float32(0))
+    return warp_sum(own if 4 * lane_index() < dims.head_width else np.float32(0))
 
 
-def _normalise(plan: Plan, x: Columns, gains: Columns, eps: Float32) -> Columns:
-    scale = ptx.reciprocal(math.sqrt(_dot(plan, x, x) * np.float32(1 / plan.head_width) + eps))
+def _normalise(dims: Dims, x: Columns, gains: Columns, eps: Float32) -> Columns:
+    scale = ptx.reciprocal(math.sqrt(_dot(dims, x, x) * np.float32(1 / dims.head_width) + eps))
     return x[0] * scale * gains[0], x[1] * scale * gains[1], x[2] * scale * gains[2], x[3] * scale * gains[3]
 
 
@@ -82,41 +82,41 @@ def _rotate(x: Columns, angles: Columns) -> Columns:
     return x[0] * cos0 - x[2] * sin0, x[1] * cos1 - x[3] * sin1, x[2] * cos0 + x[0] * sin0, x[3] * cos1 + x[1] * sin1
 
 
-def _head_address(plan: Plan, share: Share, mailbox: Address, number: Index) -> Address:
+def _head_address(dims: Dims, share: Share, mailbox: Address, number: Index) -> Address:
     """Of the lane's first word in one of the task's heads. Its queries come first, then its key and its value."""
-    sequence = quotient(share.task, plan.groups)
-    group, beyond = share.task - sequence * plan.groups, number - group_heads(plan)
-    head = group * group_heads(plan) + number if beyond < 0 else plan.heads + beyond * plan.groups + group
-    return mailbox + 2 * (sequence * qkv_width(plan) + head * plan.head_width + _own_column(plan))
+    sequence = quotient(share.task, dims.groups)
+    group, beyond = share.task - sequence * dims.groups, number - group_heads(dims)
+    head = group * group_heads(dims) + number if beyond < 0 else dims.heads + beyond * dims.groups + group
+    return mailbox + 2 * (sequence * qkv_width(dims) + head * dims.head_width + _own_column(dims))
 
 
-def _peek_head(plan: Plan, address: Address) -> tuple[Word, Word]:
-    return mailboxes.peek(address), mailboxes.peek(address + plan.head_width)
+def _peek_head(dims: Dims, address: Address) -> tuple[Word, Word]:
+    return mailboxes.peek(address), mailboxes.peek(address + dims.head_width)
 
 
 def prepare_queries(
-    plan: Plan, block: Block, share: Share, layer: Index, mailbox: Address, weights: Array, position: Position
+    dims: Dims, block: Block, share: Share, layer: Index, mailbox: Address, weights: Array, position: Position
 ) -> None:
     head, gain = block.warp, entry(block, layer, QUERY_NORM)
-    if head < group_heads(plan):
-        gains, address = _load_gains(plan, weights, gain), _head_address(plan, share, mailbox, head)
+    if head < group_heads(dims):
+        gains, address = _load_gains(dims, weights, gain), _head_address(dims, share, mailbox, head)
         words, polls, waiting = (mailboxes.EMPTY, mailboxes.EMPTY), np.uint32(0), True
         while waiting:
-            words = _peek_head(plan, address)
+            words = _peek_head(dims, address)
             waiting, polls = mailboxes.keep_waiting(max(words[0], words[1]) == mailboxes.EMPTY, polls)
         query = ptx.unpack(weights, words)
         if gain != ABSENT:
-            query = _normalise(plan, query, gains, position.eps)
+            query = _normalise(dims, query, gains, position.eps)
         words = ptx.pack(weights, _rotate(query, position.angles))
-        at = attention.query_word(plan, head) + (_own_column(plan) >> 1)
+        at = attention.query_word(dims, head) + (_own_column(dims) >> 1)
         ptx.store_words(block.inputs, at, (words[0],))
-        ptx.store_words(block.inputs, at + plan.head_width // 4, (words[1],))
-        hopper.barrier_arrive(_QUERIES_BARRIER, (group_heads(plan) + 1) * WARP)
+        ptx.store_words(block.inputs, at + dims.head_width // 4, (words[1],))
+        hopper.barrier_arrive(_QUERIES_BARRIER, (group_heads(dims) + 1) * WARP)
     sync_warps()
 
 
 def take_key_and_value(
-    plan: Plan,
+    dims: Dims,
     block: Block,
     share: Share,
     layer: Index,
@@ -127,34 +127,34 @@ def take_key_and_value(
     values: Array,
 ) -> None:
     """Leave the new key's part of each head's softmax in block.small. Only the first split counts it and caches it."""
-    heads, gain = group_heads(plan), entry(block, layer, KEY_NORM)
-    gains, polls, waiting = _load_gains(plan, weights, gain), np.uint32(0), True
-    key_at, value_at = _head_address(plan, share, mailbox, heads), _head_address(plan, share, mailbox, heads + 1)
+    heads, gain = group_heads(dims), entry(block, layer, KEY_NORM)
+    gains, polls, waiting = _load_gains(dims, weights, gain), np.uint32(0), True
+    key_at, value_at = _head_address(dims, share, mailbox, heads), _head_address(dims, share, mailbox, heads + 1)
     key_words = value_words = mailboxes.EMPTY, mailboxes.EMPTY
     while waiting:
-        key_words, value_words = _peek_head(plan, key_at), _peek_head(plan, value_at)
+        key_words, value_words = _peek_head(dims, key_at), _peek_head(dims, value_at)
         waiting, polls = mailboxes.keep_waiting(mailboxes.is_incomplete(key_words + value_words), polls)
     key = ptx.unpack(weights, key_words)
     if gain != ABSENT:
-        key = _normalise(plan, key, gains, position.eps)
+        key = _normalise(dims, key, gains, position.eps)
     key = _rotate(key, position.angles)
 
     hopper.barrier_sync(_QUERIES_BARRIER, (heads + 1) * WARP)
     scores = cuda.local.array(MAX_HEADS_PER_GROUP, np.float32)
     for head in ptx.unrolled(heads):
-        at = attention.query_word(plan, head) + (_own_column(plan) >> 1)
-        words = ptx.load_words(block.inputs, at, 1) + ptx.load_words(block.inputs, at + plan.head_width // 4, 1)
-        scores[head] = _dot(plan, ptx.unpack(weights, words), key) * attention.score_scale(plan)
+        at = attention.query_word(dims, head) + (_own_column(dims) >> 1)
+        words = ptx.load_words(block.inputs, at, 1) + ptx.load_words(block.inputs, at + dims.head_width // 4, 1)
+        scores[head] = _dot(dims, ptx.unpack(weights, words), key) * attention.score_scale(dims)
     for head in ptx.unrolled(heads):
         score = scores[head] if share.split == 0 else np.float32(-np.inf)
         ptx.store_floats(block.small, attention.statistics_index(WARPS, head), (score, np.float32(1)))
-    columns = _own_column(plan), _own_column(plan) + plan.head_width // 2
+    columns = _own_column(dims), _own_column(dims) + dims.head_width // 2
     for half in ptx.unrolled(2):
         ptx.store_floats(block.small, NEW_VALUE + columns[half], ptx.unpack(weights, (value_words[half],)))
     hopper.barrier_arrive(PARTS_BARRIER, PARTS * WARP)
 
     if share.split == 0:
-        start, key_words = attention.cache_index(plan, keys, layer, share.task, position.number), ptx.pack(weights, key)
+        start, key_words = attention.cache_index(dims, keys, layer, share.task, position.number), ptx.pack(weights, key)
         for half in ptx.unrolled(2):
             ptx.store_words(keys, start + columns[half], (key_words[half],))
             ptx.store_words(values, start + columns[half], (value_words[half],))

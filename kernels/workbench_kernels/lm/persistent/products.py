@@ -11,14 +11,14 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.lm.persistent import mailboxes, ring
-from workbench_kernels.lm.persistent.plan import (
+from workbench_kernels.lm.persistent.layout import (
     ABSENT,
     SUM_BUFFERS,
     TILE_ROWS,
     WARPS,
     WIDTH_MULTIPLE,
     Block,
-    Plan,
+    Dims,
     lane_index,
     load_matrices,
     mma,
@@ -43,9 +43,9 @@ def chunk_width(width: Count) -> int:
     return ceil_div(width, chunks * STRIDE) * STRIDE
 
 
-def feed(plan: Plan, block: Block, weights: Array, matrix: Index, rows: Count, width: Count, gated: bool) -> None:
+def feed(dims: Dims, block: Block, weights: Array, matrix: Index, rows: Count, width: Count, gated: bool) -> None:
     """Pass the block's rows of the matrix at weights[matrix] through the ring. A gated one has twice `rows`."""
-    (first, stop), lane, chunk = own_rows(plan, rows), lane_index(), chunk_width(width)
+    (first, stop), lane, chunk = own_rows(dims, rows), lane_index(), chunk_width(width)
     tiles = quotient(stop - first + TILE_ROWS - 1, TILE_ROWS)
     for tile in ptx.rolled(2 * tiles if gated else tiles):
         row = first + (tile >> 1 if gated else tile) * TILE_ROWS
@@ -54,15 +54,15 @@ def feed(plan: Plan, block: Block, weights: Array, matrix: Index, rows: Count, w
         for number in ptx.rolled(ceil_div(width, chunk)):
             columns = min(chunk, width - number * chunk)
             source = ptx.address(weights, start + number * chunk)
-            ring.fill(plan, block, source, columns if lane < count else 0, columns * count)
+            ring.fill(dims, block, source, columns if lane < count else 0, columns * count)
 
 
-def load_chunk(plan: Plan, block: Block, width: Count, chunk: Registers) -> None:
+def load_chunk(dims: Dims, block: Block, width: Count, chunk: Registers) -> None:
     """Move the warp's columns of the next slot to `chunk`, whose shape is CHUNK_WORDS.
 
     A product's first chunk is loaded before its inputs are awaited, so that less remains to do when they come.
     """
-    lane, slot = lane_index(), ring.take(plan, block)
+    lane, slot = lane_index(), ring.take(dims, block)
     start = slot + (lane & 15) * ring.ROW_BYTES + 16 * (lane >> 4) + 2 * block.warp * WIDTH_MULTIPLE
     for i in ptx.unrolled(chunk_width(width) // STRIDE):
         for half in ptx.unrolled(2):
@@ -71,13 +71,13 @@ def load_chunk(plan: Plan, block: Block, width: Count, chunk: Registers) -> None
     ring.release(slot)
 
 
-def _multiply_tile(plan: Plan, block: Block, width: Count, chunk: Registers, has_next: bool) -> Index:
+def _multiply_tile(dims: Dims, block: Block, width: Count, chunk: Registers, has_next: bool) -> Index:
     """Leaves each warp's part in block.sums, and returns where. Rows that the tile lacks get meaningless sums.
 
     `chunk` holds the tile's first chunk, and afterwards the next tile's if there is one.
     """
     lane, first_column = lane_index(), block.warp * WIDTH_MULTIPLE
-    start = ptx.shared_address(block.inputs, min(lane & 7, plan.sequences - 1) * plan.input_pitch)
+    start = ptx.shared_address(block.inputs, min(lane & 7, dims.sequences - 1) * dims.input_pitch)
     start += 16 * (lane >> 3) + 2 * first_column
     zero = np.float32(0)
     even = odd = zero, zero, zero, zero
@@ -90,17 +90,17 @@ def _multiply_tile(plan: Plan, block: Block, width: Count, chunk: Registers, has
         for i in ptx.unrolled(strides):
             is_always_inside = (chunks - 1) * chunk_width(width) + STRIDE * (i + 1) <= width
             if is_always_inside or np.int32(column + STRIDE * i + first_column) < np.int32(width):
-                even = mma(plan, ptx.take(chunk, 8 * i, 4), inputs[i, 0], inputs[i, 1], even)
-                odd = mma(plan, ptx.take(chunk, 8 * i + 4, 4), inputs[i, 2], inputs[i, 3], odd)
+                even = mma(dims, ptx.take(chunk, 8 * i, 4), inputs[i, 0], inputs[i, 1], even)
+                odd = mma(dims, ptx.take(chunk, 8 * i + 4, 4), inputs[i, 2], inputs[i, 3], odd)
         if number + 1 < chunks or has_next:
-            load_chunk(plan, block, width, chunk)
+            load_chunk(dims, block, width, chunk)
 
-    parts = (block.tiles_done[0] & (SUM_BUFFERS - 1)) * WARPS * plan.sequences * TILE_ROWS
+    parts = (block.tiles_done[0] & (SUM_BUFFERS - 1)) * WARPS * dims.sequences * TILE_ROWS
     block.tiles_done[0] += 1
     for i in ptx.unrolled(4):
         sequence, row = 2 * (lane & 3) + (i & 1), (lane >> 2) + 8 * (i >> 1)
-        if sequence < plan.sequences:
-            at = parts + (block.warp * plan.sequences + sequence) * TILE_ROWS + row
+        if sequence < dims.sequences:
+            at = parts + (block.warp * dims.sequences + sequence) * TILE_ROWS + row
             ptx.store_floats(block.sums, at, (even[i] + odd[i],))
     return parts
 
@@ -111,10 +111,10 @@ def _own_pair() -> tuple[Index, Index]:
     return thread >> 3, 2 * (thread & 7)
 
 
-def _total(plan: Plan, block: Block, parts: Index, sequence: Index, row: Index, bias: Pair) -> Pair:
+def _total(dims: Dims, block: Block, parts: Index, sequence: Index, row: Index, bias: Pair) -> Pair:
     first, second = bias
     for warp in ptx.unrolled(WARPS):
-        part = ptx.load_floats(block.sums, parts + (warp * plan.sequences + sequence) * TILE_ROWS + row, 2)
+        part = ptx.load_floats(block.sums, parts + (warp * dims.sequences + sequence) * TILE_ROWS + row, 2)
         first, second = first + part[0], second + part[1]
     return first, second
 
@@ -130,73 +130,73 @@ def _post(weights: Array, mailbox: Address, index: Index, pair: Pair) -> None:
 
 
 def project(
-    plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, rows: Count, mailbox: Address
+    dims: Dims, block: Block, chunk: Registers, weights: Array, bias: Index, rows: Count, mailbox: Address
 ) -> None:
     """Post the products."""
-    (first, stop), (sequence, within) = own_rows(plan, rows), _own_pair()
+    (first, stop), (sequence, within) = own_rows(dims, rows), _own_pair()
     while first < stop:
         row = first + within
         added = _bias(weights, bias, row, rows)
-        parts = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
+        parts = _multiply_tile(dims, block, dims.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
-        if sequence < plan.sequences and row < stop:
-            _post(weights, mailbox, sequence * rows + row, _total(plan, block, parts, sequence, within, added))
+        if sequence < dims.sequences and row < stop:
+            _post(weights, mailbox, sequence * rows + row, _total(dims, block, parts, sequence, within, added))
         first += TILE_ROWS
 
 
-def start_residual(plan: Plan, block: Block, weights: Array, mailbox: Address) -> None:
+def start_residual(dims: Dims, block: Block, weights: Array, mailbox: Address) -> None:
     """Take the block's rows of the embeddings, which were posted before the kernel began."""
-    (start, stop), (sequence, row) = own_rows(plan, plan.width), _own_pair()
-    while sequence < plan.sequences and start + row < stop:
-        pair = ptx.unpack(weights, (mailboxes.peek(mailbox + 2 * (sequence * plan.width + start + row)),))
-        ptx.store_floats(block.residual, row * plan.sequences + 2 * sequence, pair)
+    (start, stop), (sequence, row) = own_rows(dims, dims.width), _own_pair()
+    while sequence < dims.sequences and start + row < stop:
+        pair = ptx.unpack(weights, (mailboxes.peek(mailbox + 2 * (sequence * dims.width + start + row)),))
+        ptx.store_floats(block.residual, row * dims.sequences + 2 * sequence, pair)
         row += TILE_ROWS
 
 
 def add_to_residual(
-    plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, width: Count, mailbox: Address
+    dims: Dims, block: Block, chunk: Registers, weights: Array, bias: Index, width: Count, mailbox: Address
 ) -> None:
     """Add the products to the residual stream, which stays in float32, and post it."""
-    (start, stop), (sequence, within) = own_rows(plan, plan.width), _own_pair()
+    (start, stop), (sequence, within) = own_rows(dims, dims.width), _own_pair()
     first = start
     while first < stop:
         row = first + within
-        added = _bias(weights, bias, row, plan.width)
-        parts = _multiply_tile(plan, block, width, chunk, first + TILE_ROWS < stop)
+        added = _bias(weights, bias, row, dims.width)
+        parts = _multiply_tile(dims, block, width, chunk, first + TILE_ROWS < stop)
         sync_warps()
-        if sequence < plan.sequences and row < stop:
-            at = (row - start) * plan.sequences + 2 * sequence
+        if sequence < dims.sequences and row < stop:
+            at = (row - start) * dims.sequences + 2 * sequence
             old = ptx.load_floats(block.residual, at, 2)
-            new = _total(plan, block, parts, sequence, within, (old[0] + added[0], old[1] + added[1]))
-            _post(weights, mailbox, sequence * plan.width + row, new)
+            new = _total(dims, block, parts, sequence, within, (old[0] + added[0], old[1] + added[1]))
+            _post(weights, mailbox, sequence * dims.width + row, new)
             ptx.store_floats(block.residual, at, new)
         first += TILE_ROWS
 
 
-def project_swiglu(plan: Plan, block: Block, chunk: Registers, weights: Array, bias: Index, mailbox: Address) -> None:
-    units = plan.mlp_width
-    (first, stop), (sequence, within) = own_rows(plan, units), _own_pair()
+def project_swiglu(dims: Dims, block: Block, chunk: Registers, weights: Array, bias: Index, mailbox: Address) -> None:
+    units = dims.mlp_width
+    (first, stop), (sequence, within) = own_rows(dims, units), _own_pair()
     while first < stop:
         unit = first + within
         gate_bias, up_bias = _bias(weights, bias, unit, units), _bias(weights, bias, units + unit, 2 * units)
-        gates = _multiply_tile(plan, block, plan.width, chunk, True)
-        ups = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
+        gates = _multiply_tile(dims, block, dims.width, chunk, True)
+        ups = _multiply_tile(dims, block, dims.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
-        if sequence < plan.sequences and unit < stop:
-            gate = _total(plan, block, gates, sequence, within, gate_bias)
-            up = _total(plan, block, ups, sequence, within, up_bias)
+        if sequence < dims.sequences and unit < stop:
+            gate = _total(dims, block, gates, sequence, within, gate_bias)
+            up = _total(dims, block, ups, sequence, within, up_bias)
             _post(weights, mailbox, sequence * units + unit, (swiglu(gate[0], up[0]), swiglu(gate[1], up[1])))
         first += TILE_ROWS
 
 
-def project_logits(plan: Plan, block: Block, chunk: Registers, logits: Array[np.float32]) -> None:
-    (first, stop), (sequence, within) = own_rows(plan, plan.vocabulary), _own_pair()
+def project_logits(dims: Dims, block: Block, chunk: Registers, logits: Array[np.float32]) -> None:
+    (first, stop), (sequence, within) = own_rows(dims, dims.vocabulary), _own_pair()
     while first < stop:
-        parts = _multiply_tile(plan, block, plan.width, chunk, first + TILE_ROWS < stop)
+        parts = _multiply_tile(dims, block, dims.width, chunk, first + TILE_ROWS < stop)
         sync_warps()
-        if sequence < plan.sequences:
-            pair = _total(plan, block, parts, sequence, within, (np.float32(0), np.float32(0)))
+        if sequence < dims.sequences:
+            pair = _total(dims, block, parts, sequence, within, (np.float32(0), np.float32(0)))
             for i in ptx.unrolled(2):
                 if first + within + i < stop:
-                    ptx.store_floats(logits, sequence * plan.vocabulary + first + within + i, (pair[i],))
+                    ptx.store_floats(logits, sequence * dims.vocabulary + first + within + i, (pair[i],))
         first += TILE_ROWS

@@ -1,4 +1,4 @@
-"""A ring of slots in shared memory, which one warp fills by bulk copies while the others empty it.
+"""A ring of slots in shared memory, which one warp fills by TMA's bulk copies while the others empty it.
 
 A slot has 16 rows of up to 1,024 elements. Each slot has two mbarriers: `full` completes when its bytes have arrived,
 and `empty` when every computing warp has read them. Both sides go through the same sequence of slots, so each only
@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import hopper, ptx
-from workbench_kernels.lm.persistent.plan import TILE_ROWS, WARPS, Block, Plan, lane_index, quotient
+from workbench_kernels.lm.persistent.layout import TILE_ROWS, WARPS, Block, Dims, lane_index, quotient
 from workbench_kernels.params import Address, Count, Index, SharedAddress
 
 ROW_ELEMENTS = 1024
@@ -37,26 +37,26 @@ _copy = ptx.instruction(
 )
 
 
-def prepare(plan: Plan, block: Block) -> None:
+def prepare(dims: Dims, block: Block) -> None:
     """A barrier of the whole block must follow."""
-    if cuda.threadIdx.x < plan.slots:
+    if cuda.threadIdx.x < dims.slots:
         slot = block.ring + cuda.threadIdx.x * SLOT_BYTES
         hopper.mbarrier_init(slot + _FULL, 1)
         hopper.mbarrier_init(slot + _EMPTY, WARPS)
         hopper.fence_async_proxy()
 
 
-def _next_slot(plan: Plan, block: Block) -> tuple[SharedAddress, Index]:
+def _next_slot(dims: Dims, block: Block) -> tuple[SharedAddress, Index]:
     """Its shared address, and the parity of the lap."""
     used = block.slots_used[0]
     block.slots_used[0] = used + 1
-    lap = quotient(used, plan.slots)
-    return np.uint32(block.ring + (used - lap * plan.slots) * SLOT_BYTES), lap & 1
+    lap = quotient(used, dims.slots)
+    return np.uint32(block.ring + (used - lap * dims.slots) * SLOT_BYTES), lap & 1
 
 
-def fill(plan: Plan, block: Block, source: Address, elements: Count, total_elements: Count) -> None:
-    """Each lane of the feeding warp copies `elements`, which may be none, from the address `source` to its own row."""
-    slot, parity = _next_slot(plan, block)
+def fill(dims: Dims, block: Block, source: Address, elements: Count, total_elements: Count) -> None:
+    """Each lane of the producer warp copies `elements`, which may be none, from the address `source` to its own row."""
+    slot, parity = _next_slot(dims, block)
     _await_phase(slot + _EMPTY, parity ^ 1)
     if lane_index() == 0:
         hopper.mbarrier_expect_bytes(slot + _FULL, 2 * total_elements)
@@ -65,9 +65,9 @@ def fill(plan: Plan, block: Block, source: Address, elements: Count, total_eleme
         _copy(slot + lane_index() * ROW_BYTES, source, 2 * elements, slot + _FULL)
 
 
-def take(plan: Plan, block: Block) -> SharedAddress:
+def take(dims: Dims, block: Block) -> SharedAddress:
     """Wait until the next slot is full, and return its shared address."""
-    slot, parity = _next_slot(plan, block)
+    slot, parity = _next_slot(dims, block)
     _await_phase(slot + _FULL, parity)
     return slot
 

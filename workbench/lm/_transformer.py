@@ -1,4 +1,4 @@
-"""The architecture: the forward and backward passes, written out in tensor operations. This is the file to change.
+"""The architecture: the forward and backward passes, written out in tensor operations.
 
 The tokens of all sequences are stacked as rows, so with B sequences of T tokens an activation is [B * T, width]. A
 layer is
@@ -6,25 +6,24 @@ layer is
     x += output(attention(rope(qk_norm(qkv(rmsnorm(x))))))
     x += down(activation(gate(h)) * up(h)),  where h = rmsnorm(x)
 
-and each addition is fused with the RMSNorm that follows it. Logits, training and generation all run
-`Transformer.forward`. There is no automatic differentiation, so mirror a change in `Backpropagation`.
+and each addition is fused with the RMSNorm that follows it. `Backpropagation` and the fused decoding steps in
+`_generation/steps.py` each repeat this architecture, and the tests hold them to `Transformer.forward`.
 """
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench import tensor
+from workbench import launch, tensor
+from workbench._runtime import memory
 from workbench.device import Device
-from workbench.lm import _edits
 from workbench.lm._buffers import Activations, TrainingBuffers, by_head, queries_and_keys, split_heads
-from workbench.lm._memory import Array, allocate, require_room
+from workbench.lm._memory import Array, allocate, allocator, require_room
 from workbench.lm._weights import Weights
 from workbench.lm.config import Config, rope_frequencies
-from workbench.tensor import Elementwise, add_rmsnorm, gemm, gemm_swiglu, packed_swiglu, packed_swiglu_backward
+from workbench.tensor import Elementwise, add_rmsnorm, gemm, gemm_swiglu
 
 # Given a layer's number and its packed projections, applies RoPE and writes attention's output.
 Attend = Callable[[int, Array, Array], None]
@@ -47,23 +46,22 @@ NO_DROPOUT = Dropout()
 
 
 class Transformer:
-    """Weights on a device, and the forward pass. `activation` is the MLP's gate, or None for SiLU."""
+    """Weights on a device, and the forward pass. `activation` is that of the MLP, or None for SiLU."""
 
     def __init__(self, weights: Weights, device: Device, activation: Elementwise | None = None) -> None:
         self.weights, self.device, self.activation = weights, device, activation
         self.config, self.dtype = weights.config, weights.flat.dtype
-        self.gate = {} if activation is None else {"activation": activation}
         self._rotations: Array = ()
 
     def forward(self, ids: Array, arrays: Activations, attend: Attend, dropout: Dropout = NO_DROPOUT) -> Array:
         """The output of the last RMSNorm, [rows, width], for ids [rows] that are known to be in the vocabulary."""
         weights, eps, branch = self.weights, self.config.rms_norm_eps, arrays.branch
+        activation = self.activation or tensor.silu
         x, h = arrays.layers[0].before_attention
         dropout(0, tensor.embedding(weights.embedding, ids, out=x, check=False), x)
         tensor.rmsnorm(x, weights.layers[0].attention_norm, eps, out=h)
         next_gains = [*(layer.attention_norm for layer in weights.layers[1:]), weights.final_norm]
         next_inputs = [*(saved.before_attention for saved in arrays.layers[1:]), arrays.final]
-        is_fused = not is_edited()  # so any edit to this file takes the `else` below
         for index, (layer, saved) in enumerate(zip(weights.layers, arrays.layers, strict=True)):
             gemm(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
             if self.config.qk_norm:
@@ -75,11 +73,8 @@ class Transformer:
             dropout(2 * index + 1, gemm(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, layer.mlp_norm, eps, out=saved.before_mlp)
 
-            if is_fused:
-                gemm_swiglu(h, layer.gate_up, bias=layer.gate_up_bias, out=(saved.gate_up, saved.hidden), **self.gate)
-            else:
-                gemm(h, layer.gate_up, bias=layer.gate_up_bias, out=saved.gate_up)
-                packed_swiglu(saved.gate_up, out=saved.hidden, **self.gate)
+            out = saved.gate_up, saved.hidden
+            gemm_swiglu(h, layer.gate_up, bias=layer.gate_up_bias, activation=activation, out=out)
             dropout(2 * index + 2, gemm(saved.hidden, layer.down, bias=layer.down_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, next_gains[index], eps, out=next_inputs[index])
         return h
@@ -109,27 +104,6 @@ class Transformer:
             return self
         return Transformer(Weights(self.config, self.weights.flat.astype(np.float32)), self.device, self.activation)
 
-    def features(self) -> frozenset[str]:
-        """How this differs from a plain Llama. A fast path serves only models whose features it all supports."""
-        config, layer = self.config, self.weights.layers[0]
-        present = {
-            "qkv_bias": layer.qkv_bias is not None,
-            "output_bias": layer.output_bias is not None,
-            "mlp_bias": config.mlp_bias,
-            "qk_norm": config.qk_norm,
-            "window": config.sliding_window is not None,
-            "activation": self.activation is not None,
-            "edited": is_edited(),
-        }
-        return frozenset(name for name, is_present in present.items() if is_present)
-
-
-def rotate(config: Config, qkv: Array, sequences: int, table: Array, start: int = 0) -> tuple[Array, Array, Array]:
-    """The queries, keys and values, after RoPE has turned the first two in place."""
-    turned = by_head(config, qkv, sequences)[:, : config.num_attention_heads + config.num_key_value_heads]
-    tensor.rope(turned, table, start=start, out=turned)
-    return split_heads(config, qkv, sequences)
-
 
 class CausalAttention:
     """Attention within whole sequences. For a backward pass, `log_sum_exps` has a float32 [B, H, T] array per layer."""
@@ -138,10 +112,13 @@ class CausalAttention:
         self._config, self._sequences, self._table, self._log_sum_exps = config, sequences, table, log_sum_exps
 
     def __call__(self, layer: int, qkv: Array, attended: Array) -> None:
+        config, sequences = self._config, self._sequences
+        rotated = by_head(config, qkv, sequences)[:, : config.num_attention_heads + config.num_key_value_heads]
+        tensor.rope(rotated, self._table, out=rotated)
         tensor.attention(
-            *rotate(self._config, qkv, self._sequences, self._table),
-            window=self._config.window(layer),
-            out=by_head(self._config, attended, self._sequences),
+            *split_heads(config, qkv, sequences),
+            window=config.window(layer),
+            out=by_head(config, attended, sequences),
             log_sum_exp=self._log_sum_exps[layer] if self._log_sum_exps else None,
         )
 
@@ -158,6 +135,27 @@ class CausalAttention:
             workspace=buffers.attention_workspace,
             rope_table=self._table,
         )
+
+
+class ForwardPass:
+    """The forward pass for ids of one shape, with its arrays. Calling it does the work that a graph can record."""
+
+    def __init__(self, model: Transformer, sequences: int, length: int) -> None:
+        self._model, self._arrays = model, model.scratch(sequences * length)
+        self._attention = CausalAttention(model.config, sequences, model.rotations(length))
+        self.ids = allocator(model.device)((sequences, length), np.int32)
+
+    def __call__(self) -> None:
+        self._model.forward(self.ids.reshape(-1), self._arrays, self.attend)
+
+    def attend(self, layer: int, qkv: Array, attended: Array) -> None:
+        self._attention(layer, qkv, attended)
+
+    def run(self, ids: np.ndarray, graph: launch.Graph | None = None) -> Array:
+        """The last RMSNorm's output [B, T, width], by this pass's graph if given. Shorter ids are padded at the end."""
+        memory.copy_into(self.ids, np.pad(ids, ((0, 0), (0, self.ids.shape[1] - ids.shape[1])), "edge"))
+        (self if graph is None else graph.replay)()
+        return self._arrays.final.h.reshape(*self.ids.shape, -1)
 
 
 class Backpropagation:
@@ -192,26 +190,20 @@ class Backpropagation:
 
         through_linear(d_logits, arrays.final.h, weights.head, d_h, gradients.head, None)
         through_norm(d_h, arrays.final.x, weights.final_norm, d_x, gradients.final_norm)
-        is_fused = not is_edited()
         for index in reversed(range(config.num_hidden_layers)):
             layer, d_layer, saved = weights.layers[index], gradients.layers[index], arrays.layers[index]
 
-            d_branch = dropout(2 * index + 2, d_x, arrays.branch)
-            if is_fused:
-                d_gate_up, _ = tensor.swiglu_gemm_backward(
-                    d_branch,
-                    saved.gate_up,
-                    saved.hidden,
-                    layer.down,
-                    d_bias=d_layer.down_bias,
-                    accumulate=accumulate,
-                    out=(saved.gate_up, d_layer.down),
-                    workspace=buffers.d_hidden,
-                    **model.gate,
-                )
-            else:
-                through_linear(d_branch, saved.hidden, layer.down, buffers.d_hidden, d_layer.down, d_layer.down_bias)
-                d_gate_up = packed_swiglu_backward(buffers.d_hidden, saved.gate_up, out=saved.gate_up, **model.gate)
+            d_gate_up, _ = tensor.swiglu_gemm_backward(
+                dropout(2 * index + 2, d_x, arrays.branch),
+                saved.gate_up,
+                saved.hidden,
+                layer.down,
+                d_bias=d_layer.down_bias,
+                accumulate=accumulate,
+                activation=model.activation or tensor.silu,
+                out=(saved.gate_up, d_layer.down),
+                workspace=buffers.d_hidden,
+            )
             through_linear(d_gate_up, saved.before_mlp.h, layer.gate_up, d_h, d_layer.gate_up, d_layer.gate_up_bias)
             through_norm(d_h, saved.before_mlp.x, layer.mlp_norm, d_x, d_layer.mlp_norm, residual=d_x)
 
@@ -233,11 +225,3 @@ class Backpropagation:
             accumulate=accumulate or config.tie_word_embeddings,
             check=False,
         )
-
-
-def is_edited() -> bool:
-    """Whether this file's code is no longer what was shipped. Fused kernels and recordings are then not used."""
-    return _watch.is_edited()
-
-
-_watch = _edits.Watch(sys.modules[__name__], tensor)

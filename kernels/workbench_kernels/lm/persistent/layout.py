@@ -13,7 +13,7 @@ from workbench_kernels.params import Array, Count, Float32, Index, SharedAddress
 # The warps that compute. One more feeds them through the ring, and another takes each layer's new key and value.
 WARPS = 8
 THREADS = WARPS * WARP
-FEEDING_WARP, KEY_WARP = WARPS, WARPS + 1
+PRODUCER_WARP, KEY_WARP = WARPS, WARPS + 1
 BLOCK_THREADS = THREADS + 2 * WARP
 # mma multiplies 16 rows of weights by 8 columns, which are sequences; in attention, its 8 rows are query heads.
 TILE_ROWS = 16
@@ -36,7 +36,7 @@ TABLE_WIDTH = len(COLUMNS)
 ABSENT = -1
 
 
-class Plan(NamedTuple):
+class Dims(NamedTuple):
     """The sizes that the kernel is compiled for."""
 
     is_bfloat16: bool
@@ -83,8 +83,8 @@ load_transposed = ptx.instruction(_LDMATRIX.replace("FORM", ".trans"), "u32 " * 
 Sums = tuple[Float32, Float32, Float32, Float32]
 
 
-def mma(plan: Plan, a: tuple[Word, ...], b0: Word, b1: Word, c: Sums) -> Sums:
-    if plan.is_bfloat16:
+def mma(dims: Dims, a: tuple[Word, ...], b0: Word, b1: Word, c: Sums) -> Sums:
+    if dims.is_bfloat16:
         return _mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
     return _mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
 
@@ -98,34 +98,34 @@ def quotient(dividend: Count, divisor: Count) -> Index:
     return np.int64(np.uint32(dividend) // np.uint32(divisor))
 
 
-def qkv_width(plan: Plan) -> int:
-    return (plan.heads + 2 * plan.groups) * plan.head_width
+def qkv_width(dims: Dims) -> int:
+    return (dims.heads + 2 * dims.groups) * dims.head_width
 
 
-def attended_width(plan: Plan) -> int:
-    return plan.heads * plan.head_width
+def attended_width(dims: Dims) -> int:
+    return dims.heads * dims.head_width
 
 
 def entry(block: Block, layer: Index, column: Index) -> Index:
     return block.table[np.uint32(layer * TABLE_WIDTH + column)]
 
 
-def row_unit(plan: Plan, rows: Count) -> int:
+def row_unit(dims: Dims, rows: Count) -> int:
     """Results travel in pairs. A small matrix goes to fewer blocks in whole tiles, whose results arrive sooner."""
-    return TILE_ROWS if rows <= TILE_ROWS * plan.blocks else 2
+    return TILE_ROWS if rows <= TILE_ROWS * dims.blocks else 2
 
 
-def own_rows(plan: Plan, rows: Count) -> tuple[Index, Index]:
+def own_rows(dims: Dims, rows: Count) -> tuple[Index, Index]:
     """The block's share of a matrix, which may be empty."""
-    unit, number = row_unit(plan, rows), cuda.blockIdx.x
+    unit, number = row_unit(dims, rows), cuda.blockIdx.x
     units = ceil_div(rows, unit)
-    if units <= plan.blocks:
+    if units <= dims.blocks:
         # Attention runs on the first blocks, so these are the last.
-        first = unit * (number - (plan.blocks - units))
+        first = unit * (number - (dims.blocks - units))
         return max(first, 0), max(0, min(rows, first + unit))
-    return unit * quotient(number * units, plan.blocks), min(rows, unit * quotient((number + 1) * units, plan.blocks))
+    return unit * quotient(number * units, dims.blocks), min(rows, unit * quotient((number + 1) * units, dims.blocks))
 
 
-def has_rows(plan: Plan, rows: Count) -> bool:
-    first, stop = own_rows(plan, rows)
+def has_rows(dims: Dims, rows: Count) -> bool:
+    first, stop = own_rows(dims, rows)
     return first < stop

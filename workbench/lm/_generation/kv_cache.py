@@ -8,7 +8,8 @@ from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.lm._buffers import split_heads
 from workbench.lm._memory import Array, allocate
-from workbench.lm.transformer import Transformer
+from workbench.lm._transformer import Transformer
+from workbench.lm.config import Config
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
 from workbench_kernels.lm import cache_attention, cache_attention_cpu
@@ -27,7 +28,7 @@ _SHORT_CONTEXT = 1024
 _LEAST_ELEMENTS_PER_THREAD = 1 << 17
 
 
-class Cache:
+class KVCache:
     """`keys` and `values` are [layers, sequences, key/value heads, capacity, head width]."""
 
     def __init__(self, model: Transformer, sequences: int, capacity: int) -> None:
@@ -50,11 +51,10 @@ class Cache:
             self._arrivals = tensor.zeros(tasks, "int32", device)
 
     def store(self, sequences: Array, layer: int, qkv: Array) -> None:
-        """Keep the keys and values of the first positions of these sequences. RoPE has already turned the keys."""
+        """Keep the keys and values of the first positions of these sequences. RoPE has already rotated the keys."""
         config, keys, values = self._model.config, self.keys[layer], self.values[layer]
         if not self._model.device.is_gpu:
-            _, new_keys, new_values = split_heads(config, qkv, len(sequences))
-            keys[sequences, :, : new_keys.shape[2]], values[sequences, :, : new_keys.shape[2]] = new_keys, new_values
+            run_on_host(functools.partial(_store_on_cpu, config, sequences, qkv, keys, values))
             return
         head_words = config.head_dim * qkv.itemsize // 4
         words = 1 if head_words % 4 else 4
@@ -103,6 +103,11 @@ def _layout(model: Transformer, sequences: int, capacity: int) -> Layout:
         warps=8 if sequences * groups <= 2 * model.device.processors else 4,
         least_split_keys=256,
     )
+
+
+def _store_on_cpu(config: Config, sequences: Array, qkv: Array, keys: Array, values: Array) -> None:
+    _, new_keys, new_values = split_heads(config, qkv, len(sequences))
+    keys[sequences, :, : new_keys.shape[2]], values[sequences, :, : new_keys.shape[2]] = new_keys, new_values
 
 
 def _attend_on_cpu(

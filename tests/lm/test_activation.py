@@ -1,15 +1,15 @@
-"""A user's own activation, and a user's edit of transformer.py, take effect everywhere."""
+"""A user's own activation takes effect everywhere, and a saved model never runs as another."""
 
 import copy
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.lm.reference import TEXT, TINY, error, exact_loss, exact_weights, random_ids
-from workbench import launch, lm, tensor
-from workbench.lm import _edits, transformer
+from workbench import lm, tensor
 
 SETTINGS = {"total_steps": 4, "warmup_steps": 0, "batch": 2, "context": 16}
 
@@ -63,8 +63,10 @@ def test_such_a_model_is_never_taken_for_silu(device, tmp_path):
             reopen()
     with pytest.raises(ValueError, match="not the function"):
         lm.Trainer.resume(tmp_path, TEXT, device, activation=tensor.silu)
-    with pytest.warns(UserWarning, match="not the function"):
-        lm.load(tmp_path, device=device, activation=relu)
+    for other in (relu, tensor.silu):
+        with pytest.raises(ValueError, match="not the function"):
+            lm.load(tmp_path, device=device, activation=other)
+    assert lm.load(tmp_path, device=device, activation=relu, strict=False).activation is relu
     assert lm.Trainer.resume(tmp_path, TEXT, device, activation=relu2).run().equals(trainer.run())
 
 
@@ -88,42 +90,25 @@ def test_a_wrong_activation_is_refused():
         lm.Trainer(lm.Model(TINY, activation=relu), TEXT, **SETTINGS)
 
 
-def test_the_fused_kernels_were_checked_against_this_transformer():
-    """After a change that the fused decoders share, or that alters no result, put the new value in _edits.py."""
-    assert _edits.fingerprint(Path(transformer.__file__).read_text("utf-8")) == _edits.SHIPPED_FINGERPRINT
-    assert not transformer.is_edited()
+def test_an_activation_that_transformers_names_is_checked_too(tmp_path):
+    lm.Model(TINY, device="cpu").save(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_act": "gelu"}))
+    with pytest.raises(ValueError, match="relu is not the function"):
+        lm.load(tmp_path, device="cpu", activation=relu)
+    gelu = tensor.elementwise(lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2)
+    assert lm.load(tmp_path, device="cpu", activation=gelu).activation is gelu
 
 
-def test_a_change_of_the_source_or_of_a_function_is_noticed(monkeypatch):
-    source = Path(transformer.__file__).read_text("utf-8")
-    assert _edits.fingerprint(source.replace("\n", "  # a note\r\n")) == _edits.fingerprint(source)
-    assert _edits.fingerprint(source.replace("index + 1", "index + 2")) != _edits.fingerprint(source)
-    patches = [
-        (transformer.Transformer, "forward", print),
-        (transformer.rotate, "__code__", (lambda: None).__code__),
-        (tensor, "rmsnorm", print),
-    ]
-    for patch in patches:
-        with monkeypatch.context() as context:
-            context.setattr(*patch)
-            assert transformer.is_edited()
+def test_a_model_that_was_saved_with_an_edited_architecture_opens_only_on_request():
+    folder, text = Path(__file__).parent / "samples" / "edited-architecture", "abcabd" * 20
+    for reopen in (lambda: lm.load(folder), lambda: lm.Trainer.resume(folder, text)):
+        with pytest.raises(ValueError, match=r"edited .* strict=False"):
+            reopen()
+    resumed = lm.Trainer.resume(folder, text, "cpu", strict=False)
+    np.testing.assert_array_equal(resumed.model.logits("ab"), lm.load(folder, device="cpu", strict=False).logits("ab"))
 
 
-def test_a_line_of_array_code_runs_in_training_and_generation(device, monkeypatch, tmp_path):
-    model, original = lm.Model(TINY, device=device), transformer.packed_swiglu
-    ids = random_ids(model, 2, 17)
-    trainer = lm.Trainer(model, ids, **SETTINGS, lr=0, validation=0)
-    before = trainer.run(1)["loss"].item(), assert_generates_what_logits_say(model)
-
-    def without_the_mlp(gate_up, out):
-        launch.synchronize(original(gate_up, out=out))
-        out *= 0
-
-    with monkeypatch.context() as context:
-        context.setattr(transformer, "packed_swiglu", without_the_mlp)
-        after = trainer.run(1)["loss"].item(), assert_generates_what_logits_say(model)
-        assert after[0] == pytest.approx(model.evaluate(ids), rel=1e-5)
-        model.save(tmp_path)
-    assert abs(after[0] - before[0]) > 1e-3 and after[1] != before[1]
-    with pytest.warns(UserWarning, match="saved with a changed"):
-        lm.load(tmp_path, device=device)
+def test_the_architecture_cannot_be_patched_in_silence():
+    with pytest.raises(ImportError):
+        from workbench.lm import transformer  # noqa: F401
