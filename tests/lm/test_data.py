@@ -138,6 +138,8 @@ def test_separate_validation_data(tmp_path):
         ("a.jsonl", b'[{"role": "user", "content": "Hi"}, 3]', "line 1: each message must"),
         ("a.jsonl", b'{"text": "\\ud83d\\ude00"}\n{"text": "cut \\ud83d"}', "line 2: a text holds half"),
         ("a.jsonl", b"\n", "too short"),
+        ("a.json", b'[{"text": "a"}, {"text": ', "line 1: this is not valid JSON"),
+        ("a.txt", b'{"body": "a"}\n{"body": "b"}', "line 1 must have"),
         ("a.bin", b"abc", "no whole number of uint16"),
         ("a.bin", b"", "0 bytes"),
         ("a.bin", b"\0\1" * 9, "token 256, but the vocabulary"),
@@ -161,5 +163,28 @@ def test_what_cannot_be_read_safely_or_for_certain(tmp_path):
         make_model("cpu").evaluate(tmp_path)
     with pytest.raises(ValueError, match="cannot cover a vocabulary"):
         make_model("cpu", vocab_size=70_000).evaluate(tmp_path / "train.bin")
-    with pytest.warns(UserWarning, match="read as plain text"):
+    with pytest.raises(ValueError, match="line 1 must have"):
         make_model("cpu").evaluate(tmp_path / "settings.json")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "records"])
+def test_json_lines_are_records_under_any_name(tmp_path, name):
+    (tmp_path / name).write_text(json_lines({"id": 1, "text": each} for each in DOCUMENTS))
+    assert make_model("cpu").evaluate(tmp_path / name) == make_model("cpu").evaluate(DOCUMENTS)
+
+
+def test_which_strings_are_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make_model("cpu")
+    with pytest.raises(ValueError, match="holds no files"):
+        model.evaluate(str(tmp_path))
+    (tmp_path / "notes").write_text(TEXT[:50])
+    assert model.evaluate("notes") == model.evaluate(TEXT[:50])
+    for text in ("and/or", "example.com", "See\nnotes.txt", "x" * 300):
+        assert model.evaluate(text) == model.evaluate(list(text.encode()))
+    assert model.evaluate(["and/or", "either/or"]) == model.evaluate("and/or\n\neither/or")
+    for missing in ("my notes.TXT", "chats.jsonl", "train.bin", tmp_path / "and/or", ["notes", "more.md"]):
+        with pytest.raises(FileNotFoundError):
+            model.evaluate(missing)
+    with pytest.raises(ValueError, match=r"taken as text.*too short"):
+        lm.Trainer(model, "data/shakespeare", context=32)

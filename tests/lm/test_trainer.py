@@ -293,12 +293,3 @@ def test_a_copy_of_a_model_trains_like_it_and_apart_from_it(device):
     assert all(map(first.equals, others))
     with pytest.raises(TypeError, match=r"trainer\.save"):
         copy.deepcopy(trainers[0])
-
-
-def test_a_wrong_path_is_not_trained_on_as_text(tmp_path):
-    for path in ("/no/such/folder/corpus", "data/corpus.jsonl", "~/my texts/corpus.csv", r"C:\my texts\a.json"):
-        with pytest.raises(FileNotFoundError, match="looks like a path"):
-            make_trainer("cpu", text=path, context=4)
-    with pytest.raises(ValueError, match="holds no files"):
-        make_trainer("cpu", text=str(tmp_path))
-    make_trainer("cpu", text="/* one line of code, with a / in it */ int x = 1;")

@@ -23,6 +23,8 @@ _BLANK_LINE = "\n\n"
 
 def as_corpus(name: str, data: Data, tokenizer: Tokenizer, config: Config, *, plain_text: bool = False) -> Corpus:
     content = sources.read(name, data, config.vocab_size, plain_text=plain_text)
+    if isinstance(content, str) and content is data:
+        name += " (a string that names no file, and so was taken as text)"
     encoder = _Encoder(tokenizer, config)
     corpus: Corpus
     if isinstance(content, Items) and not all(isinstance(item, Document) for item in content):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +13,9 @@ from workbench import _files
 from workbench._checks import describe
 
 MAX_TEXT_BYTES = 1 << 30
-_LONGEST_PATH = 4096
-# A mistyped path must not be trained on as if it were the text.
-_LIKE_A_PATH = re.compile(
-    r"""\S{1,255}\.[A-Za-z]{2,4} | .{1,255}\.(txt|TXT|md|jsonl|ndjson)  # ends like a file's name
-      | \S{0,255}[/\\]\S{0,255}                                         # one word, with a separator
-      | (~|\.{0,2}|[A-Za-z]:)[/\\].{1,255}\.\w{2,8}                     # begins and ends like a path
-    """,
-    re.VERBOSE,
-)
-_TOKEN_SUFFIXES, _JSON_LINES_SUFFIXES = (".npy", ".bin"), (".jsonl", ".ndjson")
+_TOKEN_SUFFIXES, _JSON_SUFFIXES = (".npy", ".bin"), (".jsonl", ".ndjson", ".json")
+_SUFFIXES = ".txt", ".md", *_JSON_SUFFIXES, *_TOKEN_SUFFIXES
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 _SYSTEM_FILES = "thumbs.db", "desktop.ini", "__macosx", "__pycache__"
 # llm.c begins its .bin files with 256 int32 words, of which the first tells the tokens' type.
 _LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
@@ -60,7 +52,7 @@ class Items(list[Item]):
 
 def read(name: str, data: Any, vocab_size: int, *, plain_text: bool = False) -> Any:
     """`data` as one text, as token ids, or as `Items`. With `plain_text`, any file is read as text."""
-    if isinstance(data, os.PathLike) or (isinstance(data, str) and _exists(data)):
+    if _is_path(data):
         path = _files.as_path(data)
         if plain_text:
             return _files.read_text(path, MAX_TEXT_BYTES)
@@ -68,15 +60,13 @@ def read(name: str, data: Any, vocab_size: int, *, plain_text: bool = False) -> 
             return _read_files(_files_in(path))
         return _map_tokens(path, vocab_size) if path.suffix.lower() in _TOKEN_SUFFIXES else _read_file(path)
     if isinstance(data, str):
-        if _LIKE_A_PATH.fullmatch(data):
-            raise FileNotFoundError(f"{name} looks like a path, but there is no file {data!r}")
         return data.removeprefix("\ufeff")
     data = _listed(data)
     if isinstance(data, Mapping) or _is_conversation(data):
         return Items([_as_item(data, name)])
     if not isinstance(data, list | tuple) or not data or isinstance(data[0], int | float | np.number):
         return data
-    if all(isinstance(each, os.PathLike) or (isinstance(each, str) and _LIKE_A_PATH.fullmatch(each)) for each in data):
+    if all(map(_is_path, data)):
         paths = [_files.as_path(each) for each in data]
         return _read_files([file for path in paths for file in (_files_in(path) if path.is_dir() else [path])])
     return Items(_as_item(each, f"{name}[{index}]") for index, each in enumerate(data))
@@ -92,9 +82,13 @@ def _listed(data: Any) -> Any:
     return list(data) if is_sequence else data
 
 
-def _exists(text: str) -> bool:
+def _is_path(value: object) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    if not value or "\n" in value:
+        return False
     # Unlike Path.exists, this answers False for a name that the system refuses.
-    return len(text) < _LONGEST_PATH and "\n" not in text and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+    return value.lower().endswith(_SUFFIXES) or os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -133,16 +127,7 @@ def _read_files(paths: Sequence[Path]) -> Items:
 
 def _read_file(path: Path) -> str | Items:
     text, suffix = _files.read_text(path, MAX_TEXT_BYTES), path.suffix.lower()
-    if suffix in _JSON_LINES_SUFFIXES:
-        return _read_json(text, path)
-    if suffix == ".json":
-        try:
-            return _read_json(text, path)
-        except ValueError as error:
-            warnings.warn(f"{error}. So the file is read as plain text, with its JSON punctuation", stacklevel=2)
-    elif text.startswith(('{"text"', '{"messages"')):
-        warnings.warn(f"{path} looks like JSON Lines, but is read as plain text; name it .jsonl", stacklevel=2)
-    return text
+    return _read_json(text, path) if suffix in _JSON_SUFFIXES or _JSON_START.match(text) else text
 
 
 def _read_json(text: str, path: Path) -> Items:
