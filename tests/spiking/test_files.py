@@ -114,6 +114,9 @@ def test_without_names_each_input_projection_is_an_input(saved):
         ("populations", "0/dynamics_params/potential_", lambda values: values + 0.5, "potential"),
         ("populations", "0/potential_leak_", lambda values: values[1:], "entries"),
         ("populations", "node_id", lambda _: None, "node_id is missing"),
+        ("populations", "0/potential_leak_", lambda _: None, "potential_leak_ is missing"),
+        ("projections", "0/syn_weight", lambda _: None, "syn_weight is missing"),
+        ("projections", "0/delay", lambda _: None, "delay is missing"),
         ("projections", "edge_type_id", lambda ids: ids + 1, "additive STDP"),
         ("projections", "0/output_type_", lambda kinds: kinds * 0 + 3, "dopamine"),
         ("projections", "0/delay", lambda delays: delays * 0, "delays"),
@@ -126,20 +129,20 @@ def test_unsupported_networks_are_refused_by_name(saved, file, path, change, mes
         spiking.load(saved)
 
 
-def test_what_knp_passes_over_in_silence_is_warned_of(saved):
+def test_flags_stored_as_numbers_are_read(saved):
+    before = {name: each.parameters["is_diff"].tolist() for name, each in spiking.load(saved).populations.items()}
     replace(saved, "populations", "0/is_diff_", lambda flags: flags.astype(np.uint8))
-    replace(saved, "populations", "0/potential_leak_", lambda _: None)
-    with (
-        pytest.warns(UserWarning, match="KNP would ignore"),
-        pytest.warns(UserWarning, match="lacks 0/potential_leak_"),
-    ):
-        spiking.load(saved)
+    assert {
+        name: each.parameters["is_diff"].tolist() for name, each in spiking.load(saved).populations.items()
+    } == before
 
 
 def test_a_wrong_folder_or_a_cut_file(saved):
     with pytest.raises(FileNotFoundError, match="holds config"):
         spiking.load(saved / "network")
     path = saved / "network" / "projections.h5"
+    with pytest.raises(NotADirectoryError, match=r"Simulator\.resume"):
+        spiking.load(path)
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(ValueError, match="not a whole HDF5"):
         spiking.load(saved)
@@ -181,6 +184,7 @@ def test_a_network_loaded_without_names_saves_again(tmp_path):
     ("edit", "message"),
     [
         (lambda nodes, edges: edges.append(edges[0]), "twice"),
+        (lambda nodes, edges: nodes[0].pop("activity_time"), "missing required field `activity_time`"),
         (lambda nodes, edges: nodes.append(nodes[0] | {"name": "other"}), "twice"),
         (lambda nodes, edges: edges[0].update(uuid=nodes[0]["uuid"]), "HDF5 files lack"),
         (lambda nodes, edges: [each.update(pre="p0") for each in edges], "no input in workbench.json named 'p0'"),
@@ -218,7 +222,7 @@ def test_the_other_forms_that_knp_reads(tmp_path):
         spiking.read_spikes(tmp_path / "spikes.h5")
     with h5py.File(tmp_path / "spikes.h5", "r+") as file:
         file.attrs["magic"] = 2682
-    assert spiking.read_spikes(tmp_path / "spikes.h5").values.tolist() == [[1, 2], [7, 4]]
+    assert spiking.read_spikes(tmp_path / "spikes.h5", time_per_step=1).values.tolist() == [[1, 2], [7, 4]]
     (tmp_path / "spikes.txt").write_text("1,2\n\n0, 5\n")
     assert spiking.read_spikes(tmp_path / "spikes.txt", format="text").values.tolist() == [
         [0, 1],

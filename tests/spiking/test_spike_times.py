@@ -1,13 +1,10 @@
 """Spike files that hold times, files from other simulators, and tables that could be misread."""
 
-import warnings
-
 import numpy as np
 import pytest
 
 from tests.interruptions import assert_old_or_new
 from workbench import spiking
-from workbench.spiking import encoding
 
 h5py = pytest.importorskip("h5py")
 
@@ -55,7 +52,7 @@ def test_sonata_files_hold_the_end_of_each_step_in_ms(tmp_path):
     with pytest.raises(ValueError, match="'e', 'internal', 'silent'; say which"):
         spiking.read_spikes(path)
     with pytest.raises(ValueError, match="without a slash"):
-        spiking.write_spikes(path, [[0, 0]], population="L2/3")
+        spiking.write_spikes(path, [[0, 0]], time_per_step=1, population="L2/3")
 
 
 @pytest.mark.parametrize(
@@ -80,8 +77,32 @@ def test_nests_three_decimals_do_not_move_a_spike(tmp_path):
 
 def test_steps_win_over_times_and_a_spike_at_time_zero_is_kept(tmp_path):
     assert read(tmp_path, "step,neuron,time_ms\n4,1,0.5\n") == [[4, 1]]
-    with pytest.warns(UserWarning, match="time 0"):
-        assert read(tmp_path, "neuron,time_ms\n1,0\n") == [[0, 1]]
+    assert read(tmp_path, "neuron,time_ms\n1,0\n", time_per_step=0.1) == [[0, 1]]
+
+
+@pytest.mark.parametrize("steps", [[10, 13, 25], [10, 20], [9, 19]])
+@pytest.mark.parametrize("population", [None, "e"])
+def test_a_file_of_times_needs_the_length_of_a_step(tmp_path, population, steps):
+    path = tmp_path / "spikes.h5"
+    spiking.write_spikes(path, [[step, 0] for step in steps], time_per_step=0.1, population=population)
+    with pytest.raises(ValueError, match="as time_per_step"):
+        spiking.read_spikes(path)
+    assert spiking.read_spikes(path, time_per_step=0.1).step.tolist() == steps
+
+
+def test_no_other_times_are_read_or_written_without_it(tmp_path):
+    with h5py.File(tmp_path / "knp.h5", "w") as file:
+        file.attrs["magic"] = np.int32(2682)
+        file["spikes/node_ids"], file["spikes/timestamps"] = [0, 0], np.float32([1, 1.3])
+        file["spikes/timestamps"].attrs["units"] = "step"
+    for use in (
+        lambda: spiking.read_spikes(tmp_path / "knp.h5"),
+        lambda: read(tmp_path, "neuron,time_ms\n1,2\n"),
+        lambda: read(tmp_path, "1\t2.000\n", "a.gdf"),
+        lambda: spiking.write_spikes(tmp_path / "sonata.h5", [[0, 0]], population="e"),
+    ):
+        with pytest.raises(ValueError, match="as time_per_step"):
+            use()
 
 
 def test_a_note_may_span_lines_and_a_population_can_be_chosen(tmp_path):
@@ -115,12 +136,12 @@ def test_what_could_be_misread_is_refused_with_its_line(tmp_path, text, message)
 @pytest.mark.parametrize("population", [None, "e"])
 def test_a_flipped_bit_never_changes_the_spikes(tmp_path, population):
     path, rows = tmp_path / "spikes.h5", ROWS[:300]
-    spiking.write_spikes(path, rows, population=population)
+    spiking.write_spikes(path, rows, time_per_step=1, population=population)
     whole, refused = path.read_bytes(), 0
     for at in range(len(whole) - 3000, len(whole), 97):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         try:
-            assert np.array_equal(spiking.read_spikes(path), rows)
+            assert np.array_equal(spiking.read_spikes(path, time_per_step=1), rows)
         except ValueError:
             refused += 1
     assert refused
@@ -141,16 +162,6 @@ def test_a_full_disk_is_an_os_error(tmp_path):
             spiking.write_spikes(tmp_path / "spikes.h5", ROWS)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def test_two_poisson_inputs_without_a_seed_are_warned_of(monkeypatch):
-    monkeypatch.setattr(encoding._NO_SEED, "used", range(0))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pieces = [spiking.poisson_spikes([0.5], 10, first_step=first) for first in (0, 10)]
-        assert np.array_equal(np.concatenate(pieces), spiking.poisson_spikes([0.5], 20, seed=0))
-    with pytest.warns(UserWarning, match="its own seed"):
-        spiking.poisson_spikes([0.2], 10, first_step=5)
 
 
 def test_more_input_spikes_than_memory_holds_are_refused_at_once():

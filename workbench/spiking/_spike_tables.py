@@ -27,8 +27,9 @@ _UNIT = re.compile(r"(?<![a-zµ])(ms|s)[)\]]?$")
 _MS_PER_UNIT = {"ms": 1.0, "s": 1000.0}
 _COMMENT = re.compile(r"#+\s|#$")  # not a spreadsheet's #N/A or ####
 _NUMBER = re.compile(r"\+?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([\s'’_]\d{3})+([.,]0*)?|[1-9]\d{0,2}(,\d{3}){2,}|[1-9]\d{0,2}(\.\d{3}){2,}")
-_GROUPED_WITH_DECIMALS = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.0+|(\.\d{3})+,0+)")
+_GROUPED = re.compile(  # in thousands
+    r"(?P<whole>[1-9]\d{0,2}(?P<mark>[\s'’_,.])\d{3}((?P=mark)\d{3})*)(?P<decimals>(?!(?P=mark))[.,]\d*)?"
+)
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -41,7 +42,7 @@ class _Layout(NamedTuple):
     is_nest: bool = False
 
 
-def from_table(text: str, *, needs_header: bool, time_per_step: float, population: str | None) -> np.ndarray:
+def from_table(text: str, *, needs_header: bool, time_per_step: float | None, population: str | None) -> np.ndarray:
     """Rows of [step, neuron] or [trial, step, neuron]. Without a header, the columns are taken in that order."""
     lines = text.split("\n")
     if (layout := _find_header(lines)) is None:
@@ -54,7 +55,7 @@ def from_table(text: str, *, needs_header: bool, time_per_step: float, populatio
     return _read_rows(lines, layout, time_per_step, population)
 
 
-def from_nest(text: str, time_per_step: float) -> np.ndarray:
+def from_nest(text: str, time_per_step: float | None) -> np.ndarray:
     """NEST 2 wrote senders and times without a header."""
     lines = text.split("\n")
     layout = _find_header(lines) or _Layout(0, " ", {"time": 1, "neuron": 0}, [], is_nest=True)
@@ -69,10 +70,10 @@ def choose_population(names: list[str], wanted: str | None) -> str:
     raise ValueError(f"its populations are {listed}; {problem}")
 
 
-def _read_rows(lines: list[str], layout: _Layout, time_per_step: float, population: str | None) -> np.ndarray:
+def _read_rows(lines: list[str], layout: _Layout, time_per_step: float | None, population: str | None) -> np.ndarray:
     columns = layout.columns
-    if "time" not in columns and time_per_step != 1 and not layout.is_nest:
-        raise ValueError("time_per_step is for files that hold times, and this one holds steps")
+    if "time" not in columns and not layout.is_nest:
+        _spike_times.refuse_for_steps(time_per_step)
     counted = [columns[name] for name in ("trial", "step", "neuron") if name in columns]
     values, times, populations = array.array("q"), array.array("d"), []
     for number, cells in _rows(lines, layout):
@@ -83,6 +84,7 @@ def _read_rows(lines: list[str], layout: _Layout, time_per_step: float, populati
             populations.append(cells[columns["population"]])
     rows = np.array(values, np.int64).reshape(-1, len(counted))
     if "time" in columns:
+        time_per_step = _spike_times.required(time_per_step)
         printed_error = _NEST_ROUNDING_MS if layout.is_nest and time_per_step > 4 * _NEST_ROUNDING_MS else 0
         rows = np.insert(rows, -1, _spike_times.steps_ending_at(np.array(times), time_per_step, printed_error), axis=1)
     elif layout.is_nest:
@@ -215,9 +217,9 @@ def _time(cell: str, line: int, separator: str) -> float:
     # Where semicolons part the cells, a point may well part thousands.
     if _AMBIGUOUS.fullmatch(cell) and (separator == ";" or "," in cell):
         raise ValueError(f"line {line}: the mark in {cell!r} may part thousands or decimals; add a fourth decimal")
-    if not _NUMBER.fullmatch(cell):
+    if not (plain := _plain(cell)):
         raise ValueError(f"line {line}: times are numbers from 0, got {cell[:40]!r}")
-    return float(cell.replace(",", "."))
+    return float(plain)
 
 
 def _whole(cell: str, line: int) -> int:
@@ -225,10 +227,15 @@ def _whole(cell: str, line: int) -> int:
         return int(cell)
     if _AMBIGUOUS.fullmatch(cell):
         raise ValueError(f"line {line}: the mark in {cell!r} may part thousands or decimals; write plain whole numbers")
-    plain = cell
-    if _GROUPED.fullmatch(cell) or _GROUPED_WITH_DECIMALS.fullmatch(cell):
-        has_decimals = not re.fullmatch(r"\d+(\D)\d{3}(\1\d{3})*", cell)
-        plain = re.sub(r"\D", "", re.sub(r"[.,]0*$", "", cell) if has_decimals else cell)
-    if _NUMBER.fullmatch(plain) and (value := Decimal(plain.replace(",", "."))) <= MAX_STEP and value == int(value):
+    if (plain := _plain(cell)) and (value := Decimal(plain)) <= MAX_STEP and value == int(value):
         return int(value)
     raise ValueError(f"line {line}: trials, steps and neurons are whole numbers from 0, got {cell[:40]!r}")
+
+
+def _plain(cell: str) -> str | None:
+    """A number as Python writes it, or None for anything else. A single point or comma is taken for the decimals'."""
+    if not _NUMBER.fullmatch(cell):
+        if not (grouped := _GROUPED.fullmatch(cell)):
+            return None
+        cell = grouped["whole"].replace(grouped["mark"], "") + (grouped["decimals"] or "")
+    return cell.replace(",", ".")

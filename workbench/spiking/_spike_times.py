@@ -1,10 +1,8 @@
 """Between the times in spike files and steps.
 
-KNP stamps a spike with the start of its step, and SONATA and NEST with the end. A time that misses a step's boundary
-only by rounding counts as lying on it.
+KNP stamps a spike with the start of its step, and SONATA and NEST with the end; their first step includes time 0. A
+time that misses a step's boundary only by rounding counts as lying on it.
 """
-
-import warnings
 
 import numpy as np
 
@@ -15,16 +13,24 @@ _FLOAT64_DRIFT = 1e-11
 _FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
+def required(time_per_step: float | None) -> float:
+    if time_per_step is None:
+        raise ValueError("the file holds times, so give the length of your step as time_per_step, such as 0.1 (ms)")
+    return time_per_step
+
+
+def refuse_for_steps(time_per_step: float | None) -> None:
+    if time_per_step not in (None, 1):
+        raise ValueError("time_per_step is for files that hold times, and this one holds steps")
+
+
 def steps_starting_at(times: np.ndarray, time_per_step: float) -> np.ndarray:
     return np.floor(_in_steps(times, time_per_step, 0)).astype(np.int64)
 
 
 def steps_ending_at(times: np.ndarray, time_per_step: float, printed_error: float = 0) -> np.ndarray:
     """`printed_error` is how far a time may have moved when it was rounded to a few decimals."""
-    steps = np.ceil(_in_steps(times, time_per_step, printed_error)).astype(np.int64) - 1
-    if early := np.count_nonzero(steps < 0):
-        warnings.warn(f"{early:,} spikes at time 0 come before the first step, and were put into it", stacklevel=4)
-    return np.maximum(steps, 0)
+    return np.maximum(np.ceil(_in_steps(times, time_per_step, printed_error)).astype(np.int64) - 1, 0)
 
 
 def knp_timestamps(steps: np.ndarray, time_per_step: float) -> np.ndarray:

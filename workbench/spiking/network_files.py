@@ -1,11 +1,10 @@
 """Reading KNP's network files, a variant of SONATA, and the `workbench.json` beside them."""
 
 import collections
-import json
-import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from workbench._files import PathLike, read_text, reading
@@ -17,13 +16,36 @@ from workbench.spiking.network import Network
 _MAX_JSON_BYTES = 1 << 30
 
 
-class _Names(NamedTuple):
-    """What workbench.json lists, followed by the groups that it does not."""
+class _Input(msgspec.Struct):
+    name: str
+    size: int
 
-    settings: dict[str, Any]
-    inputs: list[tuple[str, int]]
-    populations: list[tuple[Any, str, dict[str, Any]]]  # the UUID, the name, and what KNP's files cannot hold
-    projections: list[tuple[Any, Any, Any, str | None]]  # the UUID, the two ends and the name
+
+class _Population(msgspec.Struct):
+    """With the two variables that KNP's files cannot hold. An empty population has no UUID, and no group."""
+
+    uuid: str | None
+    name: str
+    activity_time: int | list[int]
+    pre_impact_potential: int | list[int]
+
+
+class _Projection(msgspec.Struct):
+    uuid: str | None
+    pre: str
+    post: str
+    name: str | None = None
+
+
+class _Names(msgspec.Struct):
+    """What workbench.json holds."""
+
+    version: int
+    inputs: list[_Input]
+    populations: list[_Population]
+    projections: list[_Projection]
+    dt_ms: float | None = None
+    seed: int | None = None
 
 
 def load(folder: PathLike) -> Network:
@@ -39,6 +61,10 @@ def load(folder: PathLike) -> Network:
     <Network: inputs {}, populations {'p': 3}, 0 synapses>
     """
     with reading(folder) as root:
+        if root.is_file():
+            raise NotADirectoryError(
+                f"{root} is a file, and a network is a folder. Simulator.resume opens a simulator's checkpoint"
+            )
         if not (root / "network" / "populations.h5").is_file():
             raise FileNotFoundError(f"{root} has no network/populations.h5; pass the folder that holds config.json")
         with hdf5.reading(root / "network" / "populations.h5") as file:
@@ -57,21 +83,21 @@ def load(folder: PathLike) -> Network:
 
 
 def _assemble(names: _Names, populations: dict[str, Any], projections: dict[str, Any]) -> Network:
-    network, by_uid = Network(**names.settings), {}
-    for name, size in names.inputs:
-        network.input(name, size)
-    for uid, name, extra in names.populations:
-        size, parameters = populations.get(uid, (0, {}))
-        network.population(name, size, **parameters, **extra)
-        by_uid[uid] = name
-    for uid, pre, post, label in names.projections:
+    network = Network(dt_ms=names.dt_ms, seed=names.seed)
+    for line in names.inputs:
+        network.input(line.name, line.size)
+    by_uid = {each.uuid: each.name for each in names.populations}
+    for each in names.populations:
+        size, parameters = (0, {}) if each.uuid is None else populations[each.uuid]
+        network.population(each.name, size, **parameters, **{key: getattr(each, key) for key in schema.EXTRA_FIELDS})
+    for uid, pre, post, label in map(msgspec.structs.astuple, names.projections):
         if uid is None:
-            network.connect(pre, post, sources=[], targets=[], name=label)
+            network.connect(pre, post, sources=[], targets=[], weights=0, name=label)
             continue
         source, target, columns = projections[uid]
         if source != schema.NO_POPULATION:
             pre = limits.named(source, by_uid, "population")
-        elif pre is None:
+        elif not pre:
             sources = limits.integers(f"sources of {uid}", columns["sources"], limits.indices_of(limits.MAX_POPULATION))
             network.input(pre := uid, int(sources.max(initial=0)) + 1)
         else:
@@ -88,35 +114,26 @@ def _groups(file: Any, name: str) -> dict[str, Any]:
 
 
 def _read_names(path: Path, populations: dict[str, Any], projections: dict[str, Any]) -> _Names:
-    names = _Names({}, [], [], [])
-    if path.exists():
-        text, advice = read_text(path, _MAX_JSON_BYTES), "Remove it to load the network with UUIDs as names"
-        try:
-            content = json.loads(text)
-            if content["version"] != schema.VERSION:
-                raise ValueError(f"it has version {content['version']!r}, and this reads version {schema.VERSION}")
-            names = _Names(
-                {key: content.get(key) for key in ("dt_ms", "seed")},
-                [(each["name"], each["size"]) for each in content["inputs"]],
-                [(e["uuid"], e["name"], {key: e[key] for key in schema.EXTRA_FIELDS}) for e in content["populations"]],
-                [(each["uuid"], each["pre"], each["post"], each.get("name")) for each in content["projections"]],
-            )
-            _check_listed([each[0] for each in names.populations], populations)
-            _check_listed([each[0] for each in names.projections], projections)
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            reason = f"the key {error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path} cannot be used: {reason}. {advice}") from None
-    unnamed = sorted(populations.keys() - {each[0] for each in names.populations})
-    names.populations.extend((uid, uid, {}) for uid in unnamed)
-    unnamed = sorted(projections.keys() - {each[0] for each in names.projections})
-    names.projections.extend((uid, None, None, None) for uid in unnamed)
+    """What workbench.json lists, followed by the groups that it does not."""
+    names = _Names(schema.VERSION, [], [], [])
+    try:
+        if path.exists():
+            names = msgspec.json.decode(read_text(path, _MAX_JSON_BYTES), type=_Names)
+        if names.version != schema.VERSION:
+            raise ValueError(f"it has version {names.version}, and this reads version {schema.VERSION}")
+        names.populations += [_Population(uid, uid, 0, 0) for uid in _unlisted(names.populations, populations)]
+        names.projections += [_Projection(uid, "", "") for uid in _unlisted(names.projections, projections)]
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be used: {error}. Remove it to load the network with UUIDs as names") from None
     return names
 
 
-def _check_listed(uids: list[Any], groups: dict[str, Any]) -> None:
-    for uid, count in collections.Counter(uid for uid in uids if uid is not None).items():
+def _unlisted(listed: list[_Population] | list[_Projection], groups: dict[str, Any]) -> list[str]:
+    counts = collections.Counter(each.uuid for each in listed if each.uuid is not None)
+    for uid, count in counts.items():
         if count > 1 or uid not in groups:
             raise ValueError(f"it lists {uid}" + (" twice" if count > 1 else ", which the HDF5 files lack"))
+    return sorted(groups.keys() - counts.keys())
 
 
 def _require_types(group: Any, ids: np.ndarray, what: str, names: dict[int, str], supported: list[int]) -> None:
@@ -127,10 +144,9 @@ def _require_types(group: Any, ids: np.ndarray, what: str, names: dict[int, str]
         )
 
 
-def _present(group: Any, paths: dict[str, str], size: int) -> dict[str, np.ndarray]:
-    if size and (missing := [path for path in paths.values() if path not in group]):
-        warnings.warn(f"{group.name} lacks {', '.join(missing)}; as in KNP, the defaults apply", stacklevel=2)
-    return {name: hdf5.column(group, path, size) for name, path in paths.items() if path in group}
+def _columns(group: Any, paths: dict[str, str], size: int) -> dict[str, np.ndarray]:
+    """KNP fills in a missing dataset with its default, which would be another network. An empty group needs none."""
+    return {name: hdf5.column(group, path, size) for name, path in paths.items() if size or path in group}
 
 
 def _read_population(group: Any) -> tuple[int, dict[str, Any]]:
@@ -138,11 +154,7 @@ def _read_population(group: Any) -> tuple[int, dict[str, Any]]:
     _require_types(
         group, hdf5.member(group, "node_type_id")[:size], "neuron model", schema.NEURON_TYPES, [schema.ALTAI_LIF]
     )
-    parameters = _present(group, schema.NEURON_FIELDS, size)
-    flags = [name for name in parameters if limits.NEURON_RANGES[name] is limits.FLAG]
-    if plain := [name for name in flags if parameters[name].dtype != bool]:
-        message = f"{group.name} stores {', '.join(plain)} as numbers, not booleans"
-        warnings.warn(f"{message}. They are used here, but KNP would ignore them; save the network again", stacklevel=2)
+    parameters = _columns(group, schema.NEURON_FIELDS, size)
     for path in ("0/additional_threshold_", "0/dynamics_params/additional_threshold_"):
         if path in group:
             parameters["additional_threshold"] = hdf5.column(group, path, size)
@@ -159,6 +171,6 @@ def _read_projection(group: Any) -> tuple[str, str, dict[str, Any]]:
         if "node_population" not in hdf5.member(group, path).attrs:
             raise ValueError(f"{group.name}/{path} lacks the attribute node_population")
         ends.append(hdf5.text(group[path].attrs["node_population"]).lower())
-    columns = _present(group, {name: path for name, (path, _) in schema.SYNAPSE_FIELDS.items()}, size)
+    columns = _columns(group, {name: path for name, (path, _) in schema.SYNAPSE_FIELDS.items()}, size)
     _require_types(group, columns.get("inhibitory", np.empty(0)), "synapse kind", schema.OUTPUT_TYPES, [0, 1])
     return ends[0], ends[1], columns

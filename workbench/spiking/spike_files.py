@@ -24,17 +24,19 @@ _FORMATS = "csv", "sonata", "nest", "hdf5", "json", "text"
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".json": "json", ".csv": "csv"}
 _SONATA_SORTINGS = {"none": 0, "by_id": 1, "by_time": 2}
 _INDEX = limits.Range(0, limits.MAX_STEP, np.int64)
+# Excel's plain CSV is in a Windows code page. Only the digits matter, and latin_1 has the bytes that cp1252 lacks.
+_ENCODINGS = (*UNICODE, "cp1252", "latin_1")
 
 
 def read_spikes(
-    path: PathLike, *, format: str | None = None, time_per_step: float = 1.0, population: str | None = None
+    path: PathLike, *, format: str | None = None, time_per_step: float | None = None, population: str | None = None
 ) -> "pd.DataFrame":
     """Read the spikes of one population or input, in the form that `Simulator.run` takes as an input.
 
     Args:
         path: The file.
         format: "csv", "sonata" or "nest", or KNP's "hdf5", "json" or "text". It is usually told from the content.
-        time_per_step: The length of a step, for a file that holds times. For SONATA and NEST it is in ms.
+        time_per_step: The length of a step in ms, which a file that holds times needs.
         population: Which population to read, if the file holds several.
 
     Returns:
@@ -46,7 +48,9 @@ def read_spikes(
     """
     import pandas as pd
 
-    path, time_per_step = as_path(path), _checks.positive("time_per_step", time_per_step)
+    path = as_path(path)
+    if time_per_step is not None:
+        time_per_step = _checks.positive("time_per_step", time_per_step)
     if format is not None and format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(map(repr, _FORMATS))}, got {format!r}")
     with path.open("rb") as file:
@@ -58,8 +62,7 @@ def read_spikes(
         with hdf5.reading(path) as file:
             rows = _from_hdf5(file, format == "sonata", time_per_step, population)
     else:
-        # Excel's plain CSV is in Windows's code page, and only the digits matter here.
-        text = read_text(path, _MAX_TEXT_BYTES, encodings=(*UNICODE, "cp1252", "latin_1"))
+        text = read_text(path, _MAX_TEXT_BYTES, encodings=_ENCODINGS)
         try:
             rows = _from_text(text, format, path.suffix.lower(), time_per_step, population)
         except (TypeError, ValueError) as error:
@@ -67,31 +70,36 @@ def read_spikes(
     return pd.DataFrame(_sorted(rows), columns=["trial", "step", "neuron"][-rows.shape[1] :])
 
 
-def write_spikes(path: PathLike, spikes: Any, *, time_per_step: float = 1.0, population: str | None = None) -> None:
+def write_spikes(
+    path: PathLike, spikes: Any, *, time_per_step: float | None = None, population: str | None = None
+) -> None:
     """Write spikes as a table (.csv), as standard SONATA (.h5), or in one of KNP's forms (.h5 or .json).
 
     Args:
         path: The file. An .h5 file is standard SONATA if its populations are named, and otherwise KNP's.
         spikes: A DataFrame of spikes, or rows of [step, neuron]; only a table can also hold trials. For SONATA, it may
             be a dict of those by population.
-        time_per_step: The length of a step, for an .h5 file. For SONATA it is in ms.
+        time_per_step: The length of a step in ms, which SONATA needs. KNP's .h5 file holds steps without it.
         population: The name to store the spikes under in a SONATA file.
 
     >>> spiking.write_spikes("spikes.h5", [[0, 3], [7, 1]], time_per_step=0.1, population="thalamus")
     >>> spiking.read_spikes("spikes.h5", time_per_step=0.1).values.tolist()
     [[0, 3], [7, 1]]
     """
-    path, time_per_step = as_path(path), _checks.positive("time_per_step", time_per_step)
+    path = as_path(path)
+    if time_per_step is not None:
+        time_per_step = _checks.positive("time_per_step", time_per_step)
     if (format := _SUFFIXES.get(path.suffix.lower())) is None:
         raise ValueError(f"path must end in one of {', '.join(_SUFFIXES)}, got {path.name!r}")
     is_sonata = population is not None or isinstance(spikes, Mapping)
-    if format != "hdf5" and (time_per_step != 1 or is_sonata):
+    if format != "hdf5" and (time_per_step not in (None, 1) or is_sonata):
         raise ValueError("time_per_step and populations are for HDF5 files; other formats hold one population's steps")
     with replacing(path) as temporary:
         if is_sonata:
-            _to_sonata(temporary, spikes if population is None else {population: spikes}, time_per_step)
+            populations = spikes if population is None else {population: spikes}
+            _to_sonata(temporary, populations, _spike_times.required(time_per_step))
         elif format == "hdf5":
-            _to_knp_hdf5(temporary, _rows_of(spikes), time_per_step)
+            _to_knp_hdf5(temporary, _rows_of(spikes), time_per_step or 1.0)
         elif format == "json":
             temporary.write_text(json.dumps(_as_json(_rows_of(spikes))) + "\n")
         else:
@@ -108,7 +116,9 @@ def _rows_of(spikes: Any, *, allow_trials: bool = False) -> np.ndarray:
     return _sorted(limits.integers("spikes", spike_rows("spikes", spikes, batched=batched), _INDEX))
 
 
-def _from_text(text: str, format: str | None, suffix: str, time_per_step: float, population: str | None) -> np.ndarray:
+def _from_text(
+    text: str, format: str | None, suffix: str, time_per_step: float | None, population: str | None
+) -> np.ndarray:
     if format is None and (text.lstrip()[:1] in ("{", "[") or suffix == ".json"):
         format = "json"
     if format == "nest" or (format is None and suffix == ".gdf"):
@@ -116,8 +126,7 @@ def _from_text(text: str, format: str | None, suffix: str, time_per_step: float,
         return _spike_tables.from_nest(text, time_per_step)
     if format in ("json", "text"):
         _refuse_population(population)
-        if time_per_step != 1:
-            raise ValueError("time_per_step is for files that hold times, and this one holds steps")
+        _spike_times.refuse_for_steps(time_per_step)
         return _from_json(text) if format == "json" else _spike_tables.from_knp_text(text)
     needs_header = format is None and suffix not in (".csv", ".tsv")
     return _spike_tables.from_table(text, needs_header=needs_header, time_per_step=time_per_step, population=population)
@@ -146,7 +155,7 @@ def _pairs(steps: Any, neurons: Any) -> np.ndarray:
     return np.column_stack([steps, neurons])
 
 
-def _from_hdf5(file: Any, is_sonata: bool, time_per_step: float, population: str | None) -> np.ndarray:
+def _from_hdf5(file: Any, is_sonata: bool, time_per_step: float | None, population: str | None) -> np.ndarray:
     """KNP's datasets lie in /spikes or /spikes/internal, and standard SONATA's in a group for each population."""
     group = hdf5.member(file, "spikes")
     if "timestamps" in group:
@@ -160,10 +169,12 @@ def _from_hdf5(file: Any, is_sonata: bool, time_per_step: float, population: str
     neurons = hdf5.column(group, "gids" if "gids" in group else "node_ids", count)
     if not (is_sonata or unit == "ms"):
         _check_magic(file.attrs.get("magic"))
-        return _pairs(_spike_times.steps_starting_at(times, time_per_step), neurons)
+        if "time_per_step" in group.attrs or np.any(times % 1):
+            _spike_times.required(time_per_step)
+        return _pairs(_spike_times.steps_starting_at(times, time_per_step or 1.0), neurons)
     if unit not in ("", "ms"):
         raise ValueError(f"SONATA's timestamps are in ms, but {group.name}/timestamps has the units {unit!r}")
-    return _pairs(_spike_times.steps_ending_at(times, time_per_step), neurons)
+    return _pairs(_spike_times.steps_ending_at(times, _spike_times.required(time_per_step)), neurons)
 
 
 def _to_knp_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
@@ -172,6 +183,8 @@ def _to_knp_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
         file.attrs["magic"], file.attrs["version"] = np.int32(_MAGIC), np.array(_VERSION, "<i4")
         group = file.create_group("spikes")
         group.attrs["sorting"] = "by_timestamps"
+        if time_per_step != 1:  # KNP ignores it, and it tells us that even whole timestamps are not steps
+            group.attrs["time_per_step"] = time_per_step
         hdf5.add(group, "node_ids", rows[:, 1].astype("<i8"))
         hdf5.add(group, "timestamps", timestamps).attrs["units"] = "step"
 
