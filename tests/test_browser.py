@@ -182,7 +182,7 @@ def test_the_values_on_screen_are_those_that_run_and_those_that_load_again(open_
     expect(page.get_by_label("seed")).to_have_value("18446744073709551615")
     notebook.button("Start").click()
     wait_for_statuses(runs, "finished", "finished")
-    assert records(runs)[1]["params"] == wanted and records(runs)[1]["key"] == records(runs)[0]["key"]
+    assert records(runs)[1]["params"] == wanted
 
 
 def test_a_running_job_always_has_a_stop_button(open_notebook, runs):

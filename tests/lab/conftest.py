@@ -1,7 +1,7 @@
 import pytest
 
 from workbench.lab import _figures, _signals
-from workbench.lab._illustrator import Illustrator
+from workbench.lab._plotter import Plotter
 
 
 @pytest.fixture(autouse=True)
@@ -15,4 +15,4 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def no_pictures(monkeypatch):
     """Drawing is most of the cost of a small run."""
     monkeypatch.setattr(_figures, "render", lambda *arguments: b"")
-    monkeypatch.setattr(Illustrator, "draw", lambda *arguments, **options: None)
+    monkeypatch.setattr(Plotter, "draw", lambda *arguments, **options: None)

@@ -104,7 +104,9 @@ def test_a_notebooks_experiment_comes_back_whole_and_is_reused(client, notebook)
         assert Path(row.path, "x.txt").read_text() == str(row.x) and Path(row.path, "figure.png").exists()
     assert not any(client.run(os.listdir).values())
     for executor in (client, None):
-        assert lab.sweep(notebook["squares"], {"x": [3, 1, 2]}, executor=executor)["path"].equals(table["path"])
+        assert lab.sweep(notebook["squares"], {"x": [3, 1, 2]}, executor=executor, reuse=True)["path"].equals(
+            table["path"]
+        )
 
 
 def test_a_failed_point_is_a_row_with_its_error(client):

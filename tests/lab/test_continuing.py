@@ -12,7 +12,7 @@ from tests.interruptions import assert_old_or_new
 from tests.lab.samples import counting, decay
 from workbench import lab
 from workbench.lab._continuing import Continuation
-from workbench.lab._storage import provenance
+from workbench.lab._storage import record
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import RunWriter
 
@@ -57,9 +57,54 @@ def test_a_continued_run_equals_one_that_never_stopped(name_it):
     assert {path: path.read_bytes() for path in failed.path.iterdir()} == before
 
 
-def test_the_second_version_of_the_format_loads_and_continues():
-    shutil.copytree(VERSION_2, "runs/old")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_sample_loads_and_continues(version):
+    shutil.copytree(VERSION_2.with_name(f"version_{version}"), "runs/old")
     assert lab.run(counting, {"to": 5}, resume=True).metrics["count"].tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_continued_run_of_version_2_is_still_marked():
+    path = shutil.copytree(VERSION_2, Path("run")) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"continues": "first", "key": "a-b-changed-midway"}))
+    assert "continued from first (its parameters or code changed)" in repr(lab.load("run"))
+
+
+def test_a_continued_run_says_where_its_parameters_changed():
+    first = lab.run(counting, {"to": 2})
+    second = lab.run(counting, {"to": 3, "pause_s": 0}, resume=True)
+    third = lab.run(counting, {"to": 5}, resume=True)
+    assert first.continued == [] and third.continued[:1] == second.continued
+    assert [(each["run"], each["rows"], each["after"], each["changed"]) for each in third.continued] == [
+        (first.path.name, 2, {"count": 2}, {"to": (2, 3), "pause_s": (0.01, 0)}),
+        (second.path.name, 3, {"count": 3}, {"to": (3, 5)}),
+    ]
+    assert lab.runs()["continued"][1] == "continued after count 2 (to 2 → 3, pause_s 0.01 → 0.0)"
+
+
+@pytest.mark.parametrize("changes", [{"pause_s": 0}, {"to": 1}])
+@pytest.mark.parametrize("begins_with_an_artefact", [False, True])
+def test_new_parameters_with_no_step_left_are_refused(changes, begins_with_an_artefact):
+    def count(to: int = 2, pause_s: float = 0.01):
+        rows = counting(to, pause_s)
+        if begins_with_an_artefact and lab.last_checkpoint():
+            yield {"notes": lab.Artifact("notes", Path.touch)}
+        yield from rows
+
+    first = lab.run(count)
+    with pytest.raises(ValueError, match=f"no step left, so the new {min(changes)} would have no effect"):
+        lab.run(count, changes, resume=True)
+    assert list(Path("runs").absolute().iterdir()) == [first.path]
+
+
+def test_a_run_that_failed_after_its_last_step_can_be_finished_as_it_is():
+    def count(to: int = 2):
+        yield from counting(to, every_s=0)
+        Path("wanted").read_text()
+
+    with pytest.raises(FileNotFoundError):
+        lab.run(count)
+    Path("wanted").touch()
+    assert lab.run(count, resume=True).status == "finished"
 
 
 def test_a_finished_run_goes_further_only_when_told_how_far():
@@ -72,7 +117,7 @@ def test_a_finished_run_goes_further_only_when_told_how_far():
 def test_a_sweep_does_not_take_a_run_whose_parameters_changed_midway():
     lab.run(walk, {"start": (5.0, 5.0), "steps": 2})
     mixed = lab.run(walk, {"start": (0.0, 0.0), "steps": 6}, resume=True)
-    assert lab.sweep(walk, {})["x"][0] != mixed.metrics["x"].iloc[-1]
+    assert lab.sweep(walk, {}, reuse=True)["x"][0] != mixed.metrics["x"].iloc[-1]
 
 
 def test_what_cannot_be_continued_is_explained():
@@ -131,7 +176,7 @@ def test_a_changed_digit_in_the_rows_is_noticed():
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert len(lab.load(path).metrics) == 5
     path.write_bytes(path.read_bytes().replace(b"0.9", b"0.8"))
-    with pytest.warns(UserWarning, match="does not match its checksum"):
+    with pytest.raises(ValueError, match="does not match its checksum"):
         lab.load(path)
 
 
@@ -169,24 +214,23 @@ def write_folder(path, version):
 @pytest.mark.slow
 @pytest.mark.parametrize("write", [write_file, write_folder])
 def test_a_checkpoint_and_its_rows_are_old_or_new_however_the_save_is_cut_short(write, tmp_path):
-    first_record = Request.of(decay, {})[0].first_record() | provenance.place("cpu")
-    writer = RunWriter(tmp_path, first_record)
+    writer = RunWriter(tmp_path, Request.of(decay, {})[0].record_here())
 
     def save_old(place):
         writer.append({"step": 0})
         writer.save_artifact(lab.Checkpoint("state", lambda path: write(path, 0)))
         shutil.copytree(writer.path, place)
         writer.append({"step": 1})
-        writer.close("stopped", None, 0)
+        writer.close(status="stopped")
 
     def save_new(place):
         """As if the run's own process went on writing in that folder."""
-        writer.path, writer.record = place, json.loads((place / "run.json").read_text())
+        writer.path, writer.record = place, record.read(place)[0]
         with (place / "metrics.jsonl").open("ab") as writer._metrics:
             writer.save_artifact(lab.Checkpoint("state", lambda path: write(path, 1)))
 
     def load(place):
-        earlier = Continuation.of(lab.load(place))
+        earlier = Continuation(lab.load(place))
         assert not list(place.rglob(".*"))
         files = [earlier.checkpoint, *earlier.checkpoint.rglob("*")]
         return earlier.saved.rows, {path.name: path.read_text() for path in files if path.is_file()}

@@ -190,12 +190,6 @@ def test_the_list_tells_runs_apart_and_shows_results_first():
     assert first.index("loss 1") < first.index("seed=20240102") < first.index("start two")
 
 
-def test_after_a_restart_wait_can_give_the_stored_run_in_place_of_a_new_one(capsys):
-    first = lab.panel(decay, {"rate": 0.7}).wait(PATIENCE_S, reuse=True)
-    assert lab.panel(decay).wait(PATIENCE_S, reuse=True).path == first.path
-    assert "Using the finished run" in capsys.readouterr().out
-
-
 def test_continue_takes_a_finished_run_further():
     panel = lab.panel(counting, {"to": 2})
     panel.wait(PATIENCE_S)
@@ -205,3 +199,26 @@ def test_continue_takes_a_finished_run_further():
     named(panel, "to").value = "3"
     named(panel, "Continue").click()
     assert panel.wait(PATIENCE_S).metrics["count"].tolist() == [1, 2, 3]
+    assert "continued after count 2 (to 2 → 3)" in text_of(panel)
+
+
+def test_continue_with_no_step_left_is_refused_and_offered_again():
+    panel = lab.panel(counting, {"to": 2})
+    panel.wait(PATIENCE_S)
+    panel.params = {"pause_s": 0}
+    panel.resume()
+    with pytest.raises(RuntimeError, match="no step left"):
+        panel.wait(PATIENCE_S)
+    panel.params = {"to": 3}
+    named(panel, "Continue").click()
+    assert panel.wait(PATIENCE_S).continued[0]["changed"] == {"to": (2, 3), "pause_s": (0.01, 0)}
+
+
+def test_a_start_that_fails_does_not_take_continue_away():
+    panel = lab.panel(counting, {"to": 2})
+    panel.wait(PATIENCE_S)
+    panel.params = {"pause_s": -1}
+    panel.start()
+    with pytest.raises(RuntimeError, match="ValueError"):
+        panel.wait(PATIENCE_S)
+    assert named(panel, "Continue").layout.display is None

@@ -226,10 +226,10 @@ class TestBrowser:
         assert len(browser.selected) == 1 and "is damaged" in text_of(browser)
 
     @pytest.mark.filterwarnings("error")
-    def test_damaged_rows_are_named_for_as_long_as_they_are_drawn(self):
+    def test_damaged_rows_are_named_for_as_long_as_their_run_is_selected(self):
         Path(lab.latest().path, "metrics.jsonl").write_text('{"step": 0, "loss": 1.0}\n')
         browser = lab.browser()
-        assert "holds 1 rows, but the run wrote 9" in text_of(browser)
+        assert "Run #3 is not drawn" in text_of(browser)
         named(browser, "log scale").value = True
         assert "holds 1 rows, but the run wrote 9" in text_of(browser)
         named(browser, "filter").value = "rate<0.3"

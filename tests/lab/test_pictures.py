@@ -2,8 +2,10 @@
 
 import io
 import itertools
+import os
 import threading
 import warnings
+from concurrent.futures import Future
 
 import matplotlib
 import pytest
@@ -12,38 +14,34 @@ from matplotlib.figure import Figure
 from tests.lab.samples import PATIENCE_S, decay, endless, wait_until
 from tests.lab.test_panel import picture_of
 from workbench import lab
-from workbench.lab import _figures, _fonts, _painter
+from workbench.lab import _figures, _fonts, _plotter
 
 
-def test_the_experiment_goes_on_while_its_picture_is_painted(monkeypatch):
-    is_painting, may_finish = threading.Event(), threading.Event()
-
-    def held_up(order, paint=_painter.paint):
-        is_painting.set()
-        may_finish.wait(PATIENCE_S)
-        return paint(order)
-
-    monkeypatch.setattr(_painter, "paint", held_up)
+def test_the_experiment_goes_on_while_its_picture_is_rendered(monkeypatch):
+    rendering = Future()
+    monkeypatch.setattr(_plotter, "render_in_worker", lambda figure: rendering)
     panel = lab.panel(endless)
     panel.start()
-    assert is_painting.wait(PATIENCE_S)
-    wait_until(lambda: len(lab.latest().metrics) > 20)
+    wait_until(lambda: panel._job.recording.rows > 20)
     assert not picture_of(panel)
-    may_finish.set()
-    assert wait_until(lambda: picture_of(panel)).startswith(b"\x89PNG")
+    rendering.set_result(b"a picture")
+    assert wait_until(lambda: picture_of(panel)) == b"a picture"
 
 
-def test_the_helper_paints_what_this_process_would_and_is_replaced_if_it_dies():
+def test_the_worker_renders_what_this_process_would_and_is_replaced_if_it_dies():
     def draw(figure, metrics, latest):
         figure.subplots().yaxis.set_major_formatter(lambda value, _: f"{value} V")
 
-    order = _painter.order_for(_figures.compose(draw, None, {}))
-    assert _painter.paint(order) == _figures.render(draw, None, {})
-    _painter._dismiss()
-    assert _painter.paint(order) == _figures.render(draw, None, {})
+    def rendered():
+        return wait_until(lambda: _plotter.render_in_worker(_figures.compose(draw, None, {}))).result(PATIENCE_S)
+
+    with matplotlib.rc_context({"font.family": "serif"}):
+        assert rendered() == _figures.render(draw, None, {})
+    assert _plotter._worker().submit(os._exit, 1).exception(PATIENCE_S)
+    assert rendered() == _figures.render(draw, None, {})
 
 
-def test_a_figure_that_cannot_be_sent_is_painted_here():
+def test_a_figure_that_cannot_be_sent_is_rendered_here():
     @lab.experiment(figure=lambda figure, *_: setattr(figure, "lock", threading.Lock()))
     def unsendable():
         yield from endless()
@@ -54,7 +52,7 @@ def test_a_figure_that_cannot_be_sent_is_painted_here():
 
 
 def test_a_sweep_can_be_told_not_to_draw():
-    paths = [lab.load(lab.sweep(decay, {}, reuse=False, figures=each)["path"][0]).path for each in (False, True)]
+    paths = [lab.load(lab.sweep(decay, {}, figures=each)["path"][0]).path for each in (False, True)]
     assert [(path / "figure.png").exists() for path in paths] == [False, True]
     assert lab.load(paths[0])._repr_png_()[0].startswith(b"\x89PNG")
 

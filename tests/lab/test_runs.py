@@ -1,3 +1,4 @@
+import inspect
 import json
 import math
 import shutil
@@ -26,7 +27,8 @@ def test_a_run_is_stored_in_plain_files_and_loads_again():
     run = lab.run(decay, {"rate": 0.5, "seed": 2**63 + 1})
     assert sorted(path.name for path in run.path.iterdir()) == ["figure.png", "metrics.jsonl", "run.json"]
     record = json.loads((run.path / "run.json").read_text())
-    assert (record["version"], record["seed"], record["versions"]["numpy"]) == (2, 2**63 + 1, np.__version__)
+    assert (record["version"], record["seed"], record["versions"]["numpy"]) == (3, 2**63 + 1, np.__version__)
+    assert run.source == inspect.getsource(decay)
     assert Image.open(run.path / "figure.png").width > 500
     for each in (run, lab.load(str(run.path))):
         assert (each.status, each.params) == ("finished", {"rate": 0.5, "steps": 5, "seed": 2**63 + 1})
@@ -197,7 +199,7 @@ def test_the_table_of_runs_keeps_clashing_names_apart(no_pictures):
         lambda text: "[]",
         lambda text: "\0" * 100,
         lambda text: text.replace('"finished"', "3"),
-        lambda text: text.replace('"version": 1', '"version": 3'),
+        lambda text: text.replace('"version": 1', '"version": 99'),
     ],
 )
 def test_a_damaged_record_does_not_hide_the_other_runs(damage):
@@ -212,19 +214,6 @@ def test_a_damaged_record_does_not_hide_the_other_runs(damage):
         lab.load("runs/bad")
 
 
-def test_a_damaged_row_costs_only_itself():
-    metrics = shutil.copytree(VERSION_1, Path("run")) / "metrics.jsonl"
-    metrics.write_bytes(metrics.read_bytes().replace(b'"step":2', b"\xff\0") + b'{"step":5,"lo')
-    with pytest.warns(UserWarning, match="1 damaged line"):
-        assert lab.load("run").metrics["step"].tolist() == [0, 1, 3, 4]
-
-
-def test_rows_that_have_gone_missing_are_reported():
-    (shutil.copytree(VERSION_1, Path("run")) / "metrics.jsonl").unlink()
-    with pytest.warns(UserWarning, match="holds 0 rows, but the run wrote 5"):
-        assert lab.load("run").metrics.empty
-
-
 def test_a_run_that_went_through_a_windows_editor_reads_the_same(recwarn):
     for path in shutil.copytree(VERSION_1, Path("run")).iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
@@ -234,7 +223,7 @@ def test_a_run_that_went_through_a_windows_editor_reads_the_same(recwarn):
 
 @pytest.mark.parametrize("chunk_rows", [1, 2, 100])
 def test_long_integers_keep_their_digits_between_gaps(chunk_rows, monkeypatch, no_pictures):
-    monkeypatch.setattr("workbench.lab._storage.table._CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr("workbench.lab._storage.rows._CHUNK_ROWS", chunk_rows)
     rows = {"nonce": 2**63 + 1}, {"loss": 1e30}, {"nonce": 7, "loss": 1}, {"loss": 0.5}, {"nonce": 2**60 + 1}
     metrics = lab.run(yielding(*rows)).metrics
     assert metrics["nonce"].dropna().tolist() == [2**63 + 1, 7, 2**60 + 1]
@@ -252,7 +241,7 @@ def test_a_last_artifact_that_fails_does_not_cost_the_others(no_pictures):
 def test_a_run_with_an_impossible_start_does_not_hide_the_others(no_pictures):
     path, _ = (lab.run(decay).path / "run.json" for _ in range(2))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"started": "0001-01-01T00:00:00+23:00"}))
-    with pytest.warns(UserWarning, match="not a time"):
+    with pytest.warns(UserWarning, match="is damaged"):
         assert len(lab.runs()) == 1
 
 

@@ -20,9 +20,8 @@ from workbench._extras import require
 from workbench._files import replacing_files
 from workbench.lab import _wording
 from workbench.lab._recording import Recording
-from workbench.lab._reuse import DeviceModels
-from workbench.lab._storage import provenance
 from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.record import Record
 from workbench.lab._storage.writer import RunWriter
 from workbench.lab.definition import underlying
 
@@ -38,27 +37,15 @@ _abandoned: set[str] = set()
 @dataclass(frozen=True)
 class _Point:
     params: bytes  # pickled
-    key: str
-    inputs: dict[str, str]
+    record: Record
     figures: bool
     sweep_id: str
 
 
-def device_models(client: "Client") -> DeviceModels:
-    """Asks the workers, once for each value of the `device` parameter."""
-    known: dict[str, set[str | None]] = {}
-
-    def models_for(chosen_device: Any) -> set[str | None]:
-        if repr(chosen_device) not in known:
-            places = client.run(provenance.place, chosen_device, on_error="ignore").values()
-            known[repr(chosen_device)] = {place.get("device_model") for place in places}
-        return known[repr(chosen_device)]
-
-    return models_for
-
-
-def run_all(client: "Client", requests: list[Request], directory: Path, figures: bool) -> Generator[Path, None, None]:
-    """Store each request's run as it comes back, and yield its path."""
+def run_all(
+    client: "Client", requests: list[Request], directory: Path, figures: bool
+) -> Generator[tuple[Request, Path], None, None]:
+    """Store each request's run as it comes back, and yield the request with its path."""
     if not requests:
         return
     distributed = require("distributed", "dask")
@@ -74,7 +61,7 @@ def run_all(client: "Client", requests: list[Request], directory: Path, figures:
         for batch in batches:
             for request in batch:
                 copies = {name: sent[path] for name, path in _files_named(request).items() if path in sent}
-                point = _Point(_pickled(request.params, request), request.key, request.inputs, figures, sweep_id)
+                point = _Point(_pickled(request.params, request), request.record, figures, sweep_id)
                 future = client.submit(_run_point, function, copies, point, key=f"point-{secrets.token_hex(8)}")
                 waiting[future] = request
             for future in distributed.as_completed(list(waiting), loop=client.loop):
@@ -87,9 +74,9 @@ def run_all(client: "Client", requests: list[Request], directory: Path, figures:
                         # Dask blames every point that a dying worker held, so each is tried once more, alone.
                         batches.append([waiting[future]])
                     else:
-                        yield _store_failure(waiting[future], error, directory)
+                        yield waiting[future], _store_failure(waiting[future], error, directory)
                 else:
-                    yield _store_files(name, files, directory)
+                    yield waiting[future], _store_files(name, files, directory)
                 del waiting[future]
                 future.release()
     finally:
@@ -116,7 +103,7 @@ def _run_point(function: bytes, copies: dict[str, bytes], point: _Point) -> tupl
     """On a worker: the run's folder name, and its contents by relative path, with None for a folder."""
     own_folder = require("distributed", "dask").get_worker().local_directory  # Dask clears it after a worker dies
     with tempfile.TemporaryDirectory(prefix="workbench-", dir=own_folder) as scratch:
-        request = Request(pickle.loads(function), pickle.loads(point.params), point.key, point.inputs)
+        request = Request(pickle.loads(function), pickle.loads(point.params), point.record)
         for name, content in copies.items():
             if not request.params[name].exists():
                 copy = request.stand_ins[name] = Path(tempfile.mkdtemp(dir=scratch), request.params[name].name)
@@ -148,6 +135,6 @@ def _store_files(name: str, files: dict[str, bytes | None], directory: Path) -> 
 
 
 def _store_failure(request: Request, error: Exception, directory: Path) -> Path:
-    writer = RunWriter(directory, request.first_record())
-    writer.close("failed", _wording.error_line(error), duration_s=0.0)
+    writer = RunWriter(directory, request.record)
+    writer.close(status="failed", error=_wording.error_line(error), duration_s=0.0)
     return writer.path

@@ -8,84 +8,94 @@ import functools
 import itertools
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from workbench._files import PathLike, as_path
 from workbench.lab import stored
-from workbench.lab._storage import artifacts, reader, values
-from workbench.lab._storage.writer import name_in_folders
+from workbench.lab._storage import artifacts, values
+from workbench.lab._storage.provenance import Request
+from workbench.lab._storage.record import Continued, Saved
+from workbench.lab._storage.rows import RowReader
 from workbench.lab.definition import Artifact, Checkpoint, Experiment, Params, Row, name_of
 from workbench.lab.parameters import Signature
 from workbench.lab.stored import Run
 
 Resume = bool | PathLike | Run
 
-_RECENT_RUNS = 20
 
-
-@dataclass(frozen=True)
 class Continuation:
-    """An earlier run, and the checkpoint of it that has been checked."""
+    """An earlier run, all of which that will be copied has been compared with its checksums."""
 
-    run: Run
-    filename: str
-    saved: artifacts.Saved
-
-    @classmethod
-    def of(cls, run: Run) -> "Continuation":
+    def __init__(self, run: Run) -> None:
         if run.status == "running":
             raise ValueError(f"{run.path} is still running; stop it first")
         if (filename := checkpoint_name(run)) is None:
             raise ValueError(f"{run.path} cannot be continued, because it saved no lab.Checkpoint")
-        return cls(run, filename, artifacts.verified(run.path, reader.saved_artifacts(run._record)[filename]))
-
-    @property
-    def checkpoint(self) -> Path:
-        made = self.saved.top_level_names()
-        return self.run.path / (made[0] if made and self.filename not in made else self.filename)
+        self.run, self._filename = run, filename
+        self.saved = self._verified(filename)
+        self.checkpoint = artifacts.path_of(run.path, filename, self.saved)
+        self._kept = {
+            name: self._verified(name)
+            for name, versions in run._record.artifacts.items()
+            if name != filename and versions[-1].rows <= self.saved.rows
+            if any((run.path / made).exists() for made in versions[-1].top_level_names())  # unless it was deleted
+        }
 
     def rows(self) -> Iterator[Row]:
-        return filter(None, itertools.islice(reader.Rows(self.run.path), self.saved.rows))
+        return filter(None, itertools.islice(RowReader(self.run.path, self.run._record), self.saved.rows))
 
     def artifacts(self) -> Iterator[Artifact]:
         """Copies of those that are no newer than the checkpoint, and last the checkpoint itself."""
-        for filename, (*_, saved) in reader.saved_artifacts(self.run._record).items():
-            names = [name for name in saved.top_level_names() if (self.run.path / name).exists()]
-            if names and filename != self.filename and saved.rows <= self.saved.rows:
-                yield Artifact(filename, functools.partial(self._copy, names))
-        yield Checkpoint(self.filename, functools.partial(self._copy, self.saved.top_level_names()))
+        for filename, saved in self._kept.items():
+            yield Artifact(filename, functools.partial(self._copy, saved))
+        yield Checkpoint(self._filename, functools.partial(self._copy, self.saved))
 
-    def _copy(self, names: list[str], path: Path) -> None:
-        for name in names:
+    def history(self, request: Request) -> list[Continued]:
+        """The new run's `continued`: the earlier run's, and what changes now."""
+        earlier, count, last = self.run._record, 0, {}
+        for row in self.rows():
+            count += 1
+            last.update(row)
+        changed = {
+            name: (earlier.params.get(name), request.record.params[name])
+            for name, value in request.params.items()
+            if not values.is_same(earlier, name, value)
+        }
+        notes = [f"salvaged: {self.run.damage}"] if self.run.damage else []
+        if earlier.code_digest != request.record.code_digest:
+            notes.append("its function was edited" if earlier.code_digest else "begun by an earlier version")
+        x_axis = dict(itertools.islice(last.items(), 1))
+        return [*earlier.continued, Continued(self.run.path.name, count, x_axis, changed, notes)]
+
+    def _verified(self, filename: str) -> Saved:
+        versions = self.run._record.artifacts[filename]
+        return artifacts.verified(self.run.path, versions, allow_edited_json=self.run._salvage)
+
+    def _copy(self, saved: Saved, path: Path) -> None:
+        for name in saved.top_level_names():
             copy = shutil.copytree if (self.run.path / name).is_dir() else shutil.copyfile
             copy(self.run.path / name, path.with_name(name))
 
 
 def checkpoint_name(run: Run) -> str | None:
     """The filename of the run's newest checkpoint."""
-    listed = reader.saved_artifacts(run._record)
-    rows = {filename: saved.rows for filename, (*_, saved) in reversed(listed.items()) if saved.is_checkpoint}
+    listed = reversed(run._record.artifacts.items())
+    rows = {filename: saved.rows for filename, (*_, saved) in listed if saved.is_checkpoint}
     return max(rows, key=rows.__getitem__, default=None)
-
-
-def newest_with_checkpoint(experiment: Experiment, directory: Path, *, quickly: bool = False) -> Run | None:
-    """With `quickly`, only the experiment's most recent folders are read, going by their names."""
-    name = name_of(experiment)
-    recent = sorted(directory.glob(f"*-{name_in_folders(name)}-*"))[-_RECENT_RUNS:] if quickly else None
-    found, _ = stored.scan(directory, recent)
-    return next((run for run in reversed(found) if run.experiment == name and checkpoint_name(run)), None)
 
 
 def find(experiment: Experiment, resume: Resume, directory: Path) -> Run:
     """The run that `resume` means: a Run, its folder or that folder's name in `directory`, or True for the newest."""
     name = name_of(experiment)
     if isinstance(resume, bool):
-        if (newest := newest_with_checkpoint(experiment, directory)) is None:
+        if (newest := stored.newest(directory, name, checkpoint_name)) is None:
             raise FileNotFoundError(f"{directory} has no run of {name} with a checkpoint to continue from")
-        return newest
-    path = resume.path if isinstance(resume, Run) else as_path(resume, "resume")
-    run = stored.load(directory / path if not path.exists() and (directory / path).exists() else path)
+        resume = newest
+    if isinstance(resume, Run):
+        run = stored.load(resume.path, salvage=resume._salvage)
+    else:
+        path = as_path(resume, "resume")
+        run = stored.load(directory / path if not path.exists() and (directory / path).exists() else path)
     if run.experiment != name:
         raise ValueError(f"{run.path} is a run of {run.experiment}, so {name} cannot continue it")
     return run
@@ -97,6 +107,6 @@ def params_for(run: Run, experiment: Experiment, changes: Params | None, at_hand
     restored, refused = values.restore(run._record, experiment, at_hand)
     if reasons := [reason for name, reason in refused.items() if name not in changes]:
         raise ValueError(f"{run.path} cannot be continued as it is: {'; '.join(reasons)}. Pass that value again")
-    if run.status == "finished" and all(values.plain(new) == run.params.get(name) for name, new in changes.items()):
+    if run.status == "finished" and all(values.is_same(run._record, name, new) for name, new in changes.items()):
         raise ValueError(f"{run.path} has finished. To take it further, raise the parameter that sets its length")
     return restored | changes

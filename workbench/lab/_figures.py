@@ -3,9 +3,12 @@
 import functools
 import io
 import math
+import pickle
 import threading
 from typing import Any
 
+import cloudpickle
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -48,6 +51,18 @@ def to_png(figure: Figure) -> bytes:
         png = io.BytesIO()
         FigureCanvasAgg(figure).print_png(png, pil_kwargs={"compress_level": 2})
         return png.getvalue()
+
+
+def pickled(figure: Figure) -> bytes:
+    """The figure and this process's settings, for `pickled_to_png` in another process."""
+    settings = {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if not name.startswith("backend")}
+    return cloudpickle.dumps((figure, settings))
+
+
+def pickled_to_png(data: bytes) -> bytes:
+    figure, settings = pickle.loads(data)
+    with matplotlib.rc_context(settings):
+        return to_png(figure)
 
 
 def render(draw: Draw, metrics: pd.DataFrame, latest_row: Row) -> bytes:

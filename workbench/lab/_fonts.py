@@ -7,7 +7,6 @@ import unicodedata
 
 from matplotlib import font_manager
 from matplotlib.figure import Figure
-from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 _DEFAULT_FAMILY = "DejaVu Sans"
@@ -46,24 +45,15 @@ def fallback_families() -> list[str]:
 def _family_with(letter: str) -> str | None:
     for family, file in _installed():
         with contextlib.suppress(OSError, RuntimeError):  # a font that was removed, or one made of bitmaps
-            if _opened(file).get_char_index(ord(letter)):
+            if font_manager.get_font(file).get_char_index(ord(letter)):
                 return family
     return None
 
 
-@functools.lru_cache(maxsize=64)
-def _opened(file: str) -> FT2Font:
-    return FT2Font(file)
-
-
 @functools.cache
 def _installed() -> list[tuple[str, str]]:
-    """Each family with one of its files: Matplotlib's default first, and then those without serifs."""
+    """Each family that Matplotlib lists, with one of its files: its default first, and then those without serifs."""
     manager = font_manager.fontManager
-    # Matplotlib lists the fonts once and keeps that list on disk, so it overlooks any that were installed since.
-    for file in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
-        with contextlib.suppress(Exception):
-            manager.addfont(file)
     upright = [font for font in manager.ttflist if font.style == "normal" and font.weight in (400, "normal")]
     # "Last Resort" has a box for every letter.
     files = {font.name: font.fname for font in upright if "lastresort" not in font.name.replace(" ", "").lower()}

@@ -3,18 +3,18 @@
 import contextlib
 import numbers
 import reprlib
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.lab import _wording, definition, stored
+from workbench.lab import _wording, definition
 from workbench.lab._continuing import Continuation
-from workbench.lab._illustrator import STORED_EVERY_S, Illustrator
-from workbench.lab._storage import layout, provenance, sources
+from workbench.lab._plotter import STORED_EVERY_S, Plotter
 from workbench.lab._storage.provenance import Request
-from workbench.lab._storage.table import Table
+from workbench.lab._storage.rows import Table
 from workbench.lab._storage.writer import RunWriter
 from workbench.lab.definition import Artifact, Checkpoint, Row
 from workbench_kernels.interrupts import uninterrupted
@@ -36,9 +36,10 @@ class Recording:
     ) -> None:
         self.request = request
         self.earlier = earlier
-        self.illustrator = Illustrator(request.function, is_live)
+        self.plotter = Plotter(request.function, is_live)
         self.path: Path | None = None
-        self.place: dict[str, Any] = {}
+        self.record = request.record
+        self.continued = earlier.history(request) if earlier else []
         self.status = "running"
         self.message = ""  # what lab.status last said
         self.progress: float | None = None
@@ -60,6 +61,7 @@ class Recording:
         self._ended: float | None = None
         self._figure_due = self._began + STORED_EVERY_S
         self._was_asked_for_checkpoint = False
+        self._is_refused = False
         self._table = Table()
         self._latest: Row = {}
         self._standing: dict[str, Artifact] = {}  # those to write at the end, and some of them periodically
@@ -75,8 +77,9 @@ class Recording:
         self._on_change = on_change
         writer, status = None, "failed"
         try:
-            self.place = provenance.place(self.request.params.get("device"))
-            writer = RunWriter(self._directory, self._first_record())
+            self.record = self.request.record_here()
+            self.record.continued = self.continued
+            writer = RunWriter(self._directory, self.record)
             self.path = writer.path
             status = self._consume(writer)
         except KeyboardInterrupt:
@@ -121,15 +124,14 @@ class Recording:
         self._was_asked_for_checkpoint = True
         return self.earlier.checkpoint if self.earlier else None
 
-    def _first_record(self) -> layout.Record:
-        record = self.request.first_record() | self.place
-        if self.earlier:
-            run = self.earlier.run
-            record["continues"] = run.path.name
-            is_same = all(stored.detail(run, field) == record.get(field) for field in ("key", "device_model", "inputs"))
-            if not is_same or sources.Present().changed_since(stored.detail(run, "sources") or {}):
-                record["key"] += "-changed-midway"  # so that no sweep takes it for a run of these parameters alone
-        return record
+    def _refuse_unused_changes(self) -> None:
+        """A finished run must not show parameters with which it took no step."""
+        if unused := {name for each in self.continued if each.rows == self.rows for name in each.changed}:
+            self._is_refused = True
+            raise ValueError(
+                f"the run has no step left, so the new {' and '.join(sorted(unused))} would have no effect. "
+                "To take it further, raise the parameter that sets its length"
+            )
 
     def _consume(self, writer: RunWriter) -> str:
         with contextlib.ExitStack() as cleanup:
@@ -150,11 +152,12 @@ class Recording:
                 self._join_earlier_run(writer)
                 self._take(row, writer)
                 self._on_change()
-                if self._draws and self.illustrator.is_due and not self.stop_requested:
+                if self._draws and self.plotter.is_due and not self.stop_requested:
                     self._draw(writer)
             self.is_in_a_step = False
             if status == "finished":
                 self._join_earlier_run(writer)
+                self._refuse_unused_changes()
             for artifact in reversed(self._standing.values()):
                 if artifact.filename not in self._saved_since_step:
                     cleanup.callback(self._save, artifact, writer)  # one that fails must not cost the others
@@ -238,29 +241,31 @@ class Recording:
 
     def _draw(self, writer: RunWriter, *, is_last: bool = False) -> None:
         if self._latest and (self.rows or definition.figure_of(self.request.function)):
-            self.illustrator.draw(self._table.frame, self._latest, is_last=is_last)
-        if self.illustrator.png and (is_last or time.monotonic() >= self._figure_due):
+            self.plotter.draw(self._table.frame, self._latest, is_last=is_last)
+        if self.plotter.png and (is_last or time.monotonic() >= self._figure_due):
             self._figure_due = time.monotonic() + STORED_EVERY_S
             try:
-                writer.save_figure(self.illustrator.png)
+                writer.save_figure(self.plotter.png)
             except OSError as error:
-                self.illustrator.error = _wording.error_line(error)
+                self.plotter.error = _wording.error_line(error)
 
     def _close(self, writer: RunWriter, status: str) -> None:
         try:
-            if self._draws:
+            if self._draws and not self._is_refused:
                 self._draw(writer, is_last=True)
         finally:
             with uninterrupted():
                 writer.close(
-                    status,
-                    self.error,
-                    self.elapsed_s,
+                    status=status,
+                    error=self.error,
+                    duration_s=round(self.elapsed_s, 3),
                     last=self.last,
                     traceback=self.traceback,
-                    figure_error=self.illustrator.error,
-                    sources=sources.in_use(home=definition.module_of(self.request.function)),
+                    figure_error=self.plotter.error,
                 )
+                if self._is_refused:  # it holds nothing but copies
+                    self.path, self.has_checkpoint, self.rows, self.last, self.traceback = None, False, 0, {}, None
+                    shutil.rmtree(writer.path)
 
 
 def _as_metric(value: Any) -> float | str | None:

@@ -18,18 +18,18 @@ from workbench.lab._recording import Recording
 
 _TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _ECHO_S = 0.3  # `make`, `uv run` and `timeout` pass on a signal that the process has already received
-_PATIENCE_AT_EXIT_S = 30.0
+_PATIENCE_S = 30.0
 
 in_background: set[Recording] = set()
 _original_handlers: dict[int, Any] = {}
 
 
 @contextlib.contextmanager
-def stopping(recording: Recording) -> Iterator[None]:
+def stopping(recording: Recording, farewell: str = "") -> Iterator[None]:
     """Within the block a signal stops the recording, and acts when the block ends. A second one does not wait.
 
     Before the first row there is nothing to keep, so the first signal does not wait either. A program's own handlers
-    are left alone.
+    are left alone. `farewell` is printed if the signal ends the process.
     """
     received: dict[int, float] = {}
 
@@ -49,7 +49,7 @@ def stopping(recording: Recording) -> Iterator[None]:
         for number, handler in replaced.items():
             signal.signal(number, handler)
         for number in received.keys() - {signal.SIGINT}:
-            _say("", end="")
+            _say(farewell, end="\n" if farewell else "")
             signal.raise_signal(number)
             raise SystemExit(128 + number)  # the first process of a container outlives the signal
     if received:
@@ -63,11 +63,16 @@ def guard_background_runs() -> None:
 
 @atexit.register
 def stop_background_runs() -> None:
-    recordings, deadline = list(in_background), time.monotonic() + _PATIENCE_AT_EXIT_S
-    for recording in recordings:
+    for recording in list(in_background):
         recording.stop_requested = True
     with contextlib.suppress(KeyboardInterrupt):
-        for recording in recordings:
+        wait_for_stopping_runs()
+
+
+def wait_for_stopping_runs() -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    for recording in list(in_background):
+        if recording.stop_requested:
             recording.has_ended.wait(deadline - time.monotonic())
 
 

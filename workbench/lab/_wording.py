@@ -5,6 +5,7 @@ import math
 import traceback
 import unicodedata
 
+from workbench.lab._storage.record import Continued
 from workbench.lab.definition import Labels, Row
 
 _CONTROLS = ("Cc", "Cs", "Zl", "Zp")  # Unicode's categories: controls, surrogates, line and paragraph breaks
@@ -30,6 +31,16 @@ def setting(value: object) -> str:
     if value is None:
         return "auto"
     return " ".join((value.name if isinstance(value, enum.Enum) else str(value)).split())
+
+
+def continued(history: list[Continued]) -> str:
+    """Such as "continued after step 200 (lr 0.1 → 0.05)"; empty for a run that went on from no other."""
+    places = []
+    for each in history:
+        place = "".join(f"after {name} {number(value)}" for name, value in each.after.items()) or f"from {each.run}"
+        changes = [f"{name} {setting(old)} → {setting(new)}" for name, (old, new) in each.changed.items()] + each.notes
+        places.append(f"{place} ({', '.join(changes)})" if changes else place)
+    return f"continued {' and '.join(places)}" if places else ""
 
 
 def counted(count: int, noun: str) -> str:

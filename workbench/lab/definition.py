@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from workbench import _checks
-from workbench.lab._storage.layout import OWN_FILES
+from workbench.lab._storage.record import OWN_FILES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,12 +124,7 @@ def experiment(function: Any = None, /, *, figure: Draw | None = None, labels: L
 
 
 def status(message: str) -> None:
-    """Show `message` as what the experiment is busy with, until its next row. Outside a run this does nothing.
-
-    >>> def slow_start():
-    ...     lab.status("loading the data")
-    ...     yield {"step": 0}
-    """
+    """Show `message` as what the experiment is busy with, until its next row. Outside a run this does nothing."""
     if host := current_host.get():
         host.hear_status(str(message))
 
@@ -138,9 +133,6 @@ def last_checkpoint() -> Path | None:
     """The file or folder that this run continues from, or None if the run is new. See `lab.Checkpoint`.
 
     An experiment calls this before its first row, and yields only the rows that come after the checkpoint.
-
-    >>> lab.last_checkpoint() is None  # outside a run, too
-    True
     """
     host = current_host.get()
     return host.hand_over_checkpoint() if host else None

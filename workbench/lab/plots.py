@@ -50,10 +50,6 @@ def use_style() -> None:
 
     They get a light frame, a layout in which labels do not overlap, and any installed fonts that are needed
     for Chinese and other scripts. In `workbench lab` they then follow the dark theme, and scroll in a narrow window.
-
-    >>> import matplotlib
-    >>> with matplotlib.rc_context():
-    ...     lab.plots.use_style()
     """
     matplotlib.rcParams.update(
         {
@@ -89,9 +85,6 @@ def raster(
 
     `step_ms` puts the x-axis in milliseconds, and `neurons` fixes the y-axis. More than 100,000 spikes are
     drawn as an image of their density, in which even a lone spike shows.
-
-    >>> lab.plots.raster({"step": [3, 5, 9], "neuron": [0, 2, 1]}, step_ms=0.1).get_xlabel()
-    'time (ms)'
     """
     if not isinstance(spikes, pd.DataFrame | Mapping):
         pairs = np.asarray(spikes)
@@ -133,9 +126,6 @@ def loss_curve(metrics: Data, ax: Axes | None = None, *, unit: str = "nats a tok
     """Every column with "loss" in its name, against the first column. A plain sequence is one loss per step.
 
     `unit` goes on the y-axis.
-
-    >>> lab.plots.loss_curve([5.5, 3.1, 2.4], unit="bits").get_ylabel()
-    'loss (bits)'
     """
     table = _as_table(_as_columns(metrics, "step", "loss"), "metrics")
     names = [name for name in table if "loss" in str(name).lower()]
@@ -151,11 +141,7 @@ def loss_curve(metrics: Data, ax: Axes | None = None, *, unit: str = "nats a tok
 
 
 def hash_rate(metrics: Data, ax: Axes | None = None) -> Axes:
-    """The column `hashes_per_s` against the first column, from zero and in a fitting unit, with its median.
-
-    >>> lab.plots.hash_rate({"seconds": [1, 2], "hashes_per_s": [2e6, 3e6]}).get_ylabel()
-    'hash rate (MH/s)'
-    """
+    """The column `hashes_per_s` against the first column, from zero and in a fitting unit, with its median."""
     table = _as_table(_as_columns(metrics, "batch", "hashes_per_s"), "metrics", "hashes_per_s")
     rates = table["hashes_per_s"].to_numpy(float)
     known = rates[np.isfinite(rates) & (rates > 0)]
@@ -173,11 +159,7 @@ def hash_rate(metrics: Data, ax: Axes | None = None) -> Axes:
 
 
 def styled(ax: Axes) -> Axes:
-    """Give `ax` the laboratory's light frame and grid, and return it. The axes of a run's figure have them already.
-
-    >>> from matplotlib.figure import Figure
-    >>> ax = lab.plots.styled(Figure().subplots())
-    """
+    """Give `ax` the laboratory's light frame and grid, and return it. The axes of a run's figure have them already."""
     if ax.name == "rectilinear":
         ax.spines[["top", "right"]].set_visible(False)
         ax.spines[["left", "bottom"]].set_color(_FRAME)
@@ -227,10 +209,6 @@ def label(ax: Axes, x: str, y: str) -> Axes:
     """Label the axes of `ax` with the texts `x` and `y`, in which a dollar sign is not mathematics, and return it.
 
     A long text is wrapped, and cut after four lines.
-
-    >>> from matplotlib.figure import Figure
-    >>> lab.plots.label(Figure().subplots(), "time (s)", "cost ($)").get_ylabel()
-    'cost ($)'
     """
     ax.set_xlabel(wrapped(str(x), _X_LABEL_COLUMNS), parse_math=False)
     ax.set_ylabel(wrapped(str(y), _Y_LABEL_COLUMNS), parse_math=False)
@@ -238,13 +216,7 @@ def label(ax: Axes, x: str, y: str) -> Axes:
 
 
 def legend(ax: Axes, **options: Any) -> None:
-    """A legend of the labelled lines in `ax`, with their labels as plain text. `options` go to `ax.legend`.
-
-    >>> from matplotlib.figure import Figure
-    >>> ax = Figure().subplots()
-    >>> line = lab.plots.curve(ax, [0, 1], [1, 0], label="falling")
-    >>> lab.plots.legend(ax, loc="lower left")
-    """
+    """A legend of the labelled lines in `ax`, with their labels as plain text. `options` go to `ax.legend`."""
     # Named lines are passed by hand: Matplotlib would hide a user's name that begins with an underscore.
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
     options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}

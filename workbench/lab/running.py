@@ -16,7 +16,7 @@ from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.writer import as_directory
 from workbench.lab.definition import Experiment, Params, labels_of, name_of
 from workbench.lab.parameters import Signature
-from workbench.lab.stored import Run, read_whole
+from workbench.lab.stored import Run, load
 
 
 def run(
@@ -51,7 +51,7 @@ def run(
             advice = "; continue it with resume=True" if recording.has_checkpoint else ""
             error.add_note(f"The run so far is stored in {recording.path}{advice}")
         raise
-    return read_whole(path)
+    return load(path)
 
 
 def prepare(
@@ -59,7 +59,7 @@ def prepare(
 ) -> Recording:
     signature, folder, earlier = Signature(experiment), as_directory(directory), None
     if resume is not False and resume is not None:
-        earlier = Continuation.of(_continuing.find(experiment, resume, folder))
+        earlier = Continuation(_continuing.find(experiment, resume, folder))
         params = _continuing.params_for(earlier.run, experiment, params, at_hand={})
     [request] = Request.of(experiment, signature.complete(params))
     return Recording(request, folder, earlier=earlier, figures=figures)
@@ -69,7 +69,7 @@ def play(recording: Recording, progress: bool = True) -> Path:
     with ProgressBar(name_of(recording.request.function), shown=progress) as bar:
         recording.play(lambda: bar.follow(recording))
         bar.show(1.0 if recording.status == "finished" else recording.progress or 0.0, latest_numbers(recording))
-    if failure := recording.illustrator.error:
+    if failure := recording.plotter.error:
         warnings.warn(f"the run is stored, but its figure failed:\n{failure}", stacklevel=3)
     assert recording.path
     return recording.path

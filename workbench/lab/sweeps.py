@@ -1,5 +1,6 @@
 """Running an experiment over a grid of parameters."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -8,17 +9,17 @@ import reprlib
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from workbench import _checks, _dask
 from workbench._files import PathLike
-from workbench.lab import _cluster, _reuse, _signals, stored
+from workbench.lab import _cluster, _signals, stored
 from workbench.lab._recording import Recording
-from workbench.lab._storage import provenance
-from workbench.lab._storage.provenance import Request
+from workbench.lab._storage import artifacts
+from workbench.lab._storage.provenance import Request, point_of
 from workbench.lab._storage.writer import as_directory
 from workbench.lab.definition import Experiment, Params, name_of
-from workbench.lab.parameters import Parameter, Signature, nesting_of
+from workbench.lab.parameters import Parameter, Signature, has_literal, nesting_of
 from workbench.lab.running import ProgressBar
 from workbench.lab.stored import Run
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 MOST_POINTS = 100_000
+_HOW_TO_GO_ON = "The points that had finished are stored. Pass reuse=True to run only the others."
 
 
 def sweep(
@@ -35,7 +37,7 @@ def sweep(
     *,
     directory: PathLike = "runs",
     executor: "Client | None" = None,
-    reuse: bool | Literal["stale"] = True,
+    reuse: bool = False,
     progress: bool = True,
     figures: bool = True,
 ) -> "DataFrame":
@@ -45,8 +47,8 @@ def sweep(
     the workers of the Dask `Client` given as `executor`. `figures=False` draws no figure for each point, which is
     much quicker when points are short, and `progress=False` hides the progress bar.
 
-    A finished run in `directory` is reused if it had the same function, parameters, kernels and kind of device.
-    `reuse=False` runs every point, and `reuse="stale"` also accepts runs of older kernels or from another device.
+    Every point is run. With `reuse=True` you state that nothing else has changed, and a point is skipped if `directory`
+    holds a whole, finished run with the same parameters and the same text of the function.
 
     >>> def area(width: int = 1, height: int = 1):
     ...     yield {"area": width * height}
@@ -55,32 +57,52 @@ def sweep(
     """
     if executor is not None:
         _dask.check_client(executor)
-    if isinstance(reuse, str) and reuse != "stale":
-        raise ValueError(f'reuse must be True, False or "stale", not {reuse!r}')
-    figures = _checks.flag("figures", figures)
+    reuse, figures = _checks.flag("reuse", reuse), _checks.flag("figures", figures)
     folder = as_directory(directory)
     requests = _requests(experiment, grid)
-    models_for = _cluster.device_models(executor) if executor else _device_models_here
-    done = _reuse.reusable(requests, folder, models_for, stale=reuse == "stale") if reuse else {}
-    waiting = [request for request in requests if request.key not in done]
-    reused = len(requests) - len(waiting)
+    done = _reusable(requests, folder) if reuse else {}
+    waiting = [request for request in requests if request not in done]
 
     with ProgressBar(f"{name_of(experiment)} sweep", shown=progress) as bar:
         if executor:
             paths = _cluster.run_all(executor, waiting, folder, figures)
         else:
             paths = _run_here(waiting, folder, figures, bar)
-        with contextlib.closing(paths):
-            for count, path in enumerate(paths, 1):
-                run = Run(path)
-                done[stored.detail(run, "key")] = run
-                bar.show(count / len(waiting), f"{count}/{len(waiting)}")
-        found = [done[request.key] for request in requests]
-        bar.show(1.0, f"{len(waiting)} run, {reused} reused, {sum(run.status == 'failed' for run in found)} failed")
+        try:
+            with contextlib.closing(paths):
+                for count, (request, path) in enumerate(paths, 1):
+                    done[request] = Run(path)
+                    bar.show(count / len(waiting), f"{count}/{len(waiting)}")
+        except BaseException as error:
+            if done or isinstance(error, KeyboardInterrupt):
+                error.add_note(_HOW_TO_GO_ON)
+            raise
+        found = [done[request] for request in requests]
+        failed = sum(run.status == "failed" for run in found)
+        bar.show(1.0, f"{len(waiting)} run, {len(requests) - len(waiting)} reused, {failed} failed")
 
-    if failure := next(filter(None, (stored.detail(done[each.key], "figure_error") for each in waiting)), None):
+    if failure := next(filter(None, (done[each]._record.figure_error for each in waiting)), None):
         warnings.warn(f"the runs are stored, but a figure failed:\n{failure}", stacklevel=2)
-    return stored.tabulate(found, [{name: each.params[name] for name in grid} | each.params for each in requests])
+    params = [{name: each.params[name] for name in grid} | each.params for each in requests]
+    return stored.tabulate(found, params)
+
+
+def _reusable(requests: list[Request], directory: Path) -> dict[Request, Run]:
+    """The newest run of each point that is finished and whole, and was the same run from its first row to its last."""
+    points = {request: point_of(request.record) for request in requests}
+    # Two points that a record cannot tell apart are both run.
+    wanted = {point for point, count in collections.Counter(points.values()).items() if count == 1}
+    found: dict[str, Run] = {}
+    for run in reversed(stored.scan(directory.glob("*"))[0]):
+        record, point = run._record, point_of(run._record)
+        is_mixed = any(each.changed or each.notes for each in record.continued)
+        if point in wanted and point not in found and run.status == "finished" and not is_mixed:
+            with contextlib.suppress(OSError, ValueError):
+                run._read_rows(lambda row: None)
+                for versions in record.artifacts.values():
+                    artifacts.verified(run.path, versions, allow_edited_json=False)
+                found[point] = run
+    return {request: found[point] for request, point in points.items() if point in found}
 
 
 def _requests(experiment: Experiment, grid: Params) -> list[Request]:
@@ -92,8 +114,7 @@ def _requests(experiment: Experiment, grid: Params) -> list[Request]:
     if (points := math.prod(map(len, axes.values()))) > MOST_POINTS:
         raise ValueError(f"grid must have at most {MOST_POINTS:,} points, but has at least {points:,}")
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    requests = Request.of(experiment, *map(signature.complete, combinations))
-    return list({request.key: request for request in requests}.values())
+    return Request.of(experiment, *map(signature.complete, combinations))
 
 
 def _values(parameter: Parameter, values: Any) -> list[Any]:
@@ -101,7 +122,8 @@ def _values(parameter: Parameter, values: Any) -> list[Any]:
         return [values]
     if not (listed := list(itertools.islice(values, MOST_POINTS + 1))):
         raise ValueError(f"grid[{parameter.name!r}] must have at least one value, but is empty")
-    return listed
+    checked = map(parameter.check, listed)
+    return list({repr(value) if has_literal(value) else id(value): value for value in checked}.values())
 
 
 def _is_one_value(parameter: Parameter, values: Any) -> bool:
@@ -112,13 +134,11 @@ def _is_one_value(parameter: Parameter, values: Any) -> bool:
     return is_candidate and nesting_of(values) <= parameter.nesting and all(item is not None for item in values)
 
 
-def _device_models_here(chosen_device: Any) -> set[str | None]:
-    return {provenance.place(chosen_device).get("device_model")}
-
-
-def _run_here(requests: list[Request], directory: Path, figures: bool, bar: ProgressBar) -> Generator[Path, None, None]:
+def _run_here(
+    requests: list[Request], directory: Path, figures: bool, bar: ProgressBar
+) -> Generator[tuple[Request, Path], None, None]:
     for done, request in enumerate(requests):
         recording = Recording(request, directory, figures=figures)
-        with _signals.stopping(recording):
+        with _signals.stopping(recording, _HOW_TO_GO_ON):
             path = recording.play_point(functools.partial(bar.follow, recording, done, len(requests)))
-        yield path
+        yield request, path

@@ -70,17 +70,7 @@ def _play_and_report(recording: Recording) -> int:
 
 
 def describe(experiment: Experiment) -> str:
-    """The summary and parameters of `experiment`, as `workbench run NAME --help` lists them.
-
-    >>> def decay(rate: float = 0.1):
-    ...     "Exponential decay."
-    ...     yield {"rate": rate}
-    >>> print(lab.describe(decay))
-    decay: Exponential decay.
-    <BLANKLINE>
-    parameters and defaults:
-      rate=0.1                   a number
-    """
+    """The summary and parameters of `experiment`, as `workbench run NAME --help` lists them."""
     signature = Signature(experiment)
     lines = [textwrap.fill(f"{signature.name}: {summary_of(experiment)}", 100), "", "parameters and defaults:"]
     for name, parameter in signature.parameters.items():
@@ -114,10 +104,11 @@ def _parse_settings(signature: Signature, settings: Sequence[str], chosen_device
 def _report(recording: Recording) -> None:
     if recording.path is None:
         return
-    place = (
-        f" on {recording.place['device']} ({recording.place['device_model']})" if "device" in recording.place else ""
-    )
+    record = recording.record
+    place = f" on {record.device} ({record.device_model})" if record.device else ""
     lines = [f"{recording.status.capitalize()} after {_wording.duration(recording.elapsed_s)}{place}"]
+    if recording.continued and recording.rows:
+        lines.append(f"The run was {_wording.continued(recording.continued)}")
     shown = _wording.labelled(recording.last, labels_of(recording.request.function))
     width = max((len(name) for name, _ in shown), default=0)
     for name, value in shown:

@@ -1,1 +1,1 @@
-"""A run on disk: its files, how they are written, and how two runs are told to be the same."""
+"""A run on disk: its files, and how they are written and checked."""

@@ -8,38 +8,12 @@ import contextlib
 import shutil
 import stat
 import zlib
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from workbench._files import reading, replacing_files
-from workbench.lab._storage import layout
+from workbench.lab._storage.record import LOCK, SCRATCH, Saved
 
 _BLOCK_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Saved:
-    """One version of an artefact."""
-
-    crc32: dict[str, int]  # by each file's path inside the run's folder
-    rows: int  # how many rows the run had when it was saved
-    is_checkpoint: bool
-
-    @classmethod
-    def from_json(cls, entry: object) -> "Saved":
-        match entry:
-            case {"crc32": dict(crc32), "rows": int(rows), "is_checkpoint": bool(is_checkpoint)} if rows >= 0:
-                if all(map(_stays_inside, crc32)):
-                    return cls(crc32, rows, is_checkpoint)
-        raise ValueError("an artefact needs its crc32, rows and is_checkpoint, and files inside the run's folder")
-
-    def top_level_names(self) -> list[str]:
-        return list(dict.fromkeys(PurePosixPath(file).parts[0] for file in self.crc32))
-
-
-def _stays_inside(file: str) -> bool:
-    parts = PurePosixPath(file.replace("\\", "/")).parts
-    return bool(parts) and ".." not in parts and not parts[0].startswith("/") and not parts[0].endswith(":")
 
 
 def checksums(folder: Path) -> dict[str, int]:
@@ -92,13 +66,15 @@ def tidy(run_folder: Path, *, has_surely_ended: bool = True) -> None:
         visible = [path for path in run_folder.iterdir() if not path.name.startswith(".")]
         for folder in [run_folder, *(path for path in visible if path.is_dir() and not path.is_symlink())]:
             with reading(folder):
-                for pattern in (layout.SCRATCH, ".saving-*", ".saved") if has_surely_ended else ():
+                for pattern in (SCRATCH, ".saving-*", ".saved") if has_surely_ended else ():
                     for remains in list(folder.glob(pattern)):
                         shutil.rmtree(remains, ignore_errors=True)
+        if has_surely_ended:
+            (run_folder / LOCK).unlink(missing_ok=True)
 
 
-def verified(run_folder: Path, versions: list[Saved]) -> Saved:
-    """The version that is on disk. Raises ValueError if a file is missing or, unless it is JSON, has changed."""
+def verified(run_folder: Path, versions: list[Saved], *, allow_edited_json: bool) -> Saved:
+    """The version that is on disk. Raises ValueError if a file is missing or has changed."""
     files = {file for version in versions for file in version.crc32}
     found = {file: _crc32(run_folder / file) for file in files if (run_folder / file).is_file()}
     for version in reversed(versions):
@@ -107,6 +83,14 @@ def verified(run_folder: Path, versions: list[Saved]) -> Saved:
     for file, crc32 in versions[-1].crc32.items():
         if file not in found:
             raise ValueError(f"{run_folder / file} was saved with the run, but is missing")
-        if found[file] != crc32 and not file.endswith(".json"):  # settings are there to be edited
-            raise ValueError(f"{run_folder / file} is damaged or was changed: it does not match its checksum")
+        is_json = file.endswith(".json")
+        if found[file] != crc32 and not (is_json and allow_edited_json):
+            advice = ". If you edited it, pass resume=lab.load(path, salvage=True)" if is_json else ""
+            raise ValueError(f"{run_folder / file} is damaged or was changed: it does not match its checksum{advice}")
     return versions[-1]
+
+
+def path_of(run_folder: Path, filename: str, saved: Saved) -> Path:
+    """The write function may have changed the name: np.save, for one, adds a suffix."""
+    made = saved.top_level_names()
+    return run_folder / (made[0] if made and filename not in made else filename)

@@ -1,7 +1,10 @@
 """What a run records about itself before its first row."""
 
+import contextlib
 import functools
 import importlib.metadata
+import inspect
+import json
 import os
 import platform
 import sys
@@ -10,60 +13,75 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from workbench import device
-from workbench.lab._storage import identity, layout, values
-from workbench.lab.definition import Experiment, labels_of, module_of, name_of
+from workbench.lab._storage import digests, values
+from workbench.lab._storage.record import FORMAT, VERSION, Record
+from workbench.lab.definition import Experiment, labels_of, module_of, name_of, underlying
 
 _LIBRARIES = ("workbench", "numpy", "numba", "numba_cuda", "cupy", "scipy", "pandas", "matplotlib", "torch")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
-    """An experiment with all its checked parameters. Equal keys mean the same function and parameters."""
+    """An experiment with all its checked parameters, and what a record says about the two."""
 
     function: Experiment
     params: dict[str, Any]
-    key: str
-    inputs: dict[str, str]
+    record: Record
     stand_ins: dict[str, Path] = field(default_factory=dict)  # a worker's copies of files that `params` name
 
     @classmethod
     def of(cls, function: Experiment, *points: dict[str, Any]) -> list["Request"]:
         """A request for each dict of parameters."""
-        code, inputs = identity.function_digests(function)
-        return [
-            cls(function, each, f"{code}-{identity.point_digest(function, each)}", inputs | identity.file_digests(each))
-            for each in points
-        ]
+        code = underlying(function)
+        if not inspect.isroutine(code):  # an object that can be called
+            code = getattr(code, "__wrapped__", type(code).__call__)
+        bound = function.args if isinstance(function, functools.partial) else ()
+        source, code_digest = digests.source_of(code), digests.of_value([digests.of_code(code), bound])
+        # A sweep's points share their values, and a large one is slow to digest.
+        distinct = {id(value): value for params in points for value in params.values()}
+        forms = {key: values.form_of(value) for key, value in distinct.items()}
 
-    def first_record(self) -> layout.Record:
-        """The contents of run.json, but for the device, which only the machine that does the work can tell."""
-        params = {name: values.plain(value) for name, value in self.params.items()}
-        return {
-            "format": layout.FORMAT,
-            "version": layout.VERSION,
-            "experiment": name_of(self.function),
-            "module": module_of(self.function),
-            "key": self.key,
-            "inputs": self.inputs,
-            "status": "running",
-            "started": datetime.now(UTC).isoformat(timespec="microseconds"),
-            "params": params,
-            "param_forms": values.forms(self.function, self.params),
-            "labels": dict(labels_of(self.function)),
-            "seed": params.get("seed"),
-            "versions": _versions(),
-        }
+        def describe(params: dict[str, Any]) -> Record:
+            return Record(
+                format=FORMAT,
+                version=VERSION,
+                experiment=name_of(function),
+                module=module_of(function),
+                status="running",
+                started=datetime.now(UTC),
+                params={name: values.plain(value) for name, value in params.items()},
+                param_forms={name: forms[id(value)] for name, value in params.items() if forms[id(value)]},
+                labels=dict(labels_of(function)),
+                seed=values.plain(params.get("seed")),
+                source=source,
+                code_digest=code_digest,
+            )
+
+        return [cls(function, params, describe(params)) for params in points]
+
+    def record_here(self) -> Record:
+        """The record of a run that starts now, in this process."""
+        record = msgspec.structs.replace(
+            self.record,
+            started=datetime.now(UTC),
+            versions=_versions(),
+            host=platform.node(),
+            cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        )
+        # An unknown device is the experiment's to refuse: it may mean another library's.
+        with contextlib.suppress(device.DeviceError, ValueError, TypeError):
+            chosen = device.resolve(self.params.get("device") or "auto")
+            record.device, record.device_model = chosen.name, chosen.model
+        return record
 
 
-def place(chosen_device: Any) -> dict[str, Any]:
-    """Where this process runs an experiment with that `device` parameter; with None, on what "auto" means."""
-    facts = {"host": platform.node(), "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    try:
-        chosen = device.resolve(chosen_device or "auto")
-    except (device.DeviceError, ValueError, TypeError):  # the experiment's to refuse: it may mean another library's
-        return facts
-    return {"device": chosen.name, "device_model": chosen.model, **facts}
+def point_of(record: Record) -> str:
+    """Equal for two runs of the same function with the same parameters."""
+    params = {name: record.param_forms.get(name, {}).get("digest", value) for name, value in record.params.items()}
+    return json.dumps([record.experiment, record.code_digest, params, record.param_forms], sort_keys=True)
 
 
 @functools.cache

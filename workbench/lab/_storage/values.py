@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.lab._storage import identity
-from workbench.lab._storage.layout import Record
+from workbench.lab._storage import digests
+from workbench.lab._storage.record import Record
 from workbench.lab.definition import Experiment, Params
 from workbench.lab.parameters import REQUIRED, Parameter, Signature, has_literal
 
@@ -27,7 +27,9 @@ def plain(value: Any) -> Any:
     """A parameter as JSON can hold it; what JSON cannot is kept as a short description."""
     if isinstance(value, enum.Enum):
         return value.name
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _LONGEST_STORED_LIST:
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
@@ -35,16 +37,10 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, Mapping) and len(value) <= _LONGEST_STORED_LIST:
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic) and value.size <= _LONGEST_STORED_LIST:
-        return plain(value.tolist())
     return getattr(value, "__qualname__", None) or reprlib.repr(value)
 
 
-def forms(function: Experiment, params: Params) -> dict[str, dict[str, Any]]:
-    return {name: form for name, value in params.items() if (form := _form(function, value))}
-
-
-def _form(function: Experiment, value: Any) -> dict[str, Any]:
+def form_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Path):
         return {"path": True}
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size <= _LONGEST_STORED_LIST:
@@ -53,7 +49,7 @@ def _form(function: Experiment, value: Any) -> dict[str, Any]:
         return {}
     if has_literal(value) and len(repr(value)) <= _LONGEST_LITERAL:
         return {} if repr(plain(value)) == repr(value) else {"literal": repr(value)}
-    return {"digest": identity.point_digest(function, {"": value})}
+    return {"digest": digests.of_value(value)}
 
 
 def restore(record: Record, function: Experiment, at_hand: Params) -> tuple[dict[str, Any], dict[str, str]]:
@@ -63,49 +59,51 @@ def restore(record: Record, function: Experiment, at_hand: Params) -> tuple[dict
     """
     signature = Signature(function)
     restored, refused = {}, {}
-    for name, stored in record["params"].items():
+    for name, stored in record.params.items():
         try:
             parameter = signature[name]
-            if record["version"] < 2:
-                value = _guess(parameter, stored)
+            form = record.param_forms.get(name, {})
+            if "digest" in form or (record.version == 1 and isinstance(stored, str) and parameter.kind is object):
+                value = _recognised(record, parameter, at_hand.get(name, REQUIRED))
             else:
-                form = (record.get("param_forms") or {}).get(name, {})
-                value = _rebuild(function, parameter, stored, form, at_hand.get(name, REQUIRED))
+                value = _rebuilt(stored, form if record.version > 1 else _form_in_version_1(parameter, stored))
             restored[name] = parameter.check(value)
         except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
             refused[name] = str(error)
     return restored, refused
 
 
-def _rebuild(function: Experiment, parameter: Parameter, stored: Any, form: dict[str, Any], at_hand: Any) -> Any:
+def is_same(record: Record, name: str, value: Any) -> bool:
+    """Whether the run's parameter `name` had this value."""
+    if name not in record.params:
+        return False
+    form, stored = record.param_forms.get(name, {}), repr(record.params[name])
+    if record.version == 1 or (record.version == 2 and "digest" in form):
+        # Only the description can be compared, and one that was shortened fits many values.
+        return repr(plain(value)) == stored and (isinstance(value, str) or "..." not in stored)
+    return form_of(value) == form and ("digest" in form or repr(plain(value)) == stored)
+
+
+def _rebuilt(stored: Any, form: dict[str, Any]) -> Any:
     if "path" in form:
         return Path(stored)
     if "dtype" in form:
-        return np.array(stored, form["dtype"]).reshape(form.get("shape", -1))
-    if "literal" in form:
-        return ast.literal_eval(form["literal"])
-    if "digest" not in form:
-        return stored
-    for candidate in (at_hand, parameter.default):
-        if candidate is not REQUIRED and _form(function, candidate) == form:
+        return np.array(stored, form["dtype"]).reshape(form.get("shape", np.shape(stored)))
+    return ast.literal_eval(form["literal"]) if "literal" in form else stored
+
+
+def _recognised(record: Record, parameter: Parameter, at_hand: Any) -> Any:
+    for candidate in (at_hand, parameter.default, *parameter.choices):
+        if candidate is not REQUIRED and is_same(record, parameter.name, candidate):
             return candidate
-    if any(plain(choice) == stored for choice in parameter.choices):
-        return stored
-    raise _only_described(parameter, stored)
+    description = reprlib.repr(record.params[parameter.name])
+    raise ValueError(f"the run keeps only a description of {parameter.name} ({description})")
 
 
-def _guess(parameter: Parameter, stored: Any) -> Any:
-    """Version 1 does not say whether a list was a tuple, or whether a text is the value or only describes it."""
-    if plain(parameter.default) == stored and not (isinstance(stored, str) and "..." in stored):
-        return parameter.default
+def _form_in_version_1(parameter: Parameter, stored: Any) -> dict[str, Any]:
+    """Version 1 does not say whether a list was a tuple or an array, so the default does."""
+    if plain(parameter.default) == stored:
+        return form_of(parameter.default)
     if isinstance(stored, list) and isinstance(parameter.default, tuple):
-        return tuple(stored)
-    if isinstance(stored, list) and isinstance(parameter.default, np.ndarray):
-        return np.array(stored)
-    if isinstance(stored, str) and parameter.kind is object and not parameter.choices:
-        raise _only_described(parameter, stored)
-    return stored
-
-
-def _only_described(parameter: Parameter, stored: Any) -> ValueError:
-    return ValueError(f"the run keeps only a description of {parameter.name} ({reprlib.repr(stored)})")
+        return form_of(tuple(stored))
+    return {"dtype": None} if isinstance(stored, list) and isinstance(parameter.default, np.ndarray) else {}

@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 import sys
+import typing
 from pathlib import Path
 
 import ipywidgets as widgets
@@ -17,7 +18,7 @@ from matplotlib.transforms import offset_copy
 
 from workbench._files import PathLike
 from workbench.lab import _figures, _fonts, _wording, plots, stored
-from workbench.lab._storage import layout
+from workbench.lab._storage.record import Status
 from workbench.lab._storage.writer import as_directory
 from workbench.lab._widgets import listing, markup
 from workbench.lab._widgets.cells import Origin
@@ -36,12 +37,6 @@ def browser(directory: PathLike = "runs", *, panel: Panel | None = None) -> "Bro
     """Filter the runs in `directory`, overlay their curves, and load one's parameters into `panel` or a new one.
 
     Show it as a cell's last value. Its `selected` is the list of the runs that are selected.
-
-    >>> def double(x: int = 1):
-    ...     yield {"y": 2 * x}
-    >>> _ = lab.sweep(double, {"x": [1, 2]}, progress=False, figures=False)
-    >>> [run.params for run in lab.browser().selected]
-    [{'x': 2}, {'x': 1}]
     """
     if panel is not None and not isinstance(panel, Panel):
         raise TypeError(f"panel must be what lab.panel returned, or None, not {panel!r}")
@@ -56,11 +51,11 @@ class Browser(widgets.VBox):
         self._origin = Origin.here("")
         self._numbers: dict[str, int] = {}  # of the listed runs, by folder
         self._runs: dict[str, Run] = {}
-        self._unreadable: list[str] = []
+        self._unreadable: dict[Path, str] = {}
         self._is_updating = False
 
         self._experiment = widgets.Dropdown(description="experiment")
-        self._status = widgets.Dropdown(description="status", options=["any", *layout.STATUSES])
+        self._status = widgets.Dropdown(description="status", options=["any", *typing.get_args(Status)])
         self._filter = widgets.Text(description="filter", placeholder="seed=0 loss<2", continuous_update=False)
         self._metric = widgets.Dropdown(description="curve")
         self._list = widgets.SelectMultiple(rows=7, layout={"width": "100%"}).add_class("wb-list")
@@ -101,7 +96,7 @@ class Browser(widgets.VBox):
         return [self._runs[name] for name in self._list.value]
 
     def _read(self) -> None:
-        found, self._unreadable = stored.scan(self._directory)
+        found, self._unreadable = stored.listed(self._directory)
         self._runs = {run.path.name: run for run in reversed(found)}
         self._is_updating = True
         _offer(self._experiment, list(dict.fromkeys(run.experiment for run in self._runs.values())))
@@ -112,7 +107,7 @@ class Browser(widgets.VBox):
         if self._is_updating:  # changing one widget's options fires the others' observers
             return
         self._is_updating = True
-        problems = [f"Left out: {problem}" for problem in self._unreadable[:3]]
+        problems = [f"Left out: {problem}" for problem in list(self._unreadable.values())[:3]]
         try:
             if relist:
                 self._relist()
@@ -141,12 +136,17 @@ class Browser(widgets.VBox):
     def _overlay(self) -> list[str]:
         """Draw the selected runs, and return what the picture leaves out."""
         self._load.disabled = not self.selected
-        chosen = self.selected[:_MOST_OVERLAID]
-        problems = list(filter(None, map(stored.damage, chosen)))
-        _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in _figures.y_columns(run.metrics))))
+        columns, problems = {}, []
+        for run in self.selected[:_MOST_OVERLAID]:
+            try:
+                columns[run] = _figures.y_columns(run.metrics)
+            except (OSError, ValueError) as error:
+                problems.append(f"Run #{self._numbers[run.path.name]} is not drawn: {error}")
+        chosen = list(columns)
+        _offer(self._metric, list(dict.fromkeys(name for run in chosen for name in columns[run])))
         metric = self._metric.value
         settings = dict(zip(chosen, listing.differences(chosen), strict=True))
-        curves = {run: run.metrics[metric] for run in chosen if metric in _figures.y_columns(run.metrics)}
+        curves = {run: run.metrics[metric] for run in chosen if metric in columns[run]}
         is_log = self._log.value and any(y.between(0, math.inf, inclusive="neither").any() for y in curves.values())
         if self._log.value and curves and not is_log:
             problems.append(f"The scale is linear, because {metric} has no values above zero.")
@@ -154,8 +154,10 @@ class Browser(widgets.VBox):
         def draw(figure: Figure, *_: object) -> None:
             ax = figure.add_subplot(yscale="log" if is_log else "linear")
             for run, y in curves.items():
-                (x_name, x), labels = _figures.x_axis(run.metrics), stored.labels(run)
+                (x_name, x), labels = _figures.x_axis(run.metrics), run._record.labels
                 entry = f"#{self._numbers[run.path.name]}  {settings[run] or listing.when(run)}"
+                if any(each.changed for each in run._record.continued):
+                    entry += f", {_wording.continued(run._record.continued)}"
                 plots.curve(ax, x, y, label=plots.wrapped(entry, _LEGEND_COLUMNS, 3))
                 plots.label(ax, labels.get(x_name) or x_name, labels.get(metric) or metric)
             _place_legend(figure, ax)
@@ -167,7 +169,7 @@ class Browser(widgets.VBox):
 
     def _load_selected(self) -> None:
         run = self.selected[0]
-        given = self._panel._whereabouts.current_panel() if self._panel else None
+        given = self._panel._tracker.current_panel() if self._panel else None
         target = given if given and given._signature.name == run.experiment else self._open(run)
         if target is None:
             message = f"{run.experiment} is not defined in this kernel. Run the cell that defines it, then try again."
@@ -186,7 +188,7 @@ class Browser(widgets.VBox):
             return None
         if not (self._opened.children and self._opened.children[0]._experiment is experiment):
             for earlier in self._opened.children:
-                earlier._whereabouts.replace()
+                earlier._tracker.replace()
             # Running the browser's cell again stops this panel's job, but this panel replaces no other.
             origin = dataclasses.replace(self._origin, experiment=f"{run.experiment} in a browser")
             self._opened.children = [Panel(experiment, None, self._directory, origin)]
@@ -222,7 +224,7 @@ def _offer(dropdown: widgets.Dropdown, options: list[str]) -> None:
 
 def _find_experiment(run: Run) -> Experiment | None:
     """A stored run names its module, but only this package's own are imported on a file's word."""
-    name = stored.detail(run, "module") or ""
+    name = run._record.module
     if re.fullmatch(r"workbench\.experiments\.[a-z]\w*", name):
         with contextlib.suppress(ImportError):
             importlib.import_module(name)

@@ -7,10 +7,11 @@ out of sight for any other reason is shown again under the next cell that runs.
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from IPython import get_ipython
 from IPython.display import display
+from traitlets import Bunch
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,23 @@ class Origin:
         return self.cell == other.cell if self.cell and other.cell else self.experiment == other.experiment
 
 
-class Whereabouts:
+class Stoppable(Protocol):
+    def stop(self) -> None: ...
+
+    @property
+    def _can_be_stopped(self) -> bool: ...
+
+
+P = TypeVar("P", bound=Stoppable)
+
+
+class PanelTracker(Generic[P]):
     """Where one panel was made, and where it can be seen."""
 
-    def __init__(self, panel: Any, origin: Origin) -> None:
+    def __init__(self, panel: P, origin: Origin) -> None:
         self.panel, self.origin = panel, origin
         self.is_replaced = False
-        self.successor: Whereabouts | None = None  # the panel of the same experiment that took its place
+        self.successor: PanelTracker[P] | None = None  # the panel of the same experiment that took its place
         self.shown_in: set[str | None] = set()
         self._is_on_screen = False  # this also knows of a panel that is shown inside another widget
         for earlier in list(_all):
@@ -48,15 +59,13 @@ class Whereabouts:
                 if earlier.origin.experiment == origin.experiment:
                     earlier.successor = self
         _all.add(self)
-        panel._view_count = 0  # asks the front end to count its views
-        panel.observe(self._count_views, "_view_count")
         _follow_cells()
 
     def replace(self) -> None:
         self.is_replaced = True
         self.panel.stop()
 
-    def current_panel(self) -> Any:
+    def current_panel(self) -> P | None:
         """This panel or the one that has taken its place; None if its cell was run again and made none."""
         newest = self
         while newest.successor:
@@ -77,13 +86,13 @@ class Whereabouts:
     def is_in_sight(self) -> bool:
         return bool(self.shown_in) or self._is_on_screen
 
-    def _count_views(self, change: Any) -> None:
+    def note_view_count(self, change: Bunch) -> None:
         self._is_on_screen = bool(change.new)
         if not change.new and not self.is_replaced:  # its output was cleared, or its cell deleted
             self.shown_in.clear()
 
 
-_all: "weakref.WeakSet[Whereabouts]" = weakref.WeakSet()
+_all: "weakref.WeakSet[PanelTracker[Any]]" = weakref.WeakSet()
 _running_request: dict[str, Any] | None = None
 
 

@@ -97,6 +97,7 @@ def lines(runs: list[Run], numbers: Mapping[str, int]) -> list[str]:
         [run.status for run in runs],
         [" ".join((run.error or "").split())[:60] or _results(run) for run in runs],
         differences(runs),
+        [_wording.continued(run._record.continued) for run in runs],
     ]
     widths = [max(map(len, column), default=0) for column in columns]
     return [_wording.printable("  ".join(map(str.ljust, row, widths))) for row in zip(*columns, strict=True)]
@@ -104,11 +105,11 @@ def lines(runs: list[Run], numbers: Mapping[str, int]) -> list[str]:
 
 def _results(run: Run) -> str:
     """Under the names that the filter takes."""
-    labels = stored.labels(run)
+    labels = run._record.labels
     last = {name: value for name, value in stored.last_values(run).items() if labels.get(name, name) is not None}
     numbers = [f"{name} {_wording.number(value)}" for name, value in last.items() if type(value) is not str]
     return ", ".join(numbers[:_MOST_RESULTS])
 
 
 def when(run: Run) -> str:
-    return f"{stored.started_at(run):%d %b %H:%M:%S}"
+    return f"{run._record.started:%d %b %H:%M:%S}"

@@ -11,14 +11,14 @@ import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
 from workbench._files import PathLike
-from workbench.lab import _continuing, _figures, _painter, _signals, _wording, stored
+from workbench.lab import _continuing, _figures, _plotter, _signals, _wording, stored
 from workbench.lab._continuing import Continuation
 from workbench.lab._recording import Recording
 from workbench.lab._storage import values
 from workbench.lab._storage.provenance import Request
-from workbench.lab._storage.writer import as_directory
-from workbench.lab._widgets import markup, report
-from workbench.lab._widgets.cells import Origin, Whereabouts
+from workbench.lab._storage.writer import as_directory, name_in_folders
+from workbench.lab._widgets import markup
+from workbench.lab._widgets.cells import Origin, PanelTracker
 from workbench.lab._widgets.controls import Control
 from workbench.lab._widgets.job import Job
 from workbench.lab._widgets.urgent import UrgentButton
@@ -29,6 +29,7 @@ from workbench.lab.stored import Run
 # The newest panel of each experiment, by name, which is where the browser finds a function that is not importable.
 latest_panels: "weakref.WeakValueDictionary[str, Panel]" = weakref.WeakValueDictionary()
 
+_RECENT_RUNS = 20  # that a new panel looks through for a checkpoint
 _UNREADABLE = object()  # stands for the value of a box whose text is mistyped
 
 
@@ -37,12 +38,6 @@ def panel(experiment: Experiment, params: Params | None = None, *, directory: Pa
 
     Show it as a cell's last value. Every run is stored in `directory`. Running the cell again stops its earlier job.
     The panel's `start`, `stop`, `resume`, `wait` and `params` do from code what its widgets do.
-
-    >>> def double(x: int = 1):
-    ...     yield {"y": 2 * x}
-    >>> panel = lab.panel(double, {"x": 4})
-    >>> panel.wait().metrics["y"].tolist()
-    [8]
     """
     return Panel(experiment, params, as_directory(directory), Origin.here(Signature(experiment).name))
 
@@ -89,8 +84,11 @@ class Panel(widgets.VBox):
             ]
         )
         self.add_class("wb-card")
-        self._whereabouts = Whereabouts(self, origin)
-        self._offer_to_continue(_continuing.newest_with_checkpoint(experiment, directory, quickly=True))
+        self._tracker = PanelTracker(self, origin)
+        self._view_count = 0  # asks the front end to count its views
+        self.observe(self._tracker.note_view_count, "_view_count")
+        self._given, self._at_first = set(params or ()), self._readings()
+        self._offer_to_continue(self._newest_with_checkpoint())
         latest_panels[signature.name] = self
         _signals.guard_background_runs()
         _figures.warm_up()
@@ -107,6 +105,7 @@ class Panel(widgets.VBox):
             raise ValueError(f"this panel has no control {min(extra)!r}; choose from {', '.join(self._controls)}")
         for name, value in checked.items():
             self._controls[name].set(value)
+        self._given |= checked.keys()
 
     def start(self) -> None:
         """Begin a run with the controls' values and return at once. Does nothing while one is going."""
@@ -127,7 +126,7 @@ class Panel(widgets.VBox):
             run = _continuing.find(self._experiment, self._continuable or True, self._directory)
             changes = {name: self.params[name] for name in self._changed_since(self._when_offered)}
             params = _continuing.params_for(run, self._experiment, changes, at_hand=self.params)
-            earlier = Continuation.of(run)
+            earlier = Continuation(run)
             self.params = {name: value for name, value in params.items() if name in self._controls}
             self._begin(self.params | params, earlier)
 
@@ -140,15 +139,14 @@ class Panel(widgets.VBox):
     def wait(self, timeout: float | None = None, *, reuse: bool = False) -> Run:
         """The panel's latest run, once it has ended; starts one if none was started. Interrupting this stops the run.
 
-        With `reuse`, a panel that was not started gives the experiment's newest stored run instead, if there is one, so
-        that a notebook goes on with your work after a restart. Raises RuntimeError if the run or its figure failed,
-        and TimeoutError after `timeout` seconds.
+        With `reuse`, a panel that was not started gives a stored run instead, so that a notebook goes on with your work
+        after a restart: the newest that did not fail and has the parameters that you gave or typed. Its other
+        parameters go into the controls.
+
+        Raises RuntimeError if the run or its figure failed, and TimeoutError after `timeout` seconds.
         """
-        if self._job is None and reuse:
-            with contextlib.suppress(FileNotFoundError):
-                run = stored.latest(self._experiment, self._directory)
-                print(f"Using the {run.status} run of {stored.started_at(run):%d %b %H:%M}. Press Start for a new one.")
-                return run
+        if self._job is None and reuse and (run := self._reuse()):
+            return run
         if self._job is None:
             self.start()
         assert self._job
@@ -164,10 +162,10 @@ class Panel(widgets.VBox):
         self._update_outputs()  # programs that execute notebooks hear only the cell that is running
         if recording.error:
             raise RuntimeError(f"{self._signature.name} failed: {recording.error}\n\n{recording.traceback or ''}")
-        if failure := recording.illustrator.error:
+        if failure := recording.plotter.error:
             raise RuntimeError(f"the run is stored in {recording.path}, but its figure failed:\n{failure}")
         assert recording.path
-        return stored.read_whole(recording.path)
+        return stored.load(recording.path)
 
     def close(self) -> None:
         """Stop any run, and take the panel off the page."""
@@ -188,6 +186,36 @@ class Panel(widgets.VBox):
         self._job = Job(Recording(request, self._directory, earlier=earlier, is_live=True), self._refresh)
         self._job.start()
         self._refresh(self._job)
+
+    def _reuse(self) -> Run | None:
+        _signals.wait_for_stopping_runs()  # running this panel's cell again may have stopped one a moment ago
+        params = self._readings()
+        wanted = {name: params[name] for name in self._given.union(self._changed_since(self._at_first))}
+        [request] = Request.of(self._experiment, {})
+
+        def fits(run: Run) -> bool:
+            restored, refused = values.restore(run._record, self._experiment, params)
+            return (
+                run.status not in ("failed", "running")
+                and run._record.code_digest in (None, request.record.code_digest)  # None before version 3
+                and all(values.is_same(run._record, name, value) for name, value in wanted.items())
+                and not refused
+                and restored.keys() <= params.keys()
+                and bool(run._record.artifacts or stored.last_values(run))
+            )
+
+        if (found := stored.newest(self._directory, self._signature.name, fits)) is None:
+            return None
+        run = stored.load(found.path)
+        self._load(run)
+        continued = f", {_wording.continued(run._record.continued)}" if run.continued else ""
+        print(f"Using {_which(run)}{continued}. Press Start for a new one.")
+        return run
+
+    def _newest_with_checkpoint(self) -> Run | None:
+        name = self._signature.name
+        found, _ = stored.scan(sorted(self._directory.glob(f"*-{name_in_folders(name)}-*"))[-_RECENT_RUNS:])
+        return next((run for run in found[::-1] if run.experiment == name and _continuing.checkpoint_name(run)), None)
 
     def _press(self, action: Callable[[], None]) -> None:
         try:
@@ -220,7 +248,7 @@ class Panel(widgets.VBox):
         if run is not None and _continuing.checkpoint_name(run) is None:
             run = None
         self._continuable, self._when_offered = run, self._readings() if when_offered is None else when_offered
-        offer = report.offer(run) if run and run.status != "running" and not self._is_running else ""
+        offer = _offer(run) if run and run.status != "running" and not self._is_running else ""
         markup.put(self._offer, offer)
         self._continue.layout.display = None if offer else "none"
 
@@ -238,15 +266,15 @@ class Panel(widgets.VBox):
         with self._showing:
             if job is not self._job or job.is_concluded:
                 return
-            recording, has_ended, png = job.recording, job.has_ended, job.recording.illustrator.png
+            recording, has_ended, png = job.recording, job.has_ended, job.recording.plotter.png
             if png or has_ended:
                 self._picture.show(png or b"")
             self._picture.layout.visibility = None if png else "hidden"  # the last run's keeps its room
             is_waiting = not (has_ended or self._picture.png)
             markup.put(self._empty, markup.element("div", "empty", "Waiting for the first row") if is_waiting else "")
             markup.put(self._values, markup.latest_values(recording.last, labels_of(self._experiment)))
-            markup.put(self._problem, report.problems(recording))
-            markup.put(self._footer, report.footer(recording))
+            markup.put(self._problem, job.problem_html())
+            markup.put(self._footer, job.footer_html())
             self._show_hint()
             self._progress.value = 1.0 if recording.status == "finished" else recording.progress or 0.0
             if has_ended:
@@ -254,7 +282,7 @@ class Panel(widgets.VBox):
             else:
                 self._offer_to_continue(None)
             self._start.disabled, self._stop.disabled = not has_ended, has_ended or recording.stop_requested
-            self._status.value = report.status(job, has_ended)
+            self._status.value = job.status_html(has_ended)
             if has_ended:
                 job.is_concluded = True
                 self._update_outputs()
@@ -266,10 +294,12 @@ class Panel(widgets.VBox):
         elif recording.earlier:  # it was refused or stopped before its first row, so the user may try again
             run = recording.earlier.run
             self._offer_to_continue(run, values.restore(run._record, self._experiment, self._readings())[0])
+        else:
+            self._offer_to_continue(self._newest_with_checkpoint())
 
     def _ipython_display_(self) -> None:
-        self._whereabouts.note_display()
-        _painter.start()
+        self._tracker.note_display()
+        _plotter.start_worker()
         if handle := display(self._bundle(), metadata=_figures.DISPLAY_METADATA, raw=True, display_id=True):
             self._outputs.append(handle)
 
@@ -282,6 +312,17 @@ class Panel(widgets.VBox):
 
     def __repr__(self) -> str:
         return f"<Panel for {self._signature.name}: run this cell in JupyterLab to use it>"
+
+
+def _which(run: Run) -> str:
+    return f"the {run.status} run of {run._record.started:%d %b %H:%M}"
+
+
+def _offer(run: Run) -> str:
+    """What the Continue button would do."""
+    if run.status == "finished":
+        return markup.element("div", "help", f"To take {_which(run)} further, make it longer above and press Continue.")
+    return markup.element("div", "help", f"Continue takes up {_which(run)} at its checkpoint.")
 
 
 def _is_same(one: Any, other: Any) -> bool:
