@@ -12,6 +12,7 @@ from workbench.mining import Hash, Job, Miner, SearchResult
 
 distributed = pytest.importorskip("distributed")
 
+OPTIONS = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
 NOTEBOOK = """
 import numpy as np
 def scramble(x): return x ^ (x >> np.uint64(29))
@@ -21,8 +22,7 @@ def top(prepared, nonce): return scramble((prepared[0] + nonce) * np.uint64(0x9E
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+    with distributed.LocalCluster(n_workers=2, **OPTIONS) as cluster, distributed.Client(cluster) as client:
         yield client
 
 
@@ -56,3 +56,24 @@ def test_a_worker_that_dies_loses_no_nonce_and_repeats_no_winner(client, own):
     found = list(itertools.islice(winners, 20))
     os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
     assert [each.nonce for each in (*found, *winners)] == winners_by_hashing(job, 0, 29_999)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["killed", "with the cluster"])
+def test_a_search_goes_on_when_its_only_worker_is_restarted(own, how):
+    job = Job(b"header", 100, own)
+    with (
+        distributed.LocalCluster(n_workers=1, **OPTIONS) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        winners = Miner("cpu", executor=client, batch_size=500).winners(job, 0, 29_999)
+        found = list(itertools.islice(winners, 20))
+        (pid,) = client.run(os.getpid).values()
+        restart = threading.Timer(
+            0.05, client.restart if how == "with the cluster" else lambda: os.kill(pid, signal.SIGKILL)
+        )
+        restart.start()
+        found += winners
+        restart.join()
+        assert client.run(os.getpid).popitem()[1] != pid
+    assert [each.nonce for each in found] == winners_by_hashing(job, 0, 29_999)

@@ -143,3 +143,19 @@ def test_mistakes_in_top_are_explained(device):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("n_bits", "target"),
+    [(0x1D00FFFF, 0xFFFF << 208), (0x1B0404CB, 0x0404CB << 192), (0x207FFFFF, 0x7FFFFF << 232), (0x02123456, 0x1234)],
+)
+def test_a_bitcoin_header_states_its_own_target(n_bits, target):
+    header = bytes(72) + n_bits.to_bytes(4, "little")
+    assert Job(header, variant="sha256d").target == Job(header + b"1234", variant="sha256d").target == target
+    assert Job(header, target=0, variant="sha256d").target == 0
+
+
+@pytest.mark.parametrize("n_bits", [0, 0x01003456, 0x04923456, 0x23000001, 0xFFFF001D])
+def test_a_target_that_is_zero_negative_or_too_large_is_refused(n_bits):
+    with pytest.raises(ValueError, match=f"nBits is {n_bits:#010x}"):
+        Job(bytes(72) + n_bits.to_bytes(4, "little"), variant="sha256d")

@@ -7,8 +7,10 @@ worker's death can neither lose a nonce nor repeat a winner.
 import functools
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from workbench import _dask
@@ -17,9 +19,9 @@ from workbench.mining._algorithm import Algorithm, PreparedJob
 from workbench.mining._workers import Candidate, Worker, local_worker
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
-_POLL_S = 0.005
+_POLL_S, _RECHECK_S, _FETCH_S = 0.005, 1.0, 5.0
 _JOBS_KEPT = 16
 
 
@@ -45,16 +47,34 @@ class DaskWorker(Worker):
         if job not in self._sent:
             algorithm = _dask.pickled(job.algorithm, job.algorithm.functions, "the hash")
             self._sent[job] = pickle.dumps((algorithm, job.header, job.target, job.prepared))
-        future = self._client.submit(
-            task, self._sent[job], self._device, *arguments, workers=self.name, allow_other_workers=True, pure=False
-        )
+        submit = functools.partial(self._client.submit, task, self._sent[job], self._device, *arguments, pure=False)
+        future, is_pinned = submit(workers=self.name, allow_other_workers=True), True
         try:
-            while not future.done():
-                if ended.wait(_POLL_S):
-                    raise InterruptedError("the search has ended")
-            return future.result()
+            while True:
+                try:
+                    return _result(future, ended)
+                except (TimeoutError, CancelledError):
+                    if future.status == "error":
+                        raise
+                # Restarting the cluster cancels its tasks. And once a task has been left with no worker at all, Dask
+                # holds it for the address that it names, which a restarted worker no longer has.
+                if future.cancelled() or (is_pinned and self.name not in self._client.nthreads()):
+                    future.release()
+                    future, is_pinned = submit(), False
         finally:
             future.release()
+
+
+def _result(future: "Future", ended: threading.Event) -> Any:
+    """Raises TimeoutError after a while. Fetching has its limit too, since a worker can die with a finished result."""
+    deadline = time.monotonic() + _RECHECK_S
+    while not ended.is_set():
+        if future.done():
+            return future.result(timeout=_FETCH_S)
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        ended.wait(_POLL_S)
+    raise InterruptedError("the search has ended")
 
 
 def threads_by_address(client: "Client") -> dict[str, int]:

@@ -196,6 +196,20 @@ def _prepare_block_header(header: bytes) -> tuple[int, ...]:
         return tuple(map(int, sha256d.midstate(words[:16]) + words[16:]))
 
 
+def block_target(header: bytes) -> int:
+    """The target that a Bitcoin header states in its nBits: a count of bytes, and then the highest three of them."""
+    _prepare_block_header(header)  # which checks its length
+    n_bits = int.from_bytes(header[72:76], "little")
+    length, is_negative, mantissa = n_bits >> 24, n_bits & 0x800000, n_bits & 0x7FFFFF
+    target = (mantissa << 8 * length) >> 24
+    if is_negative or not 0 < target < 2**256:
+        raise ValueError(
+            f"this header's nBits is {n_bits:#010x}, which is no valid target. A header holds it in little-endian "
+            "order, so 0x1d00ffff is written ffff001d; or else give difficulty or target"
+        )
+    return target
+
+
 def _block_hash(header: bytes, nonce: int) -> bytes:
     return hashlib.sha256(hashlib.sha256(header[:76] + nonce.to_bytes(4, "little")).digest()).digest()
 

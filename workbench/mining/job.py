@@ -10,7 +10,7 @@ from workbench import _checks
 from workbench.device import DeviceLike, resolve
 from workbench.mining import _poseidon2
 from workbench.mining._algorithm import Algorithm, PreparedJob
-from workbench.mining.hashes import SHA256D, Hash
+from workbench.mining.hashes import SHA256D, Hash, block_target
 
 _BUILT_IN = {each.name: each for each in (_poseidon2.CURRENT, _poseidon2.LEGACY, SHA256D._algorithm)}
 # Hashes are made this many at a time, to bound their memory and to let Ctrl-C in.
@@ -23,9 +23,10 @@ class Job:
 
     Args:
         header: Bytes, or their hex text: 32 bytes for "current" and "legacy", 76 or 80 for "sha256d".
-        difficulty: How many nonces it takes to win, on average. The target is (2^bits - 1) // difficulty.
+        difficulty: How many nonces it takes to win, on average. The target is (2^bits - 1) // difficulty. This is
+            about 2^32 times the difficulty that Bitcoin publishes.
         variant: "current" or "legacy" for the Poseidon2 hashes of Quantus, "sha256d" for Bitcoin's, or a `Hash`.
-        target: The target itself, in place of `difficulty`.
+        target: The target itself, in place of `difficulty`. With neither, "sha256d" takes the header's own nBits.
 
     >>> job = mining.Job("00" * 32, difficulty=1000)
     >>> job.hash(704) < job.target, job.hash(705) < job.target
@@ -50,6 +51,8 @@ class Job:
             raise ValueError(f'variant must be "current", "legacy", "sha256d" or {wanted}, got {variant!r}')
         vars(self)["variant"] = variant
         header = _header_bytes(header, self._algorithm.header_bytes)
+        if variant == "sha256d" and difficulty is None and target is None:
+            target = block_target(header)
         if (difficulty is None) == (target is None):
             raise TypeError(f"Job takes either difficulty or target, got {'neither' if target is None else 'both'}")
         largest = 2**self.bits - 1
