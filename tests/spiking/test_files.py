@@ -219,7 +219,7 @@ def test_the_other_forms_that_knp_reads(tmp_path):
     with h5py.File(tmp_path / "spikes.h5", "w") as file:
         file["spikes/internal/gids"], file["spikes/internal/timestamps"] = [4, 2], [7.9, 1.0]
     with pytest.raises(ValueError, match="magic"):
-        spiking.read_spikes(tmp_path / "spikes.h5")
+        spiking.read_spikes(tmp_path / "spikes.h5", format="hdf5")
     with h5py.File(tmp_path / "spikes.h5", "r+") as file:
         file.attrs["magic"] = 2682
     assert spiking.read_spikes(tmp_path / "spikes.h5", time_per_step=1).values.tolist() == [[1, 2], [7, 4]]

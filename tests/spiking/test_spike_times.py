@@ -16,7 +16,7 @@ NEST_SPIKES = [[53, 2], [127, 2], [277, 1]]
 
 
 def read(tmp_path, text, name="spikes.csv", **options):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8")
     return spiking.read_spikes(tmp_path / name, **options).values.tolist()
 
 
@@ -63,11 +63,65 @@ def test_sonata_files_hold_the_end_of_each_step_in_ms(tmp_path):
         ("a.gdf", "2\t5.400\t\n2\t12.800\t\n1\t27.800\t\n"),
         ("a.csv", "timestamps population node_ids\n5.4 v1 2\n12.75 v1 2\n27.8 v1 1\n"),
         ("a.csv", "Neuron;Time (s)\n2;0,0054\n2;0,0128\n1;0,0278\n"),
+        ("a.csv", "neuron_idx,time in seconds\n2,0.0054\n2,0.0128\n1,0.0278\n"),
+        ("a.csv", "neuron;time (µs)\n2;5 400\n2;12 800,0\n1;27 800\n"),
+        ("a.csv", "neuron;time_ms\n2;5,375\n2;12,8\n1;27,750\n"),
         ("a.csv", "timestamp [ms],neuron\n5.4,2\n12.8,2\n27.8,1\n"),
     ],
 )
 def test_tables_of_times(tmp_path, name, text):
     assert read(tmp_path, text, name, time_per_step=0.1) == NEST_SPIKES
+
+
+@pytest.mark.parametrize(
+    ("group", "ids", "magic", "unit", "per_ms"),
+    [
+        ("spikes", "gids", None, None, 1),
+        ("spikes", "gids", np.uint32(2682), None, 1),
+        ("spikes", "gids", np.int64(2682), None, 1),
+        ("spikes", "node_ids", np.uint32(2682), None, 1),
+        ("spikes/internal", "node_ids", np.uint32(2682), None, 1),
+        ("spikes/internal", "node_ids", None, None, 1),
+        ("spikes", "node_ids", np.int32(2682), "milliseconds", 1),
+        ("spikes/v1", "node_ids", None, np.bytes_("Milliseconds"), 1),
+        ("spikes/v1", "node_ids", None, "s", 0.001),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sonata_of_any_age_and_unit_gives_the_same_steps(tmp_path, group, ids, magic, unit, per_ms, dtype):
+    with h5py.File(tmp_path / "spikes.h5", "w") as file:
+        file[f"{group}/{ids}"] = np.uint64([2, 2, 1])
+        file[f"{group}/timestamps"] = (np.array([5.4, 12.8, 27.8]) * per_ms).astype(dtype)
+        if magic is not None:
+            file.attrs["magic"] = magic
+        if unit is not None:
+            file[f"{group}/timestamps"].attrs["units"] = unit
+    assert spiking.read_spikes(tmp_path / "spikes.h5", time_per_step=0.1).values.tolist() == NEST_SPIKES
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("V_m", ("-70.000", "-70.000")),
+        ("count", ("3", "")),
+        ("repetition", ("0", "1")),
+        ("试次", ("0", "1")),
+        ("condition", ("light", "dark")),
+        ("spiked", ("True", "False")),
+    ],
+)
+def test_a_column_that_may_change_what_a_row_means_is_refused_until_it_is_named(tmp_path, heading, cells):
+    text = NEST_TITLE + f"sender\ttime_ms\t{heading}\n2\t5.400\t{cells[0]}\n2\t12.800\t{cells[1]}\n"
+    with pytest.raises(ValueError, match=f"line 3: the column '{heading}'"):
+        read(tmp_path, text, "a.dat", time_per_step=0.1)
+    assert read(tmp_path, text, "a.dat", time_per_step=0.1, ignore_columns=[heading]) == NEST_SPIKES[:2]
+
+
+def test_columns_that_describe_spikes_or_neurons_are_passed_over(tmp_path):
+    header = "#,Unnamed: 0,trial_idx,step,neuron,type,Notiz,amplitude (µV),note,\n"
+    assert read(tmp_path, header + "1,4,0,5,2,E,gut,-80,a,\n2,9,1,5,2,E,,-75,b,\n") == [[0, 5, 2], [1, 5, 2]]
+    with pytest.raises(ValueError, match="may change what a row means"):  # pandas.concat(trials, keys=...)
+        read(tmp_path, ",,step,neuron\n0,0,5,2\n1,0,5,2\n")
 
 
 def test_nests_three_decimals_do_not_move_a_spike(tmp_path):
@@ -124,9 +178,12 @@ def test_a_note_may_span_lines_and_a_population_can_be_chosen(tmp_path):
         ("population,step,neuron\ne,1,2\ni,2,3\n", "'e', 'i'; say which"),
         ("neuron;time_ms\n1;1.500\n", "line 2: .*thousands or decimals"),
         ("neuron,time_ms\n1,-2\n", "line 2: times are numbers from 0"),
+        ("neuron,timestamp (ticks)\n1,2\n", "may hold steps or times"),
+        ("neuron,time (0.1 ms)\n1,2\n", "may hold steps or times"),
+        ("neuron;time_ms\n1;2,5\n1;1.500\n", "line 3: .*thousands or decimals"),
         ("[" * 100_000, "not valid JSON"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_what_could_be_misread_is_refused_with_its_line(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):

@@ -8,6 +8,16 @@ import numpy as np
 
 from workbench.spiking._limits import MAX_STEP
 
+MS_PER_UNIT = {
+    name: ms
+    for names, ms in {
+        "s sec secs second seconds": 1000.0,
+        "ms msec msecs millisecond milliseconds": 1.0,
+        "us µs μs usec microsecond microseconds": 0.001,
+    }.items()
+    for name in names.split()
+}
+
 # Times that were summed step by step have drifted by far more than one rounding.
 _FLOAT64_DRIFT = 1e-11
 _FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)

@@ -1,7 +1,7 @@
 """Files of spikes: tables, standard SONATA, NEST's text, and KNP's HDF5, JSON and text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,12 @@ _ENCODINGS = (*UNICODE, "cp1252", "latin_1")
 
 
 def read_spikes(
-    path: PathLike, *, format: str | None = None, time_per_step: float | None = None, population: str | None = None
+    path: PathLike,
+    *,
+    format: str | None = None,
+    time_per_step: float | None = None,
+    population: str | None = None,
+    ignore_columns: str | Iterable[str] = (),
 ) -> "pd.DataFrame":
     """Read the spikes of one population or input, in the form that `Simulator.run` takes as an input.
 
@@ -38,6 +43,7 @@ def read_spikes(
         format: "csv", "sonata" or "nest", or KNP's "hdf5", "json" or "text". It is usually told from the content.
         time_per_step: The length of a step in ms, which a file that holds times needs.
         population: Which population to read, if the file holds several.
+        ignore_columns: The names of a table's further columns that leave each row one spike of one trial.
 
     Returns:
         The columns `step` and `neuron`, after `trial` if a table has it, sorted.
@@ -60,11 +66,14 @@ def read_spikes(
     looks_like_hdf5 = head == b"\x89HDF" or _SUFFIXES.get(path.suffix.lower()) == "hdf5"
     if format in ("hdf5", "sonata") or (format is None and looks_like_hdf5):
         with hdf5.reading(path) as file:
-            rows = _from_hdf5(file, format == "sonata", time_per_step, population)
+            rows = _from_hdf5(file, format, time_per_step, population)
     else:
         text = read_text(path, _MAX_TEXT_BYTES, encodings=_ENCODINGS)
         try:
-            rows = _from_text(text, format, path.suffix.lower(), time_per_step, population)
+            ignored = {ignore_columns} if isinstance(ignore_columns, str) else set(ignore_columns)
+            rows = _from_text(
+                text, format, path.suffix.lower(), _spike_tables.Choices(time_per_step, population, ignored)
+            )
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
     return pd.DataFrame(_sorted(rows), columns=["trial", "step", "neuron"][-rows.shape[1] :])
@@ -116,20 +125,17 @@ def _rows_of(spikes: Any, *, allow_trials: bool = False) -> np.ndarray:
     return _sorted(limits.integers("spikes", spike_rows("spikes", spikes, batched=batched), _INDEX))
 
 
-def _from_text(
-    text: str, format: str | None, suffix: str, time_per_step: float | None, population: str | None
-) -> np.ndarray:
+def _from_text(text: str, format: str | None, suffix: str, choices: _spike_tables.Choices) -> np.ndarray:
     if format is None and (text.lstrip()[:1] in ("{", "[") or suffix == ".json"):
         format = "json"
     if format == "nest" or (format is None and suffix == ".gdf"):
-        _refuse_population(population)
-        return _spike_tables.from_nest(text, time_per_step)
+        _refuse_population(choices.population)
+        return _spike_tables.from_nest(text, choices)
     if format in ("json", "text"):
-        _refuse_population(population)
-        _spike_times.refuse_for_steps(time_per_step)
+        _refuse_population(choices.population)
+        _spike_times.refuse_for_steps(choices.time_per_step)
         return _from_json(text) if format == "json" else _spike_tables.from_knp_text(text)
-    needs_header = format is None and suffix not in (".csv", ".tsv")
-    return _spike_tables.from_table(text, needs_header=needs_header, time_per_step=time_per_step, population=population)
+    return _spike_tables.from_table(text, choices, needs_header=format is None and suffix not in (".csv", ".tsv"))
 
 
 def _refuse_population(population: str | None) -> None:
@@ -155,26 +161,31 @@ def _pairs(steps: Any, neurons: Any) -> np.ndarray:
     return np.column_stack([steps, neurons])
 
 
-def _from_hdf5(file: Any, is_sonata: bool, time_per_step: float | None, population: str | None) -> np.ndarray:
-    """KNP's datasets lie in /spikes or /spikes/internal, and standard SONATA's in a group for each population."""
+def _from_hdf5(file: Any, format: str | None, time_per_step: float | None, population: str | None) -> np.ndarray:
+    """SONATA has a group for each population in /spikes. Early SONATA, like KNP, has the datasets themselves there."""
     group = hdf5.member(file, "spikes")
     if "timestamps" in group:
         _refuse_population(population)
     else:
-        name = _spike_tables.choose_population(list(group), population)
-        group, is_sonata = group[name], is_sonata or name != "internal"
+        group = group[_spike_tables.choose_population(list(group), population)]
     count = hdf5.length(group, "timestamps", _MAX_SPIKES)
-    unit = hdf5.text(group["timestamps"].attrs.get("units", ""))
+    unit = hdf5.text(group["timestamps"].attrs.get("units", "")).lower()
     times = hdf5.column(group, "timestamps", count)
     neurons = hdf5.column(group, "gids" if "gids" in group else "node_ids", count)
-    if not (is_sonata or unit == "ms"):
+    if format != "sonata" and (unit in ("step", "steps") or (not unit and (format or _has_knps_layout(file, group)))):
         _check_magic(file.attrs.get("magic"))
         if "time_per_step" in group.attrs or np.any(times % 1):
             _spike_times.required(time_per_step)
         return _pairs(_spike_times.steps_starting_at(times, time_per_step or 1.0), neurons)
-    if unit not in ("", "ms"):
-        raise ValueError(f"SONATA's timestamps are in ms, but {group.name}/timestamps has the units {unit!r}")
-    return _pairs(_spike_times.steps_ending_at(times, _spike_times.required(time_per_step)), neurons)
+    if (ms_per_unit := _spike_times.MS_PER_UNIT.get(unit or "ms")) is None:
+        raise ValueError(f"{group.name}/timestamps has the units {unit!r}; SONATA's are ms, s or µs")
+    return _pairs(_spike_times.steps_ending_at(times, _spike_times.required(time_per_step) / ms_per_unit), neurons)
+
+
+def _has_knps_layout(file: Any, group: Any) -> bool:
+    """For a file with no units. Both formats have the same magic number, but SONATA's is unsigned."""
+    is_signed = np.asarray(file.attrs.get("magic")).dtype.kind == "i"
+    return is_signed and (group.name == "/spikes/internal" or (group.name == "/spikes" and "gids" not in group))
 
 
 def _to_knp_hdf5(path: Path, rows: np.ndarray, time_per_step: float) -> None:
