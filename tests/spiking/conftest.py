@@ -11,8 +11,8 @@ def force(monkeypatch):
 
     def apply(tiles=1, window=64, is_tiled=False, wide=False, guarded=False):
         def choose(circuit, trials, device):
-            plan = layout.cut(circuit, tiles, window * -(-circuit.neurons // tiles), is_tiled=is_tiled)
-            return plan._replace(word=np.int64, offset=np.uint64) if wide else plan
+            tiling = layout.cut(circuit, tiles, window * -(-circuit.neurons // tiles), is_tiled=is_tiled)
+            return tiling._replace(word=np.int64, offset=np.uint64) if wide else tiling
 
         monkeypatch.setattr(layout, "choose", choose)
         if guarded:

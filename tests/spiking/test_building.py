@@ -1,19 +1,19 @@
 """Connection rules, input encoders and the conversion of ReLU networks."""
 
+import functools
+
 import numpy as np
 import pytest
 import scipy.sparse
 
 from workbench import spiking
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*was given no weights")
-
 
 def connected(rule, pre="a", post="b", **columns):
     net = spiking.Network()
     net.population("a", 60)
     net.population("b", 40)
-    net.connect(pre, post, rule=rule, **columns)
+    net.connect(pre, post, rule=rule, **{"weights": 1} | columns)
     return net.projections[0]
 
 
@@ -26,7 +26,7 @@ def adjacency(projection, values=1):
 def test_matrices_dense_and_sparse():
     matrix = np.random.default_rng(0).integers(-2, 3, (60, 40))
     dense = connected(spiking.AllToAll(), weights=matrix, delays=abs(matrix) + 1)
-    sparse = connected(spiking.SparseMatrix(scipy.sparse.csc_array(matrix)))
+    sparse = connected(spiking.SparseMatrix(scipy.sparse.csc_array(matrix)), weights=None)
     assert (len(dense), len(sparse)) == (2400, np.count_nonzero(matrix))
     assert np.array_equal(dense.delays, abs(dense.weights) + 1)
     for each in (dense, sparse):
@@ -95,8 +95,11 @@ def test_poisson_counts_have_the_binomial_mean_and_variance():
     assert not np.array_equal(spiking.poisson_spikes([0.5], 50, seed=1), spiking.poisson_spikes([0.5], 50, seed=2))
 
 
-@pytest.mark.filterwarnings("ignore:poisson_spikes drew")
-@pytest.mark.parametrize("encode", [spiking.poisson_spikes, spiking.rate_coded_spikes])
+def test_poisson_spikes_without_a_seed_are_fresh():
+    assert not np.array_equal(spiking.poisson_spikes([0.5], 200), spiking.poisson_spikes([0.5], 200))
+
+
+@pytest.mark.parametrize("encode", [functools.partial(spiking.poisson_spikes, seed=0), spiking.rate_coded_spikes])
 def test_encoders_continue_where_they_left_off(encode):
     rates = [0.1, 0.7, 0.33]
     assert np.array_equal(np.concatenate([encode(rates, 13), encode(rates, 27, first_step=13)]), encode(rates, 40))

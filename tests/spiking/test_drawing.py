@@ -1,6 +1,6 @@
 """Rules and distributions that are drawn on the device, and where their random numbers come from."""
 
-import warnings
+import dataclasses
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from scipy import stats
 from tests.spiking import models
 from workbench import spiking
 from workbench.spiking import Normal, Uniform
-from workbench.spiking import _drawing as drawing
 from workbench.spiking.examples import microcircuit
 
 RULES = spiking.FixedInDegree(7), spiking.FixedOutDegree(7), spiking.FixedProbability(0.3), spiking.FixedTotal(200)
@@ -77,7 +76,7 @@ def test_distributions():
 @pytest.mark.parametrize("rule", [*RULES, spiking.AllToAll()], ids=repr)
 def test_a_gpu_draws_what_the_host_does(rule):
     made = connected(network(3000, 2000), rule=rule, weights=Normal(1, 2, low=0))
-    for found, wanted in zip(drawing.pairs(made.given_pairs, 0, len(made), 0), made.pairs(), strict=True):
+    for found, wanted in zip(made.pairs.part(0, len(made), 0), made.pairs.listed(), strict=True):
         assert np.array_equal(found.get(), wanted)
     assert np.array_equal(made.given_weights.values(0, len(made), np.float32, 0).get(), made.weights)
 
@@ -94,26 +93,24 @@ def test_each_source_of_randomness_has_its_own_stream(rule):
     assert first == drawn(grown)
     for other in (drawn(net), drawn(network(seed=1))):
         assert first[0] != other[0] and first[1] != other[1]
-    seeded = type(rule)(*list(vars(rule).values())[:1], seed=0), Uniform(0, 1, seed=0)
+    seeded = dataclasses.replace(rule, seed=0), Uniform(0, 1, seed=0)
     assert drawn(net, *seeded) == drawn(network(seed=1), *seeded)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)
-def test_equal_unseeded_projections_of_an_integer_network_warn(rule):
-    def twice(seed):
-        net = spiking.Network(seed=seed)
-        net.population("a", 30)
-        return [matrix(connected(net, "a", "a", rule=rule), (30, 30)) for _ in range(2)]
-
-    with pytest.warns(UserWarning, match="same random numbers"):
-        assert np.array_equal(*twice(None))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert not np.array_equal(*twice(0))
+def test_an_integer_network_is_wired_like_any_other(rule, device):
+    net, other = spiking.Network(), network()
+    net.population("a", 30, threshold=[1] + [99] * 29, potential=[1] + [0] * 29)
+    net.population("b", 20, threshold=99)
+    first, second = (matrix(connected(net, rule=rule), (30, 20)) for _ in range(2))
+    assert np.array_equal(first, matrix(connected(other, rule=rule), (30, 20))) and not np.array_equal(first, second)
+    sim = spiking.Simulator(net, device)
+    sim.run(2)
+    assert np.array_equal(sim.potential("b"), first[0] + second[0])
 
 
-def test_no_weights_warn():
-    with pytest.warns(UserWarning, match="no weights"):
+def test_weights_are_required():
+    with pytest.raises(TypeError, match="needs weights="):
         network().connect("a", "b", rule=spiking.AllToAll())
 
 

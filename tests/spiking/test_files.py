@@ -72,7 +72,7 @@ def test_a_saved_network_loads_whole(tmp_path):
     net = reference.build(case)
     net.population("nobody / 名", 0)
     net.input("unused", 7)
-    net.connect("in", "p0", sources=[], targets=[])
+    net.connect("in", "p0", sources=[], targets=[], weights=0)
     net.save(tmp_path)
     loaded = spiking.load(tmp_path)
     assert repr(loaded) == repr(net) and len(loaded.projections) == len(net.projections)

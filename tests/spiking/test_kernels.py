@@ -70,9 +70,9 @@ def test_kernels_that_build_networks_of_models(compiles_cleanly):
     net.population("p", 2, model=spiking.LIF)
     net.connect("p", "p", rule=spiking.AllToAll(), weights=spiking.Uniform(0, 1))
     simulation, projection = spiking.Simulator(net, "cpu")._simulation, net.projections[0]
-    arguments = simulation.plan.layout, simulation._wires._piece(projection, 0, 4), simulation._wires._plastic
+    arguments = simulation.tiling.layout, simulation._synapses._piece(projection, 0, 4), simulation._synapses._plastic
     compiles_cleanly(
-        drawing.draw_pairs, projection.given_pairs, 0, zeros(np.int32), zeros(np.int32), allow=["double-precision"]
+        drawing.draw_pairs, projection.pairs.wiring, 0, zeros(np.int32), zeros(np.int32), allow=["double-precision"]
     )
     compiles_cleanly(drawing.draw_values, projection.given_weights.distribution, 0, 0.1, zeros(np.float32))
     compiles_cleanly(synapses.widen_range, zeros(np.float32), zeros(np.int32))
@@ -94,7 +94,7 @@ def test_scattered_kernel(types, guarded, sim, compiles_cleanly):
 
 @pytest.mark.parametrize(("offset", "word"), [NARROW, pytest.param(*WIDE, marks=pytest.mark.slow)])
 def test_packing_kernels(offset, word, sim, compiles_cleanly):
-    layout, piece = sim._simulation.plan.layout, next(sim._simulation.circuit.pieces())
+    layout, piece = sim._simulation.tiling.layout, next(sim._simulation.circuit.pieces(sim._simulation.store))
     compiles_cleanly(gpu.count_synapses, layout, piece, zeros(offset), zeros(np.int64))
     compiles_cleanly(store.running_sum, zeros(offset), 32, zeros(np.int64), True)
     compiles_cleanly(gpu.place_synapses, layout, piece, zeros(offset), zeros(word))

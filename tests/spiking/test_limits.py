@@ -7,11 +7,8 @@ import pytest
 
 from workbench import spiking
 from workbench.spiking._engine.integer.bounds import Bounds
-from workbench.spiking._engine.integer.circuit import IntegerCircuit
 
 LIMIT = 2**24
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*was given no weights")
 
 
 @pytest.fixture
@@ -49,7 +46,7 @@ def test_neuron_parameters(net, name, low, high):
     [("sources", 0, 2), ("targets", 0, 3), ("weights", -65_535, 65_535), ("delays", 1, 64), ("inhibitory", 0, 1)],
 )
 def test_synapse_columns(net, name, low, high):
-    ends = {"sources": 0, "targets": 0}
+    ends = {"sources": 0, "targets": 0, "weights": 0}
     net.connect("in", "p", **ends | {name: [low, float(high)]})
     assert getattr(net.projections[0], name).tolist() == [low, high]
     for bad in (low - 1, high + 1, low + 0.5, np.nan, -np.inf, 2**32 + low):
@@ -74,44 +71,42 @@ def test_population_size(net):
 
 def test_source_index(net):
     net.input("wide", 20_000_000)
-    net.connect("wide", "p", sources=9_999_999, targets=0)
+    net.connect("wide", "p", sources=9_999_999, targets=0, weights=1)
     with pytest.raises(ValueError, match="9,999,999, got 10,000,000"):
-        net.connect("wide", "p", sources=10_000_000, targets=0)
+        net.connect("wide", "p", sources=10_000_000, targets=0, weights=1)
 
 
 def test_projection_size(net):
-    net.connect("in", "p", sources=np.broadcast_to(0, 2**32 - 1), targets=0)
+    net.connect("in", "p", sources=np.broadcast_to(0, 2**32 - 1), targets=0, weights=1)
     with pytest.raises(ValueError, match="at most 4,294,967,295"):
-        net.connect("in", "p", sources=np.broadcast_to(0, 2**32), targets=0)
+        net.connect("in", "p", sources=np.broadcast_to(0, 2**32), targets=0, weights=1)
     net.population("large", 100_000)
     with pytest.raises(ValueError, match="10,000,000,000 synapses"):
-        net.connect("large", "large", rule=spiking.AllToAll())
+        net.connect("large", "large", rule=spiking.AllToAll(), weights=1)
 
 
 def test_total_weight(net, device):
     """Reaching the limit takes two billion synapses, so the sums and their check are tested apart."""
     net.connect("in", "p", sources=0, targets=[2, 2, 1], weights=[-5, 7, 1], inhibitory=[0, 1, 0])
     net.connect("p", "p", sources=0, targets=2, weights=-3)
-    assert spiking.Simulator(net, device)._simulation.total_weights.tolist() == [[0, 0, 3, 0], [0, 1, 12, 0]]
-    circuit = IntegerCircuit(net)
+    simulation = spiking.Simulator(net, device)._simulation
+    assert simulation.total_weights.tolist() == [[0, 0, 3, 0], [0, 1, 12, 0]]
     totals = np.array([[0, 0, 138_572_296_226_783, 0], [0, 0, 1, 0]])
-    Bounds(circuit, totals, circuit.parameter)
+    Bounds(simulation.circuit, totals, simulation._parameter)
     totals[1, 2] = 2
     with pytest.raises(ValueError, match="neuron 2 of 'p'"):
-        Bounds(circuit, totals, circuit.parameter)
+        Bounds(simulation.circuit, totals, simulation._parameter)
 
 
 def test_models_and_names(net):
-    net.population("q", 1, model=spiking.NEURON_MODELS[0])
-    net.connect("p", "q", sources=0, targets=0, model=spiking.SYNAPSE_MODELS[0])
+    net.population("q", 1, model=spiking.AltAILIF)
     for call, message in [
         (lambda: net.population("r", 1, model="BLIFAT"), "BLIFAT"),
-        (lambda: net.connect("p", "q", sources=0, targets=0, model="STDP"), "STDP"),
-        (lambda: net.connect("nobody", "p", sources=0, targets=0), "'nobody'; there are: 'in', 'p', 'q'"),
-        (lambda: net.connect("p", "in", sources=0, targets=0), "no population named 'in'"),
+        (lambda: net.connect("nobody", "p", sources=0, targets=0, weights=1), "'nobody'; there are: 'in', 'p', 'q'"),
+        (lambda: net.connect("p", "in", sources=0, targets=0, weights=1), "no population named 'in'"),
         (lambda: net.input("p", 1), "already taken"),
         (lambda: net.population("r", 3, leak=[1, 2]), r"or 3 \(one for each neuron\)"),
-        (lambda: net.connect("p", "p", sources=[0, 1], targets=[0]), r"or 2 \(one for each synapse\)"),
+        (lambda: net.connect("p", "p", sources=[0, 1], targets=[0], weights=1), r"or 2 \(one for each synapse\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -231,7 +226,7 @@ def test_a_batch_too_large_for_the_device_is_refused_at_once(net, device):
 
 def test_masks_are_not_taken_for_indices(net):
     with pytest.raises(TypeError, match=r"targets .* booleans"):
-        net.connect("in", "p", sources=0, targets=np.arange(4) < 2)
+        net.connect("in", "p", sources=0, targets=np.arange(4) < 2, weights=1)
     with pytest.raises(TypeError, match=r"booleans; np\.argwhere"):
         spiking.Simulator(net, "cpu").run(5, {"in": np.ones((5, 2), bool)})
 
@@ -243,6 +238,6 @@ def test_an_integer_too_large_for_a_float(net):
 
 def test_rules_take_narrow_numpy_numbers(net):
     net.population("q", 300)
-    net.connect("q", "q", rule=spiking.FixedInDegree(np.uint8(100)))
-    net.connect("q", "q", rule=spiking.FixedProbability(np.float16(1)))
+    net.connect("q", "q", rule=spiking.FixedInDegree(np.uint8(100)), weights=1)
+    net.connect("q", "q", rule=spiking.FixedProbability(np.float16(1)), weights=1)
     assert [len(each) for each in net.projections] == [30_000, 90_000]

@@ -23,11 +23,12 @@ def lay_out(monkeypatch):
 
     def apply(tiles, window, plastic_window, in_shared, threads):
         def choose(circuit, rows, static, plastic, trials, device):
-            plan = layout.cut(circuit, tiles, window, static, plastic, plastic_window)
+            tiling = layout.cut(circuit, tiles, window, static, plastic, plastic_window)
             fits = (
-                8 * plan.ring_size + 4 * rows * plan.layout.tile_size + STATIC_SHARED_BYTES <= device.max_shared_bytes
+                8 * tiling.ring_size + 4 * rows * tiling.layout.tile_size + STATIC_SHARED_BYTES
+                <= device.max_shared_bytes
             )
-            return plan._replace(
+            return tiling._replace(
                 in_shared=bool(in_shared and fits), workers=threads if device.is_gpu else min(tiles, 2)
             )
 
@@ -61,11 +62,11 @@ def skip_one_tile_on_a_small_card(tiles, device):
 
 
 @pytest.mark.parametrize(
-    "plan", [(1, 40, 40, True, 64), (3, 7, 1, True, 128), (7, 1, 6, False, 64), (33, 40, 3, False, 768)]
+    "tiling", [(1, 40, 40, True, 64), (3, 7, 1, True, 128), (7, 1, 6, False, 64), (33, 40, 3, False, 768)]
 )
-def test_any_layout(plan, device, lay_out, monkeypatch):
-    skip_one_tile_on_a_small_card(plan[0], device)
-    lay_out(*plan)
+def test_any_layout(tiling, device, lay_out, monkeypatch):
+    skip_one_tile_on_a_small_card(tiling[0], device)
+    lay_out(*tiling)
     monkeypatch.setattr(synapses, "_PIECE_SYNAPSES", 500)
     assert_as_expected(models.counters(2, 150, plasticity=models.RULE), 100, device)
 

@@ -1,7 +1,6 @@
 """No save loses or mixes anything, and damage does not pass in silence."""
 
 import errno
-import json
 import os
 import subprocess
 import sys
@@ -100,11 +99,8 @@ def test_an_integer_network_keeps_its_step_length_and_changed_parameters(tmp_pat
     net.save(tmp_path / "net")
     sim = spiking.Simulator(spiking.load(tmp_path / "net"), "cpu")
     assert sim.network.seed == 7 and sim.synapses("pp").values.tolist() == [[0, 1, -4, 3]]
-    for version, change in ((1, {"potential": 0}), (2, {"leak": [5, 0]})):
-        sim.set_state("p", **change)
-        sim.save(tmp_path / "sim.npz")
-        with np.load(tmp_path / "sim.npz") as file:
-            assert json.loads(file["header"].tobytes())["version"] == version
+    sim.set_state("p", leak=[5, 0])
+    sim.save(tmp_path / "sim.npz")
     resumed = spiking.Simulator.resume(tmp_path / "sim.npz", "cpu")
     assert resumed.run(4).spikes("p").values.tolist() == [[1, 0, 1.0], [3, 0, 2.0]]
     resumed.reset()

@@ -1,6 +1,7 @@
 """Batches, state, recording, interruption and checkpoints."""
 
 import copy
+import json
 import pickle
 import signal
 
@@ -106,7 +107,7 @@ def test_nothing_to_simulate(device):
     net = spiking.Network()
     net.input("in", 0)
     net.population("p", 0)
-    net.connect("in", "p", sources=[], targets=[])
+    net.connect("in", "p", sources=[], targets=[], weights=0)
     sim = spiking.Simulator(net, device)
     for steps in (0, 3):
         recording = sim.run(steps, {"in": []}, potentials={"p": []})
@@ -268,6 +269,17 @@ def test_the_first_checkpoint_format_still_resumes():
     assert sim.run(3, potentials={"p": [0]}).potentials("p")[0].to_dict() == {4: 3, 5: 2, 6: 1}
 
 
+@pytest.mark.parametrize("name", ["checkpoint_v2_integer.npz", "checkpoint_v2_rules.npz", "checkpoint_v3.npz"])
+def test_a_stored_checkpoint_goes_on_as_it_did_where_it_was_saved(name, tmp_path):
+    """The spikes are those that the saving simulator gave next. Saving again must change nothing."""
+    wanted = json.loads((reference.DATA / "resumed_spikes.json").read_text())[name]
+    first = spiking.Simulator.resume(reference.DATA / name, "cpu")
+    first.save(tmp_path / name)
+    for sim in first, spiking.Simulator.resume(tmp_path / name, "cpu"):
+        recording = sim.run(30 if "integer" in name else 200)
+        assert {each: recording.spikes(each).drop(columns="time_ms").values.tolist() for each in "ab"} == wanted
+
+
 def test_damaged_checkpoints_are_refused(tmp_path):
     whole, path = reference.DATA / "checkpoint_v1.npz", tmp_path / "damaged.npz"
     path.write_bytes(whole.read_bytes()[:-50])
@@ -282,10 +294,10 @@ def test_damaged_checkpoints_are_refused(tmp_path):
         spiking.Simulator.resume(whole, "cpu").save(tmp_path)
     with np.load(whole) as file:
         arrays = dict(file)
-    newer = np.frombuffer(arrays["header"].tobytes().replace(b'"version": 1', b'"version": 3'), np.uint8)
+    newer = np.frombuffer(arrays["header"].tobytes().replace(b'"version": 1', b'"version": 4'), np.uint8)
     for change, message in [
-        ({"spikes": [[0, 3, 1]]}, "do not fit"),
-        ({"header": newer}, "version 3"),
+        ({"spikes": [[0, 3, 9]]}, "do not fit"),
+        ({"header": newer}, "version 4"),
         ({"potential": [None]}, "pickle"),
     ]:
         np.savez(path, **arrays | change)

@@ -22,8 +22,7 @@ from workbench.spiking.rules import (
 from workbench.spiking.simulator import Simulator
 from workbench.spiking.spike_files import read_spikes, write_spikes
 from workbench_kernels.spiking.model import State, neuron_model
-from workbench_kernels.spiking.models import LIF, AdEx, ConductanceLIF, Izhikevich
-from workbench_kernels.spiking.models.altai_lif import AltAILIF
+from workbench_kernels.spiking.models import LIF, AdEx, AltAILIF, ConductanceLIF, Izhikevich
 
 __all__ = [
     "LIF",

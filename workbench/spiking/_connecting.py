@@ -1,109 +1,118 @@
-"""From the arguments of `Network.connect` to a checked projection."""
+"""From the arguments of `Network.connect`, or the contents of a checkpoint, to a checked projection."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.spiking import _drawing as drawing
 from workbench.spiking import _limits as limits
-from workbench.spiking import _seeds as seeds
 from workbench.spiking import _values as values
-from workbench.spiking._drawing import Drawn
-from workbench.spiking._parts import SYNAPSE_COLUMNS, FloatProjection, Projection
+from workbench.spiking._drawing import Drawn, DrawnPairs, ListedPairs, Pairs, stream_key
+from workbench.spiking._parts import Projection
 from workbench.spiking.distributions import Normal, Uniform
 from workbench.spiking.plasticity import STDP
-from workbench.spiking.rules import Rule, SparseMatrix
-from workbench_kernels.spiking.wiring import Wiring
+from workbench.spiking.rules import Rule
 
 _CHECKED_DRAWS = 1 << 16  # of a distribution of delays, at once; the simulator checks them all
 
+# "weights", "inhibitory", and "delays" or "delays_ms", each in any form that `connect` takes, or as `Drawn`.
+Columns = Mapping[str, Any]
 
-class Request(NamedTuple):
+
+class Site(NamedTuple):
+    """Where in which network a projection goes."""
+
     pre: str
     post: str
     shape: tuple[int, int]
-    rule: Rule | None
-    sources: Any
-    targets: Any
-    weights: Any
-    delays: Any
-    delays_ms: Any
-    inhibitory: Any
-    plasticity: STDP | None
-    name: str | None
-    dt_ms: float | None
-    seed: int | None
     earlier: int  # how many projections already join these two ends
+    is_integer: bool
+    dt_ms: float | None
+    seed: int
 
     def label(self, column: str) -> str:
         return f"{column} of {self.pre!r} -> {self.post!r}"
 
-    def rule_key(self) -> int:
-        own = getattr(self.rule, "seed", None)
-        return seeds.key(own, type(self.rule).__name__, self.seed, self.pre, self.post, self.earlier)
+
+def chosen_pairs(site: Site, rule: Any, sources: Any, targets: Any, columns: Columns) -> Pairs:
+    if rule is None:
+        if sources is None or targets is None:
+            raise TypeError("connect needs both sources= and targets=, or a rule= such as spiking.AllToAll()")
+        return listed_pairs(site, sources, targets, columns)
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be like spiking.FixedInDegree(100) or spiking.AllToAll(), got {rule!r}")
+    if sources is not None or targets is not None:
+        raise TypeError("connect takes either rule= or sources= and targets=, not both")
+    key = stream_key(rule.seed, type(rule).__name__, site.seed, site.pre, site.post, site.earlier)
+    pairs = rule.pairs(*site.shape, recurrent=site.pre == site.post, key=key)
+    if not isinstance(pairs, DrawnPairs):
+        return listed_pairs(site, *pairs, columns)
+    if site.is_integer and site.shape[0] > limits.MAX_POPULATION:
+        raise ValueError(f"{site.label('sources')} must be below {limits.MAX_POPULATION:,}, and a rule could pass that")
+    return pairs
 
 
-def integer_projection(request: Request) -> Projection:
-    """With KNP's limits."""
-    if request.plasticity is not None or any(isinstance(each, Normal | Uniform) for each in request):
+def listed_pairs(site: Site, sources: Any, targets: Any, columns: Columns) -> ListedPairs:
+    """Either end may be one number. The first array among the ends and the columns gives the number of synapses."""
+    ends = {"sources": sources, "targets": targets}
+    for name, value in ends.items():
+        ends[name] = limits.as_array(site.label(name), value)
+        limits.refuse_mask(site.label(name), ends[name], "np.flatnonzero gives those of a mask")
+    arrays = (
+        limits.as_array(site.label(name), value)
+        for name, value in {**ends, **columns}.items()
+        if not (callable(value) or isinstance(value, Normal | Uniform | Drawn))
+    )
+    count = next((len(each) for each in arrays if each.ndim == 1), 1)
+    limits.check_synapse_count(count)
+    sizes = min(site.shape[0], limits.MAX_POPULATION), site.shape[1]
+    return ListedPairs._make(
+        limits.spread(site.label(name), limits.integers(site.label(name), end, limits.indices_of(size)), count)
+        for (name, end), size in zip(ends.items(), sizes, strict=True)
+    )
+
+
+def projection(site: Site, pairs: Pairs, columns: Columns, plasticity: STDP | None, name: str | None) -> Projection:
+    given = {column: _evaluated(site, column, value, pairs) for column, value in columns.items()}
+    if site.is_integer and (plasticity is not None or any(isinstance(each, Drawn) for each in given.values())):
         raise ValueError(
-            f"{request.post!r} has AltAILIF neurons, whose synapses are fixed whole numbers. Plasticity, Normal and "
+            f"{site.post!r} has AltAILIF neurons, whose synapses are fixed whole numbers. Plasticity, Normal and "
             "Uniform need a model such as spiking.LIF, in a Network(dt_ms=...)"
         )
-    (sources, targets), delays = _listed_pairs(request), request.delays
-    if request.delays_ms is not None and request.dt_ms is not None:
-        label = request.label("delays_ms")
-        delays_ms = _for_each_synapse(label, request.delays_ms, request, (sources, targets))
-        delays = values.in_steps(label, delays_ms, request.dt_ms, limits.MAX_DELAY)
-    given = 0 if (weights := _weights(request)) is None else weights, delays, request.inhibitory
-    columns = []
-    for column, value, allowed in zip(
-        SYNAPSE_COLUMNS[2:], given, (limits.WEIGHT, limits.DELAY, limits.FLAG), strict=True
-    ):
-        array = _for_each_synapse(request.label(column), value, request, (sources, targets))
-        columns.append(limits.one_or_each(request.label(column), array, allowed, sources.size, "synapse"))
-    return Projection(request.pre, request.post, sources, targets, *columns, name=request.name)  # type: ignore[arg-type, misc]
+    label, weights = site.label("inhibitory"), _weights(site, given["weights"], pairs.size)
+    inhibitory = limits.spread(label, limits.integers(label, given["inhibitory"], limits.FLAG), pairs.size)
+    if not site.is_integer:
+        weights, inhibitory = _signed(weights, inhibitory), np.broadcast_to(False, pairs.size)
+    delays = _delays(site, given, pairs.size)
+    return Projection(site.pre, site.post, pairs, weights, delays, inhibitory, plasticity, name)
 
 
-def float_projection(request: Request) -> FloatProjection:
-    assert request.dt_ms is not None
-    recipe = request.rule and request.rule._recipe(*request.shape, request.pre == request.post, request.rule_key())
-    pairs, size = recipe or ((listed := _listed_pairs(request)), listed[0].size)
-
-    def column(name: str, value: Any) -> Any:
-        if isinstance(value, Normal | Uniform):
-            return Drawn.of(value, request.seed, request.label(name), request.earlier)
-        needs_pairs = callable(value) or limits.as_array(request.label(name), value).ndim == 2
-        both = drawing.pairs(pairs, 0, size) if needs_pairs and isinstance(pairs, Wiring) else pairs
-        return _for_each_synapse(request.label(name), value, request, both)
-
-    def each(name: str, array: np.ndarray) -> np.ndarray:
-        return limits.spread(request.label(name), array, size, "synapse")
-
-    weights = column("weights", 0 if (given := _weights(request)) is None else given)
-    if not isinstance(weights, Drawn):
-        weights = each("weights", values.reals(request.label("weights"), weights, np.float32))
-    inhibitory = limits.integers(request.label("inhibitory"), column("inhibitory", request.inhibitory), limits.FLAG)
-    weights = _signed(weights, each("inhibitory", inhibitory))
-
-    name, step = ("delays", 1.0) if request.delays_ms is None else ("delays_ms", request.dt_ms)
-    delays = column(name, request.delays if request.delays_ms is None else request.delays_ms)
-    if isinstance(delays, Drawn):
-        delays = delays._replace(step=step)
-        if (sample := delays.values(0, min(size, _CHECKED_DRAWS), np.float32)).size:
-            values.check_delays(request.label(name), sample.min(), sample.max(), request.dt_ms)
-    else:
-        if request.delays_ms is not None:
-            delays = values.in_steps(request.label(name), delays, step, values.MAX_DELAY)
-        delays = each(name, limits.integers(request.label(name), delays, values.DELAY))
-    return FloatProjection(request.pre, request.post, size, pairs, weights, delays, request.plasticity, request.name)
+def _evaluated(site: Site, column: str, value: Any, pairs: Pairs) -> Any:
+    """A recipe, or an array that should hold one value for all synapses or one for each."""
+    label = site.label(column)
+    if isinstance(value, Normal | Uniform):
+        step = {"delays": 1.0, "delays_ms": site.dt_ms}.get(column) or 0.0
+        return Drawn.of(value, site.seed, label, site.earlier)._replace(step=step)
+    if isinstance(value, Drawn):
+        return value
+    if callable(value):
+        value = value(*pairs.listed())
+    array = limits.as_array(label, value)
+    if array.ndim != 2:
+        return array
+    if array.shape != site.shape:
+        raise ValueError(
+            f"{label}, as a matrix, must have the shape [pre, post] = {list(site.shape)}, got {list(array.shape)}"
+        )
+    return limits.on_host(label, array)[tuple(pairs.listed())]
 
 
-def _weights(request: Request) -> Any:
-    return (
-        request.rule.weights if request.weights is None and isinstance(request.rule, SparseMatrix) else request.weights
-    )
+def _weights(site: Site, given: Any, size: int) -> Drawn | np.ndarray:
+    if isinstance(given, Drawn):
+        return given
+    label = site.label("weights")
+    array = limits.integers(label, given, limits.WEIGHT) if site.is_integer else values.reals(label, given, np.float32)
+    return limits.spread(label, array, size)
 
 
 def _signed(weights: Drawn | np.ndarray, inhibitory: np.ndarray) -> Drawn | np.ndarray:
@@ -118,42 +127,14 @@ def _signed(weights: Drawn | np.ndarray, inhibitory: np.ndarray) -> Drawn | np.n
     return np.broadcast_to(np.where(flags, -magnitudes, magnitudes), inhibitory.shape)
 
 
-def _listed_pairs(request: Request) -> tuple[np.ndarray, np.ndarray]:
-    given, rule = (request.sources, request.targets), request.rule
-    if rule is not None:
-        if request.seed is not None and isinstance(getattr(rule, "seed", None), seeds.NotGiven):
-            rule = dataclasses.replace(rule, seed=request.rule_key())  # type: ignore[type-var]
-        given = rule.pairs(*request.shape, recurrent=request.pre == request.post)
-    labels = request.label("sources"), request.label("targets")
-    ends = [limits.as_array(label, each) for label, each in zip(labels, given, strict=True)]
-    for label, each in zip(labels, ends, strict=True):
-        limits.refuse_mask(label, each, "np.flatnonzero gives those of a mask")
-    count = _count(request, ends)
-    if count > limits.MAX_SYNAPSES:
-        raise ValueError(f"a projection holds at most {limits.MAX_SYNAPSES:,} synapses, got {count:,}")
-    pre, post = min(request.shape[0], limits.MAX_POPULATION), request.shape[1]
-    return (
-        limits.one_or_each(labels[0], ends[0], limits.indices_of(pre), count, "synapse"),
-        limits.one_or_each(labels[1], ends[1], limits.indices_of(post), count, "synapse"),
-    )
-
-
-def _count(request: Request, ends: list[Any]) -> int:
-    """The length of the first column that is a list."""
-    others = {name: getattr(request, name) for name in ("weights", "delays", "delays_ms", "inhibitory")}
-    for name, value in ({"sources": ends[0], "targets": ends[1]} | others).items():
-        is_array = not (value is None or callable(value) or isinstance(value, Normal | Uniform))
-        if is_array and (array := limits.as_array(request.label(name), value)).ndim == 1:
-            return len(array)
-    return 1
-
-
-def _for_each_synapse(label: str, value: Any, request: Request, pairs: Any) -> Any:
-    array = limits.as_array(label, value(*pairs) if callable(value) else value)
-    if array.ndim != 2:
-        return array
-    if array.shape != request.shape:
-        raise ValueError(
-            f"{label}, as a matrix, must have the shape [pre, post] = {list(request.shape)}, got {list(array.shape)}"
-        )
-    return limits.on_host(label, array)[pairs[0], pairs[1]]
+def _delays(site: Site, given: Columns, size: int) -> Drawn | np.ndarray:
+    column = "delays_ms" if "delays_ms" in given else "delays"
+    label, delays, dt_ms = site.label(column), given[column], site.dt_ms or 0
+    if isinstance(delays, Drawn):
+        if (sample := delays.values(0, min(size, _CHECKED_DRAWS), np.float32)).size:
+            values.check_delays(label, sample.min(), sample.max(), dt_ms)
+        return delays
+    allowed = limits.DELAY if site.is_integer else values.DELAY
+    if column == "delays_ms":
+        delays = values.in_steps(label, delays, dt_ms, allowed.high)
+    return limits.spread(label, limits.integers(label, delays, allowed), size)

@@ -126,13 +126,17 @@ class InputQueue(NamedTuple):
             return _NO_INPUTS.rows, _NO_INPUTS.sources
         return starts - first if first else starts, self.sources[first:end]
 
-    def by_input(self, circuit: Circuit, trials: int) -> dict[str, np.ndarray]:
-        """Rows of [trial, step, line] for each input."""
-        rows = np.column_stack([self.rows % trials, self.rows // trials, self.sources])
-        return {
-            name: rows[(span.start <= self.sources) & (self.sources < span.stop)] - [0, 0, span.start]
-            for name, span in circuit.lines.items()
-        }
+    def counted(self, trials: int) -> np.ndarray:
+        """Rows of [trial, step, source, count]."""
+        spikes = np.column_stack([self.rows % trials, self.rows // trials, self.sources])
+        return np.column_stack(np.unique(spikes, axis=0, return_counts=True))
+
+    @classmethod
+    def from_counted(cls, spikes: np.ndarray, trials: int) -> "InputQueue":
+        trial, step, source, count = spikes[np.lexsort((spikes[:, 0], spikes[:, 1]))].T
+        return cls(
+            (step * trials + trial).repeat(count), source.astype(np.uint32).repeat(count), int(count.max(initial=0))
+        )
 
 
 _NO_INPUTS = InputQueue.empty()

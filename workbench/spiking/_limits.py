@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench._runtime import memory
 from workbench_kernels.spiking.models.altai_lif import EXACT_LIMIT
 
@@ -53,11 +54,21 @@ NEURON_RANGES = {
     "do_not_save": FLAG,
     "activity_time": Range(-(2**63), 2**63 - 1, np.int64),
     "pre_impact_potential": Range(-EXACT_LIMIT, EXACT_LIMIT, np.int32),
+    "additional_threshold": Range(0, 0, np.uint8),
 }
 
 
 def indices_of(size: int) -> Range:
     return Range(0, size - 1, np.int32)
+
+
+def seed(value: Any) -> int | None:
+    return None if value is None else checks.integer("seed", value, 0, checks.UINT64_MAX)
+
+
+def check_synapse_count(count: int) -> None:
+    if count > MAX_SYNAPSES:
+        raise ValueError(f"a projection holds at most {MAX_SYNAPSES:,} synapses, and this has {count:,} synapses")
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -125,11 +136,7 @@ def _first_misfit(array: np.ndarray, allowed: Range) -> str:
     return f"{array[position].item():,}" + (f" at index {', '.join(map(str, position))}" if position else "")
 
 
-def one_or_each(name: str, value: Any, allowed: Range, size: int, each: str) -> np.ndarray:
-    return spread(name, integers(name, value, allowed), size, each)
-
-
-def spread(name: str, array: np.ndarray, size: int, each: str) -> np.ndarray:
+def spread(name: str, array: np.ndarray, size: int, each: str = "synapse") -> np.ndarray:
     if array.shape not in ((), (size,)):
         raise ValueError(f"{name} must be one number, or {size:,} (one for each {each}), got shape {list(array.shape)}")
     return np.broadcast_to(array, size)

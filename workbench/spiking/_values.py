@@ -1,4 +1,4 @@
-"""Checking the real numbers that networks of neuron models take: parameters, rates, weights and delays."""
+"""Checking the numbers that a network is given: its neurons' parameters, rates, weights and delays."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,9 @@ from workbench._checks import FLOAT32_MAX
 from workbench.spiking import _limits as limits
 from workbench.spiking._drawing import Drawn
 from workbench.spiking.distributions import Normal, Uniform
+from workbench_kernels.spiking import model as models
 from workbench_kernels.spiking.model import Model
+from workbench_kernels.spiking.models import AltAILIF
 from workbench_kernels.spiking.wiring import HALF_STEP
 
 MAX_DELAY = 1023
@@ -29,27 +31,49 @@ def reals(name: str, value: Any, dtype: type = np.float64) -> np.ndarray:
     return np.broadcast_to(array.astype(dtype), whole.shape)
 
 
-def for_each_neuron(name: str, value: Any, size: int, seed: int | None, *place: str | int) -> np.ndarray:
-    """From one number, one for each, or a distribution."""
-    if isinstance(value, Normal | Uniform):
-        value = Drawn.of(value, seed, name, *place).values(0, size, np.float64)
-    return limits.spread(name, reals(name, value), size, "neuron")
+def numbers(model: type, parameter: str, label: str, value: Any) -> np.ndarray:
+    """AltAILIF takes whole numbers within KNP's limits, and every other model takes real ones."""
+    return limits.integers(label, value, limits.NEURON_RANGES[parameter]) if model is AltAILIF else reals(label, value)
 
 
-def refuse_unknown(model: Model, given: Mapping[str, Any]) -> None:
-    known = model.parameters | model.states
-    if unknown := [key for key in given if key not in known]:
-        raise TypeError(
-            f"{model.name} has no parameter or state variable {unknown[0]!r}; it has {', '.join(known) or 'none'}"
+def parameters(
+    model: type, population: str, shape: tuple[int, ...], given: Mapping[str, Any], *stream: int
+) -> dict[str, np.ndarray]:
+    """Parameters and state variables, for `population`, `update` and `set_state` alike.
+
+    `shape` is [neuron], or [trial, neuron] in a batch, where a value that is the same for all trials stays [neuron].
+    `stream` is the network's seed, and in a simulator also the step.
+    """
+    known, checked = models.defaults(model), {}
+    for name, value in given.items():
+        if name not in known:
+            advice = ". Other parameters need another model=, such as spiking.LIF" if model is AltAILIF else ""
+            listed = ", ".join(known) or "none"
+            raise TypeError(f"{model.__name__} has no parameter or state variable {name!r}; it has {listed}{advice}")
+        label = f"{name} of {population!r}"
+        array = numbers(model, name, label, _drawn(label, value, shape[-1], *stream))
+        is_by_trial = array.ndim == len(shape) == 2 and array.shape in (shape, (shape[0], 1))
+        checked[name] = (
+            np.broadcast_to(array, shape) if is_by_trial else limits.spread(label, array, shape[-1], "neuron")
         )
+    return checked
 
 
-def rates(name: str, value: Any, size: int, dt_ms: float, most_per_step: int, seed: int | None) -> np.ndarray:
-    rates_hz = for_each_neuron(name, value, size, seed)
-    highest = most_per_step / dt_ms * 1000
-    if (
-        outside := limits.compact(rates_hz)[(limits.compact(rates_hz) < 0) | (limits.compact(rates_hz) > highest)]
-    ).size:
+def for_each_neuron(name: str, value: Any, size: int, seed: int) -> np.ndarray:
+    """From one number, one for each, or a distribution."""
+    return limits.spread(name, reals(name, _drawn(name, value, size, seed)), size, "neuron")
+
+
+def _drawn(name: str, value: Any, size: int, seed: int, *place: int) -> Any:
+    if not isinstance(value, Normal | Uniform):
+        return value
+    return Drawn.of(value, seed, name, *place).values(0, size, np.float64)
+
+
+def rates(name: str, value: Any, size: int, dt_ms: float, most_per_step: int, seed: int) -> np.ndarray:
+    rates_hz, highest = for_each_neuron(name, value, size, seed), most_per_step / dt_ms * 1000
+    distinct = limits.compact(rates_hz)
+    if (outside := distinct[(distinct < 0) | (distinct > highest)]).size:
         raise ValueError(f"{name} must be from 0 to {highest:,.0f} Hz at dt_ms={dt_ms:g}, got {outside[0]:g}")
     return rates_hz
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from workbench import _checks as checks
-from workbench.spiking import _seeds as seeds
+from workbench.spiking import _limits as limits
 from workbench_kernels.spiking import random
 
 _LEAST_ACCEPTED_SHARE = 1e-3
@@ -34,7 +34,7 @@ class Normal:
     def __post_init__(self) -> None:
         mean, std = checks.real("mean", self.mean), checks.real("std", self.std, 0)
         low, high = (checks.real(name, getattr(self, name), -math.inf, math.inf) for name in ("low", "high"))
-        seeds.checked(self.seed)
+        limits.seed(self.seed)
         if std:
             share = (math.erf((high - mean) / std / math.sqrt(2)) - math.erf((low - mean) / std / math.sqrt(2))) / 2
         else:
@@ -70,7 +70,7 @@ class Uniform:
     def __post_init__(self) -> None:
         if checks.real("low", self.low) > checks.real("high", self.high):
             raise ValueError(f"low must be at most high, got {self.low} and {self.high}")
-        seeds.checked(self.seed)
+        limits.seed(self.seed)
 
     def _keyed(self, key: int) -> random.Distribution:
         return _distribution(random.UNIFORM, key, (self.low + self.high) / 2, 0, self.low, self.high)

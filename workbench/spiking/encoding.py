@@ -1,6 +1,5 @@
 """Turning numbers into input spikes. A value is a line's rate, in spikes a step, from 0 to 1."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,23 +12,14 @@ from workbench.spiking import _limits as limits
 _BLOCK = 1 << 22  # line-steps decided at a time
 
 
-class _DefaultSeed(int):
-    """The seed 0 when nobody chose it. It remembers the steps that it has been used for."""
-
-    used = range(0)
-
-
-_NO_SEED = _DefaultSeed(0)
-
-
-def poisson_spikes(rates: Any, steps: int, *, seed: int = _NO_SEED, first_step: int = 0) -> np.ndarray:
+def poisson_spikes(rates: Any, steps: int, *, seed: int | None = None, first_step: int = 0) -> np.ndarray:
     """Random input spikes: at each step, each line spikes with its rate as the probability.
 
     Args:
         rates: Spikes per step, from 0 to 1, of shape [line] or [trial, line].
         steps: How many steps to draw.
-        seed: Inputs are independent only if their seeds differ.
-        first_step: The number of the first step. A step's spikes are the same however a run is cut up.
+        seed: The same seed gives the same spikes. Without one, each call draws fresh numbers.
+        first_step: The number of the first step. With a seed, a step's spikes are the same however a run is cut up.
 
     Returns:
         Rows of [step, line], or of [trial, step, line].
@@ -37,16 +27,13 @@ def poisson_spikes(rates: Any, steps: int, *, seed: int = _NO_SEED, first_step: 
     >>> spiking.poisson_spikes([0.0, 1.0], steps=2, seed=1).tolist()
     [[0, 1], [1, 1]]
     """
-    wanted = _steps(first_step, steps)
-    if seed is _NO_SEED:
-        _warn_of_reuse(wanted)
-    seed = _checks.integer("seed", seed, 0, _checks.UINT64_MAX)
+    stream = np.random.SeedSequence(limits.seed(seed))
 
     def decide(rates: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        bits = np.random.PCG64(seed).advance(int(steps[0]) * rates.size)
+        bits = np.random.PCG64(stream).advance(int(steps[0]) * rates.size)
         return np.random.Generator(bits).random((steps.size, *rates.shape)) < rates
 
-    return _encode(rates, wanted, decide)
+    return _encode(rates, _steps(first_step, steps), decide)
 
 
 def rate_coded_spikes(rates: Any, steps: int, *, first_step: int = 0) -> np.ndarray:
@@ -68,14 +55,6 @@ def rate_coded_spikes(rates: Any, steps: int, *, first_step: int = 0) -> np.ndar
 def _steps(first_step: int, count: int) -> range:
     first = _checks.integer("first_step", first_step, 0, limits.MAX_STEP)
     return range(first, first + _checks.integer("steps", count, 0, limits.MAX_INDEX))
-
-
-def _warn_of_reuse(steps: range) -> None:
-    used = _NO_SEED.used or steps[:0]
-    if max(used.start, steps.start) < min(used.stop, steps.stop):
-        message = "poisson_spikes drew these steps before with the default seed, so the two inputs are not independent"
-        warnings.warn(f"{message}; give each input its own seed=", stacklevel=3)
-    _NO_SEED.used = range(min(used.start, steps.start), max(used.stop, steps.stop))
 
 
 def _encode(given: Any, steps: range, decide: Callable[..., np.ndarray]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The errors that end a simulation. The simulator then stays at that step until it is reset."""
 
 
-class _NeuronError(ArithmeticError, ValueError):
+class NeuronError(ArithmeticError, ValueError):
     _cause = ""
 
     def __init__(self, population: str, neuron: int, step: int, trial: int | None = None) -> None:
@@ -14,7 +14,7 @@ class _NeuronError(ArithmeticError, ValueError):
         return f"{place}: {self._cause}; reset() starts this simulator again"
 
 
-class ExactnessError(_NeuronError):
+class ExactnessError(NeuronError):
     """An integer potential came so near 2^24 that KNP would round it.
 
     It has the `population`, `neuron`, `step` and `trial` where that happened. `trial` is None without a batch.
@@ -34,7 +34,7 @@ class ExactnessError(_NeuronError):
     )
 
 
-class DivergenceError(_NeuronError, FloatingPointError):
+class DivergenceError(NeuronError, FloatingPointError):
     """A state variable of a neuron model became NaN or infinite.
 
     It has the `population`, `neuron`, `step` and `trial` where that happened. `trial` is None without a batch.

@@ -1,26 +1,25 @@
 """The description of a network: checked as it is built, kept on the host, and independent of any device."""
 
-import dataclasses
-import warnings
+import collections
+import copy
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from workbench import _checks as checks
 from workbench._files import PathLike
 from workbench.spiking import _connecting as connecting
 from workbench.spiking import _limits as limits
-from workbench.spiking import _seeds as seeds
 from workbench.spiking import _values as values
+from workbench.spiking._drawing import stream_key
 from workbench.spiking._knp import writing
-from workbench.spiking._parts import FloatProjection, Noise, Parts, Population, Projection
-from workbench.spiking._seeds import NotGiven
+from workbench.spiking._parts import Parts, PoissonSource, Population, Projection
 from workbench.spiking.plasticity import STDP
 from workbench.spiking.rules import Rule, SparseMatrix
 from workbench_kernels.spiking import model as models
-from workbench_kernels.spiking.models.altai_lif import AltAILIF
-
-_ZERO, _ONE, _OFF, _ON, _FLOOR = NotGiven(0), NotGiven(1), NotGiven(False), NotGiven(True), NotGiven(30_000)
+from workbench_kernels.spiking.models import AltAILIF
 
 
 class Network:
@@ -38,18 +37,18 @@ class Network:
     <Network: inputs {}, populations {'e': 100}, 1,000 synapses>
     """
 
-    # Networks that an earlier version pickled lack these.
-    _dt_ms: float | None = None
-    _seed: int | None = None
-    _noise: tuple[Noise, ...] = ()
-    _unseeded: tuple[tuple[Rule, tuple[int, int]], ...] = ()
-
-    def __init__(self, *, dt_ms: float | None = None, seed: int | None = None) -> None:
+    def __init__(self, *, dt_ms: float | None = None, seed: int | None = 0) -> None:
         self._dt_ms = None if dt_ms is None else checks.positive("dt_ms", dt_ms)
-        self._seed = seeds.checked(0 if seed is None and dt_ms is not None else seed)
+        self._seed = limits.seed(seed) or 0
         self._inputs: dict[str, int] = {}
         self._populations: dict[str, Population] = {}
-        self._projections: list[Any] = []
+        self._projections: list[Projection] = []
+        self._poisson_sources: list[PoissonSource] = []
+        # Indices into the two lists, so that adding to a network takes no longer as it grows.
+        self._projection_numbers: dict[str, int] = {}
+        self._poisson_numbers: dict[str, int] = {}
+        self._projections_between: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._backgrounds_of: collections.Counter[str] = collections.Counter()
 
     @property
     def dt_ms(self) -> float | None:
@@ -57,8 +56,8 @@ class Network:
         return self._dt_ms
 
     @property
-    def seed(self) -> int | None:
-        """Where random numbers come from. It is 0 by default in a network with `dt_ms`."""
+    def seed(self) -> int:
+        """Where random numbers come from."""
         return self._seed
 
     @property
@@ -72,7 +71,7 @@ class Network:
         return MappingProxyType(self._populations)
 
     @property
-    def projections(self) -> tuple[Projection | FloatProjection, ...]:
+    def projections(self) -> tuple[Projection, ...]:
         """In the order of `connect`. Each has `pre`, `post`, `name`, `sources`, `targets`, `weights` and `delays`."""
         return tuple(self._projections)
 
@@ -88,9 +87,7 @@ class Network:
     def __copy__(self) -> "Network":
         """Shares the arrays, which never change."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        twin._inputs, twin._populations = dict(self._inputs), dict(self._populations)
-        twin._projections = list(self._projections)
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         return twin
 
     def input(self, name: str, size: int, *, rate_hz: Any = None, seed: int | None = None) -> None:
@@ -105,57 +102,27 @@ class Network:
         if rate_hz is not None:
             dt_ms = self._dt_for_models("a Poisson input", "; spiking.poisson_spikes makes input for AltAILIF")
             rates = values.rates(f"rate_hz of {name!r}", rate_hz, size, dt_ms, values.MAX_INPUT_MEAN, self._seed)
-            self._noise += (Noise(name, seeds.key(seed, "input", self._seed, name), rates, None, name),)
+            key = stream_key(limits.seed(seed), "input", self._seed, name)
+            self._add_poisson_source(PoissonSource(name, key, rates, None, name))
         self._inputs[name] = size
 
-    def population(
-        self,
-        name: str,
-        size: int,
-        *,
-        threshold: Any = _ONE,
-        negative_threshold: Any = _FLOOR,
-        leak: Any = _ZERO,
-        reset_value: Any = _ZERO,
-        potential: Any = _ZERO,
-        is_diff: Any = _OFF,
-        is_reset: Any = _ON,
-        leak_rev: Any = _ON,
-        saturate: Any = _ON,
-        do_not_save: Any = _OFF,
-        activity_time: Any = _ZERO,
-        pre_impact_potential: Any = _ZERO,
-        additional_threshold: Any = _ZERO,
-        model: str | type = "AltAILIF",
-        **parameters: Any,
-    ) -> None:
-        """Add `size` neurons of a `model`: `LIF`, `ConductanceLIF`, `Izhikevich`, `AdEx` or your own `neuron_model`.
+    def population(self, name: str, size: int, *, model: type = AltAILIF, **parameters: Any) -> None:
+        """Add `size` neurons of a `model`, such as `LIF` or your own `neuron_model`.
 
-        The other keywords are the model's parameters and initial state. Each is one value for all, one for each neuron,
-        or a distribution. Those listed in the signature belong to the default model, which `AltAILIF` describes.
+        The other keywords are the model's parameters and initial state, which its docstring lists. Each is one value
+        for all, one for each neuron, or (not for AltAILIF) a distribution.
         """
-        named = {
-            key: value for key, value in locals().items() if key in (*limits.NEURON_RANGES, "additional_threshold")
-        }
         self._check_new(name)
         size = checks.integer(f"size of population {name!r}", size, 0, limits.MAX_POPULATION)
-        chosen = self._model(model)
-        if chosen is AltAILIF:
-            label = f"additional_threshold of {name!r}"
-            limits.integers(label, named.pop("additional_threshold"), limits.Range(0, 0, bool))
-            given = named | parameters
-        else:
-            found = models.describe(chosen)
-            given = found.parameters | found.states | parameters
-            given |= {key: value for key, value in named.items() if not isinstance(value, NotGiven)}
-            if missing := [key for key, value in given.items() if value is None]:
-                raise TypeError(f"{found.name} has no default for {missing[0]}, so population {name!r} needs a value")
-        self._populations[name] = self._changed(name, Population(size, {}, chosen), given)
+        self._check_model(model)
+        given = models.defaults(model) | parameters
+        if missing := [key for key, value in given.items() if value is None]:
+            raise TypeError(f"{model.__name__} has no default for {missing[0]}, so population {name!r} needs a value")
+        self._set_population(name, Population(size, {}, model), given)
 
     def update(self, population: str, **parameters: Any) -> None:
         """Change some of a population's `parameters` and keep its connections. Existing simulators do not notice."""
-        old = limits.named(population, self._populations, "population")
-        self._populations[population] = self._changed(population, old, parameters)
+        self._set_population(population, limits.named(population, self._populations, "population"), parameters)
 
     def background(
         self, population: str, *, rate_hz: Any, weight: Any, seed: int | None = None, name: str | None = None
@@ -166,14 +133,14 @@ class Network:
         distribution. With a `name`, `Simulator.set_state(name, rate_hz=...)` changes the rate between runs.
         """
         size = limits.named(population, self._populations, "population").size
-        dt_ms = self._dt_for_models("a background")
         if name is not None:
             self._check_new(name)
-        number = sum(each.target == population for each in self._noise)
+        number = self._backgrounds_of[population]
         label = f"background {number} of {population!r}" if number else f"the background of {population!r}"
-        rates = values.rates(f"rate_hz of {label}", rate_hz, size, dt_ms, values.MAX_BACKGROUND_MEAN, self._seed)
+        rates = self._rates(f"rate_hz of {label}", population, rate_hz)
         weights = values.for_each_neuron(f"weight of {label}", weight, size, self._seed)
-        self._noise += (Noise(population, seeds.key(seed, "background", self._seed, label), rates, weights, name),)
+        key = stream_key(limits.seed(seed), "background", self._seed, label)
+        self._add_poisson_source(PoissonSource(population, key, rates, weights, name))
 
     def connect(
         self,
@@ -183,10 +150,9 @@ class Network:
         sources: Any = None,
         targets: Any = None,
         weights: Any = None,
-        delays: Any = _ONE,
+        delays: Any = None,
         inhibitory: Any = False,
         rule: Rule | None = None,
-        model: str = "DeltaSynapse",
         delays_ms: Any = None,
         plasticity: STDP | None = None,
         name: str | None = None,
@@ -197,39 +163,29 @@ class Network:
             sources: With `targets`, the two ends of each synapse. Give either these or a `rule`.
             rule: What chooses the pairs, such as `FixedInDegree(100)` or `AllToAll()`.
             weights: One value for all, one for each synapse, a [pre, post] matrix, a function from the arrays of
-                sources and targets to one of those, or (not for AltAILIF) a distribution.
-            delays: In steps, given in the same ways.
+                sources and targets to one of those, or (not for AltAILIF) a distribution. Only a `SparseMatrix` brings
+                its own.
+            delays: In steps, given in the same ways. The default is one step.
             delays_ms: The delays in ms instead, which are rounded to the nearest step.
             inhibitory: Which weights count with the opposite sign.
-            model: KNP's name for the synapse. There is only the one.
             plasticity: An `STDP`, by which these weights learn.
             name: For reading the synapses back with `Simulator.synapses`.
         """
-        if model not in limits.SYNAPSE_MODELS:
-            raise ValueError(f"the synapse model {model!r} is not supported; model must be {limits.SYNAPSE_MODELS[0]}")
-        sizes = self._inputs | {key: each.size for key, each in self._populations.items()}
-        shape = (
-            limits.named(pre, sizes, "input or population"),
-            limits.named(post, self._populations, "population").size,
-        )
-        _check_pairs(rule, sources, targets)
-        if delays_ms is not None and (self._dt_ms is None or not isinstance(delays, NotGiven)):
+        site = self._site(pre, post)
+        if weights is None and isinstance(rule, SparseMatrix):
+            weights = rule.weights
+        if weights is None:
+            raise TypeError(f"connect needs weights= for {pre!r} -> {post!r}")
+        if delays_ms is not None and (self._dt_ms is None or delays is not None):
             raise TypeError("delays_ms needs a Network(dt_ms=...), and takes the place of delays, which is in steps")
         if not isinstance(plasticity, STDP | None):
             raise TypeError(f"plasticity must be a spiking.STDP or None, got {checks.describe(plasticity)}")
-        if name is not None and (not isinstance(name, str) or any(each.name == name for each in self._projections)):
+        if name is not None and (not isinstance(name, str) or name in self._projection_numbers):
             raise ValueError(f"a projection's name must be a string that no other projection has, got {name!r}")
-        earlier = sum((each.pre, each.post) == (pre, post) for each in self._projections)
-        columns = sources, targets, weights, delays, delays_ms, inhibitory
-        request = connecting.Request(
-            pre, post, shape, rule, *columns, plasticity, name, self._dt_ms, self._seed, earlier
-        )
-        made = connecting.integer_projection(request) if self._is_integer else connecting.float_projection(request)
-        if weights is None and len(made) and not isinstance(rule, SparseMatrix):
-            warnings.warn(f"{pre!r} -> {post!r} was given no weights, so they are 0; pass weights=", stacklevel=2)
-        if rule is not None and self._seed is None and isinstance(getattr(rule, "seed", None), NotGiven):
-            self._note_unseeded(rule, shape, f"{pre!r} -> {post!r}")
-        self._projections.append(made)
+        timing = {"delays": 1 if delays is None else delays} if delays_ms is None else {"delays_ms": delays_ms}
+        columns = {"weights": weights, **timing, "inhibitory": inhibitory}
+        pairs = connecting.chosen_pairs(site, rule, sources, targets, columns)
+        self._add_projection(connecting.projection(site, pairs, columns, plasticity, name))
 
     def save(self, folder: PathLike) -> None:
         """Write KNP's network files into `folder`, and a `workbench.json` with what they cannot hold.
@@ -247,24 +203,23 @@ class Network:
     def _check_new(self, name: Any) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}")
-        if not name or name in self._inputs or name in self._populations or any(e.name == name for e in self._noise):
+        if not name or name in self._inputs or name in self._populations or name in self._poisson_numbers:
             raise ValueError(f"name must be new and not empty; {name!r} is {'already taken' if name else 'empty'}")
 
-    def _model(self, model: Any) -> type:
-        if model is AltAILIF or (isinstance(model, str) and model in limits.NEURON_MODELS):
-            if self._noise or (self._populations and not self._is_integer):
+    def _check_model(self, model: Any) -> None:
+        if model is AltAILIF:
+            if self._poisson_sources or (self._populations and not self._is_integer):
                 raise ValueError(
                     "AltAILIF, which is the default model, cannot share a network with other models or with Poisson "
                     "sources; pass one such as model=spiking.LIF"
                 )
-            return AltAILIF
-        if not models.is_model(model):
+        elif models.is_model(model):
+            self._dt_for_models(model.__name__)
+        else:
             raise ValueError(
-                f"the neuron model {model!r} is not supported; model must be AltAILIF, one such as spiking.LIF, or a "
-                "class decorated with @spiking.neuron_model"
+                f"the neuron model {model!r} is not supported; model must be a class such as spiking.AltAILIF or "
+                "spiking.LIF, or one decorated with @spiking.neuron_model"
             )
-        self._dt_for_models(model.__name__)
-        return model
 
     def _dt_for_models(self, what: str, advice: str = "") -> float:
         if self._dt_ms is None:
@@ -273,42 +228,35 @@ class Network:
             raise ValueError(f"{what} cannot share a network with AltAILIF neurons{advice}")
         return self._dt_ms
 
-    def _changed(self, name: str, old: Population, given: Mapping[str, Any]) -> Population:
-        if old.model is AltAILIF:
-            if unknown := [key for key in given if key not in limits.NEURON_RANGES]:
-                raise TypeError(
-                    f"{unknown[0]!r} is not a neuron's parameter; they are {', '.join(limits.NEURON_RANGES)}. "
-                    "Other parameters need another model=, such as spiking.LIF"
-                )
-            new = {
-                key: limits.one_or_each(f"{key} of {name!r}", value, limits.NEURON_RANGES[key], old.size, "neuron")
-                for key, value in given.items()
-            }
-        else:
-            model = models.describe(old.model)
-            values.refuse_unknown(model, given)
-            new = {
-                key: values.for_each_neuron(f"{key} of {name!r}", value, old.size, self._seed)
-                for key, value in given.items()
-            }
-            values.prepared(model, repr(name), old.parameters | new, self._dt_for_models(model.name))
-        return dataclasses.replace(old, parameters=old.parameters | new)
+    def _size(self, name: str) -> int:
+        if not (isinstance(name, str) and (name in self._inputs or name in self._populations)):
+            limits.named(name, {**self._inputs, **self._populations}, "input or population")
+        return self._inputs[name] if name in self._inputs else self._populations[name].size
 
-    def _note_unseeded(self, rule: Rule, shape: tuple[int, int], label: str) -> None:
-        if any(other == rule or (type(other), size) == (type(rule), shape) for other, size in self._unseeded):
-            warnings.warn(
-                f"{label} draws the same random numbers as an earlier {type(rule).__name__}, since neither has a seed. "
-                "Give the network one, as in spiking.Network(seed=0), and each rule gets a stream of its own",
-                stacklevel=3,
-            )
-        self._unseeded += ((rule, shape),)
+    def _rates(self, label: str, target: str, rate_hz: Any) -> np.ndarray:
+        """Checked, for an existing input or for a population's background."""
+        most = values.MAX_INPUT_MEAN if target in self._inputs else values.MAX_BACKGROUND_MEAN
+        return values.rates(label, rate_hz, self._size(target), self._dt_for_models("a background"), most, self._seed)
 
+    def _site(self, pre: str, post: str) -> connecting.Site:
+        shape = self._size(pre), limits.named(post, self._populations, "population").size
+        earlier = self._projections_between[pre, post]
+        return connecting.Site(pre, post, shape, earlier, self._is_integer, self._dt_ms, self._seed)
 
-def _check_pairs(rule: Any, sources: Any, targets: Any) -> None:
-    if rule is None:
-        if sources is None or targets is None:
-            raise TypeError("connect needs both sources= and targets=, or a rule= such as spiking.AllToAll()")
-    elif not isinstance(rule, Rule):
-        raise TypeError(f"rule must be like spiking.FixedInDegree(100) or spiking.AllToAll(), got {rule!r}")
-    elif sources is not None or targets is not None:
-        raise TypeError("connect takes either rule= or sources= and targets=, not both")
+    def _set_population(self, name: str, old: Population, given: Mapping[str, Any]) -> None:
+        parameters = old.parameters | values.parameters(old.model, name, (old.size,), given, self._seed)
+        if old.model is not AltAILIF:
+            values.prepared(models.describe(old.model), repr(name), parameters, self._dt_ms or 0)
+        self._populations[name] = Population(old.size, parameters, old.model)
+
+    def _add_projection(self, projection: Projection) -> None:
+        if projection.name is not None:
+            self._projection_numbers[projection.name] = len(self._projections)
+        self._projections_between[projection.pre, projection.post] += 1
+        self._projections.append(projection)
+
+    def _add_poisson_source(self, source: PoissonSource) -> None:
+        if source.name is not None:
+            self._poisson_numbers[source.name] = len(self._poisson_sources)
+        self._backgrounds_of[source.target] += 1
+        self._poisson_sources.append(source)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from workbench import _checks as checks
+from workbench._extras import require
 from workbench.spiking import _limits as limits
-from workbench.spiking import _neo
 from workbench.spiking._engine.selection import Selection
 from workbench.spiking._engine.simulation import Outcome
 
@@ -177,7 +177,7 @@ class Recording:
         Each trial is a segment, with a spike train for each neuron and an analog signal for each recorded variable.
         `units` names the units of the variables; by default `v` is in mV, and the rest have none.
         """
-        return _neo.to_block(self, self._known_step_ms(step_ms), {"v": "mV"} if units is None else units)
+        return _neo_block(self, self._known_step_ms(step_ms), {"v": "mV"} if units is None else units)
 
     def _known_step_ms(self, given: float | None) -> float:
         if (step_ms := self._step_ms(given)) is None:
@@ -226,6 +226,43 @@ class Recording:
     def _by_neuron(self, population: str, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
         trial, neuron = (each.ravel() for each in np.indices(self._shape(population)))
         return _frame(({} if self.batch is None else {"trial": trial}) | {"neuron": neuron} | columns)
+
+
+def _neo_block(recording: Recording, step_ms: float, units: Mapping[str, str]) -> Any:
+    """A segment for each trial. `units` gives those of the state variables; any other is dimensionless."""
+    neo, ms = require("neo", "spiking"), require("quantities", "spiking").ms
+    start_ms, stop_ms = recording.steps.start * step_ms, recording.steps.stop * step_ms
+    segments = [neo.Segment(name=f"trial {trial}", index=trial) for trial in range(recording.batch or 1)]
+    for name, size in recording.spike_sources.items():
+        spikes = recording.spikes(name)
+        owner = spikes["neuron"].to_numpy() + (spikes["trial"].to_numpy() * size if recording.batch else 0)
+        times_ms = (spikes["step"].to_numpy()[owner.argsort(kind="stable")] + 1) * step_ms
+        trains = np.split(times_ms, np.bincount(owner, minlength=len(segments) * size).cumsum()[:-1])
+        for trial, segment in enumerate(segments):
+            # Neo searches its list at every append, so the trains are handed over together.
+            segment.spiketrains.extend(
+                [
+                    neo.SpikeTrain(times, stop_ms, ms, t_start=start_ms, population=name, neuron=neuron)
+                    for neuron, times in enumerate(trains[trial * size : (trial + 1) * size])
+                ]
+            )
+    for name, variable in recording.state_variables:
+        table = recording.state(name, variable)
+        by_trial = table.to_numpy(float).reshape(len(segments), len(recording.steps), table.shape[1])
+        for segment, values in zip(segments, by_trial, strict=True):
+            signal = neo.AnalogSignal(
+                values,
+                units.get(variable, "dimensionless"),
+                t_start=(start_ms + step_ms) * ms,
+                sampling_period=step_ms * ms,
+                name=variable,
+                array_annotations={"neuron": table.columns.to_numpy()},
+                population=name,
+            )
+            segment.analogsignals.append(signal)
+    block = neo.Block()
+    block.segments.extend(segments)
+    return block
 
 
 def _frame(columns: dict[str, np.ndarray]) -> "pd.DataFrame":

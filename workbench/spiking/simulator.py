@@ -16,8 +16,8 @@ from workbench.spiking import _limits as limits
 from workbench.spiking._engine import checkpoint
 from workbench.spiking._engine.floating.simulation import FloatSimulation
 from workbench.spiking._engine.integer.simulation import IntegerSimulation
-from workbench.spiking._engine.selection import Selections
-from workbench.spiking._engine.simulation import Outcome, Run, Simulation
+from workbench.spiking._engine.selection import Selection
+from workbench.spiking._engine.simulation import Outcome, Run, SavedState, Simulation
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.network import Network
 from workbench.spiking.recording import Recording
@@ -65,7 +65,6 @@ class Simulator:
         batch = None if batch is None else checks.integer("batch", batch, 1, limits.MAX_INDEX)
         kind = IntegerSimulation if network._is_integer else FloatSimulation
         self._simulation: Simulation = kind(network, resolve(device), batch)
-        self._selections = Selections(self._simulation)
         self._lock = threading.RLock()
         self._chunk_steps, self._most_chunk_steps = _FIRST_CHUNK_STEPS, limits.MAX_INDEX
         if self._simulation.store.has_watchdog():
@@ -127,7 +126,7 @@ class Simulator:
         """
         simulation, first = self._simulation, self._sound_step()
         span = range(first, first + checks.integer("steps", steps, 0, limits.MAX_STEP - first))
-        selection = self._selections.of(record, potentials, states)
+        selection = Selection(simulation, record, potentials, states)
         queue = InputQueue.of(simulation.circuit, self.batch, span, {} if inputs is None else inputs)
         learns = checks.flag("learn", learn)
         run = Run(span, queue, selection.wanted, simulation.begin(span, queue, currents), learns)
@@ -172,7 +171,7 @@ class Simulator:
     @_one_thread_at_a_time
     def potential(self, population: str) -> np.ndarray:
         """Each neuron's potential in a `population` after the last step: [neuron], or [trial, neuron] in a batch."""
-        return self._simulation.state(population, None)
+        return self._simulation.state(population, self._simulation.potential_name)
 
     def pre_impact_potential(self, population: str) -> np.ndarray:
         """The potential with which each AltAILIF neuron of a `population` began the last step."""
@@ -183,25 +182,16 @@ class Simulator:
         return self.state(population, "activity_time")
 
     @_one_thread_at_a_time
-    def set_state(
-        self,
-        population: str,
-        *,
-        potential: Any = None,
-        pre_impact_potential: Any = None,
-        activity_time: Any = None,
-        **values: Any,
-    ) -> None:
+    def set_state(self, population: str, **values: Any) -> None:
         """Change a `population`'s state variables or parameters between runs. Nothing is compiled again.
 
-        Each value is one number, one for each neuron, or in a batch [trial, neuron]. A model also takes a distribution,
-        or [trial, 1] to sweep a parameter across a batch. With AltAILIF, only the two potentials may differ between
+        Each value is one number, one for each neuron, or a distribution. A batch also takes [trial, neuron], or
+        [trial, 1] to sweep a parameter. AltAILIF takes no distribution, and only its two potentials may differ between
         trials. A Poisson input or a named background takes `rate_hz`.
         """
         self._sound_step()
-        named = {"potential": potential, "pre_impact_potential": pre_impact_potential, "activity_time": activity_time}
         with uninterrupted():
-            self._simulation.set_state(population, {key: v for key, v in (named | values).items() if v is not None})
+            self._simulation.set_state(population, values)
 
     @_one_thread_at_a_time
     def synapses(self, projection: str | int) -> "pd.DataFrame":
@@ -212,13 +202,16 @@ class Simulator:
         """
         import pandas as pd
 
-        known = self._simulation.circuit.network.projections
+        network = self._simulation.circuit.network
         if checks.is_integer(projection):
-            number = checks.integer("projection", projection, 0, len(known) - 1)
+            number = checks.integer("projection", projection, 0, len(network._projections) - 1)
         else:
-            number = limits.named(projection, {each.name: i for i, each in enumerate(known) if each.name}, "projection")
-        columns = self._simulation.synapses(number)
-        shape = columns["weight"].shape
+            number = limits.named(projection, network._projection_numbers, "projection")
+        chosen = network._projections[number]
+        sources, targets = chosen.pairs.listed()
+        weights = self._simulation.weights(chosen)
+        columns = {"source": sources, "target": targets, "weight": weights, "delay": chosen.delays}
+        shape = weights.shape
         if self.batch is not None and len(shape) == 2:
             columns = {"trial": np.arange(self.batch)[:, None]} | columns
         kinds = {name: np.float32 if each.dtype.kind == "f" else np.int64 for name, each in columns.items()}
@@ -237,18 +230,18 @@ class Simulator:
 
         The file at `path` holds no code, so pass as `models` any `neuron_model` classes of your own that it uses.
         """
-        return cls._from_snapshot(*checkpoint.read(path, models), device)
+        return cls._from_saved(*checkpoint.read(path, models), device)
 
     @_one_thread_at_a_time
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is built anew, since copying the engine would part its arrays from their views."""
         self._sound_step()
-        return self._from_snapshot, (self.network, self.batch, self._simulation.snapshot(), self.device.name)
+        return self._from_saved, (self.network, self.batch, self._simulation.saved_state(), self.device.name)
 
     @classmethod
-    def _from_snapshot(cls, network: Network, batch: int | None, snapshot: Any, device: DeviceLike) -> "Simulator":
+    def _from_saved(cls, network: Network, batch: int | None, saved: SavedState, device: DeviceLike) -> "Simulator":
         simulator = cls(network, device, batch=batch)
-        simulator._simulation.restore(snapshot)
+        simulator._simulation.restore(saved)
         return simulator
 
     def _take_chunk(self, run: Run, step: int, most: int) -> Outcome:

@@ -98,7 +98,7 @@ def is_model(value: object) -> bool:
 
 def describe(cls: type) -> Model:
     """The class as it is now."""
-    name, (parameters, states) = cls.__name__, _declarations(cls)
+    name, (parameters, states) = cls.__name__, declarations(cls)
     step, prepare = getattr(cls, "step", None), getattr(cls, "prepare", None)
     if not isinstance(step, FunctionType) or step.__code__.co_argcount != 4:
         place = _place(step, step.__code__.co_firstlineno) if isinstance(step, FunctionType) else ""
@@ -126,7 +126,13 @@ def describe(cls: type) -> Model:
     )
 
 
-def _declarations(cls: type) -> tuple[dict[str, float | None], dict[str, float | None]]:
+def defaults(cls: type) -> dict[str, float | None]:
+    parameters, states = declarations(cls)
+    return parameters | states
+
+
+def declarations(cls: type) -> tuple[dict[str, float | None], dict[str, float | None]]:
+    """The defaults of the parameters, and those of the state variables."""
     is_state: dict[str, bool] = {}
     for base in reversed(cls.__mro__[:-1]):
         for name, annotation in inspect.get_annotations(base).items():

@@ -1,6 +1,5 @@
 """The arguments of a run that say what it records, checked."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,30 +11,13 @@ from workbench.spiking._engine.simulation import Outcome, Simulation, Wanted
 from workbench.spiking._inputs import spike_rows
 
 _NOTHING = np.empty(0, np.int32)
-_NAMES = frozenset({str, type(None)})
-
-
-class Selections:
-    """A closed loop asks for the same at every step, and checking that again would take a tenth of the step."""
-
-    def __init__(self, simulation: Simulation) -> None:
-        self._simulation = simulation
-        self._latest: tuple[Any, Selection] | None = None
-
-    def of(self, record: Any, potentials: Any, states: Any) -> "Selection":
-        kinds = record.values() if type(record) is dict else [record]
-        if potentials is not None or states is not None or not _NAMES.issuperset(map(type, kinds)):
-            return Selection(self._simulation, record, potentials, states)
-        if self._latest is None or self._latest[0] != record:
-            self._latest = copy.copy(record), Selection(self._simulation, record, None, None)
-        return self._latest[1]
 
 
 class Selection:
     def __init__(self, simulation: Simulation, record: Any, potentials: Any, states: Any) -> None:
         circuit = simulation.circuit
         self.spans, self.neurons, self.dt_ms = circuit.populations, circuit.neurons, circuit.network.dt_ms
-        self.inputs = circuit.network.inputs.copy()  # type: ignore[attr-defined]
+        self.inputs = dict(circuit.network.inputs)
         kinds = record if isinstance(record, Mapping) else dict.fromkeys(self.spans, record)
         for name, kind in kinds.items():
             limits.named(name, circuit.spans, "population or input")

@@ -1,4 +1,4 @@
-"""What `Simulator` asks of the engine for integer neurons, and of that for neuron models."""
+"""What the engine for integer neurons and that for other models share, and what each must supply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.device import Device
+from workbench.spiking import _limits as limits
+from workbench.spiking import _values as values
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.store import Store
 from workbench.spiking._inputs import InputQueue
+from workbench.spiking._parts import Projection
+from workbench.spiking.errors import NeuronError
+from workbench_kernels.spiking import model as models
 from workbench_kernels.spiking.record import NO_FAILURE
 
 
@@ -42,12 +47,29 @@ class Outcome(NamedTuple):
     traces: np.ndarray  # [steps, B, P]
 
 
+class Learned(NamedTuple):
+    """The state of the plastic synapses, in the kernels' words."""
+
+    synapses: np.ndarray  # [B, M, 3]: the weight, the trace and its step, in the order in which they were connected
+    post_traces: np.ndarray  # [B, R, N, 2]
+
+
+class SavedState(NamedTuple):
+    """The state before `step`, in host arrays that do not depend on the device."""
+
+    step: int
+    values: dict[str, dict[str, np.ndarray]]  # each population's parameters and state variables: [n], or [B, n]
+    rates_hz: list[np.ndarray]  # of each Poisson source
+    spikes: np.ndarray  # sorted rows of [trial, step, source, count] that may still be in flight; see `Circuit`
+    learned: Learned | None = None
+
+
 class Simulation(ABC):
-    circuit: Circuit
     potential_name: str
 
-    def __init__(self, device: Device, batch: int | None) -> None:
-        self.store, self.batch, self.trials = Store(device), batch, batch or 1
+    def __init__(self, circuit: Circuit, device: Device, batch: int | None) -> None:
+        self.circuit, self.store, self.batch, self.trials = circuit, Store(device), batch, batch or 1
+        self._parameters: dict[str, dict[str, np.ndarray]] = {}  # of each population, as they were given
         # The steps done and the first failure. They live with the state, so no interrupt can part them from it.
         self.status = self.store.zeros(2, np.int64)
         self._known_status: list[int] | None = None
@@ -57,11 +79,10 @@ class Simulation(ABC):
         if self._known_status is None:
             self._known_status = self.store.read(self.status).tolist()
         clock, failure = self._known_status
-        return (clock, None) if failure == NO_FAILURE else self._failure(failure)
-
-    def set_step(self, step: int) -> None:
-        self._known_status = None
-        self.store.write(self.status, np.array([step, NO_FAILURE]))
+        if failure == NO_FAILURE:
+            return clock, None
+        error = self._error(failure)
+        return error.step, error
 
     def take(self, run: Run, step: int, most: int) -> Outcome:
         """Do from one to `most` steps, and wait for them."""
@@ -70,10 +91,10 @@ class Simulation(ABC):
         self._known_status = status.tolist()
         return outcome
 
-    def by_trial(self, values: np.ndarray, dtype: type) -> np.ndarray:
+    def by_trial(self, array: np.ndarray) -> np.ndarray:
         """A copy of [B, n] or [n] values as a user sees them: with an axis for the trials only in a batch."""
-        whole = np.broadcast_to(values, (self.trials, values.shape[-1]))
-        return (whole[0] if self.batch is None else whole).astype(dtype)
+        whole = np.broadcast_to(array, (self.trials, array.shape[-1]))
+        return (whole[0] if self.batch is None else whole).astype(array.dtype if array.dtype.kind == "f" else np.int64)
 
     @abstractmethod
     def begin(self, steps: range, inputs: InputQueue, currents: Any) -> Any:
@@ -90,33 +111,76 @@ class Simulation(ABC):
     def probe_row(self, population: str, variable: str) -> int:
         """What the kernels call a state variable."""
 
-    @abstractmethod
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        network = self.circuit.network
+        initial = {name: each.parameters for name, each in network.populations.items()}
+        rates_hz = [each.rates_hz for each in network._poisson_sources]
+        self.restore(SavedState(0, initial, rates_hz, np.empty((0, 4), np.int64)))
 
-    @abstractmethod
-    def state(self, population: str, variable: str | None) -> np.ndarray: ...
+    def state(self, population: str, variable: str) -> np.ndarray:
+        found = limits.named(population, self.circuit.network.populations, "population")
+        limits.named(variable, found.parameters, f"state variable or parameter of {found.model.__name__}")
+        return self.by_trial(self._current(population, variable))
 
-    @abstractmethod
-    def set_state(self, name: str, given: Mapping[str, Any]) -> None: ...
+    def set_state(self, population: str, given: Mapping[str, Any]) -> None:
+        network = self.circuit.network
+        found = limits.named(population, network.populations, "population")
+        shape = (found.size,) if self.batch is None else (self.batch, found.size)
+        self._assign(
+            population, values.parameters(found.model, population, shape, given, network.seed, self.progress()[0])
+        )
 
-    @abstractmethod
-    def synapses(self, number: int) -> dict[str, np.ndarray]:
-        """A projection's source, target, weight and delay. Learned weights are [B, M]."""
+    def saved_state(self) -> SavedState:
+        step, current = self.progress()[0], {}
+        for name, population in self.circuit.network.populations.items():
+            current[name] = {key: self._current(name, key) for key in population.parameters}
+        return SavedState(step, current, [], np.unique(self._spikes_in_flight(step), axis=0))
 
-    @abstractmethod
-    def snapshot(self) -> Any:
-        """All that `restore` needs, in host arrays that do not depend on the device."""
+    def restore(self, saved: SavedState) -> None:
+        for name, population in self.circuit.network.populations.items():
+            parameters, _ = models.declarations(population.model)
+            self._parameters[name] = {key: saved.values[name][key] for key in parameters}
+        self._restore(saved)
+        self._known_status = None
+        self.store.write(self.status, np.array([saved.step, NO_FAILURE]))
 
-    @abstractmethod
-    def restore(self, snapshot: Any) -> None: ...
+    def weights(self, projection: Projection) -> np.ndarray:
+        """With their signs. Learned weights are [B, M]."""
+        weights = projection.weights
+        return np.where(projection.inhibitory, -weights, weights)
 
     def drawn_spikes(self, name: str, steps: range) -> np.ndarray | None:
         """Rows of [trial, step, line] for a Poisson input, and None for any other."""
         return None
+
+    def _current(self, population: str, name: str) -> np.ndarray:
+        parameters = self._parameters[population]
+        return parameters[name] if name in parameters else self._read(population, name).copy()
+
+    def _locate_failure(self, failure: int, row_length: int) -> tuple[str, int, int, int | None]:
+        """The population, the neuron, the step and the trial."""
+        row, number = divmod(failure, row_length)
+        step, trial = divmod(row, self.trials)
+        return *self.circuit.locate(number), step, None if self.batch is None else trial
+
+    @abstractmethod
+    def _read(self, population: str, variable: str) -> np.ndarray:
+        """A state variable: [B, n], or [n] if all trials share it."""
+
+    @abstractmethod
+    def _assign(self, population: str, new: dict[str, np.ndarray]) -> None:
+        """Take in checked parameters and state variables."""
+
+    @abstractmethod
+    def _spikes_in_flight(self, step: int) -> np.ndarray:
+        """As in `SavedState`, in any order."""
+
+    @abstractmethod
+    def _restore(self, saved: SavedState) -> None: ...
 
     @abstractmethod
     def _take(self, run: Run, step: int, most: int) -> tuple[Outcome, np.ndarray]:
         """With the status afterwards."""
 
     @abstractmethod
-    def _failure(self, failure: int) -> tuple[int, Exception]: ...
+    def _error(self, failure: int) -> NeuronError: ...

@@ -3,6 +3,7 @@
 import numpy as np
 
 from workbench_kernels.params import Count, Float32, Word
+from workbench_kernels.spiking.model import State
 
 Int32 = Count
 
@@ -34,6 +35,20 @@ class AltAILIF:
     >>> spiking.Simulator(net).run(10).counts("p").tolist()
     [2, 5]
     """
+
+    threshold: int = 1
+    negative_threshold: int = 30_000
+    leak: int = 0
+    reset_value: int = 0
+    is_diff: bool = False
+    is_reset: bool = True
+    leak_rev: bool = True
+    saturate: bool = True
+    do_not_save: bool = False
+    additional_threshold: int = 0
+    potential: State = 0
+    pre_impact_potential: State = 0
+    activity_time: State = 0
 
 
 def begin(potential: Int32, reset_value: Int32, flags: Word) -> Int32:

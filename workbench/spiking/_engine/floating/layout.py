@@ -33,7 +33,7 @@ class Delays(NamedTuple):
         return self.longest - self.shortest + 1
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     layout: Layout
     workers: int  # a block's threads, or the CPU threads that share a step
     in_shared: bool
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
         return self.cells * int(grouping.groups) * int(self.layout.tiles)
 
 
-def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials: int, device: Device) -> Plan:
+def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials: int, device: Device) -> Tiling:
     cells, fewest = circuit.sources, ceil_div(circuit.sources, tables.MAX_TILE_SIZE)
     if not device.is_gpu:
         threads = max(1, min(cpu_threads(), device.processors, trials * cells // _CELLS_PER_CPU_THREAD))
@@ -71,14 +71,14 @@ def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials:
     for tiles in range(wanted, device.processors + 1):
         room = (device.max_shared_bytes - gpu.STATIC_SHARED_BYTES) // ceil_div(cells, tiles) - 4 * rows
         if (window := room // _RING_BYTES_PER_CELL) >= 1:
-            plan = cut(circuit, tiles, window, static, plastic)
-            groups, segments = plan.layout.static.groups, plan.segments(plan.layout.static)
+            tiling = cut(circuit, tiles, window, static, plastic)
+            groups, segments = tiling.layout.static.groups, tiling.segments(tiling.layout.static)
             if groups <= 1 or (groups <= _MOST_GROUPS and segments <= max(_FREE_SEGMENTS, static.synapses)):
-                return _with_threads(plan._replace(in_shared=True), trials, device)
+                return _with_threads(tiling._replace(in_shared=True), trials, device)
     return _with_threads(cut(circuit, wanted, static.span, static, plastic), trials, device)
 
 
-def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Delays, plastic_window: int = 0) -> Plan:
+def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Delays, plastic_window: int = 0) -> Tiling:
     """About `tiles` tiles, with as few groups of static delays as keep a ring within `window` steps."""
     tile_size = ceil_div(circuit.sources, tiles)
     tiles = ceil_div(circuit.sources, tile_size)
@@ -92,7 +92,7 @@ def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Dela
     visits += [(plastic.shortest + wait, *divmod(wait, int(groupings[1].window))) for wait in range(plastic.span)]
     numbers = map(np.int32, (tiles, tile_size, max(1, static.longest, plastic.longest)))
     layout = Layout._make([*numbers, *groupings, np.float32(circuit.network.dt_ms)])
-    return Plan(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3))
+    return Tiling(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3))
 
 
 def _grouping(delays: Delays, widest: int) -> Grouping:
@@ -100,9 +100,9 @@ def _grouping(delays: Delays, widest: int) -> Grouping:
     return Grouping._make(map(np.int32, (delays.shortest, ceil_div(delays.span, groups) if groups else 1, groups)))
 
 
-def _with_threads(plan: Plan, trials: int, device: Device) -> Plan:
+def _with_threads(tiling: Tiling, trials: int, device: Device) -> Tiling:
     """A thread for each cell and, unless trials are waiting for room, enough for a step's lists and synapses."""
-    tiles, threads = int(plan.layout.tiles), int(plan.layout.tile_size)
+    tiles, threads = int(tiling.layout.tiles), int(tiling.layout.tile_size)
     if trials * tiles <= device.processors:
-        threads = max(threads, _FEWEST_THREADS, 4 * tiles * len(plan.visits))
-    return plan._replace(workers=min(gpu.MAX_THREADS, round_up(threads, 2 * WARP)))
+        threads = max(threads, _FEWEST_THREADS, 4 * tiles * len(tiling.visits))
+    return tiling._replace(workers=min(gpu.MAX_THREADS, round_up(threads, 2 * WARP)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.launch import CompileError, InOut, Kernel, kernel
-from workbench.spiking._engine.floating.layout import Plan
+from workbench.spiking._engine.floating.layout import Tiling
 from workbench.spiking._engine.recorders import CpuRecorder, GpuRecorder
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
@@ -59,15 +59,15 @@ def _check_alone(model: Model) -> None:
 
 class Loop:
     def __init__(
-        self, used: Sequence[Model], plan: Plan, tables: Tables, store: Store, neurons: int, status: Any
+        self, used: Sequence[Model], tiling: Tiling, tables: Tables, store: Store, neurons: int, status: Any
     ) -> None:
-        self._models, self._plan, self._tables, self._status = used, plan, tables, status
+        self._models, self._tiling, self._tables, self._status = used, tiling, tables, status
         self._trials = trials = len(tables.state.values)
         self._teams: dict[Kernel, int] = {}
-        self._failures = np.full((trials, int(plan.layout.tiles)), -1, np.int64)
+        self._failures = np.full((trials, int(tiling.layout.tiles)), -1, np.int64)
         self._recorder: CpuRecorder | GpuRecorder
         if store.gpu is None:
-            self._recorder = CpuRecorder(neurons, plan.cells, trials, np.float32)
+            self._recorder = CpuRecorder(neurons, tiling.cells, trials, np.float32)
         else:
             self._recorder = GpuRecorder(store, neurons, trials, np.float32, status)
 
@@ -84,17 +84,19 @@ class Loop:
             step_tile = cpu_loop(codes)
             arguments = cpu_models.address_of(step_tile), *self._tables, chunk, record, log, self._failures
             worker = functools.partial(cpu.advance.dispatcher, *arguments)
-            return recorder.run(worker, record, steps, int(chunk.refill), self._plan.workers), self._status
+            return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
         except Exception:
             for each in self._models:
                 _check_alone(each)
             raise
 
     def _launch(self, loop: Kernel, chunk: Chunk, arrays: list[Any], record: Record) -> None:
-        plan, tiles = self._plan, int(self._plan.layout.tiles)
+        tiling, tiles = self._tiling, int(self._tiling.layout.tiles)
         rows = self._tables.state.values.shape[1]
-        shared = (plan.ring_size, rows * int(plan.layout.tile_size)) if plan.in_shared else (0, 0)
-        arguments = *self._tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, plan.in_shared, *shared
+        shared = (tiling.ring_size, rows * int(tiling.layout.tile_size)) if tiling.in_shared else (0, 0)
+        arguments = *self._tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared
         if loop not in self._teams:
-            self._teams[loop] = max(1, min(self._trials, loop.resident_blocks(*arguments, block=plan.workers) // tiles))
-        loop.launch_async(*arguments, grid=(tiles, self._teams[loop]), block=plan.workers)
+            self._teams[loop] = max(
+                1, min(self._trials, loop.resident_blocks(*arguments, block=tiling.workers) // tiles)
+            )
+        loop.launch_async(*arguments, grid=(tiles, self._teams[loop]), block=tiling.workers)

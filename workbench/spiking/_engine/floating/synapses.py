@@ -1,25 +1,23 @@
 """Drawing and packing the synapses of a network of neuron models on its device, and reading plastic ones back."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 from workbench.launch import kernel
-from workbench.spiking import _drawing as drawing
 from workbench.spiking import _limits as limits
 from workbench.spiking import _values as values
 from workbench.spiking._drawing import Drawn
 from workbench.spiking._engine.circuit import Circuit
-from workbench.spiking._engine.floating.layout import Delays, Plan
+from workbench.spiking._engine.floating.layout import Delays, Tiling
+from workbench.spiking._engine.simulation import Learned
 from workbench.spiking._engine.store import Store
-from workbench.spiking._parts import FloatProjection
+from workbench.spiking._parts import Projection
 from workbench_kernels.spiking.floating import packing, stdp
 from workbench_kernels.spiking.floating.packing import Packed, Piece
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import STATIC, Grouping, Synapses
-from workbench_kernels.spiking.wiring import Wiring
 
 widen_range = kernel(packing.widen_range)
 count_synapses = kernel(packing.count)
@@ -33,18 +31,18 @@ _LEAST_WEIGHT_BITS = 12
 _SAMPLED_WEIGHTS = 4096
 
 
-class Wires:
+class SynapseTables:
     """The projections of a circuit, in three stages: surveyed, then packed by `pack`, and then run."""
 
     def __init__(self, circuit: Circuit, store: Store) -> None:
         self._circuit, self._store = circuit, store
-        self._projections = [cast(FloatProjection, each) for each in circuit.network.projections if len(each)]
+        self._projections = circuit.projections
         self.rules = list(dict.fromkeys(each.plasticity for each in self._projections if each.plasticity))
         if len(self.rules) > stdp.MAX_RULES:
             raise ValueError(f"a network can have {stdp.MAX_RULES} different STDP rules, got {len(self.rules):,}")
         if circuit.synapses > MAX_SYNAPSES:
             raise ValueError(f"a network of models holds at most {MAX_SYNAPSES:,} synapses, got {circuit.synapses:,}")
-        self.spans: dict[FloatProjection, slice] = {}  # among the plastic synapses
+        self.spans: dict[Projection, slice] = {}  # among the plastic synapses
         self.plastic_count = 0
         for each in self._of_kind(is_plastic=True):
             self.spans[each] = slice(self.plastic_count, self.plastic_count + len(each))
@@ -59,10 +57,10 @@ class Wires:
         ranges = np.array([self._delay_range(each) for each in chosen])
         return Delays(int(ranges.min()), int(ranges.max()), sum(map(len, chosen))) if chosen else Delays()
 
-    def pack(self, plan: Plan, trials: int) -> tuple[Synapses, Plastic]:
+    def pack(self, tiling: Tiling, trials: int) -> tuple[Synapses, Plastic]:
         store, dt_ms = self._store, self._circuit.network.dt_ms or 0
-        static = self._packed(plan, plan.layout.static, is_plastic=False)
-        self._plastic = packed = self._packed(plan, plan.layout.plastic, is_plastic=True)
+        static = self._packed(tiling, tiling.layout.static, is_plastic=False)
+        self._plastic = packed = self._packed(tiling, tiling.layout.plastic, is_plastic=True)
         rules = [(-dt_ms / r.tau_pre, -dt_ms / r.tau_post, r.a_pre, r.a_post, r.w_min, r.w_max) for r in self.rules]
         self.plastic = Plastic(
             rules=store.upload(np.reshape(rules, (-1, 6)), np.float32),
@@ -70,10 +68,10 @@ class Wires:
             synapses=store.zeros((trials, self.plastic_count, 4), np.uint32),
             incoming_starts=packed.incoming_starts,
             incoming=packed.incoming,
-            post_traces=store.zeros((trials, len(self.rules), plan.cells, 2), np.uint32),
+            post_traces=store.zeros((trials, len(self.rules), tiling.cells, 2), np.uint32),
         )
         store.finish_building(self._circuit.synapses)
-        return Synapses(store.upload(plan.visits), static.starts, static.words), self.plastic
+        return Synapses(store.upload(tiling.visits), static.starts, static.words), self.plastic
 
     def forget(self) -> None:
         """Go back to the first weights."""
@@ -84,17 +82,27 @@ class Wires:
         elif self.plastic_count:
             restart_plastic.launch(words, synapses, over=len(synapses) * self.plastic_count)
 
-    def learned(self, span: slice = slice(None)) -> np.ndarray:
-        """[B, M, 3]: the words of the weight, the trace and its step, in the order in which they were connected."""
-        positions = self._store.read(self._plastic.positions[span])
-        return self._store.read(self.plastic.synapses)[:, positions, : stdp.LABEL]
+    def weights(self, projection: Projection) -> np.ndarray:
+        """[B, M], for a plastic projection."""
+        positions = self._store.read(self._plastic.positions[self.spans[projection]])
+        return self._store.read(self.plastic.synapses)[:, positions, stdp.WEIGHT].view(np.float32)
 
-    def set_learned(self, words: np.ndarray) -> None:
+    def learned(self) -> Learned | None:
+        if not self.plastic_count:
+            return None
+        read = self._store.read
+        synapses = read(self.plastic.synapses)[:, read(self._plastic.positions), : stdp.LABEL]
+        return Learned(synapses, read(self.plastic.post_traces)[:, :, : self._circuit.neurons].copy())
+
+    def set_learned(self, learned: Learned) -> None:
         synapses = self._store.read(self.plastic.synapses).copy()
-        synapses[:, self._store.read(self._plastic.positions), : stdp.LABEL] = words
+        synapses[:, self._store.read(self._plastic.positions), : stdp.LABEL] = learned.synapses
         self._store.write(self.plastic.synapses, synapses)
+        post_traces = np.zeros(self.plastic.post_traces.shape, np.uint32)
+        post_traces[:, :, : self._circuit.neurons] = learned.post_traces
+        self._store.write(self.plastic.post_traces, post_traces)
 
-    def _of_kind(self, is_plastic: bool) -> list[FloatProjection]:
+    def _of_kind(self, is_plastic: bool) -> list[Projection]:
         return [each for each in self._projections if (each.plasticity is not None) == is_plastic]
 
     def _quantum(self, population: str) -> float:
@@ -104,7 +112,7 @@ class Wires:
             largest, usual = _magnitudes(each)
             typical.append((f"the weights of {each.label}", usual))
             most += largest * len(each) * (limits.MAX_REPEATS if each.pre in network.inputs else 1)
-        for noise in network._noise:
+        for noise in network._poisson_sources:
             if noise.target == population and noise.weights is not None and noise.weights.size:
                 largest = np.abs(limits.compact(noise.weights)).max()
                 typical.append(("the weights of its background", largest))
@@ -118,12 +126,12 @@ class Wires:
                 )
         return quantum
 
-    def _delay_range(self, projection: FloatProjection) -> tuple[int, int]:
+    def _delay_range(self, projection: Projection) -> tuple[int, int]:
         store, given = self._store, projection.given_delays
         if not isinstance(given, Drawn):
             return int(limits.compact(given).min()), int(limits.compact(given).max())
         extremes = store.upload([2**30, -(2**30)], np.int32)
-        for first, count in _parts(projection):
+        for first, count in projection.pieces(_PIECE_SYNAPSES):
             delays = self._column(given, first, count)
             if store.gpu is None:
                 extremes[:] = min(extremes[0], delays.min()), max(extremes[1], delays.max())
@@ -133,40 +141,37 @@ class Wires:
         values.check_delays(projection.label, shortest, longest, self._circuit.network.dt_ms or 0)
         return shortest, longest
 
-    def _packed(self, plan: Plan, grouping: Grouping, *, is_plastic: bool) -> Packed:
+    def _packed(self, tiling: Tiling, grouping: Grouping, *, is_plastic: bool) -> Packed:
         store, chosen = self._store, self._of_kind(is_plastic)
         size = sum(map(len, chosen))
         packed = Packed(
-            starts=store.zeros(plan.segments(grouping) + 1, np.uint32),
+            starts=store.zeros(tiling.segments(grouping) + 1, np.uint32),
             words=store.zeros((size, 2), np.uint32),
-            incoming_starts=store.zeros(plan.cells + 1, np.uint32),
+            incoming_starts=store.zeros(tiling.cells + 1, np.uint32),
             incoming=store.zeros(size if is_plastic else 0, np.uint32),
             positions=store.zeros(size if is_plastic else 0, np.uint32),
         )
         if chosen:
-            self._for_each_piece(count_synapses, packing.count_on_cpu, plan, chosen, packed)
+            self._for_each_piece(count_synapses, packing.count_on_cpu, tiling, chosen, packed)
             store.accumulate(packed.starts)
             store.accumulate(packed.incoming_starts)
-            self._for_each_piece(place_synapses, packing.place_on_cpu, plan, chosen, packed)
+            self._for_each_piece(place_synapses, packing.place_on_cpu, tiling, chosen, packed)
         return packed
 
     def _for_each_piece(
-        self, on_gpu: Any, on_cpu: Any, plan: Plan, chosen: list[FloatProjection], packed: Packed
+        self, on_gpu: Any, on_cpu: Any, tiling: Tiling, chosen: list[Projection], packed: Packed
     ) -> None:
         for projection in chosen:
-            for first, count in _parts(projection):
+            for first, count in projection.pieces(_PIECE_SYNAPSES):
                 piece = self._piece(projection, first, count)
                 if self._store.gpu is None:
-                    on_cpu(plan.layout, piece, packed)
+                    on_cpu(tiling.layout, piece, packed)
                 else:
-                    on_gpu.launch_async(plan.layout, piece, packed, over=count)
+                    on_gpu.launch_async(tiling.layout, piece, packed, over=count)
 
-    def _piece(self, projection: FloatProjection, first: int, count: int) -> Piece:
-        pairs, spans, rule = projection.given_pairs, self._circuit.spans, projection.plasticity
-        if isinstance(pairs, Wiring):
-            sources, targets = drawing.pairs(pairs, first, count, self._store.gpu)
-        else:
-            sources, targets = (self._store.upload(each[first : first + count]) for each in pairs)
+    def _piece(self, projection: Projection, first: int, count: int) -> Piece:
+        spans, rule = self._circuit.spans, projection.plasticity
+        sources, targets = projection.pairs.part(first, count, self._store.gpu)
         return Piece(
             sources,
             targets,
@@ -187,12 +192,7 @@ class Wires:
         return given.values(first, count, np.float32, self._store.gpu)
 
 
-def _parts(projection: FloatProjection) -> Iterator[tuple[int, int]]:
-    for first in range(0, len(projection), _PIECE_SYNAPSES):
-        yield first, min(_PIECE_SYNAPSES, len(projection) - first)
-
-
-def _magnitudes(projection: FloatProjection) -> tuple[float, float]:
+def _magnitudes(projection: Projection) -> tuple[float, float]:
     """The largest |weight| that a projection can have, and a typical one."""
     given, rule = projection.given_weights, projection.plasticity
     if isinstance(given, Drawn):

@@ -21,7 +21,7 @@ _FREE_SEGMENTS = 1 << 24
 _SEGMENTS_PER_SYNAPSE = 0.45
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     layout: Layout
     word: type
     offset: type
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
         return circuit.sources * int(self.layout.groups) * int(self.layout.tiles)
 
 
-def choose(circuit: IntegerCircuit, trials: int, device: Device) -> Plan:
+def choose(circuit: IntegerCircuit, trials: int, device: Device) -> Tiling:
     if not device.is_gpu:
         work = trials * (circuit.neurons + circuit.synapses // 100)
         is_shared = work >= _PARALLEL_WORK and device.processors > 1
@@ -47,13 +47,13 @@ def choose(circuit: IntegerCircuit, trials: int, device: Device) -> Plan:
     most_segments = max(_FREE_SEGMENTS, int(_SEGMENTS_PER_SYNAPSE * circuit.synapses))
     most = min(device.processors // trials, circuit.neurons // _SMALLEST_TILE, most_segments // circuit.sources)
     if fewest <= device.processors:
-        plan = cut(circuit, max(fewest, most), cells, is_tiled=True)
-        if plan.segments(circuit) <= most_segments and plan.offset is np.uint32:
-            return plan
+        tiling = cut(circuit, max(fewest, most), cells, is_tiled=True)
+        if tiling.segments(circuit) <= most_segments and tiling.offset is np.uint32:
+            return tiling
     return cut(circuit, 1, _GPU_RING_CELLS // trials, is_tiled=False)
 
 
-def cut(circuit: IntegerCircuit, tiles: int, ring_cells: int, *, is_tiled: bool) -> Plan:
+def cut(circuit: IntegerCircuit, tiles: int, ring_cells: int, *, is_tiled: bool) -> Tiling:
     """About `tiles` tiles, with as few delay groups as keep a ring within `ring_cells`."""
     tile_size = ceil_div(circuit.neurons, tiles)
     widest = max(1, min(ring_cells, _cells_in_a_word(circuit)) // tile_size)
@@ -71,7 +71,7 @@ def cut(circuit: IntegerCircuit, tiles: int, ring_cells: int, *, is_tiled: bool)
     word = np.int32 if cells <= _cells_in_a_word(circuit) else np.int64
     # The margin is for threads that look past the end of the last segment.
     offset = np.uint32 if circuit.synapses < 2**32 - 2**12 else np.uint64
-    return Plan(Layout._make(map(np.int32, fields)), word, offset, is_tiled)
+    return Tiling(Layout._make(map(np.int32, fields)), word, offset, is_tiled)
 
 
 def _cells_in_a_word(circuit: IntegerCircuit) -> int:

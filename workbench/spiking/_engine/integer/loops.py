@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.launch import Kernel, kernel
 from workbench.spiking._engine.integer.circuit import IntegerCircuit
-from workbench.spiking._engine.integer.layout import Plan
+from workbench.spiking._engine.integer.layout import Tiling
 from workbench.spiking._engine.recorders import CpuRecorder, GpuRecorder, cpu_threads
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
@@ -39,31 +39,30 @@ class Tables(NamedTuple):
     state: State
 
 
-def pack(circuit: IntegerCircuit, plan: Plan, store: Store) -> tuple[Synapses, np.ndarray]:
+def pack(circuit: IntegerCircuit, tiling: Tiling, store: Store) -> tuple[Synapses, np.ndarray]:
     """With each neuron's sum of |weight|, from neurons and from input lines."""
 
     def apply(on_gpu: Kernel, on_cpu: Any, piece: Piece, *arrays: Any) -> None:
         if store.gpu is None:
-            on_cpu(plan.layout, piece, *arrays)
+            on_cpu(tiling.layout, piece, *arrays)
         else:
-            uploaded = Piece._make([*map(store.upload, piece[:4]), piece.first_source, piece.first_target])
-            on_gpu.launch_async(plan.layout, uploaded, *arrays, over=piece.sources.size)
+            on_gpu.launch_async(tiling.layout, piece, *arrays, over=piece.sources.size)
 
-    starts = store.zeros(plan.segments(circuit) + 1, plan.offset)
-    words = store.zeros(circuit.synapses + _PADDING_WORDS, plan.word)
+    starts = store.zeros(tiling.segments(circuit) + 1, tiling.offset)
+    words = store.zeros(circuit.synapses + _PADDING_WORDS, tiling.word)
     totals = store.zeros((2, circuit.neurons), np.int64)
-    for piece in circuit.pieces():
+    for piece in circuit.pieces(store):
         apply(count_synapses, packing.count_on_cpu, piece, starts, totals[int(piece.first_source >= circuit.neurons)])
     store.accumulate(starts)
-    for piece in circuit.pieces():
+    for piece in circuit.pieces(store):
         apply(place_synapses, packing.place_on_cpu, piece, starts, words)
     store.finish_building(circuit.synapses)
     return Synapses(starts, words), store.read(totals)
 
 
 class CpuLoop:
-    def __init__(self, circuit: IntegerCircuit, plan: Plan, tables: Tables, status: np.ndarray) -> None:
-        self._plan, self._tables, self._status, self._trials = plan, tables, status, len(tables.state.potential)
+    def __init__(self, circuit: IntegerCircuit, tiling: Tiling, tables: Tables, status: np.ndarray) -> None:
+        self._tiling, self._tables, self._status, self._trials = tiling, tables, status, len(tables.state.potential)
         self._recorder = CpuRecorder(circuit.neurons, circuit.neurons, self._trials, np.int32)
         # Rings that hold what the history implies, or None if they must be filled again.
         self._work: cpu.Workspace | None = None
@@ -77,20 +76,20 @@ class CpuLoop:
     def advance(self, chunk: Chunk, wanted: Wanted, *, guarded: bool) -> tuple[Outcome, np.ndarray]:
         work, self._work, refill = self._work, None, 0
         if work is None or bool(work.magnitudes.size) != guarded:
-            work, refill = self._workspace(guarded), int(self._plan.layout.window) - 1
+            work, refill = self._workspace(guarded), int(self._tiling.layout.window) - 1
         record, log = self._recorder.blank(wanted, int(chunk.steps))
         worker = functools.partial(cpu.advance.dispatcher, *self._tables, chunk, record, work, log, refill)
-        tasks = min(cpu_threads(), work.listed.size) if self._plan.is_tiled else 1
+        tasks = min(cpu_threads(), work.listed.size) if self._tiling.is_tiled else 1
         outcome = self._recorder.run(worker, record, int(chunk.steps), refill, tasks)
         self._work = work
         return outcome, self._status
 
     def _workspace(self, guarded: bool) -> cpu.Workspace:
-        pieces, cells = (self._trials, int(self._plan.layout.tiles)), self._plan.ring_cells
+        pieces, cells = (self._trials, int(self._tiling.layout.tiles)), self._tiling.ring_cells
         return cpu.Workspace(
             rings=np.zeros((*pieces, cells), np.int32),
             magnitudes=np.zeros((*pieces, cells if guarded else 0), np.float32),
-            fired=np.zeros((*pieces, round_up(int(self._plan.layout.tile_size), 8)), np.uint8),
+            fired=np.zeros((*pieces, round_up(int(self._tiling.layout.tile_size), 8)), np.uint8),
             listed=np.zeros(pieces, np.int64),
             inexact=np.full(pieces, -1, np.int64),
         )
@@ -99,14 +98,14 @@ class CpuLoop:
 class GpuLoop:
     """One launch for each chunk of steps."""
 
-    def __init__(self, circuit: IntegerCircuit, plan: Plan, tables: Tables, status: Any, store: Store) -> None:
-        self._circuit, self._plan, self._tables, self._store = circuit, plan, tables, store
+    def __init__(self, circuit: IntegerCircuit, tiling: Tiling, tables: Tables, status: Any, store: Store) -> None:
+        self._circuit, self._tiling, self._tables, self._store = circuit, tiling, tables, store
         self._trials, self._processors = len(tables.state.potential), store.device.processors
         self._recorder = GpuRecorder(store, circuit.neurons, self._trials, np.int32, status)
         self.most_steps = self._recorder.most_steps
         self._teams: dict[tuple[Kernel, bool], int] = {}
         self._tiled_lane_bits = self._lane_bits(tiled.QUAD)
-        self._tiled_threads = self._threads(int(plan.layout.tile_size), self._tiled_lane_bits)
+        self._tiled_threads = self._threads(int(tiling.layout.tile_size), self._tiled_lane_bits)
 
     def forget_rings(self) -> None:
         """None outlives a launch."""
@@ -114,16 +113,16 @@ class GpuLoop:
     def advance(self, chunk: Chunk, wanted: Wanted, *, guarded: bool) -> tuple[Outcome, np.ndarray]:
         def launch(inputs: list[Any], record: Record) -> None:
             tables = *self._tables, Chunk(chunk.first_step, chunk.steps, *inputs), record
-            if self._plan.is_tiled and not guarded:
-                arguments = *tables, self._tiled_lane_bits, self._plan.ring_cells
-                self._launch(advance_tiled, arguments, False, int(self._plan.layout.tiles), self._tiled_threads)
+            if self._tiling.is_tiled and not guarded:
+                arguments = *tables, self._tiled_lane_bits, self._tiling.ring_cells
+                self._launch(advance_tiled, arguments, False, int(self._tiling.layout.tiles), self._tiled_threads)
             else:
                 self._launch_scattered(tables, guarded)
 
         return self._recorder.run(launch, int(chunk.steps), chunk[2:], wanted)  # type: ignore[arg-type]
 
     def _launch_scattered(self, tables: tuple[Any, ...], guarded: bool) -> None:
-        zeros, shape = self._store.zeros, (self._trials, int(self._plan.layout.tiles) * self._plan.ring_cells)
+        zeros, shape = self._store.zeros, (self._trials, int(self._tiling.layout.tiles) * self._tiling.ring_cells)
         rings, magnitudes = zeros(shape, np.int32), zeros(shape, np.float32) if guarded else None
         arguments = *tables, self._lane_bits(1), rings, magnitudes, zeros(self._trials, np.uint64)
         work = self._circuit.neurons + self._circuit.synapses // 100
@@ -145,6 +144,6 @@ class GpuLoop:
 
     def _lane_bits(self, synapses_per_lane: int) -> int:
         """About as many lanes as take an average segment in one go; at least two, as it may straddle their loads."""
-        layout = self._plan.layout
+        layout = self._tiling.layout
         lanes = self._circuit.mean_fan_out / (int(layout.groups) * int(layout.tiles) * synapses_per_lane)
         return min(int(lanes) + 2, WARP).bit_length() - 1

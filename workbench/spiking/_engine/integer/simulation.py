@@ -1,19 +1,16 @@
 """The state of a network of KNP's integer neurons on one device."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.device import Device
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.integer import layout, loops
-from workbench.spiking._engine.integer.activity import ActivityTimes
 from workbench.spiking._engine.integer.bounds import Bounds
 from workbench.spiking._engine.integer.circuit import IntegerCircuit
-from workbench.spiking._engine.simulation import Outcome, Run, Simulation
+from workbench.spiking._engine.simulation import Outcome, Run, SavedState, Simulation
 from workbench.spiking._inputs import InputQueue
-from workbench.spiking._parts import Projection
 from workbench.spiking.errors import ExactnessError
 from workbench.spiking.network import Network
 from workbench_kernels.spiking.integer.tables import Chunk, Neurons, State
@@ -22,19 +19,29 @@ from workbench_kernels.spiking.models import altai_lif
 # Fewer provably safe steps than this are not worth a chunk of their own.
 _FEWEST_UNGUARDED_STEPS = 64
 _NUMBERS = Neurons._fields[:4]
-_STATE = "potential", "pre_impact_potential", "activity_time"
+_FOR_EVER = np.iinfo(np.int64).max
 
 
-class Snapshot(NamedTuple):
-    """The state before `step`, with the neurons numbered as in `Circuit`."""
+class ActivityTimes(NamedTuple):
+    """KNP's `activity_time`. It depends only on the steps taken, so it is worked out when asked for."""
 
-    step: int
-    potential: np.ndarray  # [B, N], or [N] for all trials
-    pre_impact: np.ndarray
-    activity_time: np.ndarray  # [N]
-    spikes: np.ndarray  # rows of [trial, step, neuron] that may still be in flight
-    inputs: InputQueue
-    changed: dict[str, np.ndarray]  # [N] for each parameter that `set_state` has changed
+    values: np.ndarray  # as they were before the step `since`
+    since: int
+
+    def at(self, step: int) -> np.ndarray:
+        """Each step moves a value one towards zero, and zero becomes the largest int64."""
+        moves, room = step - self.since, self._moves_short_of_zero()
+        counting = self.values - np.sign(self.values) * np.minimum(moves, room)
+        return np.where(moves <= room, counting, _FOR_EVER - np.maximum(moves - 1 - room, 0))
+
+    def silent_until(self) -> np.ndarray:
+        """The first step whose spike gets out."""
+        return np.where(
+            self.values < 0, np.minimum(self._moves_short_of_zero(), _FOR_EVER - self.since) + self.since, 0
+        )
+
+    def _moves_short_of_zero(self) -> np.ndarray:
+        return np.where(self.values < 0, ~self.values, np.maximum(self.values, 1) - 1)
 
 
 class IntegerSimulation(Simulation):
@@ -42,15 +49,15 @@ class IntegerSimulation(Simulation):
     potential_name = "potential"
 
     def __init__(self, network: Network, device: Device, batch: int | None) -> None:
-        super().__init__(device, batch)
-        self.circuit = circuit = IntegerCircuit(network)
+        circuit = IntegerCircuit(network)
+        super().__init__(circuit, device, batch)
         store, trials, size, slots = self.store, self.trials, circuit.neurons, circuit.longest_delay + 2
         store.require(
             4 * (trials * size * (slots + 3) + circuit.synapses),
             f"{trials:,} trials of {size:,} neurons, with {circuit.synapses:,} synapses and delays up to {slots - 2},",
         )
-        self.plan = plan = layout.choose(circuit, trials, device)
-        synapses, self.total_weights = loops.pack(circuit, plan, store)
+        self.tiling = tiling = layout.choose(circuit, trials, device)
+        synapses, self.total_weights = loops.pack(circuit, tiling, store)
         numbers = [store.zeros(size, limits.NEURON_RANGES[name].dtype) for name in _NUMBERS]
         self._neurons = Neurons._make([*numbers, store.zeros(size, np.uint8), store.zeros(size, np.int64)])
         self._state = State(
@@ -61,8 +68,9 @@ class IntegerSimulation(Simulation):
             clock=self.status[:1],
             failure=self.status[1:],
         )
-        self.tables = loops.Tables(plan.layout, synapses, self._neurons, self._state)
-        parts = circuit, plan, self.tables, self.status
+        self._potentials = {"potential": self._state.potential, "pre_impact_potential": self._state.pre_impact}
+        self.tables = loops.Tables(tiling.layout, synapses, self._neurons, self._state)
+        parts = circuit, tiling, self.tables, self.status
         self._loop = loops.GpuLoop(*parts, store) if device.is_gpu else loops.CpuLoop(*parts)
         # The largest |potential| that the guard's bounds start from, or None if it must be looked up.
         self._peak: int | None = None
@@ -73,72 +81,46 @@ class IntegerSimulation(Simulation):
         self._inputs = self._inputs_in_flight(steps.start).then(inputs)
 
     def processors_used(self) -> int:
-        return min(self.store.device.processors, self.trials * int(self.plan.layout.tiles))
+        return min(self.store.device.processors, self.trials * int(self.tiling.layout.tiles))
 
     def probe_row(self, population: str, variable: str) -> int:
         return limits.named(variable, {"potential": 0}, "state variable of AltAILIF that can be recorded")
 
-    def reset(self) -> None:
-        potential, pre_impact, activity = map(self.circuit.parameter, _STATE)
-        self.restore(Snapshot(0, potential, pre_impact, activity, np.empty((0, 3), np.int64), InputQueue.empty(), {}))
+    def _read(self, population: str, variable: str) -> np.ndarray:
+        span = self.circuit.populations[population]
+        if variable in self._potentials:
+            return self.store.read(self._potentials[variable][:, span])
+        return ActivityTimes(self._activity.values[span], self._activity.since).at(self.progress()[0])
 
-    def state(self, population: str, variable: str | None) -> np.ndarray:
-        span, name = self.circuit.span(population), variable or "potential"
-        limits.named(name, limits.NEURON_RANGES, "state variable or parameter of AltAILIF")
-        if name == "activity_time":
-            values = self._activity.at(self.progress()[0])
-        elif name in _STATE:
-            values = self.store.read(self._state.potential if name == "potential" else self._state.pre_impact)
-        else:
-            values = self._parameter(name)
-        return self.by_trial(values[..., span], np.int64)
+    def _assign(self, population: str, new: dict[str, np.ndarray]) -> None:
+        span, step = self.circuit.populations[population], self.progress()[0]
+        shared = {key: _same_in_all_trials(key, each) for key, each in new.items() if key not in self._potentials}
+        for key in new.keys() & self._potentials.keys():
+            values = self.store.read(self._potentials[key]).copy()
+            values[:, span], self._peak = new[key], None
+            self.store.write(self._potentials[key], values)
+        if shared:
+            times = self._activity.at(step)
+            times[span] = shared.pop("activity_time", times[span])
+            self._parameters[population] |= shared
+            self._write_parameters(ActivityTimes(times, step))
 
-    def set_state(self, name: str, given: Mapping[str, Any]) -> None:
-        span, step = self.circuit.span(name), self.progress()[0]
-        if unknown := [key for key in given if key not in limits.NEURON_RANGES]:
-            raise TypeError(f"AltAILIF has no {unknown[0]!r}; it has {', '.join(limits.NEURON_RANGES)}")
-        new = {key: self._checked(key, value, span.stop - span.start) for key, value in given.items()}
-        for key, array in (("potential", self._state.potential), ("pre_impact_potential", self._state.pre_impact)):
-            if key in new:
-                values = self.store.read(array).copy()
-                values[:, span], self._peak = new.pop(key), None
-                self.store.write(array, values)
-        if new:
-            times, changed = self._activity.at(step), dict(self._changed)
-            times[span] = new.pop("activity_time", times[span])
-            for key, value in new.items():
-                changed[key] = self._parameter(key).copy()
-                changed[key][span] = value
-            self._set_parameters(changed, ActivityTimes(times, step))
-
-    def synapses(self, number: int) -> dict[str, np.ndarray]:
-        each = cast(Projection, self.circuit.network.projections[number])
-        weights = np.where(each.inhibitory, -each.weights, each.weights)
-        return {"source": each.sources, "target": each.targets, "weight": weights, "delay": each.delays}
-
-    def snapshot(self) -> Snapshot:
-        step = self.progress()[0]
-        potentials = (self.store.read(each).copy() for each in (self._state.potential, self._state.pre_impact))
-        flying = self._spikes_in_flight(step), self._inputs_in_flight(step)
-        return Snapshot._make([step, *potentials, self._activity.at(step), *flying, self._changed])
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self.store.write(self._state.potential, snapshot.potential)
-        self.store.write(self._state.pre_impact, snapshot.pre_impact)
-        self._set_parameters(snapshot.changed, ActivityTimes(snapshot.activity_time, snapshot.step))
-        self._inputs = snapshot.inputs
-        self._set_spikes_in_flight(snapshot.spikes)
-        self.set_step(snapshot.step)
+    def _restore(self, saved: SavedState) -> None:
+        circuit = self.circuit
+        for key, array in self._potentials.items():
+            self.store.write(array, circuit.joined(key, saved.values, self.trials))
+        self._write_parameters(ActivityTimes(circuit.joined("activity_time", saved.values), saved.step))
+        spikes = saved.spikes[saved.spikes[:, 1] >= saved.step - circuit.longest_delay]
+        self._inputs = InputQueue.from_counted(spikes[spikes[:, 2] >= circuit.neurons], self.trials)
+        self._set_spikes_in_flight(spikes[spikes[:, 2] < circuit.neurons])
 
     def _take(self, run: Run, step: int, most: int) -> tuple[Outcome, np.ndarray]:
         steps, guarded = self._choose_guard(self._loop.most_steps(run.wanted, most))
         inputs = self._inputs.indexed(step - self.circuit.longest_delay, step + steps, self.trials)
         return self._loop.advance(Chunk._make([np.int64(step), np.int32(steps), *inputs]), run.wanted, guarded=guarded)
 
-    def _failure(self, failure: int) -> tuple[int, Exception]:
-        row, number = divmod(failure, self.circuit.neurons)
-        step, trial = divmod(row, self.trials)
-        return step, ExactnessError(*self.circuit.locate(number), step, None if self.batch is None else trial)
+    def _error(self, failure: int) -> ExactnessError:
+        return ExactnessError(*self._locate_failure(failure, self.circuit.neurons))
 
     def _choose_guard(self, steps: int) -> tuple[int, bool]:
         """How many of these steps to take next, and whether they need the guard."""
@@ -153,10 +135,10 @@ class IntegerSimulation(Simulation):
         return min(steps, safe), False
 
     def _parameter(self, name: str) -> np.ndarray:
-        return self._changed[name] if name in self._changed else self.circuit.parameter(name)
+        return self.circuit.joined(name, self._parameters)
 
-    def _set_parameters(self, changed: dict[str, np.ndarray], activity: ActivityTimes) -> None:
-        self._changed, self._activity, self._peak = changed, activity, None
+    def _write_parameters(self, activity: ActivityTimes) -> None:
+        self._activity, self._peak = activity, None
         self._bounds = Bounds(self.circuit, self.total_weights, self._parameter)
         until = activity.silent_until()
         flags = (until > 0) * np.uint8(altai_lif.MUTED)
@@ -164,16 +146,6 @@ class IntegerSimulation(Simulation):
             flags |= self._parameter(name) * np.uint8(bit)
         for array, values in zip(self._neurons, [*map(self._parameter, _NUMBERS), flags, until], strict=True):
             self.store.write(array, values)
-
-    def _checked(self, name: str, value: Any, size: int) -> np.ndarray:
-        values = limits.integers(name, value, limits.NEURON_RANGES[name])
-        if values.shape != (self.batch, size):
-            return limits.spread(name, values, size, "neuron")
-        if name.endswith("potential"):
-            return values
-        if (values != values[0]).any():
-            raise ValueError(f"{name} must be the same in every trial")
-        return values[0]
 
     def _inputs_in_flight(self, step: int) -> InputQueue:
         return self._inputs.between(step - self.circuit.longest_delay, step, self.trials)
@@ -183,7 +155,8 @@ class IntegerSimulation(Simulation):
         steps = np.arange(max(0, step - self.circuit.longest_delay), step)
         slots = steps % history.shape[1]
         trial, age, place = np.nonzero(np.arange(lengths.max()) < lengths[:, slots, None])
-        return np.column_stack([trial, steps[age], history[trial, slots[age], place]])
+        fired = np.column_stack([trial, steps[age], history[trial, slots[age], place], np.ones_like(trial)])
+        return np.concatenate([fired, self._inputs_in_flight(step).counted(self.trials)])
 
     def _set_spikes_in_flight(self, spikes: np.ndarray) -> None:
         """The rows must not repeat."""
@@ -196,3 +169,9 @@ class IntegerSimulation(Simulation):
             self.store.write(self._state.history, history)
         self.store.write(self._state.tally, lengths)
         self._loop.forget_rings()
+
+
+def _same_in_all_trials(name: str, values: np.ndarray) -> np.ndarray:
+    if values.ndim == 2 and (values != values[0]).any():
+        raise ValueError(f"{name} must be the same in every trial")
+    return values[0] if values.ndim == 2 else values

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from workbench.spiking import _limits as limits
-from workbench.spiking import _parts as parts
-from workbench.spiking import _values as values
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.store import Store
 from workbench_kernels.spiking import random
@@ -16,10 +14,10 @@ from workbench_kernels.spiking.floating import cpu, tables
 _DRAWN_COUNTS = 1 << 22  # on the host at a time
 
 
-class NoiseSources:
+class PoissonTables:
     def __init__(self, circuit: Circuit, store: Store, cells: int, quanta: Mapping[str, float]) -> None:
-        self._circuit, self._store, self.sources = circuit, store, circuit.network._noise
-        self.numbers = {each.name: number for number, each in enumerate(self.sources) if each.name is not None}
+        self._circuit, self._store, self.sources = circuit, store, circuit.network._poisson_sources
+        self.numbers = circuit.network._poisson_numbers
         seen: collections.Counter[str] = collections.Counter()
         self._layers = []  # each source's number among those of its target
         for each in self.sources:
@@ -38,17 +36,12 @@ class NoiseSources:
     def is_poisson(self, name: str) -> bool:
         return name in self.numbers and name in self._circuit.lines
 
-    def reset(self) -> None:
-        self.set_rates([each.rates_hz for each in self.sources])
-
     def change(self, name: str, given: Mapping[str, object]) -> None:
         if set(given) - {"rate_hz"}:
             raise TypeError(f"{name!r} is a Poisson source, of which only rate_hz can be set; got {', '.join(given)}")
-        number, network, rates = self.numbers[name], self._circuit.network, list(self.rates_hz)
-        source: parts.Noise = self.sources[number]
-        most = values.MAX_INPUT_MEAN if source.weights is None else values.MAX_BACKGROUND_MEAN
-        value, label = given.get("rate_hz", rates[number]), f"rate_hz of {name!r}"
-        rates[number] = values.rates(label, value, source.rates_hz.size, network.dt_ms or 0, most, network.seed)
+        number, rates = self.numbers[name], list(self.rates_hz)
+        value, target = given.get("rate_hz", rates[number]), self.sources[number].target
+        rates[number] = self._circuit.network._rates(f"rate_hz of {name!r}", target, value)
         self.set_rates(rates)
 
     def set_rates(self, rates_hz: list[np.ndarray]) -> None:

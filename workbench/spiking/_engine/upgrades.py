@@ -1,0 +1,54 @@
+"""Bringing the header and the arrays of an earlier checkpoint to the present version.
+
+Version 1 holds an integer network, with the state of all its populations in one row. Version 2 holds either that and
+its changed parameters, or a network of other models, which it lays out as version 3 does.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.spiking import _limits as limits
+from workbench.spiking._engine.circuit import Circuit
+from workbench.spiking._inputs import InputQueue
+
+Header = Arrays = dict[str, Any]
+
+
+def upgrade(header: Header, arrays: Arrays) -> None:
+    """In place. The spikes in flight follow from `spikes`, once the network is built."""
+    if _is_early_integer(header):
+        _split_by_population(header, arrays)
+    elif header["version"] == 2:
+        arrays |= {f"projection{i}.inhibitory": np.False_ for i in range(len(header["projections"]))}
+
+
+def spikes(header: Header, arrays: Arrays, circuit: Circuit) -> np.ndarray:
+    if not _is_early_integer(header):
+        return arrays["spikes"]
+    trials, given = header["batch"] or 1, {name: arrays[f"input{i}"] for i, name in enumerate(circuit.lines)}
+    inputs = InputQueue.of(circuit, trials, range(max(0, header["step"] - limits.MAX_DELAY), header["step"]), given)
+    return np.concatenate([np.insert(np.reshape(arrays["spikes"], (-1, 3)), 3, 1, axis=1), inputs.counted(trials)])
+
+
+def _is_early_integer(header: Header) -> bool:
+    return header["version"] == 1 or (header["version"] == 2 and header["neurons"] == "integer")
+
+
+def _split_by_population(header: Header, arrays: Arrays) -> None:
+    now = {key: arrays[f"changed.{key}"] for key in header.get("changed", ())}
+    now |= {key: arrays[key] for key in ("potential", "activity_time")}
+    now["pre_impact_potential"] = arrays["pre_impact"]
+    first = 0
+    for i, entry in enumerate(header["populations"]):
+        own = slice(first, first := first + entry[1])
+        entry += ["spiking.AltAILIF", list(limits.NEURON_RANGES)]
+        arrays[f"population{i}.additional_threshold"] = 0
+        for key in limits.NEURON_RANGES:
+            arrays[f"now{i}.{key}"] = now[key][..., own] if key in now else arrays[f"population{i}.{key}"]
+    names = header.get("names", [None] * len(header["projections"]))
+    header["projections"] = [
+        {"pre": pre, "post": post, "size": size, "name": name, "plasticity": None}
+        for (pre, post, size), name in zip(header["projections"], names, strict=True)
+    ]
+    header |= {"dt_ms": header.get("dt_ms"), "seed": header.get("seed"), "noise": []}
