@@ -9,6 +9,7 @@ import pytest
 
 from tests.lm.reference import CHATML, TEXT, chat, chat_model, error, host, json_lines, make_model
 from workbench import lm
+from workbench.lm._data.encoding import as_corpus, resumed_corpus
 
 DOCUMENTS = [f"Café {n} serves {n * n} cups.\nIt opens at {n % 12}." for n in range(12)]
 # Like Qwen3's, this shows the reasoning of the last turn only.
@@ -188,3 +189,94 @@ def test_which_strings_are_paths(tmp_path, monkeypatch):
             model.evaluate(missing)
     with pytest.raises(ValueError, match=r"taken as text.*too short"):
         lm.Trainer(model, "data/shakespeare", context=32)
+
+
+def quoted_by_a_spreadsheet(line):
+    return '"' + line.replace('"', '""') + '";'
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+@pytest.mark.parametrize("respell", ["{},".format, "\ufeff {}\t\n".format, quoted_by_a_spreadsheet])
+def test_json_lines_as_people_and_spreadsheets_save_them(tmp_path, name, respell):
+    lines = json_lines({"text": each} for each in DOCUMENTS).splitlines()
+    (tmp_path / name).write_text("\n".join(map(respell, lines)), "utf-16", newline="\r\n")
+    assert make_model("cpu").evaluate(tmp_path / name) == make_model("cpu").evaluate(DOCUMENTS)
+
+
+def test_prose_that_quotes_json_is_text(tmp_path):
+    model = make_model("cpu")
+    for text in ('{"text": "a"} is a record.', 'A record:\n{"text": "a"}\nAnd so on.', "[1] A footnote [2]"):
+        (tmp_path / "a.md").write_text(text)
+        assert model.evaluate(tmp_path / "a.md") == model.evaluate(text)
+
+
+def test_a_mistyped_name_among_paths_is_not_learnt_as_text(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    with pytest.raises(ValueError, match=r"holds paths, but 'b\.tx' is not one"):
+        make_model("cpu").evaluate([str(tmp_path / "a.txt"), "b.tx"])
+
+
+@pytest.mark.parametrize("record", [{"text": "word " * 60}, {"messages": chat("word " * 30, "word " * 30)}])
+def test_json_lines_take_a_few_times_their_size_in_memory(tmp_path, record):
+    model, path = chat_model("cpu"), tmp_path / "a.jsonl"
+    path.write_text(json_lines([record]))
+    as_corpus("data", path, model.tokenizer, model.config)  # so that imports are not counted
+    path.write_text(json_lines([record] * 1000))
+    tracemalloc.start()
+    as_corpus("data", path, model.tokenizer, model.config)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * path.stat().st_size
+
+
+@pytest.mark.parametrize("count", [100, 200_000])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_saving_over_a_trainers_token_file_raises(tmp_path, is_mapped, count):
+    np.save(path := tmp_path / "ids.npy", np.arange(100_000).astype(np.uint8))
+    trainer = lm.Trainer(make_model("cpu"), np.load(path, "r") if is_mapped else path, batch=2, context=16)
+    np.save(path, np.zeros(count, np.uint8))
+    for use in (trainer.run, trainer.evaluate):
+        with pytest.raises(ValueError, match="has changed since it was opened"):
+            use(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "records", "digest"),
+    [
+        (
+            "alpaca.json",
+            [{"instruction": "a", "output": "b"}],
+            "b4c778e2c5e8bf2ef2355ddbeb7614832e0528a619bfbd0bef7ea2c00511beb8",
+        ),
+        ("lines.txt", [{"text": "abc"}], "9fa8b5481633c138651bf1ce440cc1e9e3917341886f6342bc42b60e625562b6"),
+        (
+            "system.jsonl",
+            [{"system": "Be brief", "messages": chat("a", "b")}],
+            "e677f8e6d0a0cf384b744fb87f0b9fe89db8f8aba284e317c0ced8bc232f664e",
+        ),
+        (
+            "weights.jsonl",
+            [[{"from": who, "value": "a", "weight": 1} for who in ("human", "gpt")]],
+            "d430a975b7dce869ca4bb6a64c41729690c1afa4feac0403bf3d3528f2c292a9",
+        ),
+        (
+            "mixed.jsonl",
+            [chat("a", "b"), {"prompt": "a", "completion": "b"}, {"text": "c"}],
+            "79601cc3d0ffcda59b83da1d5428e94cd0daa68b01bf38d9724f761ac9b1f709",
+        ),
+    ],
+)
+def test_a_run_of_release_0_1_finds_its_data_again(tmp_path, name, records, digest):
+    """The hashes are those that the release stored for a folder with this file."""
+    (tmp_path / name).write_text(json_lines(records))
+    model = chat_model("cpu")
+    assert resumed_corpus("text", tmp_path, model.tokenizer, model.config, digest).digest() == digest
+    (tmp_path / name).write_text(json_lines(records * 2))
+    assert resumed_corpus("text", tmp_path, model.tokenizer, model.config, digest) is None
+
+
+def test_a_checkpoints_hash_covers_the_system_message_and_the_templates_variables():
+    model = chat_model("cpu")
+    extras = {}, {"system": "a"}, {"system": "b"}, {"chat_template_kwargs": {"mood": "calm"}}
+    corpora = (as_corpus("text", {"messages": CHATS[0]} | each, model.tokenizer, model.config) for each in extras)
+    assert len({each.digest() for each in corpora}) == 4

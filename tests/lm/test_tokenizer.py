@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.lm.reference import make_model
+from tests.lm.test_conversations import sentencepiece
 from workbench import lm, tensor
 from workbench.lm._generation.results import TextStream
 from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
@@ -166,3 +167,62 @@ def test_a_published_instruct_model_answers_as_in_transformers():
         wanted = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
         assert model.tokenizer.encode_chat(messages).tolist() == wanted
     assert model.generate(question, 30, stop=".") == "The capital of France is Paris"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "wanted"),
+    [
+        ({"continue_final_message": True}, "Hi.It is "),
+        ({"continue_final_message": True, "chat_template": "{{ messages[-1].content | trim }}."}, "It is"),
+        ({"tools": [{"name": "clock"}]}, "clock"),
+        ({"tools": [{"name": "clock"}], "chat_template": "default"}, "Hi.It is ."),
+        ({"chat_template": "{{ messages[1].reasoning_content }}"}, "hm"),
+    ],
+)
+def test_the_keywords_of_apply_chat_template(keywords, wanted):
+    templates = {"default": "{% for m in messages %}{{ m.content }}.{% endfor %}", "tool_use": "{{ tools[0].name }}"}
+    named = [{"name": name, "template": text} for name, text in templates.items()]
+    tokenizer = Tokenizer(tokenizer_files({"chat_template": named}))
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is ", "thinking": "hm"}]
+    assert tokenizer.decode(tokenizer.encode_chat(messages, **keywords)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        ({"max_length": 3}, "does not take max_length"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "opens a new turn"),
+        ({"continue_final_message": True}, "cannot be continued"),
+        ({"chat_template": "rag"}, r"one of \['default'\]"),
+    ],
+)
+def test_keywords_that_cannot_act_are_refused(keywords, reason):
+    with pytest.raises((TypeError, ValueError), match=reason):
+        ByteTokenizer({"chat_template.jinja": "Hi"}).encode_chat(MESSAGES, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("settings", "as_written", "wanted"),
+    [
+        ({"legacy": False}, False, " a<end>b"),
+        ({"legacy": True}, False, " a<end> b"),
+        ({"add_prefix_space": False}, False, "a<end>b"),
+        ({"legacy": False}, True, " a<end> b"),
+    ],
+)
+def test_llamas_settings_decide_where_a_space_is_added(settings, as_written, wanted):
+    files = sentencepiece()._files
+    names = {number: name for name, number in json.loads(files["tokenizer.json"])["model"]["vocab"].items()}
+    files["tokenizer_config.json"] = json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
+    tokenizer = pickle.loads(pickle.dumps(Tokenizer(files, as_written=as_written)))
+    assert "".join(names[each] for each in tokenizer.encode("a<end>b")).replace("▁", " ") == wanted
+
+
+def test_a_tokenizer_is_made_from_a_file_a_folder_or_an_object(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    backend.save(str(tmp_path / "tokenizer.json"))
+    for source in (backend, tmp_path, str(tmp_path / "tokenizer.json")):
+        assert Tokenizer(source).encode("aba").tolist() == [2, 0]
+    with pytest.raises(TypeError, match=r"path of a tokenizer\.json"):
+        Tokenizer(3)

@@ -2,39 +2,52 @@
 
 import functools
 import json
+import os
 import re
+import tempfile
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from workbench import _files
 from workbench._checks import describe, flag, integer
 from workbench._extras import require
-from workbench.lm import _chat
-from workbench.lm._chat import Message
+from workbench.lm._chat import ChatTemplate, Json, Message
 
 BYTE_VALUES = 256
 _MAIN, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # Older versions of transformers kept parts of the settings in these.
 _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
-FILES = _MAIN, _SETTINGS, _SPECIAL, _ADDED, _TEMPLATE
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+FILES = _MAIN, _SETTINGS, _SPECIAL, _ADDED, _TEMPLATE, _TOOL_TEMPLATE
+_LLAMA_CLASSES = "LlamaTokenizer", "LlamaTokenizerFast"
 _SPECIAL_NAMES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
 _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _NOT_UTF8 = 0xFF
 _MAX_ID = 2**31 - 1
 _PART_CHARACTERS = 1 << 19
 _GAP = re.compile(r"(?<=\w) (?=\w)")
-
-Json = dict[str, Any]
+_MAX_FILE_BYTES = 1 << 28
+_CONTEXT_CHARACTERS = 128  # no token reaches further back
+# apply_chat_template acts on these, so they must not pass as a template's variables and do nothing.
+_UNSUPPORTED_KEYWORDS = (
+    "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+    "tokenizer_kwargs", "sanitize_control_tokens",
+)  # fmt: skip
 
 
 class Tokenizer:
     """Turns text and conversations into token ids, and ids into text. Every model has one as `model.tokenizer`.
 
     Args:
-        files: The text of a checkpoint's tokenizer.json, tokenizer_config.json and so on, by name. They are kept as
-            they are, and are first read, by the `tokenizers` package, when they are needed.
+        source: The path of a tokenizer.json or of its folder, a tokenizer of the `tokenizers` or `transformers`
+            package, or the texts of tokenizer.json, tokenizer_config.json and so on, by name.
+        as_written: Whether to follow tokenizer.json even where the settings name Llama's class, for which transformers
+            has rules of its own. It follows the file for Mistral's models.
 
     >>> tokenizer = lm.Model(lm.Config(num_hidden_layers=1)).tokenizer
     >>> tokenizer.encode("Hi").tolist(), tokenizer.decode([72, 105])
@@ -44,11 +57,11 @@ class Tokenizer:
     'user: Hi. assistant:'
     """
 
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self._files = dict(files)
+    def __init__(self, source: object, *, as_written: bool = False) -> None:
+        self._files, self._is_as_written = _files_of(source), as_written
 
-    def __getstate__(self) -> dict[str, dict[str, str]]:
-        return {"_files": self._files}
+    def __getstate__(self) -> Json:
+        return {"_files": self._files, "_is_as_written": self._is_as_written}
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text` as int32 [T], after any start token that the tokenizer adds."""
@@ -57,17 +70,33 @@ class Tokenizer:
         return self._encode(text)
 
     def encode_chat(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: object
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        **variables: object,
     ) -> np.ndarray:
         """The ids of a conversation as int32 [T], which are those of transformers' `apply_chat_template`.
 
         Args:
             messages: Dicts with a "role", such as "system", "user" or "assistant", and its "content".
-            add_generation_prompt: Whether to open the assistant's next turn, ready for a reply.
+            add_generation_prompt: Whether to open the assistant's next turn, ready for a reply. It is opened by
+                default, unless the last message is continued.
+            continue_final_message: Whether to leave the last message open, so that the model goes on with it.
+            chat_template: A template to use in place of the model's, or the name of one of the model's.
             **variables: Whatever else the template reads, such as `tools` or Qwen3's `enable_thinking`.
         """
-        text = self._render_chat(messages, flag("add_generation_prompt", add_generation_prompt), variables)
-        return self._encode(text, add_start=False)
+        continues = flag("continue_final_message", continue_final_message)
+        opens = not continues if add_generation_prompt is None else flag("add_generation_prompt", add_generation_prompt)
+        if opens and continues:
+            raise ValueError("add_generation_prompt opens a new turn, so it cannot go with continue_final_message")
+        if unsupported := [name for name in _UNSUPPORTED_KEYWORDS if name in variables]:
+            raise TypeError(f"encode_chat does not take {unsupported[0]}; it always returns all the ids, as one array")
+        template = self._template(chat_template, has_tools=variables.get("tools") is not None)
+        render = template.render_unfinished if continues else template.render
+        return self._encode(render(messages, variables | {"add_generation_prompt": opens}), add_start=False)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of `ids` [T], which may be a list or an array of any library. Special tokens are spelled out."""
@@ -78,11 +107,7 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         """The Jinja template that `encode_chat` uses, or None. One that you assign is saved with the model."""
-        found = self._files.get(_TEMPLATE) or self._settings.get("chat_template")
-        if isinstance(found, list):
-            named = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
-            found = next(named, {}).get("template")
-        return found if isinstance(found, str) else None
+        return self._named_templates().get("default")
 
     @chat_template.setter
     def chat_template(self, template: str) -> None:
@@ -90,17 +115,69 @@ class Tokenizer:
             raise TypeError(f"chat_template must be the text of a Jinja template, got {describe(template)}")
         self._files[_TEMPLATE] = template
 
-    def _render_chat(
-        self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, object] | None = None
-    ) -> str:
-        if (template := self.chat_template) is None:
+    def _named_templates(self) -> dict[str, str]:
+        found = self._files.get(_TEMPLATE) or self._settings.get("chat_template")
+        if isinstance(found, list):
+            found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
+        named = found if isinstance(found, dict) else {"default": found}
+        named = named | {"tool_use": self._files[_TOOL_TEMPLATE]} if _TOOL_TEMPLATE in self._files else named
+        return {name: text for name, text in named.items() if isinstance(text, str)}
+
+    def _template(self, chosen: str | None = None, *, has_tools: bool = False) -> ChatTemplate:
+        if not isinstance(chosen, str | None):
+            raise TypeError(f"chat_template must be the text or the name of a template, got {describe(chosen)}")
+        named = self._named_templates()
+        usual = named.get("tool_use" if has_tools and "tool_use" in named else "default")
+        if (source := usual if chosen is None else named.get(chosen, chosen)) is None:
             raise ValueError(
                 "this model has no chat template, so it continues text and does not take messages. "
                 "Load an instruct model, or assign a template to model.tokenizer.chat_template"
             )
-        special = {name: token["content"] for name, token in self._special_tokens.items()}
-        given = {**special, **(variables or {}), "add_generation_prompt": add_generation_prompt}
-        return _chat.render(template, messages, given)
+        if chosen == source and "{" not in source:
+            raise ValueError(f"chat_template must be a Jinja template or one of {list(named)}, got {chosen!r:.60}")
+        return _chat_template(source, **{name: token["content"] for name, token in self._special_tokens.items()})
+
+    def _encode_pair(self, prompt: str | Sequence[Message], text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that `generate` reads for a prompt, and those that it must write to return `text`."""
+        if isinstance(prompt, str):
+            return self._encode(prompt), self._encode_after(prompt, text)
+        written = self._template().render(prompt, {"add_generation_prompt": True})
+        return self._encode(written, add_start=False), self._encode_after(written, text, is_reply=True)
+
+    def _encode_after(self, prompt: str, text: str, *, is_reply: bool = False) -> np.ndarray:
+        """The ids that spell `text` after those of `prompt`.
+
+        Encoding the two together can merge tokens across the boundary, and encoding `text` alone can add an opening
+        space. So it is encoded after each of a few beginnings, and decoding tells which result is right.
+        """
+        prompt = prompt[-_CONTEXT_CHARACTERS:]
+        context = self._encode(prompt, add_start=False).tolist()
+        before, nearest, spelled = self._decode(context), None, ""
+        for beginning in (prompt, "", "\n", "\0"):
+            given = context if beginning is prompt else self._encode(beginning, add_start=False).tolist()
+            joined = self._encode(beginning + text, add_start=False)
+            if joined[: len(given)].tolist() != given:
+                continue
+            ids = joined[len(given) :]
+            if not self._has_decoder:
+                return ids
+            spelled = self._decode(context + ids.tolist())[len(before) :]
+            if _letters(spelled) != _letters(text):
+                continue
+            # A reply that follows no white space is a text of its own, which loses its opening space when decoded.
+            alone = self._decode(ids.tolist()) if is_reply and not before[-1:].isspace() else spelled
+            if _indentation(text) in (_indentation(spelled), _indentation(alone)):
+                return ids
+            nearest = ids if nearest is None else nearest
+        if nearest is None:
+            same = len(os.path.commonprefix([text, spelled]))  # noqa: RUF071  (these are not paths)
+            raise ValueError(
+                f"the tokenizer cannot write {text[same:][:40]!r}, which comes back as {spelled[same:][:40]!r}"
+            )
+        return nearest  # this tokenizer keeps no white space in any text
+
+    def _as_written(self) -> "Tokenizer":
+        return Tokenizer(self._files, as_written=True) if self._follows_llama_class else self
 
     def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
         parts = (
@@ -152,6 +229,15 @@ class Tokenizer:
             raise ValueError(f"this model's {name} must hold a JSON object, got {type(found).__name__}")
         return found
 
+    @property
+    def _follows_llama_class(self) -> bool:
+        return not self._is_as_written and self._settings.get("tokenizer_class") in _LLAMA_CLASSES
+
+    @functools.cached_property
+    def _has_decoder(self) -> bool:
+        """Without one, decoding gives the tokens' names and not the text."""
+        return self._follows_llama_class or self._json(_MAIN).get("decoder") is not None
+
     @functools.cached_property
     def _backend(self) -> Any:
         if _MAIN not in self._files:
@@ -159,6 +245,8 @@ class Tokenizer:
         tokenizers = require("tokenizers", "lm")
         # A length limit or padding left in the file would silently change a long text.
         described = self._json(_MAIN) | {"truncation": None, "padding": None}
+        if self._follows_llama_class and "ByteLevel" not in str(described.get("decoder")):
+            described |= _llama_rules(self._settings)
         try:
             loaded = tokenizers.Tokenizer.from_str(json.dumps(described))
         except Exception as error:  # the package raises plain Exception
@@ -173,6 +261,58 @@ class Tokenizer:
         except (TypeError, KeyError, ValueError) as error:
             raise ValueError(f"the added tokens in this model's {_SETTINGS} cannot be read: {error!r}") from None
         return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def _files_of(source: Any) -> dict[str, str]:
+    if isinstance(source, Mapping):
+        return dict(source)
+    if hasattr(source, "save_pretrained"):
+        with tempfile.TemporaryDirectory() as folder:
+            source.save_pretrained(folder)
+            return _files_of(folder)
+    if hasattr(source, "to_str"):
+        return {_MAIN: source.to_str()}
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "a tokenizer must be the path of a tokenizer.json or of its folder, or a tokenizer of the tokenizers or "
+            f"transformers package, got {describe(source)}"
+        )
+    path = _files.as_path(source)
+    paths: dict[str, Path] = {_MAIN: path}
+    if path.is_dir():
+        paths = {name: path / name for name in FILES if name == _MAIN or (path / name).is_file()}
+    return {name: _files.read_text(each, _MAX_FILE_BYTES) for name, each in paths.items()}
+
+
+@functools.lru_cache(maxsize=8)
+def _chat_template(source: str, **special_tokens: str) -> ChatTemplate:
+    return ChatTemplate(source, special_tokens)
+
+
+def _llama_rules(settings: Json) -> Json:
+    """transformers puts these in place of the file's own, which may add a space after each special token."""
+    adds_space = settings.get("add_prefix_space") is not False
+    scheme = ("always" if settings.get("legacy") else "first") if adds_space else "never"
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
+    ]
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _letters(text: str) -> str:
+    """Tokenizers normalise Unicode, and add or drop white space beside special tokens. SentencePiece's space is ▁."""
+    return "".join(unicodedata.normalize("NFKC", text).replace("▁", " ").split())
+
+
+def _indentation(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
 
 
 def _as_token(given: object) -> Json | None:
@@ -207,6 +347,9 @@ class ByteTokenizer(Tokenizer):
 
     def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def _encode_after(self, prompt: str, text: str, *, is_reply: bool = False) -> np.ndarray:
+        return self._encode(text)
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(each if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")

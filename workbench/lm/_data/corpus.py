@@ -4,14 +4,17 @@ A batch is a pair of int32 arrays [rows, context]: the ids that the model reads,
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
 
+from workbench.lm._data.tokens import Tokens
 from workbench.lm._ids import IGNORED, require_in_vocabulary
 
 Batch = tuple[np.ndarray, np.ndarray]
+Example = tuple[np.ndarray, np.ndarray]  # token ids, and whether each is a target
 # A longer stream is known by this many chunks spread along it, so that nothing has to read all of it.
 _CHUNK, _MOST_CHUNKS_HASHED = 1 << 16, 1 << 11
 
@@ -28,24 +31,25 @@ def _spread(count: int, most: int | None) -> range | np.ndarray:
 
 
 class Stream:
-    """One long sequence, in which a window may start anywhere. `tokens` may be a memory map, and is never copied."""
+    """One long sequence, in which a window may start anywhere. It is the given `part` of `tokens`, or all."""
 
-    def __init__(self, name: str, tokens: np.ndarray, vocab_size: int) -> None:
+    def __init__(self, name: str, tokens: Tokens, vocab_size: int, part: range | None = None) -> None:
         self.name, self._tokens, self._vocab_size = name, tokens, vocab_size
-        self.longest = len(tokens) - 1
+        self._part = range(len(tokens)) if part is None else part
+        self.longest = len(self._part) - 1
 
     def digest(self, *, whole: bool = False) -> str:
-        starts, hashed = range(0, len(self._tokens), _CHUNK), hashlib.sha256()
+        starts, hashed = range(0, len(self._part), _CHUNK), hashlib.sha256()
         chosen = _spread(len(starts), None if whole else _MOST_CHUNKS_HASHED)
         if len(chosen) < len(starts):
-            hashed.update(len(self._tokens).to_bytes(8))
+            hashed.update(len(self._part).to_bytes(8))
         for index in chosen:
             hashed.update(self._read(starts[index], _CHUNK).astype("<i4").data)
         return hashed.hexdigest()
 
     def split(self, share: float, context: int) -> tuple[Self, Self | None]:
         """The part to train on, and the last `share`."""
-        count = len(self._tokens)
+        count = len(self._part)
         split = int(count * (1 - share))
         if split <= context:
             raise ValueError(
@@ -57,7 +61,8 @@ class Stream:
                 f"{self.name} is too short for validation={share}: that share of its {count:,} tokens is fewer than "
                 "2. Give a longer text, a larger share, or validation=0"
             )
-        first, last = (type(self)(self.name, part, self._vocab_size) for part in np.split(self._tokens, [split]))
+        parts = self._part[:split], self._part[split:]
+        first, last = (type(self)(self.name, self._tokens, self._vocab_size, part) for part in parts)
         return first, last if share else None
 
     def targets_per_window(self, context: int) -> float:
@@ -65,9 +70,9 @@ class Stream:
 
     def draw(self, seed: int, step: int, rows: int, context: int) -> Batch:
         """Windows that depend on nothing but the seed and the step."""
-        windows = np.lib.stride_tricks.sliding_window_view(self._tokens, context + 1)
         # NumPy promises the same raw bits in every version, but not the same `integers`.
-        chosen = windows[np.random.PCG64([seed, step]).random_raw(rows) % np.uint64(len(windows))]
+        starts = np.random.PCG64([seed, step]).random_raw(rows) % np.uint64(len(self._part) - context)
+        chosen = self._tokens.read([self._part[each] for each in starts.tolist()], context + 1)
         require_in_vocabulary(self.name, chosen, self._vocab_size)
         return chosen[:, :-1].astype(np.int32), chosen[:, 1:].astype(np.int32)
 
@@ -79,9 +84,10 @@ class Stream:
         _fill(ids, targets, self._read(index * len(ids), len(ids) + 1))
 
     def _read(self, start: int, count: int) -> np.ndarray:
-        part = self._tokens[start : start + count]
-        require_in_vocabulary(self.name, part, self._vocab_size)
-        return part
+        part = self._part[start : start + count]
+        ids: np.ndarray = self._tokens.read([part.start], len(part))[0]
+        require_in_vocabulary(self.name, ids, self._vocab_size)
+        return ids
 
 
 class Examples:
@@ -141,11 +147,11 @@ class Examples:
         if context not in self._windows_by_context:
             spans = (
                 (start, min(start + context + 1, stop))
-                for first, stop in zip(self._bounds[:-1].tolist(), self._bounds[1:].tolist(), strict=True)
+                for first, stop in itertools.pairwise(map(int, self._bounds))
                 for start in range(first, stop - 1, context)
             )
-            kept = [(start, stop) for start, stop in spans if self._is_target[start + 1 : stop].any()]
-            self._windows_by_context[context] = np.array(kept)
+            kept = ((start, stop) for start, stop in spans if self._is_target[start + 1 : stop].any())
+            self._windows_by_context[context] = np.fromiter(kept, np.dtype((np.int64, 2)))
         return self._windows_by_context[context]
 
     def _order(self, seed: int, epoch: int, count: int) -> np.ndarray:

@@ -1,94 +1,91 @@
 """Reading what a user gives as data: texts, lists, files and folders."""
 
+import enum
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from workbench import _files
-from workbench._checks import describe
+from workbench.lm._data.records import Document, Item, as_item, is_conversation, is_sharegpt_message
+from workbench.lm._data.tokens import open_tokens
 
 MAX_TEXT_BYTES = 1 << 30
-_TOKEN_SUFFIXES, _JSON_SUFFIXES = (".npy", ".bin"), (".jsonl", ".ndjson", ".json")
-_SUFFIXES = ".txt", ".md", *_JSON_SUFFIXES, *_TOKEN_SUFFIXES
-_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
+_TOKEN_SUFFIXES, _JSON_LINES_SUFFIXES = (".npy", ".bin"), (".jsonl", ".ndjson")
+_SUFFIXES = ".txt", ".md", ".json", *_JSON_LINES_SUFFIXES, *_TOKEN_SUFFIXES
 _SYSTEM_FILES = "thumbs.db", "desktop.ini", "__macosx", "__pycache__"
-# llm.c begins its .bin files with 256 int32 words, of which the first tells the tokens' type.
-_LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
 _SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD]"), re.compile(r"[\ud800-\udfff]")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-
-Message = Mapping[str, Any]
-
-
-class Document(NamedTuple):
-    content: Any  # text or token ids
-    origin: str  # for error messages
+_OBJECT = re.compile(r'[\s\ufeff\[]*\{\s*"')
+_LINE, _LINES_SAMPLED = re.compile(r"\S.*"), 20
+# Joined files leave byte-order marks between records, spreadsheets commas or semicolons, and `copy` a Ctrl-Z.
+_BETWEEN_RECORDS = re.compile(r"[\s\ufeff,;\x1a]*")
+_SPREADSHEET_CELL = re.compile(r'^"(\[?\{"".*[\]}])"(?=[,;\t]*$)', re.MULTILINE)
+_RELEASE_FIELDS = "messages", "conversations", "prompt", "completion", "text"
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]
-    origin: str
+class Reading(enum.Enum):
+    """A resumed run must see its data as it did when it began."""
+
+    CURRENT = enum.auto()
+    RELEASE_0_1 = enum.auto()  # it knew fewer fields, and took JSON that it could not read for text
+    PLAIN_TEXT = enum.auto()  # checkpoints of format 1, for which any file was text
 
 
-class Completion(NamedTuple):
-    """Text of which only the second part is to be learnt."""
-
-    prompt: str
-    completion: str
-    origin: str
-
-
-Item = Document | Conversation | Completion
-
-
-class Items(list[Item]):
-    """Unlike a user's list, which may be token ids."""
-
-
-def read(name: str, data: Any, vocab_size: int, *, plain_text: bool = False) -> Any:
-    """`data` as one text, as token ids, or as `Items`. With `plain_text`, any file is read as text."""
-    if _is_path(data):
+def read(name: str, data: Any, vocab_size: int, reading: Reading) -> Any:
+    """`data` as one text, as token ids, as `Tokens`, or as an iterator of items."""
+    if is_path(data):
         path = _files.as_path(data)
-        if plain_text:
-            return _files.read_text(path, MAX_TEXT_BYTES)
         if path.is_dir():
-            return _read_files(_files_in(path))
-        return _map_tokens(path, vocab_size) if path.suffix.lower() in _TOKEN_SUFFIXES else _read_file(path)
+            return _read_files(_files_in(path), reading)
+        if path.suffix.lower() in _TOKEN_SUFFIXES and reading is not Reading.PLAIN_TEXT:
+            return open_tokens(path, vocab_size)
+        return _read_file(path, reading)
     if isinstance(data, str):
         return data.removeprefix("\ufeff")
-    data = _listed(data)
-    if isinstance(data, Mapping) or _is_conversation(data):
-        return Items([_as_item(data, name)])
+    if isinstance(data, Mapping) or is_conversation(data):
+        return iter([_item(data, name, reading)])
     if not isinstance(data, list | tuple) or not data or isinstance(data[0], int | float | np.number):
         return data
-    if all(map(_is_path, data)):
+    if all(map(is_path, data)):
         paths = [_files.as_path(each) for each in data]
-        return _read_files([file for path in paths for file in (_files_in(path) if path.is_dir() else [path])])
-    return Items(_as_item(each, f"{name}[{index}]") for index, each in enumerate(data))
+        return _read_files([file for path in paths for file in (_files_in(path) if path.is_dir() else [path])], reading)
+    if any(map(_is_data_file, data)) and reading is Reading.CURRENT:
+        other = next(each for each in data if not is_path(each))
+        raise ValueError(
+            f'{name} holds paths, but {other!r:.80} is not one. If all are texts, give each as {{"text": ...}}'
+        )
+    return (_item(each, f"{name}[{index}]", reading) for index, each in enumerate(data))
 
 
-def _listed(data: Any) -> Any:
+def listed(data: Any) -> Any:
     """A DataFrame, a column of texts, a generator or a data set as a list. Arrays of numbers stay as they are."""
     if hasattr(data, "columns") and hasattr(data, "itertuples"):
         return data.to_dict("records")
     if hasattr(data, "dtype"):
         return data.tolist() if getattr(data.dtype, "kind", None) in ("O", "U", "T") else data
-    is_sequence = isinstance(data, Iterable) and not isinstance(data, Mapping | Set | bytes | bytearray | list)
+    is_sequence = isinstance(data, Iterable) and not isinstance(data, str | Mapping | Set | bytes | bytearray | list)
     return list(data) if is_sequence else data
 
 
-def _is_path(value: object) -> bool:
+def is_path(value: object) -> bool:
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
     if not value or "\n" in value:
         return False
     # Unlike Path.exists, this answers False for a name that the system refuses.
     return value.lower().endswith(_SUFFIXES) or os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+
+
+def _is_data_file(value: object) -> bool:
+    """Whether a list's item is surely meant as a path, where a word may name a folder by chance."""
+    if isinstance(value, str) and value[-10:].lower().endswith(_SUFFIXES):
+        return os.path.isfile(_files.as_path(value))  # noqa: PTH113
+    return isinstance(value, os.PathLike)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -106,7 +103,7 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
-def _read_files(paths: Sequence[Path]) -> Items:
+def _read_files(paths: Sequence[Path], reading: Reading) -> Iterator[Item]:
     for path in paths:
         if path.suffix.lower() in _TOKEN_SUFFIXES:
             raise ValueError(
@@ -118,97 +115,84 @@ def _read_files(paths: Sequence[Path]) -> Items:
             f"these files hold {size:,} bytes, and the limit for text is {MAX_TEXT_BYTES:,}; "
             "save their token ids as one .npy file, which may have any size"
         )
-    items = Items()
     for path in paths:
-        content = _read_file(path)
-        items += content if isinstance(content, Items) else [Document(content, str(path))]
-    return items
+        content = _read_file(path, reading)
+        yield from [Document(content, str(path))] if isinstance(content, str) else content
 
 
-def _read_file(path: Path) -> str | Items:
+def _read_file(path: Path, reading: Reading) -> str | Iterator[Item]:
     text, suffix = _files.read_text(path, MAX_TEXT_BYTES), path.suffix.lower()
-    return _read_json(text, path) if suffix in _JSON_SUFFIXES or _JSON_START.match(text) else text
-
-
-def _read_json(text: str, path: Path) -> Items:
-    items = Items()
-    for line, value in _json_values(text, path):
-        origin = f"{path}, line {line}"
-        is_array = isinstance(value, list) and not _is_conversation(value) and value and not isinstance(value[0], int)
-        if is_array:
-            items += [_as_item(each, f"{origin}, item {index + 1}") for index, each in enumerate(value)]
-        else:
-            items.append(_as_item(value, origin))
-    return items
-
-
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value and the line on which it starts. A value may be indented over several lines."""
-    decoder, not_blank = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
-    line, start, end = 1, 0, 0
-    while found := not_blank.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+    items = (_item(value, f"{path}, line {line}", reading) for line, value in _json_records(text, path))
+    if reading is Reading.CURRENT:
+        return items if suffix in (*_JSON_LINES_SUFFIXES, ".json") or _is_json(text) else text
+    if reading is Reading.RELEASE_0_1 and suffix == ".json":
         try:
-            value, end = decoder.raw_decode(text, start)
+            return iter(list(items))
+        except ValueError:
+            return text
+    return items if reading is Reading.RELEASE_0_1 and suffix in _JSON_LINES_SUFFIXES else text
+
+
+def _item(value: Any, origin: str, reading: Reading) -> Item:
+    return as_item(value if reading is Reading.CURRENT else _fields_of_release_0_1(value), origin)
+
+
+def _fields_of_release_0_1(value: Any) -> Any:
+    if is_conversation(value):
+        return [{"from": each["from"], "value": each["value"]} if is_sharegpt_message(each) else each for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    known = (key for key in value if str(key).strip().lower() in _RELEASE_FIELDS)
+    return {key: _fields_of_release_0_1(value[key]) for key in known}
+
+
+def _is_json(text: str) -> bool:
+    """Whether a text begins and ends as JSON objects do, or most of its first lines do."""
+    lines = [each[0] for each in itertools.islice(_LINE.finditer(text), _LINES_SAMPLED)]
+    return _is_object(text) or 2 * sum(map(_is_object, lines)) > len(lines)
+
+
+def _is_object(text: str) -> bool:
+    return bool(_OBJECT.match(text) or _SPREADSHEET_CELL.match(text)) and text[-100:].rstrip('\n\t ,;"]').endswith("}")
+
+
+def _json_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each record and the line on which it starts. Records may span lines, and may stand in an array.
+
+    They are parsed one at a time, as all of them together would take many times the memory of their text.
+    """
+    text = _SPREADSHEET_CELL.sub(lambda cell: cell[1].replace('""', '"'), text)
+    decoder = json.JSONDecoder(strict=False)  # a tab that was typed into a string is a tab
+
+    def next_start(position: int) -> int:
+        return _BETWEEN_RECORDS.match(text, position).end()  # type: ignore[union-attr]
+
+    def parse(position: int) -> tuple[Any, int]:
+        try:
+            return decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {line}: this is not valid JSON ({error})") from None
+
+    def opens_array_of_records() -> bool:
+        """A list of messages or of token ids is itself one record."""
+        if text[start] != "[" or text.startswith("]", first := next_start(start + 1)):
+            return False
+        value = parse(first)[0]
+        return not (isinstance(value, int) or is_conversation([value]))
+
+    line, start, end, is_in_array = 1, 0, 0, False
+    while (following := next_start(end)) < len(text):
+        line, start = line + text.count("\n", start, following), following
+        if text[start] == "]" if is_in_array else opens_array_of_records():
+            end, is_in_array = start + 1, not is_in_array
+            continue
+        value, end = parse(start)
+        if isinstance(value, str) and text.startswith('"', end):
+            raise ValueError(f"{path}, line {line}: this is not valid JSON (its quotation marks are doubled)")
         if _SURROGATE_ESCAPE.search(text, start, end) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
             raise ValueError(
                 f"{path}, line {line}: a text holds half of an escaped character, as if cut inside an emoji"
             )
         yield line, value
-
-
-def _is_conversation(value: object) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= set(first))
-
-
-def _as_item(value: Any, origin: str) -> Item:
-    if _is_conversation(value):
-        return Conversation([_as_message(each, origin) for each in value], origin)
-    if isinstance(value, str | list | tuple) or hasattr(value, "shape"):
-        return Document(value, origin)
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{origin} must be a text, a list of messages or a record, got {describe(value)}")
-    fields = {str(key).strip().lower(): each for key, each in value.items()}
-    for key in ("messages", "conversations"):
-        if _is_conversation(fields.get(key)):
-            return _as_item(fields[key], origin)
-    prompt, completion = fields.get("prompt"), fields.get("completion")
-    if isinstance(prompt, str) and isinstance(completion, str):
-        return Completion(prompt, completion, origin)
-    if isinstance(fields.get("text"), str):
-        return Document(fields["text"], origin)
-    raise ValueError(
-        f'{origin} must have a string as "text", or a list of messages as "messages", or strings as "prompt" and '
-        f'"completion"; got {describe(value)}'
-    )
-
-
-def _as_message(value: Any, origin: str) -> Message:
-    if isinstance(value, Mapping) and isinstance(value.get("from"), str) and "value" in value:
-        return {"role": _SHAREGPT_ROLES.get(value["from"], value["from"]), "content": value["value"]}
-    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
-        raise ValueError(f'{origin}: each message must have a "role" and a "content", got {describe(value)}')
-    return {**value, "role": value["role"].strip().lower()}
-
-
-def _map_tokens(path: Path, vocab_size: int) -> np.ndarray:
-    size = path.stat().st_size
-    if path.suffix.lower() == ".npy":
-        try:
-            return np.lib.format.open_memmap(path, "r")  # type: ignore[no-any-return]
-        except (ValueError, SyntaxError, OverflowError) as error:
-            raise ValueError(f"{path} is not a whole .npy file of token ids ({error})") from None
-    with path.open("rb") as file:
-        magic = int.from_bytes(file.read(4), "little")
-    dtype, offset = (_LLM_C_TYPES[magic], _LLM_C_HEADER_BYTES) if magic in _LLM_C_TYPES else ("<u2", 0)
-    if not offset and vocab_size > 1 << 16:
-        raise ValueError(
-            f"{path} is taken to hold uint16 ids, which cannot cover a vocabulary of {vocab_size:,}. "
-            'Say what it holds: np.memmap(path, np.uint32, "r")'
-        )
-    if size <= offset or (size - offset) % np.dtype(dtype).itemsize:
-        raise ValueError(f"{path} has {size:,} bytes, which are no whole number of {np.dtype(dtype)} token ids")
-    return np.memmap(path, dtype, "r", offset)
+    if is_in_array:
+        raise ValueError(f"{path}, line {line}: this is not valid JSON (the file ends inside an array)")
