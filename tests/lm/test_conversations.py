@@ -104,6 +104,12 @@ def test_a_system_message_in_the_last_question_is_in_each_prompt_and_is_not_lear
     ]
 
 
+def test_a_prompt_and_its_answer_are_scored_as_they_are_learnt():
+    tokenizer, asked = sentencepiece(SYSTEM_LAST), [SYSTEM, *chat("a")]
+    [(ids, [(start, _)])] = examples([*asked, {"role": "assistant", "content": "yes"}], tokenizer)
+    assert [each.tolist() for each in tokenizer._encode_pair(asked, "yes")] == [ids[:start], ids[start:-1]]
+
+
 def test_a_template_that_numbers_the_turns_of_a_long_conversation():
     template = CHATML.replace("{{ m.content }}<end>", "{{ loop.index if m.role == 'user' }}{{ m.content }}")
     assert learnt(chat(*"abcdefgh"), template) == [

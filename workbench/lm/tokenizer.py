@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from workbench import _files
 from workbench._checks import describe, flag, integer
 from workbench._extras import require
-from workbench.lm._chat import ChatTemplate, Json, Message
+from workbench.lm._chat import MARK, ChatTemplate, Json, Message
 
 BYTE_VALUES = 256
 _MAIN, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -138,10 +138,14 @@ class Tokenizer:
         return _chat_template(source, **{name: token["content"] for name, token in self._special_tokens.items()})
 
     def _encode_pair(self, prompt: str | Sequence[Message], text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids that `generate` reads for a prompt, and those that it must write to return `text`."""
+        """The ids that `generate` reads for a prompt, and those of `text` as its answer, without an end token."""
         if isinstance(prompt, str):
             return self._encode(prompt), self._encode_after(prompt, text)
-        written = self._template().render(prompt, {"add_generation_prompt": True})
+        render = self._template().render
+        written = render(prompt, {"add_generation_prompt": True})
+        answered = render([*prompt, {"role": "assistant", "content": MARK}], {"add_generation_prompt": False})
+        if f" {MARK}" in answered and not written.endswith(" "):
+            text = f" {text}"  # as in training: Mistral's template, for one, opens each answer with a space
         return self._encode(written, add_start=False), self._encode_after(written, text, is_reply=True)
 
     def _encode_after(self, prompt: str, text: str, *, is_reply: bool = False) -> np.ndarray:

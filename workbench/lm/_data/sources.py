@@ -39,7 +39,7 @@ class Reading(enum.Enum):
 def read(name: str, data: Any, vocab_size: int, reading: Reading) -> Any:
     """`data` as one text, as token ids, as `Tokens`, or as an iterator of items."""
     if is_path(data):
-        path = _files.as_path(data)
+        path = _existing(data)
         if path.is_dir():
             return _read_files(_files_in(path), reading)
         if path.suffix.lower() in _TOKEN_SUFFIXES and reading is not Reading.PLAIN_TEXT:
@@ -52,7 +52,7 @@ def read(name: str, data: Any, vocab_size: int, reading: Reading) -> Any:
     if not isinstance(data, list | tuple) or not data or isinstance(data[0], int | float | np.number):
         return data
     if all(map(is_path, data)):
-        paths = [_files.as_path(each) for each in data]
+        paths = [_existing(each) for each in data]
         return _read_files([file for path in paths for file in (_files_in(path) if path.is_dir() else [path])], reading)
     if any(map(_is_data_file, data)) and reading is Reading.CURRENT:
         other = next(each for each in data if not is_path(each))
@@ -79,6 +79,13 @@ def is_path(value: object) -> bool:
         return False
     # Unlike Path.exists, this answers False for a name that the system refuses.
     return value.lower().endswith(_SUFFIXES) or os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+
+
+def _existing(given: _files.PathLike) -> Path:
+    if not os.path.exists(path := _files.as_path(given)):  # noqa: PTH110
+        start = "" if path.is_absolute() else f"; a relative path starts at {Path.cwd()}"
+        raise FileNotFoundError(f"there is no file or folder {str(path)!r:.300}{start}")
+    return path
 
 
 def _is_data_file(value: object) -> bool:
