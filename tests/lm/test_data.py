@@ -140,6 +140,9 @@ def test_separate_validation_data(tmp_path):
         ("a.jsonl", b'{"text": "\\ud83d\\ude00"}\n{"text": "cut \\ud83d"}', "line 2: a text holds half"),
         ("a.jsonl", b"\n", "too short"),
         ("a.json", b'[{"text": "a"}, {"text": ', "line 1: this is not valid JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: .* ends inside an array"),
+        ("a.json", b'[{"text": "a"},\n{"body": "b"}]', "line 2 must have"),
+        ("a.jsonl", b'"{""text"": ""a"""," ""id"": 1}"', "line 1: .* doubled"),
         ("a.txt", b'{"body": "a"}\n{"body": "b"}', "line 1 must have"),
         ("a.bin", b"abc", "no whole number of uint16"),
         ("a.bin", b"", "0 bytes"),
@@ -201,6 +204,11 @@ def test_json_lines_as_people_and_spreadsheets_save_them(tmp_path, name, respell
     lines = json_lines({"text": each} for each in DOCUMENTS).splitlines()
     (tmp_path / name).write_text("\n".join(map(respell, lines)), "utf-16", newline="\r\n")
     assert make_model("cpu").evaluate(tmp_path / name) == make_model("cpu").evaluate(DOCUMENTS)
+
+
+def test_comments_and_fences_between_records_are_skipped(tmp_path):
+    (tmp_path / "a.jsonl").write_text('# Mine\n```json\n{"text": "#a"} // first\n{"text": "//b"}\n```')
+    assert make_model("cpu").evaluate(tmp_path / "a.jsonl") == make_model("cpu").evaluate("#a\n\n//b")
 
 
 def test_prose_that_quotes_json_is_text(tmp_path):

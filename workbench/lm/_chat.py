@@ -118,7 +118,7 @@ class ChatTemplate:
         """Whether the template can write a list of text parts, or else JSON data, as the content of that role."""
         content = [{"type": "text", "text": MARK}] * 2 if is_in_parts else {"time": MARK}
         tried, question = {"role": role, "content": content}, {"role": "user", "content": "Hi"}
-        samples = {
+        samples: dict[str, list[Json]] = {
             "system": [tried, question],
             "user": [tried],
             "tool": [question, _sample_call(_SAMPLE_ID, {}), tried | {"tool_call_id": _SAMPLE_ID}],

@@ -79,8 +79,9 @@ class _Encoder:
         if not (self._end_of_text or isinstance(self._tokenizer, ByteTokenizer)):
             # A blank line is text, whose tokens depend on its neighbours.
             items = list(items)
-            if all(isinstance(each, Document) and isinstance(each.content, str) for each in items):
-                items = [Document(_BLANK_LINE.join(each[0] for each in items if each[0]), name)]
+            texts = [each.content for each in items if isinstance(each, Document) and isinstance(each.content, str)]
+            if len(texts) == len(items):
+                items = [Document(_BLANK_LINE.join(filter(None, texts)), name)]
         dtype = np.min_scalar_type(self._config.vocab_size - 1)
         tokens, is_target, bounds = bytearray(), bytearray(), array.array("q", [0])
         hashed, has_only_documents = hashlib.sha256(), True

@@ -22,9 +22,10 @@ _SYSTEM_FILES = "thumbs.db", "desktop.ini", "__macosx", "__pycache__"
 _SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD]"), re.compile(r"[\ud800-\udfff]")
 _OBJECT = re.compile(r'[\s\ufeff\[]*\{\s*"')
 _LINE, _LINES_SAMPLED = re.compile(r"\S.*"), 20
-# Joined files leave byte-order marks between records, spreadsheets commas or semicolons, and `copy` a Ctrl-Z.
-_BETWEEN_RECORDS = re.compile(r"[\s\ufeff,;\x1a]*")
-_SPREADSHEET_CELL = re.compile(r'^"(\[?\{"".*[\]}])"(?=[,;\t]*$)', re.MULTILINE)
+# Joined files leave byte-order marks between records, spreadsheets commas or semicolons, and `copy` a Ctrl-Z. People
+# leave comments and Markdown's fences.
+_BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff,;\x1a]+|(?:#|//|```).*)*+")
+_SPREADSHEET_CELL = re.compile(r'^"(\[?\{""(?:[^"\n]|"")*+)"(?=[,;\t]*$)', re.MULTILINE)
 _RELEASE_FIELDS = "messages", "conversations", "prompt", "completion", "text"
 
 
