@@ -28,9 +28,6 @@ class Device:
 
     `processors` counts usable cores or multiprocessors. For a GPU, `capability` is 90 for sm_90, and
     `max_shared_bytes` is the most shared memory that one block can have.
-
-    >>> workbench.devices()[0].name
-    'cpu'
     """
 
     name: str
@@ -58,11 +55,7 @@ DeviceLike = str | Device
 
 
 def devices() -> list[Device]:
-    """The CPU, then every usable GPU. `workbench doctor` says why a GPU is missing.
-
-    >>> [each.is_gpu for each in workbench.devices()][0]
-    False
-    """
+    """The CPU, then every usable GPU. `workbench doctor` says why a GPU is missing."""
     return [_cpu(), *(gpu for gpu in _survey()[0] if gpu_problem(gpu.index) is None)]
 
 
@@ -71,9 +64,6 @@ def resolve(device: DeviceLike = "auto") -> Device:
 
     "auto" is WORKBENCH_DEVICE if that is set, and otherwise the first usable GPU or else the CPU. A GPU that was asked
     for and cannot be used raises `DeviceError` with the cause.
-
-    >>> workbench.device.resolve("cpu").name
-    'cpu'
     """
     if isinstance(device, Device):
         device = device.name

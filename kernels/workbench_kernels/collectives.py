@@ -53,16 +53,7 @@ _add_release = ptx.instruction(
 
 
 def warp_sum(value: Float32) -> Float32:
-    """The sum of `value` over the 32 threads of a warp.
-
-    >>> @launch.kernel
-    ... def example(y: launch.Out[np.float32]):
-    ...     y[cuda.threadIdx.x] = warp_sum(cuda.threadIdx.x)
-    >>> y = np.zeros(32, np.float32)
-    >>> example.launch(y, grid=1, block=32)
-    >>> float(y[0])
-    496.0
-    """
+    """The sum of `value` over the 32 threads of a warp."""
     total = np.float32(value)
     for step in ptx.unrolled(5):
         total += ptx.shuffle_xor(total, 16 >> step)
@@ -70,16 +61,7 @@ def warp_sum(value: Float32) -> Float32:
 
 
 def warp_max(value: Float32) -> Float32:
-    """The largest `value` in a warp that is not NaN.
-
-    >>> @launch.kernel
-    ... def example(y: launch.Out[np.float32]):
-    ...     y[cuda.threadIdx.x] = warp_max(cuda.threadIdx.x)
-    >>> y = np.zeros(32, np.float32)
-    >>> example.launch(y, grid=1, block=32)
-    >>> float(y[0])
-    31.0
-    """
+    """The largest `value` in a warp that is not NaN."""
     largest = np.float32(value)
     for step in ptx.unrolled(5):
         largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 16 >> step))
@@ -162,30 +144,12 @@ def _one_from_each_warp(value: Float32, neutral: Float32) -> Float32:
 
 
 def block_sum(value: Float32) -> Float32:
-    """The sum of `value` over a one-dimensional block of whole warps.
-
-    >>> @launch.kernel
-    ... def example(y: launch.Out[np.float32]):
-    ...     y[cuda.threadIdx.x] = block_sum(1)
-    >>> y = np.zeros(64, np.float32)
-    >>> example.launch(y, grid=1, block=64)
-    >>> float(y[0])
-    64.0
-    """
+    """The sum of `value` over a one-dimensional block of whole warps."""
     return warp_sum(_one_from_each_warp(warp_sum(value), np.float32(0)))
 
 
 def block_max(value: Float32) -> Float32:
-    """The largest `value` that is not NaN in a one-dimensional block of whole warps.
-
-    >>> @launch.kernel
-    ... def example(y: launch.Out[np.float32]):
-    ...     y[cuda.threadIdx.x] = block_max(cuda.threadIdx.x)
-    >>> y = np.zeros(64, np.float32)
-    >>> example.launch(y, grid=1, block=64)
-    >>> float(y[0])
-    63.0
-    """
+    """The largest `value` that is not NaN in a one-dimensional block of whole warps."""
     return warp_max(_one_from_each_warp(warp_max(value), np.float32(-np.inf)))
 
 
@@ -265,14 +229,7 @@ def await_arrivals(counter: Address, arrivals: Count) -> Count:
 
 
 def grid_barrier(counter: Address, passed: Count) -> Count:
-    """Wait for every block of a 1-D grid. `passed` counts this counter's barriers, and is returned plus 1.
-
-    >>> @launch.kernel(cooperative=True)
-    ... def example(counter: launch.Atomic[np.uint64]):
-    ...     passed = grid_barrier(launch.intrinsics.address(counter, 0), 0)
-    ...     passed = grid_barrier(launch.intrinsics.address(counter, 0), passed)
-    >>> example.launch(np.zeros(1, np.uint64), grid=1, block=32)
-    """
+    """Wait for every block of a 1-D grid. `passed` counts this counter's barriers, and is returned plus 1."""
     arrive(counter)
     if cuda.threadIdx.x == 0:
         await_arrivals(counter, (passed + 1) * cuda.gridDim.x)

@@ -1,4 +1,4 @@
-"""Hopper's instructions by name: the copy engine (TMA), barriers in shared memory, and warpgroup products (wgmma).
+"""Hopper's instructions by name: the TMA, barriers in shared memory, and warpgroup products (wgmma).
 
 A kernel that uses them is made with `@kernel(arch="sm_90a")`. Shared memory is named by 32-bit addresses, from
 `shared_address(array, index)`. A *warpgroup* is four consecutive warps, starting at a multiple of 128 threads.
@@ -140,11 +140,11 @@ mbarrier_wait = _instruction(
 )
 
 
-# The copy engine
+# The TMA
 
 fence_async_proxy = _instruction(
     "fence.proxy.async.shared::cta;",
-    doc="""Makes this thread's ordinary writes to shared memory visible to the copy engine and to `wgmma`.""",
+    doc="""Makes this thread's ordinary writes to shared memory visible to the TMA and to `wgmma`.""",
 )
 
 await_stores = _instruction(

@@ -59,11 +59,9 @@ class Aligned:
 
 
 class TensorMap(Generic[T]):
-    """The parameter for a `launch.tensor_map`, with which the copy engine (TMA) of sm_90 moves boxes of an array.
+    """The parameter for a `launch.tensor_map`, with which the TMA of sm_90 moves boxes of an array.
 
     The kernel's body gets the map's 64-bit address, which is what the bulk tensor copies take.
-
-    >>> Source, Target = launch.In[launch.TensorMap[np.float16]], launch.Out[launch.TensorMap[np.float16]]
     """
 
 
@@ -74,36 +72,16 @@ Atomic: TypeAlias = Annotated[Array[T], Kind.ATOMIC]
 Shared: TypeAlias = Annotated[Array[T], Kind.SHARED]
 Const: TypeAlias = Annotated[T, Kind.CONST]
 
-In.__doc__ = """`In[T]` is an array of T that the kernel only reads. A store to it does not compile.
-
->>> def first(x: launch.In[np.float32], out: launch.Out[np.float32]):
-...     out[0] = x[0]
-"""
-Out.__doc__ = """`Out[T]` is an array of T that the kernel writes. No other argument may share its memory.
-
->>> def clear(x: launch.Out[np.float32]):
-...     x[0] = 0
-"""
-InOut.__doc__ = """`InOut[T]` is an array of T that the kernel reads and writes. No other argument may share its memory.
-
->>> def negate(x: launch.InOut[np.float32]):
-...     x[0] = -x[0]
-"""
-Atomic.__doc__ = """`Atomic[T]` is an array of T that many threads update at once, with `cuda.atomic`.
-
->>> def count(total: launch.Atomic[np.int32]):
-...     cuda.atomic.add(total, 0, 1)
-"""
-Shared.__doc__ = """`Shared[T]` is an uninitialised array of T in each block's shared memory. You pass its length.
-
->>> def stage(x: launch.In[np.float32], tile: launch.Shared[np.float32]):
-...     tile[cuda.threadIdx.x] = x[cuda.grid(1)]
-"""
-Const.__doc__ = """`Const[T]` is a number, string, tuple or small array that is compiled in. Each value makes a variant.
-
->>> def average(x: launch.InOut[np.float32], width: launch.Const[int]):
-...     window = cuda.local.array(width, np.float32)
-"""
+In.__doc__ = """`In[T]` is an array of T that the kernel only reads. A store to it does not compile."""
+Out.__doc__ = """`Out[T]` is an array of T that the kernel writes. No other argument may share its memory."""
+InOut.__doc__ = (
+    """`InOut[T]` is an array of T that the kernel reads and writes. No other argument may share its memory."""
+)
+Atomic.__doc__ = """`Atomic[T]` is an array of T that many threads update at once, with `cuda.atomic`."""
+Shared.__doc__ = """`Shared[T]` is an uninitialised array of T in each block's shared memory. You pass its length."""
+Const.__doc__ = (
+    """`Const[T]` is a number, string, tuple or small array that is compiled in. Each value makes a variant."""
+)
 
 # For helpers, whose types Numba infers from each call. These tell the reader what a value means and bind nothing.
 Index: TypeAlias = Any  # a position, of any integer type

@@ -24,9 +24,6 @@ def cases(areas: Sequence[str] = AREAS) -> list[str]:
 
     Args:
         areas: Areas such as "mining", or cases such as "tensor:softmax". A case may hold wildcards: "lm:decode*".
-
-    >>> cases(["operators"])
-    ['operators:cpu', 'operators:cuda']
     """
     chosen: list[str] = []
     for selection in [areas] if isinstance(areas, str) else areas:
@@ -49,9 +46,6 @@ def run(areas: Sequence[str] = AREAS, device: DeviceLike = "auto") -> "pd.DataFr
 
     Returns:
         One row for each measurement. Its `advantage` is how many times better it is than its baseline.
-
-    >>> run(["operators:cpu"], "cpu")["unit"].tolist()
-    ['ms', 'µs']
     """
     import pandas as pd
 

@@ -25,9 +25,9 @@ def as_line(case: str, result: Result) -> str:
     spread = "" if result.spread is None else f" ± {_number(result.spread, 2)}"
     baseline = "" if result.baseline is None else f"{result.baseline_name} {_number(result.baseline)}"
     advantage = "" if result.advantage is None else f"{result.advantage:.2f}×"
-    verdict = "" if result.meets_bar is None else f"{result.bar:.2f}× {'met' if result.meets_bar else 'MISSED'}"
+    bar = "" if result.meets_bar is None else f"{result.bar:.2f}× {'met' if result.meets_bar else 'MISSED'}"
     ours = f"{_number(result.value)}{spread} {result.unit}"
-    line = _LAYOUT.format(case, result.name, ours, baseline, advantage, verdict).rstrip()
+    line = _LAYOUT.format(case, result.name, ours, baseline, advantage, bar).rstrip()
     return f"{line}  ({result.note})" if result.note else line
 
 

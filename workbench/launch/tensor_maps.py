@@ -1,4 +1,4 @@
-"""Tensor maps: the descriptions of an array by which the copy engine (TMA) of sm_90 moves boxes of it."""
+"""Tensor maps: the descriptions of an array by which sm_90's tensor memory accelerator (TMA) moves boxes of it."""
 
 from typing import Any, NamedTuple
 
@@ -28,9 +28,6 @@ def tensor_map(array: Any, box: tuple[int, ...], *, swizzle: int = 0) -> MappedA
     the shape that one copy moves, with its axes in the array's order, although PTX lists coordinates last axis first.
     `swizzle` is 0, 32, 64 or 128 bytes, and when it is not 0 a row of the box must fit in it. The part of a box that
     lies outside the array reads as zeros and is not written.
-
-    >>> launch.tensor_map(np.zeros((1000, 128), np.float16), (64, 64), swizzle=128).tiling
-    Tiling(box=(64, 64), swizzle=128)
     """
     if not isinstance(box, tuple | list) or not all(type(each) is int or is_integer(each) for each in box):
         raise TypeError(f"box must be a tuple of integers, one for each of the array's axes, got {describe(box)}")

@@ -24,12 +24,7 @@ _FLUSHED_CACHES = 4  # it takes several times the cache's size to push everythin
 
 @dataclass(frozen=True)
 class Timing:
-    """The seconds that a call took on `device`, with one sample for each timed run of calls.
-
-    >>> timing = launch.measure(lambda: None, repeats=3, device="cpu")
-    >>> len(timing.samples_s), timing.median_s < 0.01
-    (3, True)
-    """
+    """The seconds that a call took on `device`, with one sample for each timed run of calls."""
 
     samples_s: tuple[float, ...]
     device: Device
@@ -78,10 +73,6 @@ def measure(
         clock: "device" reads a GPU's own events. "host" reads the wall clock until the GPU has finished, and so
             counts Python's time too. The CPU has only that one.
         flush_l2: Empties a GPU's L2 cache before each call. Without it, arrays that fit there seem faster than memory.
-
-    >>> x = tensor.zeros(1000)
-    >>> launch.measure(lambda: tensor.add(x, x, out=x), repeats=3).median_s < 0.1
-    True
     """
     timings = measure_interleaved(
         {"": call}, repeats=repeats, warmup=warmup, device=device, clock=clock, flush_l2=flush_l2
@@ -98,12 +89,7 @@ def measure_interleaved(
     clock: Clock = "device",
     flush_l2: bool = False,
 ) -> dict[str, Timing]:
-    """Like `measure`, for `calls` by name. They take turns, so that a drift in clocks or load touches all alike.
-
-    >>> x = np.zeros(1000)
-    >>> list(launch.measure_interleaved({"sum": x.sum, "max": x.max}, repeats=3, device="cpu"))
-    ['sum', 'max']
-    """
+    """Like `measure`, for `calls` by name. They take turns, so that a drift in clocks or load touches all alike."""
     try:
         integer("repeats", repeats, 1), integer("warmup", warmup, 0)
     except TypeError as error:

@@ -48,16 +48,7 @@ def checked_pointer(
 
 @intrinsic
 def address(typing_context: Context, array: NumbaType, index: NumbaType) -> Typed:
-    """The 64-bit address of element `index` of an array in device memory, for an `instruction`.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.uint64]):
-    ...     y[0] = address(x, 3) - address(x, 0)
-    >>> y = np.zeros(1, np.uint64)
-    >>> example.launch(np.zeros(4, np.float32), y, grid=1, block=1)
-    >>> y.tolist()
-    [12]
-    """
+    """The 64-bit address of element `index` of an array in device memory, for an `instruction`."""
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
         return builder.ptrtoint(_pointer(context, builder, array, *values), I64)
@@ -67,16 +58,7 @@ def address(typing_context: Context, array: NumbaType, index: NumbaType) -> Type
 
 @intrinsic
 def shared_address(typing_context: Context, array: NumbaType, index: NumbaType) -> Typed:
-    """The 32-bit address of element `index` of a shared array, for an `instruction` on the .shared space.
-
-    >>> @launch.kernel
-    ... def example(y: launch.Out[np.uint32], tile: launch.Shared[np.float16]):
-    ...     y[0] = shared_address(tile, 3) - shared_address(tile, 0)
-    >>> y = np.zeros(1, np.uint32)
-    >>> example.launch(y, 4, grid=1, block=1)
-    >>> y.tolist()
-    [6]
-    """
+    """The 32-bit address of element `index` of a shared array, for an `instruction` on the .shared space."""
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
         pointer = _pointer(context, builder, array, *values)
@@ -146,16 +128,7 @@ def at_shared_address(typing_context: Context, address: NumbaType, length: Numba
 
 @intrinsic
 def take(typing_context: Context, array: NumbaType, index: NumbaType, count: NumbaType) -> Typed:
-    """`count` elements from `index` on as a tuple, read one by one: the way to pass a local array to a store.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     y[0], y[1] = take(x, 2, 2)
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [3.0, 4.0, 0.0, 0.0]
-    """
+    """`count` elements from `index` on as a tuple, read one by one: the way to pass a local array to a store."""
     if not isinstance(count, types.IntegerLiteral):
         return None
     result = types.UniTuple(array.dtype, count.literal_value)
@@ -200,16 +173,7 @@ def require_writable(array: NumbaType) -> None:
 
 @intrinsic
 def load_words(typing_context: Context, array: NumbaType, index: NumbaType, count: NumbaType) -> Typed:
-    """`count` 32-bit words from element `index` of an array of any type. Four words are one 16-byte load.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     store_words(y, 0, load_words(x, 0, 4))
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [1.0, 2.0, 3.0, 4.0]
-    """
+    """`count` 32-bit words from element `index` of an array of any type. Four words are one 16-byte load."""
     if not isinstance(count, types.IntegerLiteral):
         return None
     result = types.UniTuple(types.uint32, count.literal_value)

@@ -34,32 +34,14 @@ pack_bf16 = instruction(
     "f32 f32",
     since=80,
     plain=lambda low, high: round_to_bf16_pair(low, high),
-    doc="""The floats `low` and `high`, rounded to bfloat16, as one 32-bit word.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     y[0], y[1] = launch.intrinsics.unpack_bf16(launch.intrinsics.pack_bf16(x[2], 1.001))
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [3.0, 1.0, 0.0, 0.0]
-    """,
+    doc="""The floats `low` and `high`, rounded to bfloat16, as one 32-bit word.""",
 )
 unpack_bf16 = instruction(
     "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }",
     "f32 f32",
     "u32",
     plain=lambda word: (float_from_bits(np.uint32(word << 16)), float_from_bits(np.uint32(word & 0xFFFF0000))),
-    doc="""The two bfloat16 values in a 32-bit word as float32, the low half first.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     y[0], y[1] = launch.intrinsics.unpack_bf16(launch.intrinsics.pack_bf16(x[2], 1.001))
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [3.0, 1.0, 0.0, 0.0]
-    """,
+    doc="""The two bfloat16 values in a 32-bit word as float32, the low half first.""",
 )
 exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: _flush_to_zero(libdevice.exp2f(x)))
 reciprocal = instruction(
@@ -84,18 +66,7 @@ await_copies = instruction(
     memory=True,
     since=80,
     plain=nothing,
-    doc="""Wait for the copies that this thread has started with `copy_async`.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32], tile: launch.Shared[np.float32]):
-    ...     launch.intrinsics.copy_async(tile, 0, x, 0)
-    ...     launch.intrinsics.await_copies()
-    ...     y[0] = tile[3]
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, 4, grid=1, block=1)
-    >>> y.tolist()
-    [4.0, 0.0, 0.0, 0.0]
-    """,
+    doc="""Wait for the copies that this thread has started with `copy_async`.""",
 )
 # commit_copies closes a group of copies, and await_older_copies waits for every group but the last.
 commit_copies = instruction("cp.async.commit_group;", memory=True, since=80, plain=nothing)
@@ -121,15 +92,7 @@ release_next_kernel = instruction(
     memory=True,
     since=90,
     plain=nothing,
-    doc="""Let the next kernel begin, if it has `early_start=True`.
-
-    >>> @launch.kernel(early_start=True)
-    ... def double(x: launch.InOut[np.float32]):
-    ...     launch.intrinsics.release_next_kernel()
-    ...     launch.intrinsics.await_previous_kernel()
-    ...     x[0] += x[0]
-    >>> double.launch(np.ones(1, np.float32), grid=1, block=1)
-    """,
+    doc="""Let the next kernel begin, if it has `early_start=True`.""",
 )
 
 

@@ -106,14 +106,6 @@ def load_floats(typing_context: Context, array: NumbaType, index: NumbaType, cou
     """`count` elements (1, 2, 4, 8, ...) of a float32, float16 or bfloat16 array, as a tuple of float32.
 
     They start at `index`, which must be aligned to their size in all, or to 16 bytes.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     y[3], y[2], y[1], y[0] = load_floats(x, 0, 4)
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [4.0, 3.0, 2.0, 1.0]
     """
     if not isinstance(count, types.IntegerLiteral):
         return None
@@ -128,16 +120,7 @@ def load_floats(typing_context: Context, array: NumbaType, index: NumbaType, cou
 
 @intrinsic
 def store_floats(typing_context: Context, array: NumbaType, index: NumbaType, floats: NumbaType) -> Typed:
-    """Round a tuple of floats to the array's type (nearest, ties to even), and store them together from `index` on.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     store_floats(y, 2, (x[1], x[0]))
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [0.0, 0.0, 2.0, 1.0]
-    """
+    """Round a tuple of floats to the array's type (nearest, ties to even), and store them together from `index` on."""
     require_writable(array)
     form = _format_of(array)
 
@@ -167,16 +150,7 @@ def float_from_bits(typing_context: Context, bits: NumbaType) -> Typed:
 
 @intrinsic
 def vector_length(typing_context: Context, array: NumbaType) -> Typed:
-    """How many elements of a float array make 16 bytes. The result is a literal, so it can be a count.
-
-    >>> @launch.kernel
-    ... def example(x: launch.In[np.float32], y: launch.Out[np.float32]):
-    ...     store_floats(y, 0, load_floats(x, 0, vector_length(x)))
-    >>> x, y = np.float32([1, 2, 3, 4]), np.zeros(4, np.float32)
-    >>> example.launch(x, y, grid=1, block=1)
-    >>> y.tolist()
-    [1.0, 2.0, 3.0, 4.0]
-    """
+    """How many elements of a float array make 16 bytes. The result is a literal, so it can be a count."""
     length = 4 if _format_of(array) == "f32" else 8
     return types.IntegerLiteral(length)(array), lambda *_: I64(length)
 

@@ -24,7 +24,7 @@ _row_sums = RowKernel(kernels.row_sums)
 _add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, early_start=True)
 
 
-class _Plan(NamedTuple):
+class _Tiling(NamedTuple):
     packs: int  # per thread
     layout: Layout
     block: tuple[int, int]  # threads per row, and rows
@@ -38,20 +38,22 @@ def queue(
 ) -> None:
     """For [rows, D] arrays that are not empty; `residual` may be None."""
     rows, width = x.shape
-    plan = _plan(op.device, rows, width, x.itemsize, 2 if residual is None else 3)
-    parts, sums = dweight.reshape(1, width) if plan.parts == 1 else op.empty((plan.parts, width), F32), None
-    if plan.blocks_per_row > 1:
+    tiling = _tiling(op.device, rows, width, x.itemsize, 2 if residual is None else 3)
+    parts, sums = dweight.reshape(1, width) if tiling.parts == 1 else op.empty((tiling.parts, width), F32), None
+    if tiling.blocks_per_row > 1:
         sums = op.empty((rows, 2), F32)
         _row_sums.launch(op, dy, x, weight, sums)
-    buffers = plan.buffer_length, plan.buffer_length, 0 if residual is None else plan.buffer_length
-    arguments = dy, x, residual, weight, sums, dx, parts, eps, plan.packs, plan.layout, *buffers
-    _backward.launch_async(*arguments, grid=plan.parts * plan.blocks_per_row, block=plan.block, allow_aliasing=True)
-    if plan.parts > 1:
+    buffers = tiling.buffer_length, tiling.buffer_length, 0 if residual is None else tiling.buffer_length
+    arguments = dy, x, residual, weight, sums, dx, parts, eps, tiling.packs, tiling.layout, *buffers
+    _backward.launch_async(
+        *arguments, grid=tiling.parts * tiling.blocks_per_row, block=tiling.block, allow_aliasing=True
+    )
+    if tiling.parts > 1:
         _add_parts.launch_async(parts, dweight, grid=ceil_div(width, WARP), block=(WARP, WARP))
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> _Plan:
+def _tiling(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> _Tiling:
     vector = ALIGNMENT // itemsize
     unaligned = width % vector != 0
     spare = 1 if unaligned else 0  # a row that starts within a pack can reach into one more
@@ -79,7 +81,7 @@ def _plan(device: Device, rows: int, width: int, itemsize: int, inputs: int) -> 
     groups = ceil_div(rows, block_rows)
     rounds = ceil_div(groups, max(step, resident // (blocks_per_row * step) * step))
     segment, pitch = segment_packs * vector, pitch_packs * vector
-    return _Plan(
+    return _Tiling(
         packs=packs,
         layout=make_layout(blocks_per_row, threads, segment, pitch, unaligned=unaligned, buffered=True),
         block=(threads, block_rows),

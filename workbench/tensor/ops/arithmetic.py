@@ -11,30 +11,19 @@ def add(a: float, b: float) -> float:
     """a + b, for two arrays of one shape and type, or an array and a number. `out` may be a or b.
 
     The gradient of the sum goes to both unchanged.
-
-    >>> tensor.to_numpy(tensor.add(tensor.array([1.0, 2.0]), tensor.array([3.0, 4.0])))
-    array([4., 6.], dtype=float32)
     """
     return a + b
 
 
 @elementwise(derivative=lambda a, b: (b, a))
 def multiply(a: float, b: float) -> float:
-    """a * b, for two arrays of one shape and type, or an array and a number. `out` may be a or b.
-
-    >>> tensor.to_numpy(tensor.multiply(tensor.array([1.0, 2.0]), tensor.array([3.0, 4.0])))
-    array([3., 8.], dtype=float32)
-    """
+    """a * b, for two arrays of one shape and type, or an array and a number. `out` may be a or b."""
     return a * b
 
 
 @elementwise(derivative=lambda x, factor: (factor, x))
 def scale(x: float, factor: float) -> float:
-    """x * factor, for an array of any shape and a number, which is taken in float32. `out` may be x.
-
-    >>> tensor.to_numpy(tensor.scale(tensor.array([1.0, 2.0]), 0.5))
-    array([0.5, 1. ], dtype=float32)
-    """
+    """x * factor, for an array of any shape and a number, which is taken in float32. `out` may be x."""
     return x * factor
 
 

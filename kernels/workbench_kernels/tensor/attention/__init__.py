@@ -21,7 +21,7 @@ blocks, so there are no atomics, no float32 copy of dq, and the bits are the sam
 
     general.py      plain float32 arithmetic, for any card, type and width: the one to read first
     mma_*.py        tensor cores through mma.sync
-    hopper_*.py     tensor cores through wgmma, fed by the copy engine
+    hopper_*.py     tensor cores through wgmma, fed by the TMA
     split_keys*.py  few queries and many keys, as in decoding
     on_cpu.py       the CPU
 """

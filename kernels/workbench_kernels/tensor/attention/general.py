@@ -138,37 +138,37 @@ def attend(
     b, h, group, first = _place_queries(q, k)
     band = masks.band_of(mask, lengths, b, q.shape[2], k.shape[2])
     sums, p = cuda.local.array(_ENTRIES, np.float32), cuda.local.array(_ENTRIES, np.float32)
-    largest, total = cuda.local.array(4, np.float32), cuda.local.array(4, np.float32)
+    row_max, row_sum = cuda.local.array(4, np.float32), cuda.local.array(4, np.float32)
     _clear(sums)
     for i in ptx.unrolled(4):
-        largest[i], total[i] = -np.inf, 0
+        row_max[i], row_sum[i] = -np.inf, 0
     start, stop = masks.columns_seen(band, first, TILE)
     for first_key in range(start, stop, TILE):
         _dot_products(p, Rows(q, b, h, first, band.rows), Rows(k, b, group, first_key, stop))
         for i in ptx.unrolled(4):
-            top, query = largest[i], np.int32(first + _row(i))
+            new_max, query = row_max[i], np.int32(first + _row(i))
             for j in ptx.unrolled(4):
                 key = np.int32(first_key + _other_row(j))
                 score, _ = scores.adjust(_scaled(p[i, j], scale), h, masks.position_of(band, query), key)
                 p[i, j] = np.float32(score) if masks.sees(band, query, key) else np.float32(-np.inf)
-                top = ptx.maximum(top, p[i, j])
+                new_max = ptx.maximum(new_max, p[i, j])
             for step in ptx.unrolled(4):
-                top = ptx.maximum(top, ptx.shuffle_xor(top, 1 << step))
-            shift = top if top > np.float32(-np.inf) else np.float32(0)
-            fade = math.exp(largest[i] - shift)
-            largest[i], total[i] = top, total[i] * fade
+                new_max = ptx.maximum(new_max, ptx.shuffle_xor(new_max, 1 << step))
+            shift = new_max if new_max > np.float32(-np.inf) else np.float32(0)
+            rescale = math.exp(row_max[i] - shift)
+            row_max[i], row_sum[i] = new_max, row_sum[i] * rescale
             for j in ptx.unrolled(4):
-                sums[i, j] *= fade
+                sums[i, j] *= rescale
                 p[i, j] = math.exp(p[i, j] - shift)
-                total[i] += p[i, j]
+                row_sum[i] += p[i, j]
         _add_weighted_rows(sums, p, Rows(v, b, group, first_key, stop))
     for i in ptx.unrolled(4):
-        whole = _sum_along_row(total[i])
+        whole = _sum_along_row(row_sum[i])
         for j in ptx.unrolled(4):
             sums[i, j] *= ptx.reciprocal(whole)
         if log_sum_exp.size and first + _row(i) < band.rows and _other_row(0) == 0 and cuda.blockIdx.y == 0:
             index = (b * q.shape[1] + h) * q.shape[2] + first + _row(i)
-            ptx.store_floats(log_sum_exp, index, (largest[i] + math.log(whole),))
+            ptx.store_floats(log_sum_exp, index, (row_max[i] + math.log(whole),))
     _store(sums, np.float32(1), Rows(out, b, h, first, band.rows))
 
 

@@ -1,14 +1,14 @@
 """Attention's forward pass on Hopper, for float16 and bfloat16. The package's docstring has the formula.
 
-A consumer owns 64 queries, and keeps a running maximum, total and sum of values for each (the online softmax):
+A consumer owns 64 queries, and keeps a running maximum, sum of weights and sum of values for each (the online softmax):
 
     for k_tile, v_tile in tiles:
         scores = q @ k_tile.T
-        fade = exp(top - new_top)                   # new_top = maximum(top, scores.max(axis=1))
-        weights = exp(scores - new_top)
-        total = fade * total + weights.sum(axis=1)
-        sums = fade * sums + weights @ v_tile
-    out = sums / total
+        rescale = exp(row_max - new_max)                   # new_max = maximum(row_max, scores.max(axis=1))
+        weights = exp(scores - new_max)
+        row_sum = rescale * row_sum + weights.sum(axis=1)
+        sums = rescale * sums + weights @ v_tile
+    out = sums / row_sum
 
 The tensor cores work while the threads take exponentials, in the two ways of FlashAttention-3 (Shah et al., 2024):
 the product with a tile of values runs during the next tile's softmax, and the consumers take turns to start theirs.
@@ -38,7 +38,7 @@ from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
 
 # Up to here, rounding an exponent's shift changes a weight by less than 16 bits can show.
 _LARGEST_SHIFT = np.float32(2048)
-# A row's top may lag its maximum, which spares most tiles from rescaling the sums. Weights stay under 2^6.
+# row_max may lag the true maximum, which spares most tiles from rescaling the sums. Weights stay under 2^6.
 _MOST_EXCESS = np.float32(6)
 
 
@@ -50,26 +50,28 @@ def _pass_turn(t: Tiling, consumer: Index) -> None:
     hopper.barrier_arrive(1 if consumer == t.consumers - 1 else 2 + consumer, 2 * WARPGROUP)
 
 
-def _softmax_step(scores: Registers, top: Registers, total: Registers, fade: Registers, scale: Float32) -> None:
-    """Turn a tile's scores into weights, in place, and say by how much the earlier sums must fade."""
+def _softmax_step(
+    scores: Registers, row_max: Registers, row_sum: Registers, rescale: Registers, scale: Float32
+) -> None:
+    """Turn a tile's scores into weights, in place, and find the factor that rescales the earlier sums."""
     factor, shift = scale * LOG2_E, cuda.local.array(2, np.float32)
     for half in ptx.unrolled(2):
-        new_top = top[half]
+        new_max = row_max[half]
         for n in ptx.unrolled(scores.size // 4):
-            new_top = ptx.maximum(new_top, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
-        new_top = quads.maximum(new_top)
-        new_top = new_top if (new_top - top[half]) * factor > _MOST_EXCESS else top[half]
-        fade[half] = ptx.exp2((top[half] - new_top) * factor)
-        top[half], shift[half] = new_top, new_top * factor
-        total[half] *= fade[half]
+            new_max = ptx.maximum(new_max, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
+        new_max = quads.maximum(new_max)
+        new_max = new_max if (new_max - row_max[half]) * factor > _MOST_EXCESS else row_max[half]
+        rescale[half] = ptx.exp2((row_max[half] - new_max) * factor)
+        row_max[half], shift[half] = new_max, new_max * factor
+        row_sum[half] *= rescale[half]
     # One multiply-add scales and shifts a score. For huge scores that is too coarse, so they are shifted first.
     if quads.any_in_warp(ptx.maximum(abs(shift[0]), abs(shift[1])) > _LARGEST_SHIFT):
         for i in ptx.unrolled(scores.size):
-            scores[i] -= top[quads.half_of(i)]
+            scores[i] -= row_max[quads.half_of(i)]
         shift[0], shift[1] = 0, 0
     for i in ptx.unrolled(scores.size):
         scores[i] = ptx.exp2(scores[i] * factor - shift[quads.half_of(i)])
-        total[quads.half_of(i)] += scores[i]
+        row_sum[quads.half_of(i)] += scores[i]
 
 
 def attend(
@@ -96,7 +98,11 @@ def attend(
     pipeline.become_consumer(t)
     sums, scores, weights = hopper.accumulator(width), hopper.accumulator(step), hopper.fragments(step)
     unused_slopes = hopper.accumulator(step)
-    top, total, fade = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    row_max, row_sum, rescale = (
+        cuda.local.array(2, np.float32),
+        cuda.local.array(2, np.float32),
+        cuda.local.array(2, np.float32),
+    )
     if consumer == t.consumers - 1:
         _pass_turn(t, consumer)
 
@@ -112,12 +118,12 @@ def attend(
         # The first tile's scores, with no earlier product to overlap.
         tiles.start_dot_products(t, scores, queries, rings.await_tile(streamed, n), out)
         quads.clear(sums, width)
-        top[0], top[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+        row_max[0], row_max[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
         hopper.wgmma_wait(0)
         hopper.pin(scores)
         rings.release(streamed, n)
         tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-        _softmax_step(scores, top, total, fade, scale)
+        _softmax_step(scores, row_max, row_sum, rescale, scale)
         tiles.round_to_weights(weights, scores, out)
 
         # Each turn starts the next scores and the last tile's values, and takes the softmax while the values run.
@@ -132,27 +138,27 @@ def attend(
             hopper.pin(scores)
             rings.release(streamed, n)
             tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-            _softmax_step(scores, top, total, fade, scale)
+            _softmax_step(scores, row_max, row_sum, rescale, scale)
             hopper.wgmma_wait(0)
             hopper.pin(sums)
             rings.release(streamed, n - 1)
             tiles.round_to_weights(weights, scores, out)
-            if quads.any_in_warp((fade[0] != 1) | (fade[1] != 1)):
+            if quads.any_in_warp((rescale[0] != 1) | (rescale[1] != 1)):
                 for i in ptx.unrolled(sums.size):
-                    sums[i] *= fade[quads.half_of(i)]
+                    sums[i] *= rescale[quads.half_of(i)]
 
         # The last tile's values, and the results.
         tiles.start_weighted_rows(t, sums, weights, rings.await_tile(streamed, n + 1), out)
         rings.release_as_thread(owned, jobs)
         for half in ptx.unrolled(2):
-            total[half], query = quads.total(total[half]), tiles.thread_rows(job)[half]
+            row_sum[half], query = quads.total(row_sum[half]), tiles.thread_rows(job)[half]
             if log_sum_exp.size and query >= 0 and quads.first_column() == 0:
                 index = (job.b * problem.heads + job.head) * problem.queries + query
-                ptx.store_floats(log_sum_exp, index, (top[half] * scale + math.log(total[half]),))
+                ptx.store_floats(log_sum_exp, index, (row_max[half] * scale + math.log(row_sum[half]),))
         hopper.wgmma_wait(0)
         hopper.pin(sums)
         rings.release(streamed, n + 1)
-        tiles.store_rows(t, sums, (ptx.reciprocal(total[0]), ptx.reciprocal(total[1])), out, job)
+        tiles.store_rows(t, sums, (ptx.reciprocal(row_sum[0]), ptx.reciprocal(row_sum[1])), out, job)
         jobs, n = np.int32(jobs + 1), np.int32(n + 2)
 
     if consumer == 0:

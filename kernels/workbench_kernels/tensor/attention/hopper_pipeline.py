@@ -1,12 +1,12 @@
 """How the Hopper kernels get their work and their data. The arithmetic is in hopper_forward and hopper_backward.
 
 One block stays on each multiprocessor, and goes through *jobs*: a job is one tile of one head's rows to own. The
-block's first warp is the *producer*. It picks the jobs, and has the copy engine fill two rings in shared memory: one
+block's first warp is the *producer*. It picks the jobs, and has the TMA fill two rings in shared memory: one
 with each job's owned rows, one with the tiles that stream past them. The other warpgroups are *consumers*, which own
 64 rows each. The producer runs ahead, so a job's first tiles are there when the job before it ends.
 
 Tiles are counted back from the end of their sequence. So the diagonal always lines up with them, nothing past the end
-is ever read, and the rows that a sequence lacks have negative numbers, for which the copy engine gives zeros.
+is ever read, and the rows that a sequence lacks have negative numbers, for which the TMA gives zeros.
 """
 
 from typing import Annotated, NamedTuple, TypeAlias

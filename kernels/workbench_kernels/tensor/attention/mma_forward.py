@@ -1,6 +1,6 @@
 """Attention's forward pass through mma.sync, for float16 and bfloat16. The package's docstring has the formula.
 
-A warp owns 16 queries. Each step's scores live only in registers: a running maximum and total for each query turn them
+A warp owns 16 queries. Each step's scores live only in registers: a running maximum and sum for each query turn them
 into a softmax piece by piece, as in FlashAttention-2 (Dao, 2023). The maximum may lag a little, which spares most steps
 from rescaling their sums.
 """
@@ -28,31 +28,31 @@ def shared_bytes(t: Tiling) -> int:
 
 
 def softmax_step(
-    t: Tiling, scores: Registers, sums: Registers, shifts: Registers, total: Registers, scale: Float32
+    t: Tiling, scores: Registers, sums: Registers, shifts: Registers, row_sum: Registers, scale: Float32
 ) -> None:
     """Turn a step's scores into weights, in place.
 
     Once a score passes its row's shift by too much, each shift becomes its row's maximum, and the sums are rescaled.
     """
-    tops, is_needed = cuda.local.array(2, np.float32), False
+    thread_max, is_needed = cuda.local.array(2, np.float32), False
     for half in ptx.unrolled(2):
-        top = shifts[half]
+        new_max = shifts[half]
         for n in ptx.unrolled(t.step_rows // 8):
-            top = ptx.maximum(top, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
-        tops[half] = top
-        is_needed |= (top - shifts[half]) * scale > _MOST_EXCESS
+            new_max = ptx.maximum(new_max, ptx.maximum(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]))
+        thread_max[half] = new_max
+        is_needed |= (new_max - shifts[half]) * scale > _MOST_EXCESS
     if quads.any_in_warp(is_needed):
         for half in ptx.unrolled(2):
-            top = quads.maximum(tops[half])
-            fade = ptx.exp2((shifts[half] - top) * (scale * LOG2_E))
-            shifts[half] = top
-            total[half] *= fade
+            new_max = quads.maximum(thread_max[half])
+            rescale = ptx.exp2((shifts[half] - new_max) * (scale * LOG2_E))
+            shifts[half] = new_max
+            row_sum[half] *= rescale
             for n in ptx.unrolled(t.width // 8):
-                sums[4 * n + 2 * half] *= fade
-                sums[4 * n + 2 * half + 1] *= fade
+                sums[4 * n + 2 * half] *= rescale
+                sums[4 * n + 2 * half + 1] *= rescale
     for i in ptx.unrolled(t.step_rows // 2):
         scores[i] = ptx.exp2((scores[i] - shifts[quads.half_of(i)]) * (scale * LOG2_E))
-        total[quads.half_of(i)] += scores[i]
+        row_sum[quads.half_of(i)] += scores[i]
 
 
 def attend(
@@ -88,10 +88,10 @@ def attend(
     tiles.start_copy(t, streamed + tile_bytes, v_source, key, t.tile_rows)
 
     sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
-    shifts, total = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    shifts, row_sum = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
     q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
     quads.clear(sums, t.width)
-    shifts[0], shifts[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+    shifts[0], shifts[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
     tiles.finish_copies()
     tiles.hold_rows(t, q_rows, owned)
 
@@ -108,7 +108,7 @@ def attend(
                 tiles.add_dot_products(t, scores, q_rows, owned, k_step)
                 tile = quads.Tile(band, (h, h), quads.thread_rows(first), step_key, t.step_rows)
                 tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
-                softmax_step(t, scores, sums, shifts, total, scale)
+                softmax_step(t, scores, sums, shifts, row_sum, scale)
                 tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
         if next_key >= block_stop:
             break
@@ -116,7 +116,7 @@ def attend(
         key, stage = next_key, next_stage
 
     for half in ptx.unrolled(2):
-        whole, query = quads.total(total[half]), quads.thread_rows(first)[half]
+        whole, query = quads.total(row_sum[half]), quads.thread_rows(first)[half]
         inverse = ptx.reciprocal(whole)
         for n in ptx.unrolled(t.width // 8):
             sums[4 * n + 2 * half] *= inverse

@@ -65,7 +65,7 @@ def forward(
     group_size, scale = heads // k.shape[1], np.float32(1 / math.sqrt(width))
     p, columns = np.zeros((k.shape[2], QUERIES), np.float32), np.zeros((width, QUERIES), np.float32)
     row_state = np.zeros((2, QUERIES), np.float32)
-    largest, total = row_state[0], row_state[1]
+    row_max, row_sum = row_state[0], row_state[1]
     for task in range(first_task, stop_task):
         b, h = divmod(task, heads)
         band = masks.band_of(mask, lengths, b, queries, k.shape[2])
@@ -75,22 +75,22 @@ def forward(
             _load_columns(columns, q, b, h, first, count)
             multiply(p, k[b, h // group_size, start:stop], columns, count, False)
             for i in range(QUERIES):
-                largest[i], total[i] = -np.inf, 0
+                row_max[i], row_sum[i] = -np.inf, 0
             for key in range(stop - start):
                 for i in range(QUERIES):
                     p[key, i] = _score(p[key, i] * scale, band, h, first + i, start + key)[0]
             for key in range(stop - start):
                 for i in range(QUERIES):
-                    largest[i] = p[key, i] if p[key, i] > largest[i] else largest[i]
+                    row_max[i] = p[key, i] if p[key, i] > row_max[i] else row_max[i]
             for key in range(stop - start):
                 for i in range(QUERIES):
-                    weight = exp(p[key, i] - largest[i])
+                    weight = exp(p[key, i] - row_max[i])
                     p[key, i] = weight
-                    total[i] += weight
+                    row_sum[i] += weight
             multiply(columns, v[b, h // group_size, start:stop].T, p, count, False)
             for i in range(count):
-                log_sum_exp[b, h, first + i] = largest[i] + math.log(total[i])
-                inverse = np.float32(1) / total[i]
+                log_sum_exp[b, h, first + i] = row_max[i] + math.log(row_sum[i])
+                inverse = np.float32(1) / row_sum[i]
                 for j in range(width):
                     out[b, h, first + i, j] = columns[j, i] * inverse
         _clear_from(out, b, h, band.rows)

@@ -7,7 +7,7 @@ block's among its warps. Each part gives an output and a log_sum_exp of its own,
     log_sum_exp = log(exp(part_log_sum_exps).sum())
     out = (exp(part_log_sum_exps - log_sum_exp)[:, None] * part_outs).sum(axis=0)
 
-To lose nothing when scores are huge, a part keeps its log_sum_exp as a shift and a total, and its sums undivided.
+To lose nothing when scores are huge, a part keeps its log_sum_exp as a shift and a row sum, and its sums undivided.
 """
 
 import math
@@ -26,7 +26,7 @@ from workbench_kernels.tensor.attention.mma_forward import softmax_step
 from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
 
-# A part is a row of float32: the sums, the shift, the total, and two spare ones that keep rows aligned.
+# A part is a row of float32: the sums, the shift, the row sum, and two spare ones that keep rows aligned.
 PART_EXTRA = 4
 MERGE_THREADS = 512
 
@@ -38,15 +38,15 @@ def shared_bytes(t: Tiling, stages: int) -> int:
 def _merged(
     parts: Array[np.float32], first: Index, stride: Count, count: Count, width: Count, column: Index
 ) -> tuple[Pack, Float32, Float32]:
-    """Four columns of the sums, the shift and the total of `count` parts together."""
-    shift, total, a, b, c, d = LOWEST, np.float32(0), np.float32(0), np.float32(0), np.float32(0), np.float32(0)
+    """Four columns of the sums, the shift and the row sum of `count` parts together."""
+    shift, row_sum, a, b, c, d = LOWEST, np.float32(0), np.float32(0), np.float32(0), np.float32(0), np.float32(0)
     for i in range(count):
-        part_shift, part_total = ptx.load_floats(parts, first + i * stride + width, 2)
-        sums, top = ptx.load_floats(parts, first + i * stride + column, 4), ptx.maximum(shift, part_shift)
-        old, new, shift = ptx.exp2((shift - top) * LOG2_E), ptx.exp2((part_shift - top) * LOG2_E), top
-        total = old * total + new * part_total
+        part_shift, part_sum = ptx.load_floats(parts, first + i * stride + width, 2)
+        sums, new_max = ptx.load_floats(parts, first + i * stride + column, 4), ptx.maximum(shift, part_shift)
+        old, new, shift = ptx.exp2((shift - new_max) * LOG2_E), ptx.exp2((part_shift - new_max) * LOG2_E), new_max
+        row_sum = old * row_sum + new * part_sum
         a, b, c, d = old * a + new * sums[0], old * b + new * sums[1], old * c + new * sums[2], old * d + new * sums[3]
-    return (a, b, c, d), shift, total
+    return (a, b, c, d), shift, row_sum
 
 
 def _store_part(
@@ -65,12 +65,12 @@ def _store_result(
     whole: tuple[Pack, Float32, Float32],
     is_padding: bool,
 ) -> None:
-    (b, h, query), (sums, shift, total), zero = place, whole, np.float32(0)
-    inverse = ptx.reciprocal(total)
+    (b, h, query), (sums, shift, row_sum), zero = place, whole, np.float32(0)
+    inverse = ptx.reciprocal(row_sum)
     values = sums[0] * inverse, sums[1] * inverse, sums[2] * inverse, sums[3] * inverse
     ptx.store_floats(out, row_start(out, b, h, query) + column, (zero, zero, zero, zero) if is_padding else values)
     if log_sum_exp.size and column == 0:
-        value = zero if is_padding else shift + math.log(total)
+        value = zero if is_padding else shift + math.log(row_sum)
         ptx.store_floats(log_sum_exp, (b * out.shape[1] + h) * out.shape[2] + query, (value,))
 
 
@@ -134,10 +134,10 @@ def attend(
         _start_stage(t, streamed + 2 * i * tile_bytes, k_source, v_source, key + i * t.tile_rows)
 
     sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
-    shifts, total = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
+    shifts, row_sum = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
     q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
     quads.clear(sums, t.width)
-    shifts[0], shifts[1], total[0], total[1] = LOWEST, LOWEST, 0, 0
+    shifts[0], shifts[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
     rows = quads.thread_rows(first_row)
     upper, lower = _place_of(rows[0], group, group_size), _place_of(rows[1], group, group_size)
     _await_stage(stages)
@@ -153,7 +153,7 @@ def attend(
             tiles.add_dot_products(t, scores, q_rows, q_tile, k_step)
             tile = quads.Tile(band, (upper[0], lower[0]), (upper[1], lower[1]), step_key, t.step_rows)
             tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
-            softmax_step(t, scores, sums, shifts, total, scale)
+            softmax_step(t, scores, sums, shifts, row_sum, scale)
             tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
         _await_stage(stages)
         key, free_stage = np.int32(key + t.tile_rows), stage
@@ -166,7 +166,7 @@ def attend(
         part = quads.thread_rows(tiles.warp_row())[half] * part_length
         for n in ptx.unrolled(t.width // 8):
             ptx.store_floats(warp_parts, part + 8 * n + quads.first_column(), ptx.take(sums, 4 * n + 2 * half, 2))
-        whole = quads.total(total[half])
+        whole = quads.total(row_sum[half])
         if quads.first_column() == 0:
             ptx.store_floats(warp_parts, part + t.width, (shifts[half] * scale, whole))
     cuda.syncthreads()

@@ -48,9 +48,9 @@ def attend(
         values = ptx.load_floats(q, row_start(q, b, h, query) + columns[pack], 4)
         for c in ptx.unrolled(4):
             own[pack, c], sums[pack, c] = values[c], 0
-    shift, total = LOWEST, np.float32(0)
+    shift, row_sum = LOWEST, np.float32(0)
     for key in range(first_key, last_key + 1, _STEP_KEYS):
-        top = shift
+        new_max = shift
         for i in ptx.unrolled(_STEP_KEYS):
             dot, row = np.float32(0), row_start(k, b, group, min(key + i, last_key))
             for pack in ptx.unrolled(packs):
@@ -60,15 +60,15 @@ def attend(
                         dot += own[pack, c] * values[c]
             score, _ = scores.adjust(warp_sum(dot) * scale, h, masks.position_of(band, query), np.int32(key + i))
             step_scores[i] = np.float32(score) if key + i <= last_key else np.float32(-np.inf)
-            top = ptx.maximum(top, step_scores[i])
-        fade, shift = ptx.exp2((shift - top) * LOG2_E), top
-        total *= fade
+            new_max = ptx.maximum(new_max, step_scores[i])
+        rescale, shift = ptx.exp2((shift - new_max) * LOG2_E), new_max
+        row_sum *= rescale
         for pack in ptx.unrolled(packs):
             for c in ptx.unrolled(4):
-                sums[pack, c] *= fade
+                sums[pack, c] *= rescale
         for i in ptx.unrolled(_STEP_KEYS):
             weight, row = ptx.exp2((step_scores[i] - shift) * LOG2_E), row_start(v, b, group, min(key + i, last_key))
-            total += weight
+            row_sum += weight
             for pack in ptx.unrolled(packs):
                 values = ptx.load_floats(v, row + columns[pack], 4)
                 for c in ptx.unrolled(4):
@@ -79,4 +79,4 @@ def attend(
         if WARP_COLUMNS * pack + 4 * cuda.threadIdx.x < width:
             ptx.store_floats(parts, part + columns[pack], ptx.take(sums, 4 * pack, 4))
     if cuda.threadIdx.x == 0:
-        ptx.store_floats(parts, part + width, (shift, total))
+        ptx.store_floats(parts, part + width, (shift, row_sum))

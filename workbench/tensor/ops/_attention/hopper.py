@@ -100,7 +100,7 @@ def backward(call: Call, gradients: Gradients) -> None:
 
 
 def _mapped(call: Call, heads: Array, rows: int) -> Any:
-    """The copy engine takes no reversed or broadcast axis."""
+    """The TMA takes no reversed or broadcast axis."""
     if any(stride <= 0 and extent > 1 for stride, extent in zip(heads.strides, heads.shape, strict=True)):
         plain = call.op.empty(heads.shape, heads.dtype)
         copy(heads, plain)
