@@ -61,6 +61,10 @@ class Compiled:
     @property
     def dispatcher(self) -> Any:
         """Numba's dispatcher for the code as it stands now. Later redefinitions do not reach this one."""
+        return self.latest()[1]
+
+    def latest(self) -> tuple[Snapshot, Callable[..., Any]]:
+        """The dispatcher, after the snapshot that tells when it is out of date."""
         latest = self._latest
         if latest is None or not latest[0].is_current():
             with global_compiler_lock:
@@ -68,7 +72,7 @@ class Compiled:
                 is_unchanged = latest is not None and latest[0].root.digest == snapshot.root.digest
                 dispatcher = latest[1] if latest and is_unchanged else _build(snapshot, self.cpu_options)
                 latest = self._latest = snapshot, dispatcher
-        return latest[1]
+        return latest
 
 
 @overload

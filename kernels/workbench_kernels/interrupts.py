@@ -1,14 +1,11 @@
 """Holding Ctrl-C back from work that must not be left half done, and from the compiler, which would swallow it."""
 
 import contextlib
-import importlib
 import signal
 import threading
 from collections.abc import Iterator
 
-# The public functions turn each handler into an enumeration by trial and error, which a spiking step would feel.
-_signal = importlib.import_module("_signal")
-_HELD_BACK = int(signal.SIGINT), int(signal.SIGTERM)
+_HELD_BACK = signal.SIGINT, signal.SIGTERM
 
 
 @contextlib.contextmanager
@@ -19,14 +16,14 @@ def uninterrupted() -> Iterator[None]:
         return
     received: list[int] = []
     handlers = {
-        number: _signal.signal(number, lambda which, _: received.append(which))
+        number: signal.signal(number, lambda which, _: received.append(which))
         for number in _HELD_BACK
-        if callable(_signal.getsignal(number))
+        if callable(signal.getsignal(number))
     }
     try:
         yield
     finally:
         for number, handler in handlers.items():
-            _signal.signal(number, handler)
+            signal.signal(number, handler)
         for which in dict.fromkeys(received):
             signal.raise_signal(which)

@@ -74,3 +74,10 @@ def test_overlap_agrees_with_listing_the_elements(layouts):
         assert aliasing.overlaps_itself(arrays.inspect(a)) == (len(set(a.flat)) < a.size)
         for b in made:
             assert aliasing.share_memory(arrays.inspect(a), arrays.inspect(b)) == bool(set(a.flat) & set(b.flat))
+
+
+@pytest.mark.gpu
+def test_host_arrays_whose_copies_would_not_overlap_are_refused():
+    x = np.ones(9, np.float32)
+    with pytest.raises(AliasingError, match="their copies on the GPU would not"):
+        axpy.launch(2, x[1:], x[:-1], over=8, device="cuda", allow_aliasing=True)

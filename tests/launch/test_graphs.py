@@ -1,11 +1,10 @@
 import gc
-import warnings
 
 import numpy as np
 import pytest
 
 from tests.launch.samples import axpy, copy, host
-from workbench import launch
+from workbench import launch, tensor
 
 OFFSET = 1
 
@@ -72,9 +71,11 @@ def test_another_librarys_capture_records_a_launch_on_its_stream():
     assert y.get().tolist() == [2] * 4
 
 
-def test_an_empty_capture_warns(device):
-    with pytest.warns(launch.CaptureWarning, match="nothing was recorded"), launch.capture(device):
+def test_an_empty_capture_is_refused(device):
+    with pytest.raises(launch.CaptureError, match="nothing was recorded"), launch.capture(device):
         np.tanh(np.ones(4))
+    empty = tensor.zeros(0, device=device)
+    launch.record(lambda: tensor.silu(empty), device=device).replay().wait()
 
 
 ON_CPU = {"over": 4, "block": 4, "device": "cpu"}
@@ -102,32 +103,39 @@ def test_recorded_launches_still_write_protected_arrays_and_new_views_of_them():
     assert (x.tolist(), whole.tolist(), fixed.flags.writeable) == ([6] * 4, [1] * 4 + [2] * 4, False)
 
 
-def test_an_input_that_numpy_computed_during_this_capture_warns():
+def test_an_input_that_numpy_computed_during_this_capture_is_refused():
     x, y = np.ones(4, np.float32), np.zeros(4, np.float32)
-    with launch.capture("cpu"):
+    with pytest.raises(launch.CaptureError, match="made by NumPy during the capture"), launch.capture("cpu"):
         computed = np.tanh(x)
-        with pytest.warns(launch.CaptureWarning, match="made by NumPy during the capture"):
-            axpy.launch(1, computed[:], y, **ON_CPU)
-    with launch.capture("cpu"), warnings.catch_warnings():
-        warnings.simplefilter("error")
+        axpy.launch(1, computed[:], y, **ON_CPU)
+    with launch.capture("cpu") as graph:
         temporary = np.empty(4, np.float32)
         copy.launch(computed, temporary, **ON_CPU)
         axpy.launch(1, temporary, y, **ON_CPU)
+    graph.replay()
+    assert y.tolist() == computed.tolist()
 
 
 @pytest.mark.gpu
-def test_work_that_escapes_a_capture_warns(cupy):
+def test_work_that_would_escape_a_capture_is_refused(cupy):
     x, y, other = cupy.ones(4, np.float32), cupy.zeros(4, np.float32), cupy.cuda.Stream(non_blocking=True)
     axpy.launch(1, x, y, over=4)
-    with launch.capture("cuda"):
+    with pytest.raises(launch.CaptureError, match="axpy is not on the capture's"), launch.capture("cuda"):
+        axpy.launch_async(1, x, y, over=4, stream=other)
+    with pytest.raises(launch.CaptureError, match="host arrays"), launch.capture("cuda"):
+        axpy.launch(1, np.ones(4, np.float32), np.ones(4, np.float32), **ON_CPU)
+    with pytest.raises(launch.CaptureError, match="axpy is not on the capture's"), launch.capture("cpu"):
         axpy.launch(1, x, y, over=4)
-        with pytest.warns(launch.CaptureWarning, match="axpy is not on the capture's"):
-            axpy.launch_async(1, x, y, over=4, stream=other)
-        with pytest.warns(launch.CaptureWarning, match="host arrays"):
-            axpy.launch(1, np.ones(4, np.float32), np.ones(4, np.float32), **ON_CPU)
-    with pytest.warns(launch.CaptureWarning) as caught, launch.capture("cpu"):
-        axpy.launch(1, x, y, over=4)
-    assert "axpy is not on the capture's" in str(caught[0].message)
+    assert y.get().tolist() == [1] * 4
+
+
+def test_a_graph_knows_when_its_formula_has_been_edited(device, monkeypatch):
+    shift, x = tensor.elementwise(lambda x: x + OFFSET), tensor.zeros(4, device=device)
+    shift(x)
+    graph = launch.record(lambda: shift(x, out=x), device=device)
+    assert graph.is_current()
+    monkeypatch.setitem(globals(), "OFFSET", 100)
+    assert not graph.is_current()
 
 
 def test_graphs_and_bound_launches_keep_the_globals_that_they_were_made_with(xp, device, monkeypatch):
@@ -139,7 +147,9 @@ def test_graphs_and_bound_launches_keep_the_globals_that_they_were_made_with(xp,
     again = shift.bind(x, over=1, block=1, device=device)
     with launch.capture(device) as graph:
         shift.launch(x, over=1, block=1, device=device)
+    assert graph.is_current()
     monkeypatch.setitem(globals(), "OFFSET", 100)
+    assert not graph.is_current()
     again()
     graph.replay().wait()
     assert host(x)[0] == 2

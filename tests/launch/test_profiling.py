@@ -6,7 +6,8 @@ import pytest
 
 from tests.launch.samples import axpy, copy, host
 from workbench import launch, tensor
-from workbench._runtime import observing, recording
+from workbench._runtime import recording
+from workbench._runtime.executors import current
 
 
 @pytest.mark.parametrize("as_graph", [False, True])
@@ -46,10 +47,10 @@ def test_the_cpu_lists_what_a_gpu_would_run_without_running_it():
         y[...] += x
 
     def operation():
-        if observing.pretended_gpu():
+        if current.executor.pretended_gpu:
             axpy.launch(1, x, y, over=4)
         else:
-            observing.preview(operation)
+            current.executor.before_operation(operation)
             recording.run_on_host(add_on_cpu)
 
     with launch.capture("cpu") as graph:
@@ -65,11 +66,11 @@ def test_the_cpu_lists_what_a_gpu_would_run_without_running_it():
 def test_a_dry_run_lists_launches_and_writes_only_if_asked(simulate):
     x, y = np.ones(4, np.float32), np.zeros(4, np.float32)
     with launch.dry_run("sm_86", simulate=simulate) as launches:
-        assert observing.pretended_gpu().max_shared_bytes == 99 * 1024
+        assert current.executor.pretended_gpu.max_shared_bytes == 99 * 1024
         axpy.launch(2, x, y, over=4, block=2)
         with pytest.raises(launch.AliasingError):
             axpy.launch(2, y, y, over=4)
-    assert observing.pretended_gpu() is None
+    assert current.executor.pretended_gpu is None
     (made,) = launches
     assert (made.kernel, made.grid, made.block) == (axpy, (2, 1, 1), (2, 1, 1))
     assert made.arguments[2] is y

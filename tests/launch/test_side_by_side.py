@@ -6,6 +6,7 @@ import pytest
 
 from workbench import launch
 from workbench._runtime import recording
+from workbench._runtime.executors import current
 from workbench.launch._compile import side_by_side
 from workbench_kernels import cpu
 
@@ -21,9 +22,9 @@ def adder(amount):
 
 def on_cpu(loops, x):
     for loop in loops:
-        recording.unprotect(x)
+        current.executor.before_use(x)
         recording.run_on_host(lambda loop=loop: loop(x))
-        recording.protect(writes=[x])
+        current.executor.after_use([], [x])
 
 
 def compiled_here(loop):

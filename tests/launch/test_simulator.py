@@ -51,7 +51,7 @@ def test_compiled_code_comes_from_the_disk_until_a_line_moves(monkeypatch, tmp_p
 
     define(0)
     define(5)
-    entry._programs.clear()
+    entry._program.cache_clear()
     monkeypatch.delattr(translation, "translate")
     define(0)
 
@@ -150,10 +150,10 @@ def test_every_spelling_of_cuda_is_simulated(is_slow, request):
     assert y.tolist() == [0, 1, 0, 1]
 
 
-def test_the_slow_simulator_points_out_an_overflow_that_a_gpu_would_not_have(interpreted):
+def test_the_slow_simulator_refuses_an_overflow_that_a_gpu_would_not_have(interpreted):
     @kernel
     def add(x: In[np.uint8], y: Out[np.int64]):
         y[0] = x[0] + x[1]
 
-    with pytest.warns(RuntimeWarning, match="add: arithmetic overflowed in the simulator. If it was on x,"):
+    with pytest.raises(SimulatorError, match="add: arithmetic overflowed in the slow simulator. If it was on x,"):
         add.launch(np.uint8([200, 200]), np.zeros(1, np.int64), grid=1, block=1, device="cpu")

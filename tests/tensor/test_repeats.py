@@ -1,4 +1,4 @@
-"""`tensor.remembered`: a repeated call is cheap, and skips nothing but checks."""
+"""A repeated call of a built-in operation is cheap, and skips nothing but checks."""
 
 import numpy as np
 import pytest
@@ -6,52 +6,28 @@ import pytest
 from tests.tensor import cases
 from tests.tensor.reference import assert_close, host, normal
 from workbench import tensor
-from workbench.tensor._repeating.wrappers import Wrapper
 
 
-@pytest.mark.parametrize(
-    "name", ["rmsnorm", "add_rmsnorm", "rmsnorm_backward", "softmax", "gemm", "gemm_backward", "argmax"]
-)
-def test_the_built_in_wrappers_qualify(name):
-    assert Wrapper(getattr(tensor, name).__wrapped__).only_launches
-
-
-EXTRAS = [
-    "y *= 0",
-    "y[0] = 0",
-    "y.fill(0)",
-    "print('here')",
-    "np.negative(y, out=y)",
-    "tensor.to_numpy(y)",
-    "helper(y)",
-]
-
-
-def wrapper_with(line):
-    scope = {"tensor": tensor, "np": np}
-    exec("def helper(y): y[...] = 0", scope)
-    exec(f"def wrapper(x):\n    y = tensor.softmax(x)\n    {line}\n    return y", scope)
-    return scope
-
-
-@pytest.mark.parametrize("line", ["pass", *EXTRAS])
-def test_a_wrapper_that_does_anything_else_does_not(line):
-    assert Wrapper(wrapper_with(line)["wrapper"]).only_launches == (line == "pass")
-
-
-@pytest.mark.parametrize("line", ["y *= 0", "y = y * 0"])
-def test_other_libraries_work_is_never_skipped(line, device):
-    operation, x = tensor.remembered(wrapper_with(line)["wrapper"]), normal((2, 8), "float32", device)
-    assert [host(operation(x)).max() for _ in range(3)] == [0, 0, 0]
-
-
-def test_a_redefined_helper_takes_effect(device):
-    scope, x = wrapper_with("y = helper(y)"), normal((2, 8), "float32", device)
-    operation = tensor.remembered(scope["wrapper"])
-    for name in "softmax", "log_softmax":
-        exec(f"def helper(y): return tensor.{name}(y)", scope)
-        for _ in range(2):
-            cases.assert_same_bits(operation(x), getattr(tensor, name)(tensor.softmax(x)))
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_repeat_gives_what_the_wrapper_would(dtype):
+    calls = {
+        "rmsnorm": lambda x, y, w: (x, w),
+        "add_rmsnorm": lambda x, y, w: (x, y, w),
+        "rmsnorm_backward": lambda x, y, w: (x, y, w),
+        "softmax": lambda x, y, w: (x.T,),
+        "softmax_backward": lambda x, y, w: (x, y),
+        "gemm": lambda x, y, w: (x, y),
+        "gemm_backward": lambda x, y, w: (x, y, y),
+        "argmax": lambda x, y, w: (x,),
+    }
+    for seed in range(4):
+        x, y, w = (normal(shape, dtype, "cuda", seed=3 * seed + i) for i, shape in enumerate([(72, 72), (72, 72), 72]))
+        for name, pick in calls.items():
+            operation, arguments = getattr(tensor, name), pick(x, y if seed % 3 else x, w)
+            results = [each(*arguments) for each in (operation, operation.__wrapped__)]
+            for got, wanted in zip(*(each if isinstance(each, tuple) else [each] for each in results), strict=True):
+                cases.assert_same_bits(got, wanted)
 
 
 @pytest.mark.gpu
@@ -64,7 +40,7 @@ def test_a_repeat_checks_nothing_again_but_overlaps(monkeypatch):
         wanted = host(x) / np.sqrt((host(x) ** 2).mean(-1, keepdims=True) + 0.5) * host(weight)
         assert tensor.rmsnorm(x, weight, 0.5, out=out) is out
         assert_close(out, wanted)
-    assert len(calls) == 4
+    assert len(calls) == 4  # apart, in place, and at two distances
     with pytest.raises(ValueError, match="eps must be"):
         tensor.rmsnorm(x, weight, -0.5, out=out)
 

@@ -83,7 +83,7 @@ def test_numpy_cannot_change_what_a_cpu_graph_uses_unnoticed():
     with pytest.raises(ValueError, match="read-only"), launch.capture("cpu"):
         y = tensor.silu(x)
         y *= 0
-    with pytest.warns(launch.CaptureWarning, match="made by NumPy"), launch.capture("cpu"):
+    with pytest.raises(launch.CaptureError, match="made by NumPy"), launch.capture("cpu"):
         tensor.silu(np.tanh(x))
     assert x.flags.writeable
 

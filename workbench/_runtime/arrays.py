@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -12,7 +11,6 @@ from workbench._runtime import streams
 
 _DLPACK_HOST = (1, 3)  # plain and page-locked memory
 _DLPACK_CUDA = (2, 13)  # plain and managed memory
-_WIDEST_ALIGNMENT = 16
 _TENSOR_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 
@@ -66,20 +64,6 @@ def _is_tensor_type(kind: type) -> bool:
     """Other subclasses may stand for anything."""
     torch = sys.modules.get("torch")
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
-
-
-def locate(value: Any) -> tuple[int, Hashable] | None:
-    """The address of a CuPy array or of a PyTorch tensor on a GPU, and everything else that a check could look at.
-
-    It is None for anything else. Work on a tensor must first call `streams.follow_pytorch`.
-    """
-    if is_gpu_tensor(value):
-        address = value.data_ptr()
-        return address, (value.shape, value.stride(), value.dtype, value.get_device(), address % _WIDEST_ALIGNMENT)
-    if on_gpu(value):
-        address = value.data.ptr
-        return address, (value.shape, value.strides, value.dtype, value.data.device_id, address % _WIDEST_ALIGNMENT)
-    return None
 
 
 def gpu_index(value: Any) -> int | None:

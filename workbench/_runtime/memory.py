@@ -10,7 +10,8 @@ import numpy as np
 
 from workbench import device as devices
 from workbench._runtime import arrays, order, pieces, streams
-from workbench._runtime.order import Handle, MovableWork, Region, Span, Work
+from workbench._runtime.order import Handle
+from workbench._runtime.work import Span, Work, conflict
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
 _HELD_SHARE = 1 / 32
@@ -73,7 +74,7 @@ def _spans(values: Iterable[Any], written: bool) -> list[Span]:
 
 def wait_for_host_writes(spans: Sequence[Span] | None) -> None:
     for pending in list(pending_host_writes):
-        if spans is None or order.conflict(pending.spans, spans):
+        if spans is None or conflict(pending.spans, spans):
             pending.wait()
 
 
@@ -81,9 +82,6 @@ def synchronize(*arrays: Any, write: bool = True) -> None:
     """Wait until the host may use these arrays, or, with none given, until every launch has ended.
 
     With `write=False` the host only means to read, so launches that only read are not waited for.
-
-    >>> x = tensor.zeros(4)
-    >>> launch.synchronize(x, write=False)
     """
     spans = _spans(arrays, write) if arrays else None
     order.wait_on_host(spans)
@@ -94,11 +92,6 @@ def move(array: Any, stream: Any) -> Handle:
     """Hand a device array to a stream, which then waits for every launch that uses the array. Counts as a write.
 
     Do this before another library uses the array on that stream, which may be CuPy's, PyTorch's or Numba's.
-
-    >>> x = tensor.zeros(4)
-    >>> if not isinstance(x, np.ndarray):
-    ...     import cupy
-    ...     launch.move(x, cupy.cuda.Stream()).wait()
     """
     info = arrays.inspect(array)
     if info is None or info.device is None:
@@ -120,34 +113,15 @@ def ordered(name: str, action: Callable[[Any], Any], *, reads: Sequence[Any] = (
     """Let `action(stream)` queue cuBLAS or CuPy work on the current stream, ordered and kept alive like a launch."""
     device = next(filter(arrays.on_gpu, (*writes, *reads))).data.device_id
     work = _Action(name, device, _spans(reads, False) + _spans(writes, True), action)
-    return submit_on_current_stream(work, (reads, writes))
+    return submit(work, (reads, writes))
 
 
-class LibraryCall(MovableWork):
-    """Like `ordered`, but made once for CuPy arrays of these layouts, and then submitted for any such arrays.
-
-    `action(stream, addresses)` gets the addresses of the arrays that are read, and then of those that are written.
-    """
-
-    def __init__(
-        self, name: str, action: Callable[[Any, Any], Any], *, reads: Sequence[Any] = (), writes: Sequence[Any]
-    ) -> None:
-        regions = [
-            Region(slot, *arrays.byte_span(0, each.shape, each.strides, each.itemsize), slot >= len(reads))
-            for slot, each in enumerate((*reads, *writes))
-        ]
-        super().__init__(name, writes[0].data.device_id, regions)
-        self.queue = action  # type: ignore[assignment]
-
-    def submit(self, *reads_then_writes: Any) -> Handle:
-        return submit_on_current_stream(self, reads_then_writes, [each.data.ptr for each in reads_then_writes])
-
-
-def submit_on_current_stream(work: Work, keep: Any, values: Sequence[Any] = ()) -> Handle:
-    if (stream := streams.choose(work.device)) is not None:
-        return order.submit(work, stream, keep, values)
-    with streams.using(work.device) as stream:
-        return order.submit(work, stream, keep, values)
+def submit(work: Work, keep: Any, values: Sequence[Any] = (), stream: Any = None) -> Handle:
+    """`order.submit` on a stream of any library, or else on the current one of the work's GPU."""
+    if (chosen := streams.choose(work.device, stream)) is not None:
+        return order.submit(work, chosen, keep, values)
+    with streams.using(work.device, stream) as chosen:
+        return order.submit(work, chosen, keep, values)
 
 
 def clear(array: Any) -> Handle:

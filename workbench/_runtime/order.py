@@ -6,93 +6,28 @@ records one event, which stands for everything in it.
 """
 
 import asyncio
-import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from ctypes import c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench import _driver
 from workbench._driver import DeviceFault
 from workbench._runtime import streams
-from workbench._runtime.arrays import ArrayInfo, byte_span
-from workbench._runtime.observing import this_thread
-
-Span = tuple[int, int, bool]  # first byte, one past the last, and whether it is written
+from workbench._runtime.executors import current
+from workbench._runtime.work import Span, Submission, Work, conflict
 
 _BATCH_BYTES = 64 << 20
-_BATCH_LAUNCHES = 256
 _PRUNE_BATCHES = 8
 # A wait spins this long, because a sleep overshoots by more than most kernels take. Then it lets other threads run.
 _SPIN_S, _NAP_S = 2e-3, 1e-4
 
 lock = threading.RLock()
 _timelines: dict[Hashable, "Timeline"] = {}
-recordings: dict[int, list["Submission"]] = {}  # by the address of the capturing stream
-_captured_elsewhere: set["Work"] = set()  # another library's graph may use these variants at any time
-
-
-class Work:
-    """Something to queue on a stream, and the memory that it touches."""
-
-    address_slots: Sequence[int] | None = None  # which of its values are addresses, if it can be given others
-    value_names: Sequence[str] = ()  # of a kernel's parameters, such as "chunk.steps" for a field
-
-    def __init__(self, name: str, device: int, spans: Iterable[Span]) -> None:
-        self.name, self.device = name, device
-        self.spans = tuple(span for span in spans if span[0] < span[1])
-        self.weight = sum(end - start for start, end, _ in self.spans) + _BATCH_BYTES // _BATCH_LAUNCHES
-
-    def queue(self, stream: Any, values: Sequence[Any]) -> None:
-        """Plain Work queues nothing, and only takes its place in the order."""
-
-    def spans_at(self, values: Sequence[Any]) -> Sequence[Span]:
-        return self.spans
-
-    def is_current(self) -> bool:
-        """False once the code that it was made from has been edited."""
-        return True
-
-
-class Region(NamedTuple):
-    """The bytes of an array, counted from the address that is the value at `slot`."""
-
-    slot: int
-    start: int
-    end: int
-    is_written: bool
-
-    @classmethod
-    def of(cls, slot: int, info: ArrayInfo, is_written: bool) -> "Region":
-        return cls(slot, *byte_span(0, info.shape, info.strides, info.dtype.itemsize), is_written)
-
-
-class MovableWork(Work):
-    """Work that is told where its arrays are each time that it is submitted."""
-
-    address_slots: Sequence[int]
-
-    def __init__(self, name: str, device: int, regions: Sequence[Region]) -> None:
-        super().__init__(name, device, ())
-        self.address_slots = [each.slot for each in regions]
-        self.regions = [each for each in regions if each.start < each.end]
-        self.weight += sum(each.end - each.start for each in regions)
-
-    def spans_at(self, values: Sequence[Any]) -> Sequence[Span]:
-        return [(values[slot] + start, values[slot] + end, is_written) for slot, start, end, is_written in self.regions]
-
-
-Submission = tuple[Work, Sequence[Any], Any]  # with its values, and what must stay alive until it ends
-
-
-def conflict(some: Iterable[Span], others: Sequence[Span]) -> bool:
-    return any(
-        start < other_end and other_start < end and (written or other_written)
-        for start, end, written in some
-        for other_start, other_end, other_written in others
-    )
+_captured_elsewhere: set[Work] = set()  # another library's graph may use these variants at any time
 
 
 class Batch:
@@ -133,13 +68,13 @@ class Batch:
 
 
 class Timeline:
-    __slots__ = ("device", "handle", "key", "open", "sealed", "stream")
+    __slots__ = ("device", "key", "last_handle", "open", "sealed", "stream")
 
     def __init__(self, key: Hashable, stream: Any, device: int) -> None:
         self.key, self.stream, self.device = key, stream, device
         self.open = Batch(self)
         self.sealed: deque[Batch] = deque()
-        self.handle = Handle(self.open)  # all work in the open batch shares it
+        self.last_handle: Callable[[], Handle | None] = lambda: None  # a weak reference
 
     def seal(self) -> None:
         if self.open.submissions and not streams.is_capturing(self.stream):
@@ -149,7 +84,6 @@ class Timeline:
                 raise _with_context(error) from None
             self.sealed.append(self.open)
             self.open = Batch(self)
-            self.handle = Handle(self.open)
 
     def prune(self) -> None:
         while self.sealed and _has_passed(self.sealed[0].event):
@@ -185,28 +119,25 @@ class Handle:
             yield from asyncio.sleep(_NAP_S).__await__()
 
 
-_idle = Timeline(None, None, -1)
-_UNHELD = sys.getrefcount(_idle.handle)  # the count for a handle that only its timeline has
-
-
 def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Handle:
     """Queue work after whatever it conflicts with, and hold `keep` until it ends.
 
     Its device must be current. The values are kept too, so they must not be changed afterwards.
     """
-    for watcher in this_thread.watchers:
-        watcher(work, values)
+    submission = work, values, keep
+    current.executor.before_submit(submission, stream)
     key: Hashable = work.device
     with lock:
         borrowed = False
         if stream.ptr:
             if stream.is_capturing():
-                return _record(work, stream, keep, values)
+                work.queue(stream, values)
+                if not current.executor.is_capturing:
+                    _captured_elsewhere.add(work)
+                return Handle()
             key, borrowed = streams.identity(stream, work.device)
         timeline = _timelines.get(key)
-        if (
-            timeline is not None and sys.getrefcount(timeline.handle) > _UNHELD
-        ):  # so that a held one covers no later work
+        if timeline is not None and timeline.last_handle() is not None:  # a held handle must cover no later work
             timeline.seal()
         contended = len(_timelines) > (timeline is not None) and _wait_for_other_timelines(
             timeline, work.spans_at(values), stream
@@ -218,24 +149,16 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
         if timeline is None or key not in _timelines:
             timeline = _timelines[key] = Timeline(key, stream, work.device)
         batch = timeline.open
-        batch.submissions.append((work, values, keep))
+        batch.submissions.append(submission)
         batch.weight += work.weight
-        handle = timeline.handle
+        handle = Handle(batch)
+        timeline.last_handle = weakref.ref(handle)
         if contended or borrowed or batch.weight >= _BATCH_BYTES:
             timeline.seal()
             timeline.prune()
         elif len(timeline.sealed) >= _PRUNE_BATCHES:
             timeline.prune()
         return handle
-
-
-def _record(work: Work, stream: Any, keep: Any, values: Sequence[Any]) -> Handle:
-    work.queue(stream, values)
-    if stream.ptr in recordings:
-        recordings[stream.ptr].append((work, values, keep))
-    else:
-        _captured_elsewhere.add(work)
-    return Handle()
 
 
 def _wait_for_other_timelines(own: Timeline | None, spans: Sequence[Span], stream: Any) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from workbench import _driver
-from workbench._runtime import observing, streams
-from workbench._runtime.order import Span, Work
+from workbench._runtime import streams
+from workbench._runtime.executors import Executor
+from workbench._runtime.work import Span, Submission
 
 _REPLACE_DEPENDENCIES = 1
 
@@ -55,24 +56,27 @@ def by_memory() -> Iterator[None]:
 
     The block must hold no plain CuPy operations, since those declare nothing.
     """
-    stream, dependencies = streams.cupy().cuda.get_current_stream(), Dependencies()
-    first_nodes = _newest_nodes(stream)
-    last_nodes: list[list[int]] = []  # of each launch; a cuBLAS call may be several nodes
-    has_begun = False
-
-    def wait_for(launches: list[int]) -> None:
-        nonlocal has_begun
-        if has_begun:
-            last_nodes.append(_newest_nodes(stream))
-        has_begun = True
-        _continue_after(stream, {node for each in launches for node in last_nodes[each]} or set(first_nodes))
-
-    def before(work: Work, values: Sequence[Any]) -> None:
-        wait_for(dependencies.add(work.spans_at(values)))
-
-    with observing.watch(before):
+    with _Branching() as branching:
         yield
-    wait_for(dependencies.add_last())
+    branching.wait_for(branching.dependencies.add_last())
+
+
+class _Branching(Executor):
+    def __init__(self) -> None:
+        self.dependencies, self._stream = Dependencies(), streams.cupy().cuda.get_current_stream()
+        # The nodes from before the block, and then those of each launch. A cuBLAS call may be several.
+        self._nodes: list[list[int]] = []
+
+    def before_submit(self, submission: Submission, stream: Any) -> None:
+        super().before_submit(submission, stream)
+        work, values, _ = submission
+        self.wait_for(self.dependencies.add(work.spans_at(values)))
+
+    def wait_for(self, launches: list[int]) -> None:
+        self._nodes.append(_newest_nodes(self._stream))
+        _continue_after(
+            self._stream, {node for each in launches for node in self._nodes[1 + each]} or {*self._nodes[0]}
+        )
 
 
 # cuda-bindings 12 and 13 give these two functions different parameters, whereas the driver's own symbols stay the same.

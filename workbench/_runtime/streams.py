@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,7 +72,7 @@ def record_event(stream: Any, device: int) -> Any:
 
 def follow_pytorch(stream: Any, device: int) -> None:
     """Make a stream wait for PyTorch's current one, on which its tensors are produced."""
-    producer = pytorch_stream_query()(device)
+    producer = sys.modules["torch"].cuda.current_stream(device).cuda_stream
     if producer == stream.ptr or is_capturing(stream):
         return
     cuda = cupy().cuda
@@ -84,13 +84,6 @@ def follow_pytorch(stream: Any, device: int) -> None:
         event = cuda.Event(disable_timing=True)
         cuda.runtime.eventRecord(event.ptr, producer)
         stream.wait_event(event)
-
-
-@functools.cache
-def pytorch_stream_query() -> Callable[[int], int]:
-    """Gives the address of a GPU's current stream. The public way makes an object, and takes longer than a launch."""
-    torch = sys.modules["torch"]
-    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
 @contextlib.contextmanager
@@ -111,18 +104,10 @@ def using(device: int, stream: Any = None) -> Iterator[Any]:
 
 def choose(device: int, stream: Any = None) -> Any:
     """The stream that `using` would yield, at a fraction of the cost. It is None unless the GPU is already current."""
-    cuda = cupy().cuda
-    if (device or not has_one_gpu()) and cuda.runtime.getDevice() != device:
+    if not is_current(device):
         return None
-    current = cuda.get_current_stream(device)
+    current = cupy().cuda.get_current_stream(device)
     return current if stream is None else _after_current(current, stream, device)
-
-
-def chooser(device: int) -> Callable[[], Any]:
-    """`choose(device)` as a function without arguments. Where there is only one GPU, that is CuPy's own."""
-    if device == 0 and has_one_gpu():
-        return cupy().cuda.get_current_stream  # type: ignore[no-any-return]
-    return functools.partial(choose, device)
 
 
 def _after_current(current: Any, stream: Any, device: int) -> Any:

@@ -2,10 +2,10 @@
 
 from workbench._driver import DeviceFault
 from workbench._runtime.memory import move, synchronize
-from workbench._runtime.recording import CaptureWarning
 from workbench.launch import intrinsics
 from workbench.launch.errors import (
     AliasingError,
+    CaptureError,
     CompileError,
     LintError,
     LintWarning,
@@ -24,7 +24,7 @@ __all__ = [
     "AliasingError",
     "Aligned",
     "Atomic",
-    "CaptureWarning",
+    "CaptureError",
     "CompileError",
     "Const",
     "DeviceFault",

@@ -1,13 +1,12 @@
 """Searching block sizes and constants for the fastest variant that still gives the right output."""
 
 import contextlib
-import functools
 import itertools
 import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +17,7 @@ from workbench._runtime import arrays, memory, streams
 from workbench.device import Device, DeviceLike
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import MAX_THREADS
+from workbench.launch._call.launcher import Launcher, Settings
 from workbench.launch._call.signature import ARRAYS, WRITTEN
 from workbench.launch.errors import RecompileWarning
 from workbench.launch.tensor_maps import MappedArray
@@ -27,8 +27,6 @@ from workbench_kernels.params import Kind
 if TYPE_CHECKING:
     import pandas as pd
 
-Kernel: TypeAlias = Any  # kernels.py imports this module
-
 _BLOCKS = (64, 128, 256, 512, 1024)
 _COLUMNS = ("block", "time_us", "spread_us", "status")
 _MAX_VARIANTS = 4096
@@ -37,36 +35,31 @@ _TOLERANCE_ULPS = {2: 2, 4: 128, 8: 4096}
 
 
 def tune(
-    kernel: Kernel,
+    launcher: Launcher,
     arguments: Sequence[Any],
     *,
-    over: Any = None,
-    grid: Any = None,
-    block: Any = None,
-    constants: Mapping[str, Iterable[Any]] | None = None,
-    reference: Callable[..., Any] | None = None,
-    tolerance: float | None = None,
-    repeats: int = 9,
-    progress: bool = True,
-    flush_l2: bool = False,
-    debug: bool = False,
-    device: DeviceLike = "auto",
+    over: Any,
+    grid: Any,
+    block: Any,
+    constants: Mapping[str, Iterable[Any]] | None,
+    reference: Callable[..., Any] | None,
+    tolerance: float | None,
+    repeats: int,
+    progress: bool,
+    flush_l2: bool,
+    debug: bool,
+    device: DeviceLike,
 ) -> "pd.DataFrame":
-    """One row for each combination of `block` (a list) and `constants` (lists by name), fastest first.
-
-    `over` and `grid` may be functions of a dict that holds "block" and the constants. The right output is what
-    `reference(*arguments)` writes into NumPy copies; without it, what the first variant to run writes. With
-    `debug`, the run that is checked has `debug=True`. `flush_l2` empties the GPU's L2 cache before each timed run.
-    """
+    """See `Kernel.tune`."""
     import pandas as pd  # it takes half a second, which a plain launch should not pay
     from tqdm.auto import tqdm
 
-    flat = kernel._signature.flatten(arguments)
-    check(kernel._signature, flat, allow_aliasing=False, specialize=True)
-    trial = _Trial(kernel, flat, kernel._choose_device(flat, device), {"over": over, "grid": grid})
-    rows = _combinations(kernel, block, {} if constants is None else constants)
+    flat = launcher.signature.flatten(arguments)
+    check(launcher.signature, flat, allow_aliasing=False, specialize=True)
+    trial = _Trial(launcher, flat, launcher.choose_device(flat, device), {"over": over, "grid": grid})
+    rows = _combinations(launcher, block, {} if constants is None else constants)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
-        raise ValueError(f"{kernel.name}: tolerance must be a number of zero or more, got {tolerance!r}")
+        raise ValueError(f"{launcher.name}: tolerance must be a number of zero or more, got {tolerance!r}")
     repeats, flush_l2, debug = integer("repeats", repeats, 1), flag("flush_l2", flush_l2), flag("debug", debug)
     if reference is not None:
         trial.run_reference(reference)
@@ -75,7 +68,7 @@ def tune(
     on_device = streams.using(trial.device.index) if trial.device.is_gpu else contextlib.nullcontext()
     with on_device, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecompileWarning)
-        for number, row in enumerate(tqdm(rows, f"tuning {kernel.name}", disable=not progress, leave=False)):
+        for number, row in enumerate(tqdm(rows, f"tuning {launcher.name}", disable=not progress, leave=False)):
             try:
                 again = trial.run(row, debug)
             except DeviceFault:
@@ -101,33 +94,33 @@ def tune(
     return pd.DataFrame(rows)
 
 
-def _combinations(kernel: Kernel, block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    tunable = [each.name for each in kernel._signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
+def _combinations(launcher: Launcher, block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    tunable = [each.name for each in launcher.signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
     if not isinstance(constants, Mapping):
-        raise TypeError(f"{kernel.name}: constants must be a dict of lists by parameter name, got {constants!r}")
+        raise TypeError(f"{launcher.name}: constants must be a dict of lists by parameter name, got {constants!r}")
     for name, tried in constants.items():
         if isinstance(tried, str) or not np.iterable(tried):
-            raise TypeError(f"{kernel.name}: constants[{name!r}] must be a list of values to try, got {tried!r}")
+            raise TypeError(f"{launcher.name}: constants[{name!r}] must be a list of values to try, got {tried!r}")
         if name not in tunable or name in _COLUMNS:
             choices = ", ".join(each for each in tunable if each not in _COLUMNS) or "none"
-            raise ValueError(f"{kernel.name}: constants names {name!r}; the parameters that can be tuned: {choices}")
-    limit = kernel._options.max_threads or MAX_THREADS
+            raise ValueError(f"{launcher.name}: constants names {name!r}; the parameters that can be tuned: {choices}")
+    limit = launcher.options.max_threads or MAX_THREADS
     if block is None:
         block = [size for size in _BLOCKS if size <= limit] or [limit]
     block = block.tolist() if isinstance(block, np.ndarray) else block
     axes = {"block": list(block) if isinstance(block, list | range) else [block]}
     axes |= {name: list(choices) for name, choices in constants.items()}
     if not 1 <= (count := math.prod(map(len, axes.values()))) <= _MAX_VARIANTS:
-        raise ValueError(f"{kernel.name}: tune takes 1 to {_MAX_VARIANTS} combinations, got {count}")
+        raise ValueError(f"{launcher.name}: tune takes 1 to {_MAX_VARIANTS} combinations, got {count}")
     return [dict(zip(axes, choice, strict=True)) for choice in itertools.product(*axes.values())]
 
 
 class _Trial:
     """Runs variants on copies of the written arrays, restored before each run."""
 
-    def __init__(self, kernel: Kernel, flat: Sequence[Any], device: Device, shape: dict[str, Any]) -> None:
-        self.kernel, self.device, self._shape = kernel, device, shape
-        self._parameters = kernel._signature.parameters
+    def __init__(self, launcher: Launcher, flat: Sequence[Any], device: Device, shape: dict[str, Any]) -> None:
+        self.launcher, self.device, self._shape = launcher, device, shape
+        self._parameters = launcher.signature.parameters
         self._values = dict(zip((each.name for each in self._parameters), flat, strict=True))
         self._initial: dict[str, Any] = {}  # the written arrays as they came, on the device
         self._expected: dict[str, np.ndarray] = {}
@@ -148,12 +141,12 @@ class _Trial:
         return memory.to_device(host, self.device.index if self.device.is_gpu else None)
 
     def run_reference(self, reference: Callable[..., Any]) -> None:
-        advice = f"{self.kernel.name}: reference must be a function that writes into its arguments as the kernel does"
+        advice = f"{self.launcher.name}: reference must be a function that writes into its arguments as the kernel does"
         if not callable(reference):
             raise TypeError(f"{advice}, got {describe(reference)}")
         copies = {name: memory.to_host(each) if arrays.on_gpu(each) else each for name, each in self._values.items()}
         self._expected = {name: memory.to_host(initial) for name, initial in self._initial.items()}
-        returned = reference(*self.kernel._signature.rebuild(list((copies | self._expected).values())))
+        returned = reference(*self.launcher.signature.rebuild(list((copies | self._expected).values())))
         if isinstance(returned, np.ndarray) and all(
             not np.may_share_memory(returned, array)
             and array.tobytes() == memory.to_host(self._initial[name]).tobytes()
@@ -167,11 +160,9 @@ class _Trial:
         values = self._values | {name: each._replace(array=self._values[name]) for name, each in self._maps.items()}
         chosen = [value if name == "block" else row.get(name, value) for name, value in values.items()]
         shape = {name: each(row) if callable(each) else each for name, each in self._shape.items()}
-        bind = functools.partial(
-            self.kernel.bind, *self.kernel._signature.rebuild(chosen), **shape, block=row["block"], device=self.device
-        )
-        again: Callable[[], Any] = bind()
-        (bind(debug=True) if debug else again)().wait()
+        settings = Settings(shape["over"], shape["grid"], row["block"], self.device)
+        again = self.launcher.bind(chosen, settings, None)
+        (self.launcher.bind(chosen, settings._replace(debug=True), None) if debug else again)().wait()
         return again
 
     def wrong_outputs(self, tolerance: float | None) -> list[str]:

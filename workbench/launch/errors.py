@@ -7,6 +7,10 @@ class AliasingError(ValueError):
     """A written array shares memory with another argument, or with itself."""
 
 
+class CaptureError(RuntimeError):
+    """A graph's replay would skip something that the captured code does."""
+
+
 class CompileError(TypeError):
     """The kernel does not compile for these arguments. `details` holds the compiler's own, longer message."""
 

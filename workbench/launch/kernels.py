@@ -2,28 +2,26 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
 from workbench import device as devices
-from workbench._runtime import order, streams
-from workbench._runtime.observing import this_thread
+from workbench._runtime import streams
+from workbench._runtime.executors import current
 from workbench._runtime.order import Handle
 from workbench.device import Device, DeviceLike
 from workbench.launch import _tuning
 from workbench.launch._call.checks import check
 from workbench.launch._call.geometry import DEFAULT_THREADS, MAX_THREADS, Shape, geometry
-from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher
-from workbench.launch._call.plan_cache import Settings
+from workbench.launch._call.launcher import DEFAULT_CAPABILITY, Launcher, Settings
 from workbench.launch._call.signature import Signature
 from workbench.launch._compile import ptxas
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.options import Options, spelled_out
 from workbench.launch._compile.variants import CacheInfo, Variant
-from workbench.launch.report import Report
+from workbench.launch.report import Report, capability_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +44,6 @@ class Kernel:
         self._source, self._signature, self._options = source, source.signature, source.options
         self.name = self._signature.kernel
         self._launcher = Launcher(self, source)
-        self._choose_device = self._launcher.choose_device
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(field.name for field in self._signature.fields)})>"
@@ -93,9 +90,8 @@ class Kernel:
             specialize: False passes Const values as ordinary arguments, so that a new value needs no compiling.
             debug: Checks every index on a GPU, and looks for races in shared memory on the simulator.
         """
-        shape = {"over": over, "grid": grid, "block": block}
-        options = {"allow_aliasing": allow_aliasing, "specialize": specialize, "debug": debug}
-        self.launch_async(*arguments, **shape, stream=stream, device=device, **options).wait()  # type: ignore[arg-type]
+        settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
+        self._launcher.launch(self._signature.flatten(arguments), settings, stream).wait()
 
     def launch_async(
         self,
@@ -110,20 +106,8 @@ class Kernel:
         debug: bool = False,
     ) -> Handle:
         """Like `launch`, but only queues the kernel. The handle has `ready()` and `wait()`, and can be awaited."""
-        flat = self._signature.flatten(arguments)
-        settings = over, grid, block, device, allow_aliasing, specialize, debug
-        found = self._launcher.plans.find(flat, settings)
-        if found is not None and this_thread.dry_run is None:
-            plan, values, has_tensors = found
-            if stream is None and not has_tensors:
-                chosen = plan.current_stream()
-            else:  # a capture watches, and needs to see the stream and to hold a tensor's storage
-                chosen = None if this_thread.watchers else streams.choose(plan.device, stream)
-            if chosen is not None:
-                if has_tensors:
-                    streams.follow_pytorch(chosen, plan.device)
-                return order.submit(plan, chosen, flat, values)
-        return self._launcher.launch(flat, Settings(*settings), stream)
+        settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
+        return self._launcher.launch(self._signature.flatten(arguments), settings, stream)
 
     def bind(
         self,
@@ -150,13 +134,11 @@ class Kernel:
         """
         flat = self._signature.flatten(arguments)
         call = check(self._signature, flat, allow_aliasing=True, specialize=specialize)
-        target = self._choose_device(flat, "auto")
-        if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a?", arch)):
-            raise ValueError(f'arch must be like "sm_90", got {arch!r}')
+        target = self._launcher.choose_device(flat, "auto")
         usual = self._options.only_capability or target.capability or DEFAULT_CAPABILITY
-        capability = int(arch[3:].removesuffix("a")) if arch else usual
+        capability = usual if arch is None else capability_of(arch)
         found = self._launcher.report(call, capability, in_full=True)
-        if capability == target.capability and this_thread.dry_run is None:
+        if capability == target.capability and not current.executor.pretended_gpu:
             threads = math.prod(geometry(self.name, None, 1, block).block)
             with streams.using(target.index):
                 loaded = Variant(self._source.binary(call.arguments, capability), found, target)
@@ -172,8 +154,8 @@ class Kernel:
     def resident_blocks(self, *arguments: Any, block: Shape, device: DeviceLike = "auto") -> int:
         """How many blocks the whole GPU runs at once: the size of a persistent or cooperative grid."""
         flat = self._signature.flatten(arguments)
-        target = self._choose_device(flat, device)
-        if not target.is_gpu or this_thread.dry_run is not None:
+        target = self._launcher.choose_device(flat, device)
+        if not target.is_gpu or current.executor.pretended_gpu:
             return 1
         threads = math.prod(geometry(self.name, None, 1, block, self._options.max_threads or MAX_THREADS).block)
         with streams.using(target.index):
@@ -213,7 +195,7 @@ class Kernel:
             device: Where to run. On the CPU the variants are checked but not timed.
         """
         return _tuning.tune(
-            self,
+            self._launcher,
             arguments,
             over=over,
             grid=grid,
@@ -297,10 +279,6 @@ def load_ptx(ptx: str | bytes, entry: str, params: Mapping[str, Any] | Sequence[
         params: The annotations of its parameters in order, as a dict by name or as a list.
 
     The other keywords are those of `kernel`.
-
-    >>> text = ".version 8.0\\n.target sm_75\\n.address_size 64\\n.visible .entry idle(.param .u64 x) { ret; }"
-    >>> launch.load_ptx(text, "idle", {"x": launch.In[np.float32]})
-    <kernel idle(x)>
     """
     text = ptx.decode() if isinstance(ptx, bytes) else ptx
     if not isinstance(text, str):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import describe, flag
-from workbench._runtime import observing, recording
-from workbench._runtime.observing import DryRun
+from workbench._runtime.executors import Action, Executor, current
+from workbench._runtime.work import Submission, Work
 from workbench.device import Device, DeviceLike, resolve
 from workbench.launch import _cupti
 from workbench.launch._call.launcher import Launch
@@ -52,9 +52,24 @@ def dry_run(arch: str = "sm_90", *, simulate: bool = False) -> Iterator[list[Lau
     card = Device(
         "cuda:0", f"a dry run for {arch}", _CARD_MEMORY_BYTES, processors, int(arch[3:]), shared_kilobytes << 10
     )
-    state = DryRun(card, flag("simulate", simulate))
-    with observing.setting(dry_run=state):
-        yield state.launches
+    with _DryRun(card, flag("simulate", simulate)) as executor:
+        yield executor.launches
+
+
+class _DryRun(Executor):
+    def __init__(self, card: Device, simulates: bool) -> None:
+        self.pretended_gpu, self.simulates = card, simulates
+        self.launches: list[Any] = []
+
+    def run(self, action: Action, origin: object) -> None:
+        if self.simulates:
+            super().run(action, origin)
+
+    def before_operation(self, call: Action) -> None:
+        """It takes the GPU's path already, so a profile has nothing to preview."""
+
+    def after_pretended_launch(self, launch: object) -> None:
+        self.launches.append(launch)
 
 
 def profile(call: Callable[[], Any], *, device: DeviceLike = "auto") -> "pd.DataFrame":
@@ -66,17 +81,12 @@ def profile(call: Callable[[], Any], *, device: DeviceLike = "auto") -> "pd.Data
     On a GPU the times are the device's own, and the table includes graphs, cuBLAS, other libraries' kernels and
     copies. On the CPU it times each operation's loop and each simulated kernel, and lists without a time the kernels
     that a GPU would run in their place. There the first call's times include compiling, so call it once beforehand.
-
-    >>> x = tensor.zeros((4, 256))
-    >>> table = launch.profile(lambda: tensor.softmax(x))
-    >>> bool(table.source.str.contains("softmax").any())
-    True
     """
     import pandas as pd
 
     if not callable(call):
         raise TypeError(f"call must be a function, such as lambda: tensor.softmax(x), got {describe(call)}")
-    if recording.is_capturing():
+    if current.executor.is_capturing:
         raise RuntimeError("a capture runs nothing, so there is nothing to profile; profile the graph's replay")
     chosen = resolve(device)
     rows = _on_gpu(call, chosen) if chosen.is_gpu else _CpuProfile().of(call)
@@ -111,9 +121,19 @@ class _Row:
         self.seconds += seconds
 
 
+class _KeepsVariants(Executor):
+    """The profiled call may drop a kernel that it made, before its name has been looked up."""
+
+    def __init__(self) -> None:
+        self._used: set[Work] = set()
+
+    def before_submit(self, submission: Submission, stream: Any) -> None:
+        super().before_submit(submission, stream)
+        self._used.add(submission[0])
+
+
 def _on_gpu(call: Callable[[], Any], device: Device) -> list[_Row]:
-    used: list[Any] = []  # the call may drop a kernel that it made
-    with observing.watch(lambda work, _: used.append(work)), _cupti.tracing(device.index) as activities:
+    with _KeepsVariants() as _kept, _cupti.tracing(device.index) as activities:
         call()
     ours = {each._symbol: each for each in list(every_variant)}
     rows: dict[str, _Row] = {}
@@ -151,7 +171,7 @@ def _name_and_source(function: Any) -> tuple[str, str]:
     return function.__code__.co_qualname.partition(".<locals>")[0], place_of(function)
 
 
-class _CpuProfile:
+class _CpuProfile(Executor):
     def __init__(self) -> None:
         self._rows: dict[Hashable, _Row] = {}
         self._launches: dict[Hashable, Launch] = {}
@@ -159,7 +179,7 @@ class _CpuProfile:
 
     def of(self, call: Callable[[], Any]) -> list[_Row]:
         started = time.perf_counter()
-        with observing.setting(profile=self):
+        with self:
             call()
         elapsed = time.perf_counter() - started - self._preview_s
         self._add_reports()
@@ -177,22 +197,23 @@ class _CpuProfile:
         for key, launch in self._launches.items():
             self._rows[key].report = launch.report()
 
-    def run(self, action: Callable[[], Any], function: Any) -> None:
+    def run(self, action: Action, origin: object) -> None:
         started = time.perf_counter()
-        with observing.setting(profile=None):
-            action()
+        with self.stepped_aside():
+            super().run(action, origin)
         seconds = time.perf_counter() - started
-        if isinstance(function, Launch):
-            self._row(function, "simulated; a GPU's time would differ").count(seconds)
+        if isinstance(origin, Launch):
+            self._row(origin, "simulated; a GPU's time would differ").count(seconds)
         else:
-            name, source = _name_and_source(function)
+            name, source = _name_and_source(origin)
             self._rows.setdefault((name, source), _Row(name, source, "on the CPU")).count(seconds)
 
-    def preview(self, operation: Callable[[], Any]) -> None:
+    def before_operation(self, call: Action) -> None:
+        """List the kernels that it would launch on a GPU."""
         started = time.perf_counter()
         # What a GPU would refuse is no reason to stop the CPU, which makes its own checks next.
-        with observing.setting(profile=None), dry_run() as launches, contextlib.suppress(TypeError, ValueError):
-            operation()
+        with self.stepped_aside(), dry_run() as launches, contextlib.suppress(TypeError, ValueError):
+            call()
         for launch in launches:
             self._row(launch, "not run; an sm_90 GPU would run it").count(math.nan)
         self._preview_s += time.perf_counter() - started
@@ -200,4 +221,4 @@ class _CpuProfile:
     def _row(self, launch: Launch, note: str) -> _Row:
         key = launch.kernel, note, *(each.key for each in launch._call.arguments)
         self._launches.setdefault(key, launch)
-        return self._rows.setdefault(key, _Row(launch.kernel.name, launch.kernel._source.place, note))
+        return self._rows.setdefault(key, _Row(launch._launcher.name, launch._launcher.source.place, note))

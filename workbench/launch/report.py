@@ -27,13 +27,6 @@ class Report:
     `lints` maps each lint that fired to its evidence. A figure that the compiler withheld is None, and the lints that
     rest on it are listed in `unknown`. `unchecked` maps a lint that does not apply to the reason. `occupancy` is the
     share of a multiprocessor's threads that can be resident, and needs a GPU.
-
-    >>> report = launch.Report("fill", "sm_90", 8, 0, 0, 0, lints={}, unknown=(), ptx="")
-    >>> print(report)
-    fill for sm_90
-      registers per thread: 8
-      ...
-      dynamic-stack: clean
     """
 
     name: str
@@ -180,3 +173,9 @@ def _places(ptx: str, pattern: str) -> list[tuple[str, int]]:
         elif place and re.search(pattern, line):
             places[place] = None
     return list(places)
+
+
+def capability_of(arch: str) -> int:
+    if not (isinstance(arch, str) and re.fullmatch(r"sm_[0-9]{2,3}a?", arch)):
+        raise ValueError(f'arch must be like "sm_90", got {arch!r}')
+    return int(arch[3:].removesuffix("a"))

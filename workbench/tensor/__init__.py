@@ -6,7 +6,7 @@ from types import ModuleType
 from workbench.tensor._dtypes import FLOATS
 from workbench.tensor.data_errors import DataErrors, check
 from workbench.tensor.formulas import Elementwise, elementwise
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.adamw import adamw_step, clipped_adamw_step
 from workbench.tensor.ops.argmax import argmax
 from workbench.tensor.ops.arithmetic import add, multiply, scale
@@ -29,7 +29,6 @@ from workbench.tensor.ops.swiglu import (
     swiglu,
     swiglu_backward,
 )
-from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench.tensor.storage import array, as_dtype, copy, to_numpy, zeros
 
@@ -69,8 +68,6 @@ __all__ = [
     "multiply",
     "packed_swiglu",
     "packed_swiglu_backward",
-    "profiled",
-    "remembered",
     "rmsnorm",
     "rmsnorm_backward",
     "rope",

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from workbench._runtime import memory, observing, streams
+from workbench._runtime import memory, streams
+from workbench._runtime.executors import current
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.tensor._dtypes import Array
@@ -20,7 +21,7 @@ def address(array: Array) -> int:
 
 def copy(source: Array, target: Array) -> None:
     """Between arrays of one device, shape and type that do not overlap, whatever their strides."""
-    if isinstance(source, np.ndarray) and observing.pretended_gpu() is None:
+    if isinstance(source, np.ndarray) and current.executor.pretended_gpu is None:
         run_on_host(lambda: np.copyto(target, source))
     elif source.size:
         if source.flags.c_contiguous and target.flags.c_contiguous:

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from workbench._extras import install_command
 from workbench._runtime import memory, order, streams
+from workbench._runtime.work import MovableWork, Region
 from workbench.tensor._dtypes import BF16, F16, F32, Array
-from workbench.tensor._repeating.recipes import noted
 
 _TYPES = {F32: 0, F16: 2, BF16: 14}
 _COMPUTE_F32, _COMPUTE_TF32 = 68, 77
@@ -19,7 +19,6 @@ _DEFAULT_ALGORITHM = -1
 _NO_16_BIT_REDUCTION = 16  # otherwise the parts of a long sum may be added up in the output's type
 _ALLOCATION_FAILED = 3
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
-_MAX_CALLS = 1024
 _ONE, _ZERO = c_float(1), c_float(0)
 
 
@@ -50,48 +49,38 @@ class _Session:
 
 # Products that share a workspace take turns. Weights' gradients have their own, as nothing else need wait for them.
 _sessions: dict[tuple[int, bool], _Session] = {}
-_calls: dict[Hashable, tuple[memory.LibraryCall, Array]] = {}
 
 
 def multiply(a: Array, b: Array, c: Array, how: Product) -> None:
     """c = a @ b, for contiguous matrices that are not empty."""
     gpu = c.data.device_id
-    key = gpu, a.shape, b.shape, a.dtype, c.dtype, how
-    known = _calls.get(key)
-    if known is None:
-        with order.lock:
-            if (gpu, False) not in _sessions:
-                # Both now, because a handle cannot be made once another library is recording a graph.
-                _sessions.update({(gpu, each): _Session(gpu) for each in (False, True)})
-            if len(_calls) >= _MAX_CALLS:
-                _calls.clear()
-            session = _sessions[gpu, how.flip_a]
-            known = _calls[key] = _prepare(session, a, b, c, how), session.workspace
-    call, workspace = known
-    if noted.constants is not None:
-        noted.constants.append(workspace)
-    call.submit(a, b, c, workspace)
+    with order.lock:
+        if (gpu, False) not in _sessions:
+            # Both now, because a handle cannot be made once another library is recording a graph.
+            _sessions.update({(gpu, each): _Session(gpu) for each in (False, True)})
+    memory.submit(_Gemm(_sessions[gpu, how.flip_a], a, b, c, how), (a, b, c), [each.data.ptr for each in (a, b, c)])
 
 
-def _prepare(session: _Session, a: Array, b: Array, c: Array, how: Product) -> memory.LibraryCall:
-    """The product for any matrices of these shapes and types."""
-    (rows, columns), depth = c.shape, a.shape[0 if how.flip_a else 1]
-    # cuBLAS reads columns where we have rows, so it is asked for c^T = b^T a^T.
-    head = session.handle, how.flip_b, how.flip_a, columns, rows, depth, byref(_ONE)
-    of_a, of_b, of_c = ((_TYPES[each.dtype], each.shape[1]) for each in (a, b, c))
-    kept = byref(_ONE if how.accumulate else _ZERO)
-    tail = _COMPUTE_TF32 if how.tf32 and a.dtype == F32 else _COMPUTE_F32, _DEFAULT_ALGORITHM
+class _Gemm(MovableWork):
+    """The product for any matrices of these shapes and types. Its values are the addresses of a, b and c."""
 
-    def queue(stream: Any, addresses: Sequence[int]) -> None:
-        at_a, at_b, at_c, _ = addresses
-        session.use(stream.ptr)
-        _call("cublasGemmEx_64", *head, at_b, *of_b, at_a, *of_a, kept, at_c, *of_c, *tail)
+    def __init__(self, session: _Session, a: Array, b: Array, c: Array, how: Product) -> None:
+        regions = [Region(0, 0, a.nbytes, False), Region(1, 0, b.nbytes, False), Region(2, 0, c.nbytes, True)]
+        super().__init__("gemm", c.data.device_id, regions)
+        # Naming the workspace keeps products on different streams from using it at once.
+        self.spans = ((session.workspace.data.ptr, session.workspace.data.ptr + _WORKSPACE_BYTES, True),)
+        self._session = session
+        (rows, columns), depth = c.shape, a.shape[0 if how.flip_a else 1]
+        # cuBLAS reads columns where we have rows, so it is asked for c^T = b^T a^T.
+        self._head = session.handle, how.flip_b, how.flip_a, columns, rows, depth, byref(_ONE)
+        self._layouts = [(_TYPES[each.dtype], each.shape[1]) for each in (a, b, c)]
+        self._beta = byref(_ONE if how.accumulate else _ZERO)
+        self._tail = _COMPUTE_TF32 if how.tf32 and a.dtype == F32 else _COMPUTE_F32, _DEFAULT_ALGORITHM
 
-    # Naming the workspace keeps products on different streams from using it at once.
-    call = memory.LibraryCall("gemm", queue, reads=[a, b], writes=[c, session.workspace])
-    # It is held for good in any case, so it must not hurry the order into recording events.
-    call.weight -= _WORKSPACE_BYTES
-    return call
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
+        (at_a, at_b, at_c), (of_a, of_b, of_c) = values, self._layouts
+        self._session.use(stream.ptr)
+        _call("cublasGemmEx_64", *self._head, at_b, *of_b, at_a, *of_a, self._beta, at_c, *of_c, *self._tail)
 
 
 def _call(name: str, *arguments: Any) -> None:

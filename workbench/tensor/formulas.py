@@ -10,12 +10,12 @@ from typing import Any, overload
 
 from workbench import _checks
 from workbench._checks import describe
-from workbench._runtime.arrays import on_gpu
+from workbench._runtime.executors import current
+from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.formula import Formula
 from workbench.tensor._elementwise.mapping import has_rows_of_packs
-from workbench.tensor._repeating.recipes import Recipes
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 
 Function = Callable[..., Any]
 
@@ -32,9 +32,6 @@ class Elementwise:
         name: The formula's name, which errors and profiles use.
         formula: The function for one element.
         derivative: The function that gives its partial derivatives, or None.
-
-    >>> isinstance(tensor.silu, tensor.Elementwise), tensor.swiglu.arrays
-    (True, 2)
     """
 
     def __init__(self, formula: Function, derivative: Function | None = None) -> None:
@@ -59,12 +56,9 @@ class Elementwise:
         formula = self._current()
         if named or len(arguments) != len(formula.names):
             arguments = self._bind(formula, arguments, named)
-        if stream is None and on_gpu(arguments[0]):
-            return self._forward_recipes.call(arguments, {} if out is None else {"out": out})
-        return self._apply(formula, *arguments, out=out, stream=stream)
+        return self._forward(*arguments, out=out, stream=stream)
 
-    @profiled
-    def _apply(self, formula: Formula, *arguments: Any, out: Array = None, stream: Stream = None) -> Array:
+    def _apply(self, formula: Formula, *arguments: Any, out: Array, stream: Stream) -> Array:
         with Operation(self.name, _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             y = op.output("out", out, arrays[0].shape, arrays[0].dtype, may_be=arrays)
@@ -81,13 +75,9 @@ class Elementwise:
             stream: The stream to queue the work on.
         """
         formula = self._differentiable()
-        arguments = self._bind(formula, arguments, named)
-        if stream is None and on_gpu(dy):
-            return self._backward_recipes.call((dy, *arguments), {"out": out})
-        return self._apply_backward(formula, dy, *arguments, out=out, stream=stream)
+        return self._backward(dy, *self._bind(formula, arguments, named), out=out, stream=stream)
 
-    @profiled
-    def _apply_backward(self, formula: Formula, dy: Array, *arguments: Any, out: Array, stream: Stream = None) -> Any:
+    def _apply_backward(self, formula: Formula, dy: Array, *arguments: Any, out: Array, stream: Stream) -> Any:
         with Operation(f"{self.name}_backward", _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             shape, dtype = arrays[0].shape, arrays[0].dtype
@@ -118,22 +108,20 @@ class Elementwise:
         """Like `on_gpu`, for a compiled CPU loop."""
         return self._current().scalar(False)
 
-    def _recipes(self, backward: bool) -> Recipes:
-        """For a caller that gives every argument by position, and describes the arrays itself."""
-        (self._differentiable if backward else self._current)()
-        return self._backward_recipes if backward else self._forward_recipes
-
     def _current(self) -> Formula:
         latest = self._latest
-        if latest and latest[1] is self.formula and latest[2] is self.derivative and latest[0].is_current():
-            return latest[0]
+        if not (latest and latest[1] is self.formula and latest[2] is self.derivative and latest[0].is_current()):
+            latest = self._latest = self._renewed(latest[0] if latest else None), self.formula, self.derivative
+        current.executor.depends_on(latest[0].is_current)
+        return latest[0]
+
+    def _renewed(self, old: Formula | None) -> Formula:
         found = Formula(self.name, _checked_formula(self.formula), _checked_derivative(self.derivative, self.formula))
-        if latest and latest[0].digest == found.digest:
-            latest[0].renew(found)
-            found = latest[0]
-        self._forward_recipes = Recipes(functools.partial(self._apply, found))
-        self._backward_recipes = Recipes(functools.partial(self._apply_backward, found))
-        self._latest = found, self.formula, self.derivative
+        if old and old.digest == found.digest:
+            old.renew(found)
+            return old
+        self._forward = repeatable(functools.partial(self._apply, found))
+        self._backward = repeatable(functools.partial(self._apply_backward, found))
         return found
 
     def _differentiable(self) -> Formula:

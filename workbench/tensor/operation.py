@@ -1,28 +1,23 @@
 """What every operation does around its kernels: check the operands, lay them out, and deliver the results."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench import device as devices
 from workbench._checks import describe
-from workbench._runtime import arrays, memory, observing, pieces, recording, streams
+from workbench._runtime import arrays, memory, pieces, streams
 from workbench._runtime.arrays import ArrayInfo
-from workbench._runtime.observing import this_thread
+from workbench._runtime.executors import current
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.tensor import _layouts, data_errors
 from workbench.tensor._copying import address, copy
 from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
-from workbench.tensor._repeating.recipes import noted
 from workbench.tensor._widening import call_widened
 from workbench_kernels import cpu
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _used_by_foreign_graphs: list[Array] = []  # nothing tells us when another library's graph has had its last replay
 
@@ -62,7 +57,7 @@ class Operation:
 
     def __init__(self, name: str, leader: Array, stream: Stream = None) -> None:
         self.name, self.gpu = name, arrays.gpu_index(leader)
-        self._pretended = observing.pretended_gpu() if self.gpu is None else None
+        self._pretended = current.executor.pretended_gpu if self.gpu is None else None
         self.on_gpu = self.gpu is not None or self._pretended is not None
         if stream is not None and self.gpu is None:
             raise ValueError(f"{name}: stream= needs arrays on a GPU, got {describe(leader)} on the CPU")
@@ -88,8 +83,6 @@ class Operation:
             if error is None:
                 self._deliver()
         finally:
-            if self.gpu is None:
-                recording.protect(self._operands, [*self._made, *(each.array for each in self._written)])
             if self._scope is not None:
                 self._scope.__exit__(None, None, None)
 
@@ -181,8 +174,7 @@ class Operation:
         """Uninitialised scratch memory on the operation's device."""
         made = np.empty(shape, dtype) if self.gpu is None else memory.empty(tuple(shape), dtype, self.gpu)
         self._made.append(made)
-        if noted.made is not None:
-            noted.made.append(made)
+        current.executor.after_allocation(made)
         return made
 
     def copy_of(self, array: Array) -> Array:
@@ -262,7 +254,7 @@ class Operation:
         With `check` the operation waits and raises ValueError(message). Otherwise, and in a graph, `tensor.check` does.
         """
         message, errors = f"{self.name}: {message}", data_errors.current()
-        if not check or recording.is_capturing() or self._is_in_foreign_graph():
+        if not check or current.executor.is_capturing or self._is_in_foreign_graph():
             return errors._flag(message, self.gpu)
         # They cannot be allocated once another library has begun to record a graph, so its warm-up must do it.
         errors._flags_on(self.gpu)
@@ -280,7 +272,7 @@ class Operation:
     ) -> tuple[Array, bool]:
         """The value as a NumPy or CuPy array, and whether the kernel can use it where it lies."""
         if self.gpu is None:
-            recording.unprotect(value)
+            current.executor.before_use(value)
             self._operands.append(value)
         # The usual operand passes without the cost of describing it.
         if type(value) is self._array_type and value.dtype in dtypes and (shape is None or value.shape == shape):
@@ -294,7 +286,7 @@ class Operation:
 
     def _is_in_foreign_graph(self) -> bool:
         is_recorded = self.gpu is not None and streams.is_capturing(streams.cupy().cuda.get_current_stream())
-        return is_recorded and not recording.is_capturing()
+        return is_recorded and not current.executor.is_capturing
 
     def _writable(self) -> list[Array]:
         return [each.working for each in self._written] + self._made
@@ -307,36 +299,21 @@ class Operation:
         for each in self._written:
             if each.working is not each.array:
                 copy(each.working, each.array)
+        if self.gpu is None:
+            current.executor.after_use(self._operands, [*self._made, *(each.array for each in self._written)])
         if self._awaited is not None:
             self.raise_if_flagged()
 
 
-def profiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Let `launch.profile` list an operation's GPU kernels even where there is no GPU.
-
-    During such a profile `function` is called once more, with its launches noted and not run.
-
-    >>> twice = tensor.profiled(lambda x: tensor.add(x, x))
-    """
-
-    @functools.wraps(function)
-    def operation(*arguments: P.args, **keywords: P.kwargs) -> R:
-        if this_thread.profile is not None or this_thread.recording is not None:
-            observing.preview(functools.partial(function, *arguments, **keywords))
-        return function(*arguments, **keywords)
-
-    return operation
-
-
 def as_rows(array: Array) -> Array:
-    """A contiguous [..., D] array as a [rows, D] view, for row kernels. The array must not be empty.
-
-    >>> tensor.as_rows(tensor.zeros((2, 3, 8))).shape
-    (6, 8)
-    """
+    """A contiguous [..., D] array as a [rows, D] view, for row kernels. The array must not be empty."""
     return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
 
 
 def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """A graph keeps the code that it recorded, on the CPU as on a GPU."""
-    return function.dispatcher if isinstance(function, cpu.Compiled) else function  # type: ignore[no-any-return]
+    if not isinstance(function, cpu.Compiled):
+        return function
+    snapshot, dispatcher = function.latest()
+    current.executor.depends_on(snapshot.is_current)
+    return dispatcher

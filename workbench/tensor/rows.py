@@ -41,10 +41,6 @@ class RowKernel:
             of one type; any but the first may be None.
         packs_per_thread: How many packs of 16 bytes a thread takes before the row is given more threads.
         options: Passed on to `launch.kernel`.
-
-    >>> from workbench_kernels.tensor import softmax
-    >>> tensor.RowKernel(softmax.softmax, packs_per_thread=2)
-    <row kernel softmax>
     """
 
     def __init__(

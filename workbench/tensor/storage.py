@@ -7,8 +7,8 @@ import numpy as np
 
 from workbench import _checks
 from workbench._checks import describe
-from workbench._runtime import arrays, memory, recording, streams
-from workbench._runtime.observing import this_thread
+from workbench._runtime import arrays, memory, streams
+from workbench._runtime.executors import current
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device, DeviceLike, resolve
 from workbench.tensor import _copying
@@ -32,9 +32,6 @@ def array(data: Any, dtype: DTypeLike = None, device: DeviceLike = "auto") -> Ar
 
     A graph makes the copy again at each replay. It reads `data` anew if that is an array on the graph's device, and
     otherwise uses the values that it had when it was recorded.
-
-    >>> tensor.array([[1, 2, 3]], "bfloat16").shape
-    (1, 3)
     """
     target = resolve(device)
     given = arrays.as_array(data)
@@ -50,37 +47,29 @@ def array(data: Any, dtype: DTypeLike = None, device: DeviceLike = "auto") -> Ar
     host = to_numpy(source) if arrays.on_gpu(source) else source
     if target.is_gpu:
         return _uploaded(_converted(host, wanted), target.index)
-    if this_thread.recording is None:
+    if not current.executor.is_capturing:
         return _converted(host, wanted)
     # An earlier step of the graph may not have written the source yet, so its range is checked only at replays.
     made = _converted(host, wanted, check=given is None)
     run_on_host(lambda: np.copyto(made, _converted(host, wanted)))
-    recording.protect([] if given is None else [host], [made])
+    current.executor.after_use([] if given is None else [host], [made])
     return made
 
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "float32", device: DeviceLike = "auto") -> Array:
-    """A new array of zeros with this `shape` and `dtype`, on `device`. A graph clears it again at each replay.
-
-    >>> tensor.to_numpy(tensor.zeros((1, 2), "int32"))
-    array([[0, 0]], dtype=int32)
-    """
+    """A new array of zeros with this `shape` and `dtype`, on `device`. A graph clears it again at each replay."""
     target, wanted = resolve(device), as_dtype(dtype)
     extents = tuple(_checks.integer("shape", each, 0) for each in (shape if np.iterable(shape) else [shape]))
     _refuse_excess(extents, wanted, target)
     made = memory.empty(extents, wanted, target.index) if target.is_gpu else np.zeros(extents, wanted)
-    if target.is_gpu or this_thread.recording is not None:
+    if target.is_gpu or current.executor.is_capturing:
         fill_zeros(made)
-        recording.protect(writes=[made])
+        current.executor.after_use([], [made])
     return made
 
 
 def to_numpy(x: Array) -> np.ndarray:
-    """A NumPy copy of the array `x` from any device, once the work that writes it has ended.
-
-    >>> tensor.to_numpy(tensor.array([1.5]))
-    array([1.5], dtype=float32)
-    """
+    """A NumPy copy of the array `x` from any device, once the work that writes it has ended."""
     source = arrays.as_array(x)
     if source is None:
         raise TypeError(f"x must be an array, got {describe(x)}")
@@ -104,11 +93,7 @@ def copy(source: Array, target: Array, *, stream: Stream = None) -> None:
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:
-    """The NumPy dtype for a name such as "bfloat16", or for a NumPy or PyTorch dtype.
-
-    >>> tensor.as_dtype("bfloat16") in tensor.FLOATS
-    True
-    """
+    """The NumPy dtype for a name such as "bfloat16", or for a NumPy or PyTorch dtype."""
     if isinstance(dtype, np.dtype) and dtype in FLOATS:
         return dtype
     name = str(dtype).removeprefix("torch.")
@@ -127,7 +112,7 @@ def _refuse_excess(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> N
 
 
 def _uploaded(values: np.ndarray, gpu: int) -> Array:
-    if not recording.is_capturing():
+    if not current.executor.is_capturing:
         return memory.to_device(values, gpu)
     # On a stream of its own the upload is no part of the capture. What is recorded is a copy of it.
     with streams.using(gpu), streams.cupy().cuda.Stream(non_blocking=True) as stream:

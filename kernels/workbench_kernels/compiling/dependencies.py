@@ -46,6 +46,7 @@ class Helper:
     inline: bool  # before typing, so that literal arguments stay literal
     options: Any = None  # those of `cpu.compiled`, if it has them
     names: dict[str, Any] = field(default_factory=dict)  # globals and closure variables, as they were
+    defaults: tuple[Any, ...] | None = None
     digest: str = "recursive"
 
 
@@ -75,23 +76,25 @@ class Snapshot:
         if function in self.helpers:
             return self.helpers[function]
         helper = self.helpers[function] = Helper(function, inline, options)
-        code = self._watch.attribute(function, "__code__")
+        watch = self._watch.of(function.__globals__)
+        code = watch.attribute(function, "__code__")
         # A function that gains defaults cannot change a call that compiled before.
-        defaults = function.__defaults__ and self._watch.attribute(function, "__defaults__")
+        defaults = function.__defaults__ and watch.attribute(function, "__defaults__")
+        helper.defaults = watch.frozen(defaults)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, *attributes in _references(code, frozenset(cells)):
             if name not in helper.names:
                 if name in cells:
-                    value = self._watch.attribute(cells[name], "cell_contents")
+                    value = watch.attribute(cells[name], "cell_contents")
                 else:
-                    self._watch.name(function.__globals__, name)
+                    watch.name(function.__globals__, name)
                     value = function.__globals__.get(name, _MISSING)
                 if value is _MISSING:
                     continue
-                helper.names[name] = self._resolve(name, value)
+                helper.names[name] = self._resolve(name, watch.frozen(value))
             self._follow(helper.names[name], attributes)
         names = sorted((name, self._describe(value)) for name, value in helper.names.items())
-        helper.digest = _hash([_describe_code(code), inline, options, self._describe(defaults), names])
+        helper.digest = _hash([_describe_code(code), inline, options, self._describe(helper.defaults), names])
         return helper
 
     def _follow(self, value: Any, attributes: list[str]) -> None:
@@ -99,9 +102,12 @@ class Snapshot:
             if not isinstance(value, Namespace) or not hasattr(value.module, name):
                 return
             if name not in value.names:
+                found = getattr(value.module, name)
                 if not _in_library(value.module):
-                    self._watch.name(vars(value.module), name)
-                value.names[name] = self._resolve(name, getattr(value.module, name))
+                    watch = self._watch.of(vars(value.module))
+                    watch.name(vars(value.module), name)
+                    found = watch.frozen(found)
+                value.names[name] = self._resolve(name, found)
             value = value.names[name]
 
     def _resolve(self, name: str, value: Any) -> Any:
@@ -173,7 +179,7 @@ def private_copy(
     original = helper.function
     cells = {name: CellType() for name in original.__code__.co_freevars}
     scope = {"__name__": original.__module__, "__builtins__": __builtins__}
-    copy = FunctionType(original.__code__, scope, original.__name__, original.__defaults__, tuple(cells.values()))
+    copy = FunctionType(original.__code__, scope, original.__name__, helper.defaults, tuple(cells.values()))
     copies[helper.digest] = wrapped = wrap(helper, copy)
     for name, value in helper.names.items():
         if name in cells:

@@ -10,13 +10,14 @@ from typing import Any
 
 from workbench import _driver
 from workbench._driver import LaunchAttribute, LaunchConfig
-from workbench._runtime import streams
-from workbench._runtime.order import MovableWork, Region
+from workbench._runtime.work import MovableWork, Region
 from workbench.launch._call import map_encoding, values
 from workbench.launch._call.checks import Argument, Call
 from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, WRITTEN
+from workbench.launch._compile.compiler import PythonSource
+from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.options import Options
 from workbench.launch._compile.variants import Variant
 from workbench_kernels.arithmetic import round_up
@@ -32,7 +33,7 @@ class Plan(MovableWork):
     Its `values` have an item for each parameter: an array's address, a scalar, or anything at all for the rest.
     """
 
-    def __init__(self, call: Call, variant: Variant, shape: Geometry, source: Any) -> None:
+    def __init__(self, call: Call, variant: Variant, shape: Geometry, source: PythonSource | PtxSource) -> None:
         if not source.options.arch:
             call = call.after_static_shared(variant._static_shared)
         regions = [
@@ -41,8 +42,7 @@ class Plan(MovableWork):
             if parameter.kind in ARRAYS
         ]
         super().__init__(variant.report.name, variant.device.index, regions)
-        self.value_names = [parameter.name for parameter, _ in call.arguments]
-        self.variant, self.current_stream = variant, streams.chooser(self.device)
+        self.variant = variant
         self.is_current = source.currency()  # type: ignore[method-assign]
         self._parameters = _Parameters(call.arguments, source.passes_whole_arrays)
         self._fixed: Sequence[Any] | None = None
@@ -87,7 +87,7 @@ class _Parameters:
                 self._formats[position] = "Q"
         self._struct = struct.Struct("=" + "".join(self._formats.values()))
         self._changing = ctypes.create_string_buffer(self._struct.size)
-        self._pick = picker(list(self._formats))
+        self._pick = _picker(list(self._formats))
         self._constant: list[Any] = []
         self._maps: list[tuple[int, ctypes.c_void_p]] = []
         sizes = [struct.calcsize("=" + each) for each in self._formats.values()]
@@ -142,7 +142,7 @@ class _Parameters:
         return ctypes.c_void_p(place)
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Like `operator.itemgetter`, but it gives a sequence however few the positions are."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)

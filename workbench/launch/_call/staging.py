@@ -1,5 +1,6 @@
 """Launching on a GPU with arrays that live on the host."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from workbench._runtime import memory, order, streams
+from workbench._runtime.aliasing import share_memory
 from workbench._runtime.arrays import ArrayInfo, c_strides
-from workbench._runtime.order import Handle, Work
+from workbench._runtime.order import Handle
+from workbench._runtime.work import Work
 from workbench.launch._call.checks import Argument, Call
 from workbench.launch._call.plan import Plan, values_of
-from workbench.launch._call.signature import ARRAYS, WRITTEN
+from workbench.launch._call.signature import ARRAYS, WRITTEN, Parameter
+from workbench.launch.errors import AliasingError
 
 
 @dataclass
@@ -70,14 +74,14 @@ def launch_staged(call: Call, device: int, stream: Any, make_plan: Callable[[Cal
     hosts = [(parameter, info) for parameter, info in call.arrays if info.device is None]
     if streams.is_capturing(stream):
         raise hosts[0][0].refuse(ValueError, "a device array while a graph is captured", "a host array")
+    _refuse_partial_overlaps(hosts)
     memory.wait_for_host_writes([(*info.span, True) for _, info in hosts])
     buffers: dict[Any, _Buffer] = {}
     arguments = []
     for parameter, value in call.arguments:
         if parameter.kind in ARRAYS and value.device is None:
             # With allow_aliasing, one array passed twice stays one array.
-            key = value.pointer, value.shape, value.strides, value.dtype
-            if key not in buffers:
+            if (key := _view(value)) not in buffers:
                 pinned = memory.pinned_empty(value.shape, value.dtype)
                 # An Out array is uploaded too, so that what the kernel leaves alone keeps its value, as on any device.
                 pinned[...] = value.array
@@ -95,3 +99,16 @@ def launch_staged(call: Call, device: int, stream: Any, make_plan: Callable[[Cal
     copy_back = _CopyBack(launched, written)
     threading.Thread(target=copy_back.finish_unattended, name="workbench copy-back", daemon=True).start()
     return Handle(copy_back)
+
+
+def _view(info: ArrayInfo) -> tuple[Any, ...]:
+    return info.pointer, info.shape, info.strides, info.dtype
+
+
+def _refuse_partial_overlaps(hosts: Sequence[tuple[Parameter, ArrayInfo]]) -> None:
+    for (first, a), (second, b) in itertools.combinations(hosts, 2):
+        if {first.kind, second.kind} & {*WRITTEN} and _view(a) != _view(b) and share_memory(a, b) is not False:
+            raise AliasingError(
+                f"{first.kernel}: the NumPy arrays '{first.name}' and '{second.name}' overlap, but their copies on "
+                "the GPU would not. Pass views of one device array"
+            )

@@ -1,4 +1,4 @@
-"""`debug=True` on a GPU: what the checks of `instrumentation` do there, and how their verdict reaches the host.
+"""`debug=True` on a GPU: what the checks of `instrumentation` do there, and how a failure reaches the host.
 
 The first thread to fail fills in a record in device memory, and ends instead of making its access. The other threads
 end at their next loop, so that none waits for it for ever. Nothing faults, and so the GPU stays usable.

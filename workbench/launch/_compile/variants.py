@@ -3,10 +3,12 @@
 import threading
 import warnings
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from ctypes import c_void_p
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from workbench import _driver
 from workbench.device import Device
@@ -98,7 +100,7 @@ class VariantCache:
     def __init__(self, kernel: str, limit: int, on_evict: Callable[[], None]) -> None:
         self.kernel, self.limit, self._on_evict = kernel, limit, on_evict
         self.hits = self.misses = 0
-        self.loaded: OrderedDict[Hashable, Variant] = OrderedDict()
+        self.loaded: LRUCache[Hashable, Variant] = LRUCache(limit)
         self._lock = threading.RLock()
         self._hits_at_misses: deque[int] = deque(maxlen=_CHURN_LAUNCHES)
         self._warned = False
@@ -107,13 +109,11 @@ class VariantCache:
         with self._lock:
             if key in self.loaded:
                 self.hits += 1
-                self.loaded.move_to_end(key)
                 return self.loaded[key]
+            if len(self.loaded) == self.limit:
+                self._on_evict()
             variant = self.loaded[key] = load()
             self.misses += 1
-            if len(self.loaded) > self.limit:
-                self.loaded.popitem(last=False)
-                self._on_evict()
             self._watch_churn()
             return variant
 

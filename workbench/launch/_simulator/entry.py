@@ -8,12 +8,11 @@ import struct
 import sys
 import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
+import cachetools
 import llvmlite
 import numba
 import numpy as np
@@ -25,6 +24,7 @@ from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.signature import ARRAYS, WRITTEN
 from workbench.launch._compile import compiler, failures, instrumentation
 from workbench.launch._compile.compiler import PythonSource
+from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.failures import NEEDS_A_GPU
 from workbench.launch._compile.variants import refuse_excess_shared
 from workbench.launch._simulator import advice, interpreter, translation
@@ -39,13 +39,14 @@ from workbench_kernels.params import Kind
 
 _MAX_PROGRAMS = 256
 _WIDEST_ACCESS_BYTES = 16
-_programs: OrderedDict[Any, Program] = OrderedDict()
 _lock = threading.RLock()
 
 advice.add_alternatives()
 
 
-def prepare(source: Any, call: Call, shape: Geometry, *, debug: bool = False) -> Callable[[], None]:
+def prepare(
+    source: PythonSource | PtxSource, call: Call, shape: Geometry, *, debug: bool = False
+) -> Callable[[], None]:
     """Compile or refuse this launch now, and give a function that runs it."""
     name = source.signature.kernel
     if not isinstance(source, PythonSource):
@@ -76,25 +77,23 @@ def _announce_interpreter(problem: str) -> None:
     )
 
 
+def _name(source: PythonSource, call: Call, debug: bool) -> str:
+    return disk_cache.name_for((source.key(call.arguments), source.snapshot.locations, debug, _toolchain()))
+
+
+@cachetools.cached(cachetools.LRUCache(_MAX_PROGRAMS), key=_name, lock=threading.Lock())
 def _program(source: PythonSource, call: Call, debug: bool) -> Program:
-    key = source.key(call.arguments), source.snapshot.locations, debug
-    name = disk_cache.name_for((key, _toolchain()))
-    with _lock:
-        if name not in _programs:
-            with uninterrupted():
-                if (stored := disk_cache.read(name)) is not None:
-                    translated = Translation.from_bytes(stored)
-                else:
-                    lowered = _lowered(source, call)
-                    with global_compiler_lock:  # LLVM takes one thread at a time
-                        translated = translation.translate(lowered, watches_races=debug)
-                    disk_cache.write(name, translated.to_bytes())
-                with global_compiler_lock:
-                    _programs[name] = Program(translated)
-            if len(_programs) > _MAX_PROGRAMS:
-                _programs.popitem(last=False)
-        _programs.move_to_end(name)
-        return _programs[name]
+    name = _name(source, call, debug)
+    with _lock, uninterrupted():
+        if (stored := disk_cache.read(name)) is not None:
+            translated = Translation.from_bytes(stored)
+        else:
+            lowered = _lowered(source, call)
+            with global_compiler_lock:  # LLVM takes one thread at a time
+                translated = translation.translate(lowered, watches_races=debug)
+            disk_cache.write(name, translated.to_bytes())
+        with global_compiler_lock:
+            return Program(translated)
 
 
 def _lowered(source: PythonSource, call: Call) -> compat.Lowered:

@@ -3,7 +3,6 @@
 import functools
 import threading
 import traceback
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -84,11 +83,10 @@ def _simulate(source: PythonSource, snapshot: Snapshot, call: Call, shape: Geome
             except Exception as error:
                 raise _located(source, error) from error
     if overflows and (narrow := [each.name for each, _ in call.arguments if _is_narrow_integer(each.dtype)]):
-        warnings.warn(
-            f"{source.signature.kernel}: arithmetic overflowed in the simulator. If it was on {' or '.join(narrow)}, a "
-            "GPU's result may differ, as it widens integers to 64 bits first; write np.int64(value) to do so on both",
-            RuntimeWarning,
-            stacklevel=2,
+        raise SimulatorError(
+            f"{source.signature.kernel}: arithmetic overflowed in the slow simulator. If it was on "
+            f"{' or '.join(narrow)}, a GPU's result would differ, as it widens integers to 64 bits first; write "
+            "np.int64(value) to do so on both"
         )
 
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from workbench import _checks
 from workbench._checks import describe
-from workbench._runtime import recording
+from workbench._runtime.executors import current
 from workbench.launch import kernel
 from workbench.tensor import _flat
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import F32, INTEGERS, Array, Stream
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 from workbench.tensor.ops.clipping import checked_limit
 from workbench_kernels.tensor import adamw as kernels
 
@@ -149,7 +150,7 @@ def _step(
 
 def _live_or_fixed(op: Operation, name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> tuple[Array, Any]:
     """An array for the kernel to read, and a stand-in; or None and a number that can be checked at once."""
-    if isinstance(value, np.ndarray) and value.shape == () and not op.on_gpu and not recording.is_capturing():
+    if isinstance(value, np.ndarray) and value.shape == () and not op.on_gpu and not current.executor.is_capturing:
         return None, value[()]
     live = op.live_scalar(name, value, dtypes)
     return (None, value) if live is None else (live, 1)

@@ -1,9 +1,9 @@
 """The index of each row's largest element."""
 
 from workbench.launch import kernel
+from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import I32, Array, Stream
 from workbench.tensor.operation import Operation, as_rows
-from workbench.tensor.repeats import remembered
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import argmax as kernels
@@ -15,7 +15,7 @@ _CHUNKS_PER_THREAD = 2
 _argmax = kernel(kernels.argmax, max_threads=_MAX_THREADS, min_blocks=2)
 
 
-@remembered
+@repeatable
 def argmax(logits: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The index of the largest of each row of `logits` [..., V], as int32 [...].
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from workbench import _checks
 from workbench._runtime.arrays import ArrayInfo
+from workbench.tensor._calls import profiled
 from workbench.tensor._copying import copy, fill_zeros
 from workbench.tensor._dtypes import F32, I32, Array, Stream
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 from workbench.tensor.ops._attention import methods
 from workbench.tensor.ops._attention.call import Call, Gradients
 from workbench.tensor.ops.rope import as_heads, checked_table, has_plain_rows

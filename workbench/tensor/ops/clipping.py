@@ -10,8 +10,9 @@ import numpy as np
 from workbench import _checks
 from workbench.launch import kernel
 from workbench.tensor import _flat
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import F32, Array, Stream
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.tensor import clipping as kernels
 

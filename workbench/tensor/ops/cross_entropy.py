@@ -7,8 +7,9 @@ import numpy as np
 from workbench import _checks
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import F32, IDS, Array, Stream
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.argmax import checked_logits
 from workbench.tensor.rows import MAX_WIDTH, RowKernel
 from workbench_kernels.tensor import cross_entropy as kernels
@@ -75,9 +76,6 @@ def cross_entropy_backward(
     """The gradient of the logits [..., V] of `cross_entropy`, whose other arguments this shares.
 
     `d_loss` is a number, or a float32 array shaped like the loss. `out` may be the logits.
-
-    >>> tensor.to_numpy(tensor.cross_entropy_backward(1.0, tensor.zeros((1, 2)), tensor.array([0])))
-    array([[-0.5,  0.5]], dtype=float32)
     """
     with Operation("cross_entropy_backward", logits, stream) as op:
         call = _Call(op, logits, targets, ignore_index, reduction)

@@ -5,8 +5,9 @@ import numpy as np
 from workbench import _checks
 from workbench.launch import kernel
 from workbench.tensor import _flat
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import INTEGERS, Array, Stream
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 from workbench_kernels.tensor import dropout as kernels
 
 _dropout = kernel(kernels.dropout, max_threads=_flat.THREADS)
@@ -31,11 +32,7 @@ def dropout(
 def dropout_backward(
     dy: Array, rate: float, seed: int, counter: Array | int = 0, *, out: Array = None, stream: Stream = None
 ) -> Array:
-    """The gradient of `dropout`'s x, from that of its result and the same rate, seed and counter. `out` may be dy.
-
-    >>> tensor.to_numpy(tensor.dropout_backward(tensor.array([3.0]), 0.0, seed=1))
-    array([3.], dtype=float32)
-    """
+    """The gradient of `dropout`'s x, from that of its result and the same rate, seed and counter. `out` may be dy."""
     return _masked("dropout_backward", "dy", dy, rate, seed, counter, out, stream)
 
 

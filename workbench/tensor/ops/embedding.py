@@ -8,9 +8,10 @@ from workbench import _checks
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.tensor import _flat
+from workbench.tensor._calls import profiled
 from workbench.tensor._copying import fill_zeros
 from workbench.tensor._dtypes import F32, IDS, Array, Stream
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import embedding as kernels

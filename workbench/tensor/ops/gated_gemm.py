@@ -6,10 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from workbench.launch import Kernel, kernel, tensor_map
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import BF16, F16, Array, Stream
 from workbench.tensor._elementwise.mapping import Mapping
 from workbench.tensor.formulas import Elementwise
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.gemm import backward_to_weights, gemm, gemm_backward
 from workbench.tensor.ops.swiglu import packed_swiglu, packed_swiglu_backward, silu
 from workbench_kernels.tensor import gated_gemm as kernels
@@ -39,10 +40,6 @@ def gemm_swiglu(
         activation: Any `tensor.elementwise` of one array.
         out: Arrays of a's type for gate_up [..., 2 D] and hidden [..., D].
         stream: The stream to queue the work on.
-
-    >>> gate_up, hidden = tensor.gemm_swiglu(tensor.array([[1.0]]), tensor.array([[20.0], [3.0]]))
-    >>> tensor.to_numpy(hidden).round(3)
-    array([[60.]], dtype=float32)
     """
     with Operation("gemm_swiglu", a, stream) as op:
         gate_up, hidden = op.outputs(out, "gate_up", "hidden")
@@ -87,10 +84,6 @@ def swiglu_gemm_backward(
         out: A pair of arrays, or None for one to allocate. The first may be `gate_up`.
         workspace: Scratch memory like `hidden`, which spares an allocation where the two steps are separate.
         stream: The stream to queue the work on.
-
-    >>> gate_up, hidden, one = tensor.array([[0.0, 4.0]]), tensor.array([[0.0]]), tensor.array([[1.0]])
-    >>> tensor.to_numpy(tensor.swiglu_gemm_backward(one, gate_up, hidden, one)[0])
-    array([[2., 0.]], dtype=float32)
     """
     with Operation("swiglu_gemm_backward", dc, stream) as op:
         d_gate_up, db = op.outputs(out, "d_gate_up", "db")

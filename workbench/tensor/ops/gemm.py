@@ -7,18 +7,18 @@ import numpy as np
 from workbench import _checks
 from workbench._runtime.recording import run_on_host
 from workbench.tensor import _blas, _cublas
+from workbench.tensor._calls import repeatable
 from workbench.tensor._copying import copy, fill_rows, fill_zeros
 from workbench.tensor._cublas import Product
 from workbench.tensor._dtypes import BF16, F32, Array, DTypeLike, Stream
 from workbench.tensor.operation import Operation
 from workbench.tensor.ops.arithmetic import cast, ones
-from workbench.tensor.repeats import remembered
 from workbench.tensor.storage import as_dtype
 
 _FIRST_BFLOAT16_CAPABILITY = 80
 
 
-@remembered
+@repeatable
 def gemm(
     a: Array,
     b: Array,
@@ -53,7 +53,7 @@ def gemm(
         return op.result(c)
 
 
-@remembered
+@repeatable
 def gemm_backward(
     dc: Array,
     a: Array,
@@ -74,10 +74,6 @@ def gemm_backward(
         accumulate: Whether to add to db and `d_bias`, in place of overwriting them. db must then be given in `out`.
         out: A pair of arrays, or None for one to allocate. They and `d_bias` have the inputs' type or are float32.
         stream: The stream to queue the work on.
-
-    >>> da, db = tensor.gemm_backward(tensor.array([[2.0]]), tensor.array([[1.0, 2.0]]), tensor.array([[3.0, 4.0]]))
-    >>> tensor.to_numpy(da), tensor.to_numpy(db)
-    (array([[6., 8.]], dtype=float32), array([[2., 4.]], dtype=float32))
     """
     with Operation("gemm_backward", a, stream) as op:
         a, b = _checked(op, a, b)

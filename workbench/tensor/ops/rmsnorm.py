@@ -4,11 +4,11 @@ import numpy as np
 
 from workbench import _checks
 from workbench.tensor import _flat
+from workbench.tensor._calls import repeatable
 from workbench.tensor._copying import fill_zeros
 from workbench.tensor._dtypes import F32, Array, Stream
 from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops import _rmsnorm_backward
-from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import rmsnorm as kernels
 
@@ -16,7 +16,7 @@ from workbench_kernels.tensor import rmsnorm as kernels
 _forward = RowKernel(kernels.rmsnorm, packs_per_thread=3)
 
 
-@remembered
+@repeatable
 def rmsnorm(x: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None) -> Array:
     """x / sqrt(mean(x^2) + eps) * weight, for x [..., D] and a weight [D] of x's type or float32. `out` may be x.
 
@@ -33,7 +33,7 @@ def rmsnorm(x: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, st
         return op.result(y)
 
 
-@remembered
+@repeatable
 def add_rmsnorm(
     x: Array, branch: Array, weight: Array, eps: float = 1e-5, *, out: Array = None, stream: Stream = None
 ) -> tuple[Array, Array]:
@@ -61,7 +61,7 @@ def add_rmsnorm(
         return op.result(total), op.result(y)
 
 
-@remembered
+@repeatable
 def rmsnorm_backward(
     dy: Array,
     x: Array,

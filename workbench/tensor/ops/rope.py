@@ -10,8 +10,9 @@ from workbench._runtime.arrays import ArrayInfo
 from workbench.device import DeviceLike
 from workbench.launch import kernel
 from workbench.tensor import storage
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import ALIGNMENT, F32, Array, Stream
-from workbench.tensor.operation import Operation, profiled
+from workbench.tensor.operation import Operation
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor import rope as kernels
@@ -29,9 +30,6 @@ def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: 
         head_width: The even width d of the rows to rotate.
         theta: The base of the wavelengths.
         device: Where to keep the table.
-
-    >>> rope_table(100, 64).shape
-    (100, 2, 32)
     """
     positions, head_width = _checks.integer("positions", positions, 0), _checks.integer("head_width", head_width, 0)
     if head_width % 2:
@@ -75,10 +73,6 @@ def rope_backward(
         table, start: As they were given to `rope`.
         out: Where to write the result. It may be d_out.
         stream: The stream to queue the work on.
-
-    >>> x, table = tensor.array(np.ones((3, 4)), "float32"), rope_table(3, 4)
-    >>> np.allclose(tensor.to_numpy(rope_backward(rope(x, table), table)), 1)
-    True
     """
     return _rotated("rope_backward", "d_out", d_out, table, start, -1, out, stream)
 

@@ -12,8 +12,9 @@ from workbench._checks import FLOAT32_MAX, UINT64_MAX
 from workbench._runtime import arrays, memory, streams
 from workbench.launch import kernel
 from workbench.tensor import storage
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import I32, INTEGERS, Array, Stream
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.argmax import checked_logits
 from workbench_kernels.tensor import sampling as kernels
 from workbench_kernels.tensor import sampling_cpu

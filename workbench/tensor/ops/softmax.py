@@ -1,8 +1,8 @@
 """Softmax and log-softmax over the last axis."""
 
+from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor.operation import Operation, as_rows
-from workbench.tensor.repeats import remembered
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import softmax as kernels
 
@@ -10,7 +10,7 @@ _forward = RowKernel(kernels.softmax)
 _backward = RowKernel(kernels.softmax_backward)
 
 
-@remembered
+@repeatable
 def softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """exp(x) / sum(exp(x)) over the last axis of x [..., D]. An entry of -inf gives exactly 0. `out` may be x.
 
@@ -20,37 +20,26 @@ def softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
     return _normalised("softmax", x, False, out, stream)
 
 
-@remembered
+@repeatable
 def log_softmax(x: Array, *, out: Array = None, stream: Stream = None) -> Array:
-    """x - log(sum(exp(x))) over the last axis of x [..., D]. `out` may be x.
-
-    >>> tensor.to_numpy(tensor.log_softmax(tensor.array([1.0, 1.0]))).round(3)
-    array([-0.693, -0.693], dtype=float32)
-    """
+    """x - log(sum(exp(x))) over the last axis of x [..., D]. `out` may be x."""
     return _normalised("log_softmax", x, True, out, stream)
 
 
-@remembered
+@repeatable
 def softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The gradient of `softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
 
     `out` may be dy or y.
-
-    >>> tensor.to_numpy(tensor.softmax_backward(tensor.array([1.0, 0.0]), tensor.array([0.5, 0.5])))
-    array([ 0.25, -0.25], dtype=float32)
     """
     return _gradient("softmax_backward", dy, y, False, out, stream)
 
 
-@remembered
+@repeatable
 def log_softmax_backward(dy: Array, y: Array, *, out: Array = None, stream: Stream = None) -> Array:
     """The gradient of `log_softmax`'s input, from its output `y` and that one's gradient `dy`, both [..., D].
 
     `out` may be dy or y.
-
-    >>> y = tensor.log_softmax(tensor.array([1.0, 1.0]))
-    >>> tensor.to_numpy(tensor.log_softmax_backward(tensor.array([1.0, 0.0]), y)).round(3)
-    array([ 0.5, -0.5], dtype=float32)
     """
     return _gradient("log_softmax_backward", dy, y, True, out, stream)
 

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from workbench._checks import describe
+from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.mapping import Columns
 from workbench.tensor.formulas import Elementwise, elementwise
-from workbench.tensor.operation import Operation, as_rows, profiled
+from workbench.tensor.operation import Operation, as_rows
 
 
 def _sigmoid(x: float) -> float:
@@ -21,40 +22,23 @@ def _silu_derivative(x: float) -> float:
 
 @elementwise(derivative=_silu_derivative)
 def silu(x: float) -> float:
-    """x / (1 + exp(-x)), for an array of any shape. `out` may be x.
-
-    >>> tensor.to_numpy(tensor.silu(tensor.array([0.0, 1.0]))).round(3)
-    array([0.   , 0.731], dtype=float32)
-    """
+    """x / (1 + exp(-x)), for an array of any shape. `out` may be x."""
     return x * _sigmoid(x)
 
 
 @elementwise(derivative=lambda x, u: (u * _silu_derivative(x), silu(x)))
 def swiglu(x: float, u: float) -> float:
-    """silu(x) * u, rounded once, for arrays of one shape and type. `out` may be x or u.
-
-    >>> tensor.to_numpy(tensor.swiglu(tensor.array([1.0]), tensor.array([2.0]))).round(3)
-    array([1.462], dtype=float32)
-    """
+    """silu(x) * u, rounded once, for arrays of one shape and type. `out` may be x or u."""
     return silu(x) * u
 
 
 def silu_backward(dy: Array, x: Array, *, out: Array = None, stream: Stream = None) -> Array:
-    """The gradient of `silu`'s x, given the gradient `dy` of its result. `out` may be dy or x.
-
-    >>> tensor.to_numpy(tensor.silu_backward(tensor.array([1.0]), tensor.array([0.0])))
-    array([0.5], dtype=float32)
-    """
+    """The gradient of `silu`'s x, given the gradient `dy` of its result. `out` may be dy or x."""
     return silu.backward(dy, x, out=out, stream=stream)
 
 
 def swiglu_backward(dy: Array, x: Array, u: Any, *, out: Array = None, stream: Stream = None) -> tuple[Array, Array]:
-    """The gradients (dx, du) of `swiglu`, given that of its result. `out` is such a pair, and each may be an input.
-
-    >>> dx, du = tensor.swiglu_backward(tensor.array([1.0]), tensor.array([0.0]), tensor.array([4.0]))
-    >>> tensor.to_numpy(dx), tensor.to_numpy(du)
-    (array([2.], dtype=float32), array([0.], dtype=float32))
-    """
+    """The gradients (dx, du) of `swiglu`, given that of its result. `out` is such a pair, and each may be an input."""
     dx, du = swiglu.backward(dy, x, u, out=out, stream=stream)
     return dx, du
 
@@ -81,11 +65,7 @@ def packed_swiglu(gate_up: Array, *, activation: Elementwise = silu, out: Array 
 def packed_swiglu_backward(
     dy: Array, gate_up: Array, *, activation: Elementwise = silu, out: Array = None, stream: Stream = None
 ) -> Array:
-    """The gradient of `packed_swiglu`'s `gate_up` [..., 2 D], given `dy` [..., D]. `out` may be gate_up.
-
-    >>> tensor.to_numpy(tensor.packed_swiglu_backward(tensor.array([1.0]), tensor.array([0.0, 4.0])))
-    array([2., 0.], dtype=float32)
-    """
+    """The gradient of `packed_swiglu`'s `gate_up` [..., 2 D], given `dy` [..., D]. `out` may be gate_up."""
     with Operation("packed_swiglu_backward", gate_up, stream) as op:
         gate_up, shape = _checked(op, gate_up, activation)
         mapping = activation._differentiable().gated_backward

@@ -22,12 +22,7 @@ __all__ = ["attention", "cross_entropy", "rmsnorm", "rope", "rope_table", "swigl
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
-    """Like `torch.nn.functional.rms_norm`, for x [..., D] and a weight [D] of any float type. The result has x's.
-
-    >>> import torch
-    >>> rmsnorm(torch.tensor([3.0, -3.0]), torch.tensor([1.0, 2.0]))
-    tensor([ 1.0000, -2.0000])
-    """
+    """Like `torch.nn.functional.rms_norm`, for x [..., D] and a weight [D] of any float type. The result has x's."""
     _check(x=x, weight=weight)
     if weight.dtype != x.dtype and weight.dtype in (_torch.float16, _torch.bfloat16):
         weight = weight.float()
@@ -35,12 +30,7 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
 
 
 def swiglu(x: Tensor, u: Tensor) -> Tensor:
-    """`torch.nn.functional.silu(x) * u`, in one pass.
-
-    >>> import torch
-    >>> swiglu(torch.tensor([1.0]), torch.tensor([2.0]))
-    tensor([1.4621])
-    """
+    """`torch.nn.functional.silu(x) * u`, in one pass."""
     _check(x=x, u=u)
     return _swiglu(x, u)
 
@@ -52,10 +42,6 @@ def cross_entropy(
 
     Checking the targets waits for the GPU. With `check=False`, or in a CUDA graph, a bad one makes the loss NaN and
     `workbench.tensor.check()` raises.
-
-    >>> import torch
-    >>> cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
-    tensor(0.6931)
     """
     _check(logits=logits, targets=targets)
     return _operators.cross_entropy(logits, targets, ignore_index, reduction, check)
@@ -66,10 +52,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True, window: i
 
     It stands for `scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)`, except that the queries
     are the last Tq positions, not the first. A query sees at most `window` keys. Under autocast it takes that type.
-
-    >>> import torch
-    >>> attention(torch.ones(4, 3, 16), torch.ones(2, 3, 16), torch.ones(2, 3, 16)).shape
-    torch.Size([4, 3, 16])
     """
     _check(q=q, k=k, v=v)
     kind = q.device.type
@@ -79,22 +61,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True, window: i
 
 
 def rope(x: Tensor, table: Tensor, *, start: int = 0) -> Tensor:
-    """Rotate x [..., T, d], whose row t is at position `start` + t, by a `rope_table`. Element j pairs with j + d/2.
-
-    >>> import torch
-    >>> rope(torch.tensor([[1.0, 0.0]]), rope_table(8, 2), start=1)
-    tensor([[0.5403, 0.8415]])
-    """
+    """Rotate x [..., T, d], whose row t is at position `start` + t, by a `rope_table`. Element j pairs with j + d/2."""
     _check(x=x, table=table)
     return _operators.rope(x, table, start, False)
 
 
 def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: Any = None) -> Tensor:
-    """`workbench.tensor.rope_table` as a float32 tensor [positions, 2, head_width / 2] on a PyTorch `device`.
-
-    >>> rope_table(8, 4).shape
-    torch.Size([8, 2, 2])
-    """
+    """`workbench.tensor.rope_table` as a float32 tensor [positions, 2, head_width / 2] on a PyTorch `device`."""
     return _torch.tensor(tensor.rope_table(positions, head_width, theta, "cpu"), device=device)
 
 

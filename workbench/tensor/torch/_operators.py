@@ -1,12 +1,11 @@
 """The operators behind `workbench.tensor.torch`, each with its backward pass as a second operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 from workbench import tensor
 from workbench.tensor.formulas import Elementwise
-from workbench.tensor.repeats import recipes_of
-from workbench.tensor.torch._arrays import Tensor, repeat, run, torch
-from workbench.tensor.torch._library import operator
+from workbench.tensor.torch._arrays import Tensor, run, torch
 
 Context = Any  # autograd's
 
@@ -14,35 +13,61 @@ Context = Any  # autograd's
 FORMULAS: dict[str, Elementwise] = {}
 
 
+def _operator(schema: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., None]], Any]:
+    """Make a `torch.ops.workbench` operator of a function `fill(results, *arguments)`.
+
+    `allocate(*arguments)` gives the empty results. It is also all that a compiler needs to know of the operator, so the
+    shapes and strides that it plans with are the real ones by construction.
+    """
+
+    def define(fill: Callable[..., None]) -> Any:
+        def call(*arguments: Any) -> Any:
+            results = allocate(*arguments)
+            fill(results, *arguments)
+            return results
+
+        name, _, signature = schema.partition("(")
+        operator = torch.library.custom_op(f"workbench::{name}", call, mutates_args=(), schema=f"({signature}")
+        operator.register_fake(allocate)
+        return operator
+
+    return define
+
+
+def _gradient_of(operator: Any, keep: Callable[..., None]) -> Callable[[Callable[..., Any]], None]:
+    """Register `backward(ctx, *gradients)`. `keep(ctx, inputs, output)` saves what that needs."""
+    return lambda backward: operator.register_autograd(backward, setup_context=keep)
+
+
 def _like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def _keep_two(context: Context, inputs: tuple[Any, ...], output: Any) -> None:
+def _keep_two(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
     """For an operator of two tensors and then its settings."""
-    context.save_for_backward(*inputs[:2])
-    context.settings = inputs[2:]
+    ctx.save_for_backward(*inputs[:2])
+    ctx.settings = inputs[2:]
 
 
 # RMSNorm
 
 
-@operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
+@_operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
 def rmsnorm(y: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    repeat(recipes_of(tensor.rmsnorm), (x, weight, eps), y)
+    run(tensor.rmsnorm, x, weight, eps, out=y)
 
 
-@operator(
+@_operator(
     "rmsnorm_backward(Tensor dy, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
     lambda dy, x, weight, eps: (_like(x), _like(weight)),
 )
 def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    repeat(recipes_of(tensor.rmsnorm_backward), (dy, x, weight, eps), results)
+    run(tensor.rmsnorm_backward, dy, x, weight, eps, out=results)
 
 
-@rmsnorm.gradient(_keep_two)
-def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return *rmsnorm_backward(dy, *context.saved_tensors, *context.settings), None
+@_gradient_of(rmsnorm, _keep_two)
+def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return *rmsnorm_backward(dy, *ctx.saved_tensors, *ctx.settings), None
 
 
 # Elementwise formulas. `is_array` tells how the arrays and the numbers take turns among the formula's arguments.
@@ -59,15 +84,15 @@ def _formula(name: str) -> Elementwise:
     return FORMULAS[name]
 
 
-@operator(
+@_operator(
     "elementwise(Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor",
     lambda arrays, *_: _like(arrays[0]),
 )
 def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]) -> None:
-    repeat(_formula(name)._recipes(backward=False), _arguments(arrays, numbers, is_array), y)
+    run(_formula(name), *_arguments(arrays, numbers, is_array), out=y)
 
 
-@operator(
+@_operator(
     "elementwise_backward(Tensor dy, Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor[]",
     lambda dy, arrays, *_: [_like(each) for each in arrays],
 )
@@ -75,25 +100,25 @@ def elementwise_backward(
     results: list[Tensor], dy: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]
 ) -> None:
     out = tuple(results) if len(results) > 1 else results[0]
-    repeat(_formula(name)._recipes(backward=True), (dy, *_arguments(arrays, numbers, is_array)), out)
+    run(_formula(name).backward, dy, *_arguments(arrays, numbers, is_array), out=out)
 
 
-def _keep_arrays(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    context.save_for_backward(*inputs[0])
-    context.settings = inputs[1:]
+def _keep_arrays(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.settings = inputs[1:]
 
 
-@elementwise.gradient(_keep_arrays)
-def _(context: Context, dy: Tensor) -> tuple[Any, ...]:
-    name, numbers, is_array = context.settings
+@_gradient_of(elementwise, _keep_arrays)
+def _(ctx: Context, dy: Tensor) -> tuple[Any, ...]:
+    name, numbers, is_array = ctx.settings
     # Autograd takes an empty list for a list of tensors, and then wants a list of gradients for it.
-    return elementwise_backward(dy, context.saved_tensors, name, numbers, is_array), None, None if numbers else [], None
+    return elementwise_backward(dy, ctx.saved_tensors, name, numbers, is_array), None, None if numbers else [], None
 
 
 # Cross-entropy
 
 
-@operator(
+@_operator(
     "cross_entropy(Tensor logits, Tensor targets, int ignore_index, str reduction, bool check) -> Tensor",
     lambda logits, targets, ignore_index, reduction, check: logits.new_empty(
         logits.shape[:-1] if reduction == "none" else (), dtype=torch.float32
@@ -105,7 +130,7 @@ def cross_entropy(
     run(tensor.cross_entropy, logits, targets, ignore_index, reduction, out=loss, check=check)
 
 
-@operator(
+@_operator(
     "cross_entropy_backward(Tensor d_loss, Tensor logits, Tensor targets, int ignore_index, str reduction) -> Tensor",
     lambda d_loss, logits, *_: _like(logits),
 )
@@ -115,35 +140,35 @@ def cross_entropy_backward(
     run(tensor.cross_entropy_backward, d_loss, logits, targets, ignore_index, reduction, out=gradient, check=False)
 
 
-@cross_entropy.gradient(_keep_two)
-def _(context: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-    ignore_index, reduction, _ = context.settings
-    return cross_entropy_backward(d_loss, *context.saved_tensors, ignore_index, reduction), None, None, None, None
+@_gradient_of(cross_entropy, _keep_two)
+def _(ctx: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+    ignore_index, reduction, _ = ctx.settings
+    return cross_entropy_backward(d_loss, *ctx.saved_tensors, ignore_index, reduction), None, None, None, None
 
 
 # RoPE, whose backward pass is the opposite rotation
 
 
-@operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
+@_operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
 def rope(y: Tensor, x: Tensor, table: Tensor, start: int, opposite: bool) -> None:
     run(tensor.rope_backward if opposite else tensor.rope, x, table, start=start, out=y)
 
 
-def _keep_table(context: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    context.save_for_backward(inputs[1])
-    context.settings = inputs[2:]
+def _keep_table(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.settings = inputs[2:]
 
 
-@rope.gradient(_keep_table)
-def _(context: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-    start, opposite = context.settings
-    return rope(dy, *context.saved_tensors, start, not opposite), None, None, None
+@_gradient_of(rope, _keep_table)
+def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+    start, opposite = ctx.settings
+    return rope(dy, *ctx.saved_tensors, start, not opposite), None, None, None
 
 
 # Attention
 
 
-@operator(
+@_operator(
     "attention(Tensor q, Tensor k, Tensor v, bool causal, int? window) -> (Tensor, Tensor)",
     lambda q, *_: (_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
 )
@@ -153,7 +178,7 @@ def attention(
     run(tensor.attention, q, k, v, causal=causal, window=window, out=results[0], log_sum_exp=results[1])
 
 
-@operator(
+@_operator(
     "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor output, Tensor log_sum_exp, bool causal, "
     "int? window) -> (Tensor, Tensor, Tensor)",
     lambda d_out, q, k, v, *_: (_like(q), _like(k), _like(v)),
@@ -163,12 +188,12 @@ def attention_backward(results: tuple[Tensor, ...], *arguments: Any) -> None:
     run(tensor.attention_backward, *inputs, causal=causal, window=window, out=results)
 
 
-def _keep_attention(context: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    context.save_for_backward(*inputs[:3], *output)
-    context.mark_non_differentiable(output[1])
-    context.settings = inputs[3:]
+def _keep_attention(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.settings = inputs[3:]
 
 
-@attention.gradient(_keep_attention)
-def _(context: Context, d_out: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward(d_out, *context.saved_tensors, *context.settings), None, None
+@_gradient_of(attention, _keep_attention)
+def _(ctx: Context, d_out: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
+    return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), None, None

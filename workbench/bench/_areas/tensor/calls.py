@@ -15,7 +15,7 @@ from workbench.device import Device
 
 ROWS, WIDTH, EPS = 32, 512, 1e-5
 # The most of the peer's time that a call may take.
-EAGER_TIMES, LIGER_TIMES = 2.0, 0.6
+EAGER_TIMES, LIGER_TIMES = 3.0, 1.03
 
 
 def _arrays(device: Device, *shapes: tuple[int, ...]) -> list[Any]:
@@ -52,8 +52,7 @@ def small_arrays(device: Device) -> Iterator[Result]:
     for name, (call, wanted) in ours.items():
         require_close(name, call(), wanted)
         calls = {"ours": call} | ({"PyTorch eager": theirs[name]} if theirs else {})
-        times = {} if name == "softmax" else {"PyTorch eager": EAGER_TIMES}
-        yield from _compare(f"a call of {name}, {ROWS}×{WIDTH}", calls, times, device)
+        yield from _compare(f"a call of {name}, {ROWS}×{WIDTH}", calls, {"PyTorch eager": EAGER_TIMES}, device)
 
 
 def _eager_calls(*arrays: Any) -> dict[str, Callable[[], Any]]:

@@ -1,6 +1,9 @@
 """Telling which NumPy arrays were allocated during a block of code.
 
 NumPy remembers the allocator of each array. Ours is its default one under another name, so it costs nothing.
+
+`tracemalloc` could tell too. But before Python 3.12.9, stopping it crashes the process if another thread is allocating
+without the GIL, as the compiled loops of a running experiment do.
 """
 
 import contextlib
