@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.launch.samples import axpy, run_python
 from workbench.launch import kernel
-from workbench_kernels.compiling import compat
+from workbench_kernels.compiling import compat, disk_cache
 
 pytestmark = pytest.mark.compiler
 
@@ -64,3 +65,17 @@ def test_ctrl_c_while_compiling_is_raised_and_the_work_is_kept(empty_cache, monk
     with pytest.raises(KeyboardInterrupt):
         compiles()
     assert compiles() == 0
+
+
+def test_the_longest_unused_entries_go_once_the_cache_is_full(empty_cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 3500)
+    monkeypatch.setattr(disk_cache, "_WRITES_PER_TRIM", 1)
+    names, data = [disk_cache.name_for(number) for number in range(4)], np.random.default_rng(0).bytes(1000)
+    for age, name in enumerate(names[:3]):
+        disk_cache.write(name, data)
+        os.utime(empty_cache / name, (age, age))
+    (empty_cache / "notes.txt").write_bytes(data)
+    os.utime(empty_cache / "notes.txt", (0, 0))
+    assert disk_cache.read(names[0]) == data
+    disk_cache.write(names[3], data)
+    assert {path.name for path in empty_cache.iterdir()} == {names[0], *names[2:], "notes.txt"}

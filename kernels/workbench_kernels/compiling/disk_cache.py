@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import secrets
 import zlib
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2
+MAX_BYTES = 1 << 30
+_WRITES_PER_TRIM = 64
+_writes = itertools.count()
 
 
 def folder() -> Path:
@@ -28,6 +32,8 @@ def read(name: str) -> bytes | None:
         stored_name, _, data = zlib.decompress((folder() / name).read_bytes()).partition(b"\0")
     except (OSError, RuntimeError, zlib.error):
         return None
+    with contextlib.suppress(OSError):
+        os.utime(folder() / name)  # so that `_trim` knows it is in use
     return data if stored_name == name.encode() else None
 
 
@@ -41,3 +47,15 @@ def write(name: str, data: bytes) -> None:
             temporary.replace(folder() / name)
         finally:
             temporary.unlink(missing_ok=True)
+        if next(_writes) % _WRITES_PER_TRIM == 0:
+            _trim()
+
+
+def _trim() -> None:
+    """Delete the entries that have gone unused the longest, until the rest fit. Any other file stays."""
+    entries = [(path, path.stat()) for path in folder().glob("[0-9a-f]" * 64)]
+    room = MAX_BYTES
+    for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime):
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
