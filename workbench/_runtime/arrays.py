@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -55,8 +56,13 @@ def on_gpu(array: Any) -> bool:
 
 def is_gpu_tensor(value: Any) -> bool:
     """Whether this is a PyTorch tensor on a GPU whose memory holds its values as they are."""
+    return _is_plain_tensor(value) and value.is_cuda
+
+
+def _is_plain_tensor(value: Any) -> bool:
     kind: type = type(value)
-    return _is_tensor_type(kind) and value.is_cuda and not (value.is_sparse or value.is_neg() or value.is_conj())
+    is_dense = _is_tensor_type(kind) and (value.is_cuda or value.is_cpu) and not value.is_sparse
+    return is_dense and not (value.is_neg() or value.is_conj())
 
 
 @functools.cache
@@ -100,8 +106,11 @@ def as_array(value: Any) -> Any:
     """
     if isinstance(value, np.ndarray) or on_gpu(value):
         return value
-    if is_gpu_tensor(value) and value.numel() and (dtype := _numpy_dtype(value.dtype)) is not None:
-        return _from_tensor(value, dtype)
+    if _is_plain_tensor(value) and (dtype := _numpy_dtype(value.dtype)) is not None:
+        if value.is_cpu:
+            return _from_cpu_tensor(value, dtype)
+        if value.numel():
+            return _from_gpu_tensor(value, dtype)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
         # PyTorch does not export a tensor that autograd tracks.
         value = value.detach() if getattr(value, "requires_grad", False) else value
@@ -109,8 +118,6 @@ def as_array(value: Any) -> Any:
             import cupy
 
             return cupy.from_dlpack(value)
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":
-            return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
         return np.from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         return _from_interface(value)
@@ -123,7 +130,17 @@ def _numpy_dtype(torch_dtype: Any) -> np.dtype | None:
     return np.dtype(ml_dtypes.bfloat16) if name == "bfloat16" else np.dtype(name) if name in _TENSOR_TYPES else None
 
 
-def _from_tensor(tensor: Any, dtype: np.dtype) -> Any:
+def _from_cpu_tensor(tensor: Any, dtype: np.dtype) -> np.ndarray:
+    """DLPack has no bfloat16 in NumPy, and with older versions of either library it gives a read-only array."""
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+    interface = {**layout, "data": (tensor.data_ptr(), False), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor.untyped_storage())).view(dtype)
+
+
+def _from_gpu_tensor(tensor: Any, dtype: np.dtype) -> Any:
     """Like `cupy.from_dlpack`, in a tenth of the time."""
     cupy, device, storage = streams.cupy(), tensor.get_device(), tensor.untyped_storage()
     cuda = cupy.cuda
