@@ -26,6 +26,7 @@ _FAULTS = (
 )
 # Of CUdevice_attribute.
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_WITH_OPT_IN = 16, 75, 76, 97
+_IDLE_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry idle() { ret; }\0"
 
 
 class DeviceError(RuntimeError):
@@ -134,3 +135,19 @@ def _primary_context(index: int) -> Any:
 def activate(index: int) -> None:
     """Give this thread the device's primary context, the one that CuPy and PyTorch use."""
     request("cuCtxSetCurrent", _primary_context(index))
+
+
+@functools.cache
+def largest_cluster(index: int, threads: int, shared_bytes: int) -> int:
+    """The most blocks of this size that a cluster can have. Small cards and MIG slices allow fewer than eight."""
+    activate(index)
+    module = request("cuModuleLoadData", _IDLE_KERNEL)
+    try:
+        function, config = request("cuModuleGetFunction", module, b"idle"), bindings().CUlaunchConfig()
+        opt_in = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        request("cuFuncSetAttribute", function, opt_in, shared_bytes)
+        config.gridDimX, config.gridDimY, config.gridDimZ = 1024, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = threads, 1, 1, shared_bytes
+        return int(request("cuOccupancyMaxPotentialClusterSize", function, config))
+    finally:
+        request("cuModuleUnload", module)

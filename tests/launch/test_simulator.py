@@ -155,5 +155,5 @@ def test_the_slow_simulator_refuses_an_overflow_that_a_gpu_would_not_have(interp
     def add(x: In[np.uint8], y: Out[np.int64]):
         y[0] = x[0] + x[1]
 
-    with pytest.raises(SimulatorError, match="add: arithmetic overflowed in the slow simulator. If it was on x,"):
+    with pytest.raises(SimulatorError, match=r"add: arithmetic overflowed in the slow simulator\. If it was on x,"):
         add.launch(np.uint8([200, 200]), np.zeros(1, np.int64), grid=1, block=1, device="cpu")

@@ -5,7 +5,8 @@ import pytest
 
 from tests.tensor import cases
 from tests.tensor.reference import DTYPES, assert_close, host, normal
-from workbench import tensor
+from workbench import _driver, launch, tensor
+from workbench.device import resolve
 
 INF, NAN = math.inf, math.nan
 
@@ -51,3 +52,19 @@ def test_4096_bfloat16_ones_sum_to_4096(device):
     ones, zeros = tensor.array(np.ones(4096), "bfloat16", device), tensor.zeros(4096, "bfloat16", device)
     assert (host(tensor.softmax(zeros)) == 1 / 4096).all()
     assert (host(tensor.softmax_backward(ones, ones)) == -4096).all()  # 1 - 4096, rounded
+
+
+@pytest.mark.gpu
+def test_wide_rows_keep_to_the_clusters_that_the_driver_allows(monkeypatch):
+    card = resolve("cuda")
+    if card.capability < 90:
+        pytest.skip("this card has no clusters")
+    assert 1 <= _driver.largest_cluster(card.index, 1024, card.max_shared_bytes) <= 16
+    x = normal((2, 400_000), "float32", "cuda")
+    wanted = tensor.softmax(tensor.to_numpy(x))
+    monkeypatch.setattr(_driver, "largest_cluster", lambda *_: 3)
+    with launch.capture() as graph:
+        y = tensor.softmax(x)
+    graph.replay()
+    assert [work._config.grid[0] for work, _, _ in graph._capture._submissions] == [2 * 2]
+    assert np.allclose(tensor.to_numpy(y), wanted, rtol=1e-4, atol=0)

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from workbench import _checks
+from workbench import _checks, _driver
 from workbench.device import Device
 from workbench.launch import kernel
 from workbench.tensor._dtypes import ALIGNMENT
@@ -66,7 +66,8 @@ class RowKernel:
         if width > MAX_WIDTH:
             raise ValueError(f"{op.name}: on a GPU a row holds at most {MAX_WIDTH:,} elements, got {width:,}")
         used = [each is not None for each in arguments[: self._buffers]]
-        layout, block, cluster, length = _choose(op.device, width, x.itemsize, sum(used), self._packs_per_thread)
+        choice = _choose(op.device, _largest_cluster(op), width, x.itemsize, sum(used), self._packs_per_thread)
+        layout, block, cluster, length = choice
         lengths, grid = [length if each else 0 for each in used], ceil_div(count, block[1]) * cluster
         self._by_cluster[cluster].launch_async(
             *arguments, layout, *lengths, grid=grid, block=block, allow_aliasing=True
@@ -81,12 +82,23 @@ def _count_buffers(function: Callable[..., None]) -> int:
     return len(buffers)
 
 
+def _largest_cluster(op: Operation) -> int:
+    """A power of two, for blocks that each fill a multiprocessor."""
+    if op.device.capability < _FIRST_CLUSTER_CAPABILITY:
+        return 1
+    if op.gpu is None:  # a dry run
+        return MAX_CLUSTER
+    allowed = _driver.largest_cluster(op.gpu, _MAX_THREADS, op.device.max_shared_bytes)
+    return min(MAX_CLUSTER, power_of_two(max(allowed, 1) + 1) // 2)
+
+
 @functools.lru_cache(maxsize=1024)
-def _choose(device: Device, width: int, itemsize: int, buffers: int, packs_per_thread: int) -> _Choice:
+def _choose(
+    device: Device, max_cluster: int, width: int, itemsize: int, buffers: int, packs_per_thread: int
+) -> _Choice:
     vector, column_bytes = ALIGNMENT // itemsize, buffers * itemsize
     unaligned = width % vector != 0
     block_bytes = device.max_shared_bytes // _LEAST_BLOCKS - BLOCK_OVERHEAD_BYTES
-    max_cluster = MAX_CLUSTER if device.capability >= _FIRST_CLUSTER_CAPABILITY else 1
     cluster = min(max_cluster, power_of_two(ceil_div(width * column_bytes, block_bytes)))
     packs = ceil_div(width, cluster * vector)
     # A row that starts within a pack can reach into one more.
