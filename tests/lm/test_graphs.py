@@ -38,6 +38,14 @@ def test_replayed_logits_follow_new_ids_and_changed_weights(device, recordings):
     assert max(error(*pair) for pair in results) < 1e-5 and len(recordings) == 1
 
 
+def test_more_shapes_than_can_be_kept_are_not_recorded_over_and_over(recordings):
+    model = make_model("cpu")
+    model._scorer._uses_graphs = True
+    for sequences in [*range(1, 18)] * 3:
+        model.logits(random_ids(model, sequences, 2))
+    assert not recordings
+
+
 def test_every_graph_is_recorded_again_once_it_is_stale(device, recordings, monkeypatch):
     model, prompts = lm.Model(TINY, device=device), [[5, 6, 7, 8], [9, 1, 2]]
     trainer = lm.Trainer(model, TEXT, batch=2, context=16, lr=0)

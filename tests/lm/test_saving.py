@@ -86,6 +86,17 @@ def test_a_flipped_bit_never_gives_another_model(tmp_path, name):
         assert place < header and found == wanted
 
 
+def test_a_flipped_bit_in_the_tokenizer_is_refused(tmp_path):
+    model_number(1).save(tmp_path)
+    whole, random = (tmp_path / "tokenizer.json").read_bytes(), np.random.default_rng(0)
+    for place in random.integers(len(whole), size=60):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << random.integers(8)
+        (tmp_path / "tokenizer.json").write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"tokenizer\.json"):
+            lm.load(tmp_path, device="cpu")
+
+
 def test_weights_that_another_tool_has_rewritten_load(tmp_path):
     model_number(1).save(tmp_path)
     tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")

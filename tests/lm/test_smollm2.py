@@ -45,6 +45,15 @@ def test_float32(folder, device):
     assert "".join(model.stream(cases[0]["prompt"], 3)) == " Paris. Paris"
 
 
+@pytest.mark.slow
+def test_log_probs_prefer_the_right_answer(folder, device):
+    model, case = lm.load(folder, device=device), KNOWN["cases"][0]
+    paris, london = model.log_probs([case["prompt"]] * 2, [" Paris", " London"])
+    assert paris.item() > london.item()
+    [rest] = model.log_probs([case["prompt_ids"][:1]], [case["prompt_ids"][1:]])
+    assert -rest.mean() == pytest.approx(case["mean_cross_entropy"], abs=1e-4)
+
+
 def test_a_long_text_is_encoded_in_parts_to_the_same_ids(folder, monkeypatch):
     tokenizer, text = checkpoint.read_description(folder).tokenizer, KNOWN["cases"][2]["prompt"]
     monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 80)

@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.lm.reference import TEXT, error, exact_loss, exact_weights, host, make_model
+from tests.lm.reference import TEXT, TINY, error, exact_loss, exact_weights, host, make_model
 from workbench import lm, tensor
+from workbench.device import simulator_problem
 from workbench.lm._storage import tensor_files
+from workbench.lm._training import step
 from workbench_kernels.tensor import adamw
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -103,6 +105,46 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(device, dtype, tmp_path):
     parts.append(resumed.run())
     pd.testing.assert_frame_equal(pd.concat(parts, ignore_index=True), unbroken.run(), check_exact=True)
     assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_changes_to_16_bit_weights_reach_a_trainer_that_exists_already(device, tmp_path):
+    def halve(model):
+        embedding = model.weights()["model.embed_tokens.weight"]
+        embedding[...] = tensor.array(host(embedding) / 2, "bfloat16", device)
+        return model
+
+    late = lm.Trainer(lm.Model(TINY, "bfloat16", device), TEXT, **SETTINGS)
+    early = lm.Trainer(halve(lm.Model(TINY, "bfloat16", device)), TEXT, **SETTINGS)
+    halve(late.model)
+    assert late.run(3).equals(early.run(3))
+    halve(late.model)
+    late.save(tmp_path)
+    assert_same_weights(lm.load(tmp_path, "bfloat16", device), late.model)
+
+
+def test_a_trainer_of_a_16_bit_model_goes_on_from_what_another_has_learnt(device):
+    model = lm.Model(TINY, "bfloat16", device)
+    idle = lm.Trainer(model, TEXT, **SETTINGS | {"lr": 0})
+    lm.Trainer(model, TEXT, **SETTINGS).run(3)
+    learnt = copy.deepcopy(model)
+    idle.run(1)
+    assert_same_weights(model, learnt)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_kernel_keeps_the_extra_bits_of_master_weights_that_were_not_changed(device, dtype):
+    if device == "cpu" and (problem := simulator_problem()):
+        pytest.skip(problem)
+    wanted = np.random.default_rng(0).standard_normal(1152, np.float32)
+    master, rounded = tensor.array(wanted, device=device), wanted.astype(tensor.as_dtype(dtype))
+    rounded[::7] = wanted[::7] = 5
+    step._sync_master.launch(tensor.array(rounded, dtype, device), master, over=1152 // 8)
+    np.testing.assert_array_equal(tensor.to_numpy(master), wanted)
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float16"), ("sm_90", "bfloat16")])
+def test_the_kernel_for_master_weights_compiles_cleanly(compiles_cleanly, arch, dtype):
+    compiles_cleanly(step._sync_master, np.zeros(8, tensor.as_dtype(dtype)), np.zeros(8, np.float32))
 
 
 def test_two_threads_that_run_one_trainer_take_turns():

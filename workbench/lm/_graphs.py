@@ -29,6 +29,9 @@ class GraphCache(Generic[A]):
         self._model = model
         self._entries: LRUCache[Hashable, _Entry[A]] = LRUCache(capacity, lambda entry: size_of(entry.action))
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable, make: Callable[[], A]) -> tuple[A, launch.Graph]:
         """The action that `make` gave for this key, and its graph.
 

@@ -1,6 +1,6 @@
 """The model that users hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from workbench.lm._generation.generator import Generator, Options, Prompt
 from workbench.lm._generation.request import checked_sampling
 from workbench.lm._ids import IGNORED, TextOrIds, checked_labels, require_positions, token_ids
 from workbench.lm._memory import Array, require_room
-from workbench.lm._scoring import Scorer
+from workbench.lm._scoring import BATCH_TOKENS, Scorer, checked_pairs
 from workbench.lm._storage import checkpoint
 from workbench.lm._storage.checkpoint import Description
 from workbench.lm._storage.families import MAX_LAYERS
@@ -27,10 +27,9 @@ from workbench.lm._training import losses
 from workbench.lm._transformer import Transformer
 from workbench.lm._weights import Weights, flat_size, initial_weights
 from workbench.lm.config import Config
-from workbench.lm.tokenizer import ByteTokenizer
+from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
 
 _EVALUATION_CONTEXT = 2048
-_EVALUATION_TOKENS = 2048  # in a batch, whose logits take 1 GB with Llama 3's vocabulary
 
 
 class Model:
@@ -69,10 +68,11 @@ class Model:
 
     def _adopt(self, description: Description, weights: Weights, device: Device, activation: Activation | None) -> None:
         """Become the model with these weights, which are on the host."""
-        self.config, self.tokenizer = weights.config, description.tokenizer
+        self.config, self._tokenizer = weights.config, description.tokenizer
         self.device, self.dtype = device, weights.flat.dtype
         self._family, self._generation_config = description.family, description.generation
         self._weights = Weights(self.config, memory.to_device(weights.flat, device.index)) if device.is_gpu else weights
+        self._writers = 0  # how many trainers, and callers of `weights`, can have changed the weights
         self._transformer = Transformer(self._weights, device, activation)
         self._scorer, self._generator = Scorer(self._transformer), Generator(self._transformer)
 
@@ -89,7 +89,7 @@ class Model:
         self._adopt(description, weights, resolve(device), extras["activation"])
 
     def __repr__(self) -> str:
-        count, layers = sum(view.size for view in self.weights().values()), self.config.num_hidden_layers
+        count, layers = self.num_parameters(), self.config.num_hidden_layers
         own = "" if self.activation is None else f" with {self.activation.name}"
         return f"<Model: {count:,} parameters in {layers} layers{own}, {self.dtype}, on {self.device}>"
 
@@ -98,8 +98,23 @@ class Model:
         """The user's own activation in the MLP, or None for SiLU."""
         return self._transformer.activation
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """What turns text into ids. To use your own, assign an `lm.Tokenizer` or anything that it accepts."""
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+        self._family = None  # transformers chooses a tokenizer by the family too
+
+    def num_parameters(self) -> int:
+        """The number of weights, with a tied embedding counted once."""
+        return sum(view.size for view in self._weights.named().values())
+
     def weights(self) -> dict[str, Array]:
         """The model's own arrays, under transformers' names. Writing to them changes the model."""
+        self._writers += 1
         return self._weights.named()
 
     def logits(self, ids: TextOrIds) -> Array:
@@ -117,6 +132,19 @@ class Model:
         if not checked.size:
             return tensor.zeros(shape, "float32", self.device)
         return self._scorer.logits(np.atleast_2d(checked)).reshape(shape)
+
+    def log_probs(self, prompts: Iterable[Prompt], completions: Iterable[TextOrIds]) -> list[np.ndarray]:
+        """The log-probability of each token of each completion, after its prompt. No end token is added or scored.
+
+        Args:
+            prompts: For each pair, a text, token ids or messages, which are read as `generate` reads them.
+            completions: For each pair, a text or token ids. A text is tokenised apart from its prompt, so put the
+                space between two words at its start.
+
+        Returns:
+            A float32 NumPy array for each pair, in nats. Its sum is the log-probability of the whole completion.
+        """
+        return self._scorer.log_probs(checked_pairs(prompts, completions, self.tokenizer, self.config))
 
     def gradients(self, ids: TextOrIds, labels: TextOrIds | None = None) -> tuple[float, dict[str, Array]]:
         """The mean loss of predicting each token from those before it, and its gradient.
@@ -144,8 +172,12 @@ class Model:
     def evaluate(self, data: Data, *, context: int | None = None) -> float:
         """The mean loss of predicting each token of some data, in nats per token. Its exponential is the perplexity.
 
+        It scores what training learns. For a prompt and a completion, that is the completion and the end token after
+        it, and for a conversation it is the assistant's turns with their end tokens. To compare answers, use
+        `log_probs`, which scores no end token.
+
         Args:
-            data: Anything that `Trainer` takes. In a conversation, only the assistant's turns count.
+            data: Anything that `Trainer` takes.
             context: Longer data is cut into windows of this many tokens. The default is 2,048, or the model's limit.
                 Give the `context` of training if that was shorter, as a model does badly beyond it.
         """
@@ -154,7 +186,7 @@ class Model:
         require_positions(self.config, "context", context := integer("context", context, 1))
         corpus = as_corpus("data", data, self.tokenizer, self.config)
         length = min(context, corpus.longest)
-        rows = max(1, min(_EVALUATION_TOKENS // length, corpus.window_count(length)))
+        rows = max(1, min(BATCH_TOKENS // length, corpus.window_count(length)))
         return losses.mean_loss(self._transformer, self._scorer.logits, batches(corpus, rows, length))
 
     def generate(

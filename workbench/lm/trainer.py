@@ -17,7 +17,7 @@ from workbench.lm import _activation
 from workbench.lm._activation import Activation
 from workbench.lm._data.corpus import Corpus
 from workbench.lm._data.corpus import batches as batches_of
-from workbench.lm._data.encoding import Data, as_corpus
+from workbench.lm._data.encoding import Data, as_corpus, resumed_corpus
 from workbench.lm._ids import require_positions
 from workbench.lm._storage import checkpoint, tensor_files, trainer_file
 from workbench.lm._training import losses
@@ -97,20 +97,18 @@ class Trainer:
         _activation.require_derivative(model.activation)
         require_positions(model.config, "context", settings.context)
         require_room_to_train(model.config, model.dtype, model.device, settings)
-        self._read_data(model, settings, text, None if is_share else validation, reads_plain_text=False)
-        self._stepper = Stepper(model._transformer, settings, self._training)
+        corpus = as_corpus("text", text, model.tokenizer, model.config)
+        self._start(model, settings, corpus, corpus.digest(), None if is_share else validation)
 
-    def _read_data(
-        self, model: Model, settings: Settings, text: Data, validation: Data | None, *, reads_plain_text: bool
-    ) -> None:
-        self.model, self._settings, self._reads_plain_text = model, settings, reads_plain_text
+    def _start(self, model: Model, settings: Settings, corpus: Corpus, digest: str, validation: Data | None) -> None:
+        self.model, self._settings, self._data_digest = model, settings, digest
         self._divergence: str | None = None
         self._lock = threading.RLock()  # steps, validation and saving share their arrays
-        corpus = as_corpus("text", text, model.tokenizer, model.config, plain_text=reads_plain_text)
         self._training, self._held_out = corpus.split(settings.validation, settings.context)
-        self._data_digest = corpus.digest(whole=reads_plain_text)
         if validation is not None:
             self._held_out = as_corpus("validation", validation, model.tokenizer, model.config)
+        self._stepper = Stepper(model._transformer, settings, self._training)
+        model._writers += 1
 
     def __getstate__(self) -> None:
         """A copy's recorded step would go on training the original."""
@@ -148,6 +146,7 @@ class Trainer:
         first = self.step + 1
         last = self._settings.total_steps if steps is None else self.step + integer("steps", steps, 0)
         self._refuse_if_diverged("this run cannot go on")
+        self._sync_master()
         outcomes: list[Outcome] = []
         while self.step < last:
             outcomes += self._stepper.advance(last - self.step)
@@ -188,6 +187,7 @@ class Trainer:
         if not self._divergence and self._stepper.state.has_diverged():
             self._divergence = f"at or shortly before step {self.step} the loss or its gradient was not finite"
         self._refuse_if_diverged("nothing was saved")
+        self._sync_master()
         model = self.model
         parts = {name: model._on_host(getattr(self._stepper.state, name)) for name in trainer_file.PARTS}
         with np.errstate(over="ignore"):
@@ -200,9 +200,8 @@ class Trainer:
             step=self.step,
             settings=self._settings,
             text_sha256=self._data_digest,
-            plain_text=self._reads_plain_text,
             model=checkpoint.to_json(description, model.dtype),
-            tokenizer=description.tokenizer._files,
+            tokenizer=checkpoint.tokenizer_files(description),
             generation=description.generation,
         )
         with checkpoint.writing(folder) as scratch:
@@ -244,28 +243,31 @@ class Trainer:
                 saved = checkpoint.from_json(record.model, record.tokenizer, record.generation, path)
                 settings, config = _rescheduled(record, total_steps, lr), saved.config
                 activation = _activation.checked(activation)
-                dtype, target = placement(config, record.model.get("torch_dtype"), device)
+                dtype, target = placement(config, record.model.get("torch_dtype", ""), device)
                 if flag("strict", strict):
                     checkpoint.require_same_code(found, saved, activation, target)
                 _activation.require_derivative(activation)
                 require_room_to_train(config, dtype, target, settings, flat_size(config) * dtype.itemsize)
-                master = trainer_file.read_part(file, "master", config)
-                model = Model._from_saved(saved, Weights(config, master.astype(dtype)), target, activation)
-                trainer = cls.__new__(cls)
-                trainer._read_data(
-                    model, settings, text, _separate(validation, settings), reads_plain_text=record.plain_text
-                )
-                if trainer._data_digest != record.text_sha256:
+                corpus = resumed_corpus("text", text, saved.tokenizer, config, record.text_sha256)
+                if corpus is None:
                     raise ValueError(
                         f"text is not the text on which {folder} was trained. To train that model on another, "
                         "give lm.load(folder) to a new Trainer"
                     )
-                stepper = trainer._stepper = Stepper(model._transformer, settings, trainer._training)
-                memory.copy_into(stepper.state.master, master)
-                memory.copy_into(stepper.state.m, trainer_file.read_part(file, "m", config))
-                memory.copy_into(stepper.state.v, trainer_file.read_part(file, "v", config))
-        stepper.done = record.step
+                master = trainer_file.read_part(file, "master", config)
+                model = Model._from_saved(saved, Weights(config, master.astype(dtype)), target, activation)
+                trainer = cls.__new__(cls)
+                trainer._start(model, settings, corpus, record.text_sha256, _separate(validation, settings))
+                state = trainer._stepper.state
+                memory.copy_into(state.master, master)
+                memory.copy_into(state.m, trainer_file.read_part(file, "m", config))
+                memory.copy_into(state.v, trainer_file.read_part(file, "v", config))
+        trainer._stepper.done = record.step
         return trainer
+
+    def _sync_master(self) -> None:
+        if self.model._writers > 1:
+            self._stepper.state.sync_master()
 
     def _refuse_if_diverged(self, consequence: str) -> None:
         if self._divergence:

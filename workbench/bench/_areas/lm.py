@@ -1,5 +1,6 @@
 """Training and running a Llama-style model, beside PyTorch if it is installed."""
 
+import copy
 import functools
 import itertools
 import math
@@ -90,7 +91,8 @@ def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterat
         from workbench.bench._peers.training import TorchTrainer
 
         rows = _tokens(workload.config, workload.batch, workload.context + 1)
-        rivals = {peer: TorchTrainer(model, rows, compiled=peer == COMPILED) for peer in workload.bars}
+        # Our trainer looks for changes to weights that have been handed out, so the peers read a copy's.
+        rivals = {peer: TorchTrainer(copy.deepcopy(model), rows, compiled=peer == COMPILED) for peer in workload.bars}
         if device.is_gpu:
             pytorch.torch(device).cuda.empty_cache()
 

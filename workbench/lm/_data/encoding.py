@@ -23,8 +23,8 @@ Data = Any  # text, token ids, a list of documents or of conversations, or a pat
 _BLANK_LINE = "\n\n"
 
 
-def as_corpus(name: str, data: Data, tokenizer: Tokenizer, config: Config, *, plain_text: bool = False) -> Corpus:
-    return _corpus(name, sources.listed(data), tokenizer, config, Reading.PLAIN_TEXT if plain_text else Reading.CURRENT)
+def as_corpus(name: str, data: Data, tokenizer: Tokenizer, config: Config) -> Corpus:
+    return _corpus(name, sources.listed(data), tokenizer, config, Reading.CURRENT)
 
 
 def resumed_corpus(name: str, data: Data, tokenizer: Tokenizer, config: Config, digest: str) -> Corpus | None:

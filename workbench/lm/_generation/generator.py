@@ -99,11 +99,13 @@ def _prepare(prompts: list[Any], options: Options) -> tuple[Request, list[Result
 
     def result_for(prompt: Prompt, own: np.ndarray) -> Result:
         ends = set(end_tokens(config.eos_token_id)) if options.stop_at_eos else set()
+        # The token that closes a turn, or ends a text of one's own tokenizer, may be named only in its settings.
+        if options.stop_at_eos and (is_conversation(prompt) or (isinstance(prompt, str) and not ends)):
+            ends |= set(end_tokens(tokenizer._eos_id))
         if is_conversation(prompt):
-            # The token that closes a turn is often named only in the tokenizer's settings.
-            ends |= set(end_tokens(tokenizer._eos_id)) if options.stop_at_eos else set()
-            # A reply is a text of its own, so it loses the opening space that some tokenizers add.
-            return TextResult(TextStream(tokenizer, []), ends, stops)
+            # A reply that follows no white space is a text of its own, and loses the opening space of some tokenizers.
+            follows_space = tokenizer._decode(own[-4:].tolist())[-1:].isspace()
+            return TextResult(TextStream(tokenizer, own.tolist() if follows_space else []), ends, stops)
         if isinstance(prompt, str):
             return TextResult(TextStream(tokenizer, own.tolist()), ends, stops)
         if stops:

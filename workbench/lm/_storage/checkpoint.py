@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -21,13 +22,15 @@ from workbench.lm._storage.families import Settings
 from workbench.lm._storage.tensor_files import TensorFile
 from workbench.lm._weights import EMBEDDING, HEAD, Weights, zeros_on_host
 from workbench.lm.config import Config
-from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
+from workbench.lm.tokenizer import BYTE_VALUES, ByteTokenizer, Tokenizer
 
 # The version of the "workbench" entry that `write` adds to config.json.
 FORMAT_VERSION = 1
 _WEIGHTS, _INDEX, _GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
 # What an earlier model may have left in the folder, and we or transformers would take for part of the new one.
 _SUPERSEDED = *tokenizers.FILES, _INDEX, "model-*-of-*.safetensors"
+_TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_UNREAD_TOKENIZERS = "tokenizer.model", "merges.txt"
 _MAX_JSON_BYTES = 90 << 20
 # transformers has a "relu2" and a "gelu" of its own, which a user's function of that name need not be.
 _OWN_ACTIVATION = "workbench:"
@@ -50,6 +53,7 @@ class _OwnEntry(msgspec.Struct, omit_defaults=True):
     version: int
     tokenizer: str | None = None  # "bytes", "files" or "none"
     activation_values: tuple[float, ...] = ()
+    tokenizer_checksum: tuple[int, int] | None = None  # the length and the CRC-32 of tokenizer.json
     edited: bool = False
 
 
@@ -63,7 +67,10 @@ def find(source: PathLike, revision: str | None = None) -> Path:
 
 
 def _read_json(path: Path) -> Settings:
-    text = _files.read_text(path, _MAX_JSON_BYTES)
+    return _parse_json(_files.read_text(path, _MAX_JSON_BYTES), path)
+
+
+def _parse_json(text: str, path: PathLike) -> Settings:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -87,9 +94,16 @@ def read_description(folder: Path) -> Description:
     generation = _read_json(folder / _GENERATION) if (folder / _GENERATION).is_file() else {}
     if (ends := generation.get("eos_token_id")) is not None:
         settings["eos_token_id"] = ends
-    found = [folder / name for name in tokenizers.FILES]
-    files = {each.name: _files.read_text(each, _MAX_JSON_BYTES) for each in found if each.is_file()}
-    return from_json(settings, files, generation, path)
+    present = [name for name in tokenizers.FILES if (folder / name).is_file()]
+    files = {name: _files.read_text(folder / name, _MAX_JSON_BYTES) for name in present}
+    description = from_json(settings, files, generation, path)
+    unread = [folder / name for name in _UNREAD_TOKENIZERS if (folder / name).is_file()]
+    if unread and isinstance(description.tokenizer, ByteTokenizer):
+        raise ValueError(
+            f"{unread[0]} is a tokenizer in a form that is not read, so this model would read text as bytes. "
+            f"Save that tokenizer as {_TOKENIZER}, or remove the file"
+        )
+    return description
 
 
 def from_json(settings: Settings, files: Mapping[str, str], generation: Settings, path: Path) -> Description:
@@ -103,14 +117,40 @@ def from_json(settings: Settings, files: Mapping[str, str], generation: Settings
     name, activation = settings.get("hidden_act"), None
     if name not in (None, "silu", "swish"):
         activation = SavedActivation(str(name).removeprefix(_OWN_ACTIVATION), ours.activation_values)
-    kind = ours.tokenizer or ("files" if "tokenizer.json" in files else "none")
-    if kind == "bytes":
-        tokenizer: Tokenizer = ByteTokenizer(files)
-    elif kind == "none" and config.vocab_size == tokenizers.BYTE_VALUES:
-        tokenizer = ByteTokenizer()
+    if _TOKENIZER in files:
+        _require_undamaged(files[_TOKENIZER], ours.tokenizer_checksum, path)
+        is_bytes = _are_those_of_bytes(files, path.parent)
     else:
-        tokenizer = Tokenizer(files if kind == "files" else {})
+        is_bytes = ours.tokenizer == "bytes" or (ours.tokenizer != "files" and config.vocab_size == BYTE_VALUES)
+    as_written = settings["model_type"] == "mistral"
+    tokenizer = (
+        ByteTokenizer(files) if is_bytes else Tokenizer(files if _TOKENIZER in files else {}, as_written=as_written)
+    )
     return Description(config, tokenizer, settings["model_type"], generation, activation, ours.edited)
+
+
+def _checksum(text: str) -> tuple[int, int]:
+    data = text.encode()
+    return len(data), zlib.crc32(data)
+
+
+def _require_undamaged(tokenizer: str, saved: tuple[int, int] | None, config_path: Path) -> None:
+    """A user may put in another tokenizer. Flipped bits, unlike that, leave the length as it was."""
+    length, crc = _checksum(tokenizer)
+    if saved is not None and length == saved[0] and crc != saved[1]:
+        raise ValueError(
+            f"{config_path.with_name(_TOKENIZER)} is damaged: it does not match its checksum. Copy the file again; "
+            f'or, if you changed it on purpose, remove "tokenizer_checksum" from {config_path.name}'
+        )
+
+
+def _are_those_of_bytes(files: Mapping[str, str], folder: Path) -> bool:
+    """The files decide, and not config.json, as a user may have put in others. Bytes need no `tokenizers` package."""
+    usual = ByteTokenizer(files)._files
+    return all(
+        text == usual.get(name) or (name in usual and _parse_json(text, folder / name) == json.loads(usual[name]))
+        for name, text in files.items()
+    )
 
 
 def require_same_code(folder: Path, saved: Description, activation: Activation | None, device: Device) -> None:
@@ -129,12 +169,46 @@ def require_same_code(folder: Path, saved: Description, activation: Activation |
         )
 
 
+def _family(description: Description) -> str:
+    """transformers chooses a tokenizer's rules by the family too, so some families would read text differently."""
+    tokenizer, excluded = description.tokenizer, set()
+    if description.family != "qwen2" and tokenizer._files and not _tokenizer_class(tokenizer).startswith("Qwen2"):
+        excluded.add("qwen2")  # which gets Qwen2's rules, whatever the files say
+    if tokenizer._follows_llama_class:
+        excluded.add("mistral")  # which gets those of tokenizer.json, and not Llama's
+    return families.choose(description.config, description.family, excluded)
+
+
+def _tokenizer_settings(tokenizer: Tokenizer) -> Settings:
+    return _parse_json(tokenizer._files.get(_TOKENIZER_SETTINGS, "{}"), _TOKENIZER_SETTINGS)
+
+
+def _tokenizer_class(tokenizer: Tokenizer) -> str:
+    return str(_tokenizer_settings(tokenizer).get("tokenizer_class") or "")
+
+
+def tokenizer_files(description: Description) -> dict[str, str]:
+    """Such that transformers reads text as the model does."""
+    tokenizer, files = description.tokenizer, dict(description.tokenizer._files)
+    family, named = _family(description), _tokenizer_class(tokenizer)
+    gets_llamas_rules = named.startswith("Llama") and family != "mistral"
+    if isinstance(tokenizer, ByteTokenizer) and family == "qwen2":
+        # It has no way to read bytes for this family, so it gets no tokenizer instead of a wrong one.
+        del files[_TOKENIZER], files[_TOKENIZER_SETTINGS]
+    elif _TOKENIZER in files and (not named or (gets_llamas_rules and tokenizer._is_as_written)):
+        # Otherwise it would take only the vocabulary from tokenizer.json, and the rules from elsewhere.
+        settings = _tokenizer_settings(tokenizer) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files[_TOKENIZER_SETTINGS] = json.dumps(settings, indent=2)
+    return files
+
+
 def to_json(description: Description, dtype: np.dtype) -> Settings:
     """The contents of config.json."""
     tokenizer, activation = description.tokenizer, description.activation
     kind = "bytes" if isinstance(tokenizer, ByteTokenizer) else "files" if tokenizer._files else "none"
-    ours = _OwnEntry(FORMAT_VERSION, kind, activation.values if activation else ())
-    return families.to_json(description.config, description.family) | {
+    checksum = _checksum(tokenizer._files[_TOKENIZER]) if _TOKENIZER in tokenizer._files else None
+    ours = _OwnEntry(FORMAT_VERSION, kind, activation.values if activation else (), checksum)
+    return families.to_json(description.config, _family(description)) | {
         "hidden_act": _OWN_ACTIVATION + activation.name if activation else "silu",
         "torch_dtype": dtype.name,
         "workbench": msgspec.to_builtins(ours),
@@ -201,7 +275,8 @@ def write(folder: Path, description: Description, weights: Weights) -> None:
     texts = {
         "config.json": json.dumps(to_json(description, weights.flat.dtype), indent=2) + "\n",
         _GENERATION: json.dumps(generation | {"eos_token_id": config.eos_token_id}, indent=2) + "\n",
-        **description.tokenizer._files,
+        **tokenizer_files(description),
     }
     for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

@@ -1,7 +1,7 @@
 """Translating between a `Config` and the config.json of each family of models, as transformers reads it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from workbench._checks import flag, integer
@@ -27,7 +27,7 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", ("sliding_window",), defaults=_MISTRAL),
     "qwen2": Family("Qwen2ForCausalLM", _WINDOWS, ("qkv_bias",), _QWEN),
     "qwen3": Family("Qwen3ForCausalLM", ("attention_bias", *_WINDOWS), ("qk_norm",), _QWEN | {"head_dim": 128}),
-    # A mixture of features that none of the others has. transformers refuses this name, and so cannot run it wrongly.
+    # For a model that fits none of the others. transformers refuses this name, and so cannot run it wrongly.
     "workbench": Family("WorkbenchForCausalLM", _FEATURES),
 }
 _QWENS = "qwen2", "qwen3"
@@ -105,11 +105,17 @@ def _qwen_windows(settings: Settings) -> Settings:
     return {"sliding_window": window, "layer_types": None if kinds == [SLIDING] * layers and window else kinds}
 
 
-def to_json(config: Config, preferred: str | None) -> Settings:
-    """In the spelling that transformers 4 and 5 both read, as the `preferred` family if that has the features."""
+def choose(config: Config, preferred: str | None, excluded: Set[str]) -> str:
+    """The first family that transformers would open the model as, from the `preferred` one on."""
     used = {name for name in _FEATURES if getattr(config, name)}
+    if config.hidden_size % config.num_attention_heads:
+        excluded = excluded | {"llama"}  # whose configuration refuses this even where head_dim is given
     candidates = [preferred, *FAMILIES] if preferred else FAMILIES
-    kind = next(each for each in candidates if _can_express(FAMILIES[each], used))
+    return next(each for each in candidates if _can_express(FAMILIES[each], used) and each not in excluded)
+
+
+def to_json(config: Config, kind: str) -> Settings:
+    """In the spelling that transformers 4 and 5 both read."""
     family = FAMILIES[kind]
     fields = dataclasses.asdict(config)
     settings = {name: value for name, value in fields.items() if name not in _FEATURES or name in family.options}

@@ -30,7 +30,6 @@ class Record(msgspec.Struct, kw_only=True):
     step: Annotated[int, msgspec.Meta(ge=0)]
     settings: Settings
     text_sha256: str
-    plain_text: bool = False  # the run began in format 1, which read any file as text and hashed every token
     model: dict[str, Any]  # config.json
     tokenizer: dict[str, str]  # the text of each file
     generation: dict[str, Any] = {}  # generation_config.json
@@ -45,11 +44,9 @@ def read_record(file: TensorFile) -> Record:
     try:
         saved = json.loads(file.metadata.get("workbench", ""))
         checkpoint.require_version(saved, FORMAT_VERSION, file.path)
-        record = msgspec.convert(saved, Record)
+        return msgspec.convert(saved, Record)
     except (json.JSONDecodeError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(f"{file.path} was not written by Trainer.save, or has been damaged: {error}") from None
-    record.plain_text |= record.version == 1
-    return record
 
 
 def read_part(file: TensorFile, part: str, config: Config) -> np.ndarray:

@@ -24,12 +24,14 @@ from workbench.lm._transformer import Backpropagation, Dropout, Transformer
 from workbench.lm._weights import Weights, flat_size
 from workbench.lm.config import Config
 from workbench_kernels.interrupts import uninterrupted
+from workbench_kernels.lm import master_weights
 from workbench_kernels.lm.divergence import latch_divergence
 
 # The host queues about this many batches before it reads their losses.
 _BATCHES_AHEAD = 16
 _ADAMW_EPS = 1e-8
 _latch_divergence = kernel(latch_divergence)
+_sync_master = kernel(master_weights.sync_master)
 
 
 def _nothing() -> None:
@@ -115,6 +117,16 @@ class DeviceState:
     def logits(self, ids: np.ndarray) -> Array:
         """For a batch of the usual shape, without dropout. They are overwritten by the next step."""
         return self._backpropagation.forward(flat_on_device(self._model, ids))
+
+    def sync_master(self) -> None:
+        """Take over the 16-bit weights that anything else has changed, which the next update would overwrite."""
+        weights = self._model.weights.flat
+        if self.master is weights:
+            return
+        if self._model.device.is_gpu:
+            _sync_master.launch_async(weights, self.master, over=weights.size // master_weights.VECTOR)
+        else:
+            run_on_host(lambda: np.copyto(self.master, weights, where=self.master.astype(weights.dtype) != weights))
 
     def has_diverged(self) -> bool:
         return not np.isfinite(tensor.to_numpy(self.report.norm_or_nan)).all()
