@@ -78,7 +78,7 @@ def test_a_continued_run_says_where_its_parameters_changed():
         (first.path.name, 2, {"count": 2}, {"to": (2, 3), "pause_s": (0.01, 0)}),
         (second.path.name, 3, {"count": 3}, {"to": (3, 5)}),
     ]
-    assert lab.runs()["continued"][1] == "continued after count 2 (to 2 → 3, pause_s 0.01 → 0.0)"
+    assert lab.runs()["continued"][1] == "continued after count 2 (to 2 -> 3, pause_s 0.01 -> 0.0)"
 
 
 @pytest.mark.parametrize("changes", [{"pause_s": 0}, {"to": 1}])

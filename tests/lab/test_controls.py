@@ -1,6 +1,7 @@
 """The value that a user gave is the value that runs, is stored and loads again."""
 
 import enum
+import json
 import math
 from pathlib import Path
 from typing import Annotated, Literal
@@ -199,7 +200,7 @@ def test_continue_takes_a_finished_run_further():
     named(panel, "to").value = "3"
     named(panel, "Continue").click()
     assert panel.wait(PATIENCE_S).metrics["count"].tolist() == [1, 2, 3]
-    assert "continued after count 2 (to 2 → 3)" in text_of(panel)
+    assert "continued after count 2 (to 2 -> 3)" in text_of(panel)
 
 
 def test_continue_with_no_step_left_is_refused_and_offered_again():
@@ -222,3 +223,15 @@ def test_a_start_that_fails_does_not_take_continue_away():
     with pytest.raises(RuntimeError, match="ValueError"):
         panel.wait(PATIENCE_S)
     assert named(panel, "Continue").layout.display is None
+
+
+def test_a_run_of_version_1_loads_by_its_defaults():
+    def shaped(shape=(1, 2), weights=np.zeros(2), colour=Colour.RED, anything=None):  # noqa: B008
+        yield {"step": 0}
+
+    file = lab.run(shaped, {"shape": (3, 4), "weights": np.ones(2), "anything": Own(3)}).path / "run.json"
+    record = json.loads(file.read_text()) | {"version": 1}
+    file.write_text(json.dumps({name: record[name] for name in record.keys() - {"crc32", "param_forms"}}))
+    panel = lab.panel(shaped)
+    assert "left as they are: anything." in loaded_into(panel)
+    assert repr([*panel.params.values()]) == repr([(3, 4), np.ones(2), Colour.RED, None])

@@ -34,11 +34,11 @@ def setting(value: object) -> str:
 
 
 def continued(history: list[Continued]) -> str:
-    """Such as "continued after step 200 (lr 0.1 → 0.05)"; empty for a run that went on from no other."""
+    """Such as "continued after step 200 (lr 0.1 -> 0.05)"; empty for a run that went on from no other."""
     places = []
     for each in history:
         place = "".join(f"after {name} {number(value)}" for name, value in each.after.items()) or f"from {each.run}"
-        changes = [f"{name} {setting(old)} → {setting(new)}" for name, (old, new) in each.changed.items()] + each.notes
+        changes = [f"{name} {setting(old)} -> {setting(new)}" for name, (old, new) in each.changed.items()] + each.notes
         places.append(f"{place} ({', '.join(changes)})" if changes else place)
     return f"continued {' and '.join(places)}" if places else ""
 

@@ -19,12 +19,10 @@ def source_of(function: Any) -> str | None:
 
 
 def of_value(value: Any) -> str:
-    """A value that cannot be pickled, or holds itself or a huge array, gets a random digest, and so equals no other."""
+    """A value that cannot be pickled, or holds a huge array, gets a random digest, and so equals no other."""
     digest = hashlib.sha256()
-    pickler = _Pickler(types.SimpleNamespace(write=digest.update), protocol=5)
-    pickler.fast = True  # or the bytes would depend on which equal parts are the same object
     try:
-        pickler.dump(value)
+        _Pickler(types.SimpleNamespace(write=digest.update), protocol=5).dump(value)
     except Exception:
         return secrets.token_hex(10)
     return digest.hexdigest()[:20]
@@ -42,7 +40,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, type | types.ModuleType):
             return repr(value)
         if isinstance(value, types.CodeType):
-            return value.co_code, value.co_names, value.co_consts
+            return repr((value.co_code, value.co_names, [*map(of_value, value.co_consts)]))
         if isinstance(value, types.FunctionType):
             enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
             return value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, enclosed

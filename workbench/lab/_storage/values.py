@@ -62,11 +62,11 @@ def restore(record: Record, function: Experiment, at_hand: Params) -> tuple[dict
     for name, stored in record.params.items():
         try:
             parameter = signature[name]
-            form = record.param_forms.get(name, {})
-            if "digest" in form or (record.version == 1 and isinstance(stored, str) and parameter.kind is object):
+            form = record.param_forms.get(name, {}) if record.version > 1 else _form_in_version_1(parameter, stored)
+            if "digest" in form:
                 value = _recognised(record, parameter, at_hand.get(name, REQUIRED))
             else:
-                value = _rebuilt(stored, form if record.version > 1 else _form_in_version_1(parameter, stored))
+                value = _rebuilt(stored, form)
             restored[name] = parameter.check(value)
         except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
             refused[name] = str(error)
@@ -101,7 +101,9 @@ def _recognised(record: Record, parameter: Parameter, at_hand: Any) -> Any:
 
 
 def _form_in_version_1(parameter: Parameter, stored: Any) -> dict[str, Any]:
-    """Version 1 does not say whether a list was a tuple or an array, so the default does."""
+    """Version 1 does not say whether a list was a tuple, or whether a text is the value or only describes it."""
+    if isinstance(stored, str) and parameter.kind is object:
+        return {"digest": None}
     if plain(parameter.default) == stored:
         return form_of(parameter.default)
     if isinstance(stored, list) and isinstance(parameter.default, tuple):

@@ -194,15 +194,14 @@ class Panel(widgets.VBox):
         [request] = Request.of(self._experiment, {})
 
         def fits(run: Run) -> bool:
-            restored, refused = values.restore(run._record, self._experiment, params)
-            return (
-                run.status not in ("failed", "running")
-                and run._record.code_digest in (None, request.record.code_digest)  # None before version 3
-                and all(values.is_same(run._record, name, value) for name, value in wanted.items())
-                and not refused
-                and restored.keys() <= params.keys()
-                and bool(run._record.artifacts or stored.last_values(run))
-            )
+            record = run._record
+            if run.status in ("failed", "running") or record.code_digest not in (None, request.record.code_digest):
+                return False
+            if not all(values.is_same(record, name, value) for name, value in wanted.items()):
+                return False
+            restored, refused = values.restore(record, self._experiment, params)
+            can_be_shown = not refused and restored.keys() <= params.keys()
+            return can_be_shown and bool(record.artifacts or stored.last_values(run))
 
         if (found := stored.newest(self._directory, self._signature.name, fits)) is None:
             return None
