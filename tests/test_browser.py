@@ -232,6 +232,7 @@ def test_a_run_survives_a_reload_and_continues_after_a_restart(open_notebook, ru
     press_stop(notebook)
     counted = lab.latest("counting", runs).metrics["count"].tolist()
     assert counted == [*range(1, len(counted) + 1)] and len(counted) > records(runs)[0]["rows"]
+    expect(page.locator(".wb-kept")).to_contain_text("continued after count")
     expect(page.locator(".wb-value")).to_have_text([f"{records(runs)[-1]['last']['count']:,}"])
 
 

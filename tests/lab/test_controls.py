@@ -200,7 +200,7 @@ def test_continue_takes_a_finished_run_further():
     named(panel, "to").value = "3"
     named(panel, "Continue").click()
     assert panel.wait(PATIENCE_S).metrics["count"].tolist() == [1, 2, 3]
-    assert "continued after count 2 (to 2 -> 3)" in text_of(panel)
+    assert "continued after count 2 (to 2 -&gt; 3)" in text_of(panel)
 
 
 def test_continue_with_no_step_left_is_refused_and_offered_again():

@@ -1,14 +1,18 @@
 """Damage to a stored run raises, unless the caller asks for what can be saved."""
 
 import json
+import math
+import operator
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.lab.samples import counting, decay
 from tests.lab.test_runs import VERSION_1
 from workbench import lab
+from workbench.lab._storage import writer
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -87,7 +91,7 @@ def test_a_killed_runs_half_written_row_is_no_damage_but_a_changed_one_is():
 
 
 def test_a_killed_run_with_no_checkpoint_has_a_checksum_of_its_flushed_rows(monkeypatch):
-    monkeypatch.setattr("workbench.lab._storage.writer._SYNC_EVERY_S", -1)
+    monkeypatch.setattr(writer, "_SYNC_EVERY_S", -1)
     replace(as_if_killed(decay) / "metrics.jsonl", b"0.9", b"0.8")
     with pytest.raises(ValueError, match="checksum"):
         lab.latest()
@@ -131,3 +135,30 @@ def test_a_damaged_picture_is_drawn_again(monkeypatch):
     replace(run.path / "figure.png", b"s", b"r")
     monkeypatch.setattr(lab._figures, "render", lambda *_: b"drawn again")
     assert run._repr_png_()[0] == b"drawn again"
+
+
+def test_a_killed_run_of_version_2_needs_the_rows_before_its_checkpoint():
+    path = shutil.copytree(VERSION_1.with_name("version_2"), Path("run"))
+    unended = {"status": "running", "rows": None, "metrics_crc32": None, "last": None}
+    (path / "run.json").write_text(json.dumps(json.loads((path / "run.json").read_text()) | unended))
+    assert lab.load(path).status == "interrupted"
+    replace(path / "metrics.jsonl", b'{"count":3}', b"")
+    with pytest.raises(ValueError, match="holds 2 rows, but the run wrote 3"):
+        lab.load(path)
+
+
+def test_many_artefacts_do_not_each_rewrite_the_record_and_none_is_taken_for_damaged(monkeypatch):
+    def frames():
+        for step in range(30):
+            write = operator.methodcaller("write_text", str(step))
+            yield {"step": step, "frame": lab.Artifact(f"{step}.txt", write), "newest": lab.Artifact("newest", write)}
+
+    encode = mock.Mock(wraps=writer.encode)
+    for name, value in {"encode": encode, "_MOST_LISTED_AT_ONCE": 2, "_SYNC_EVERY_S": math.inf}.items():
+        monkeypatch.setattr(writer, name, value)
+    killed, finished = lab.load(as_if_killed(frames)), lab.latest(directory="live")
+    assert encode.call_count < 10
+    assert [run.artifact("newest").read_text() for run in (killed, finished)] == ["29", "29"]
+    replace(finished.path / "29.txt", b"9", b"8")
+    with pytest.raises(ValueError, match="checksum"):
+        finished.artifact("29.txt")

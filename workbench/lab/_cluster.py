@@ -125,12 +125,15 @@ def _abandon(sweep_id: str) -> None:
 
 
 def _store_files(name: str, files: dict[str, bytes | None], directory: Path) -> Path:
-    with replacing_files(directory / name) as folder:
-        for relative, content in files.items():
-            if content is None:
-                (folder / relative).mkdir(parents=True, exist_ok=True)
-            else:
-                (folder / relative).write_bytes(content)
+    # A save looks through the folder that it is made in, and `directory` may hold 100,000 runs.
+    with tempfile.TemporaryDirectory(prefix=".incoming-", dir=directory) as incoming:
+        with replacing_files(Path(incoming, name)) as folder:
+            for relative, content in files.items():
+                if content is None:
+                    (folder / relative).mkdir(parents=True, exist_ok=True)
+                else:
+                    (folder / relative).write_bytes(content)
+        Path(incoming, name).rename(directory / name)
     return directory / name
 
 

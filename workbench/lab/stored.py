@@ -71,15 +71,16 @@ class Run:
         Raises ValueError if one is missing or has changed (JSON files may be edited). `run.path / filename` is the
         same path, unchecked.
         """
-        for name, versions in self._read_record().artifacts.items():
-            if filename == name or filename in versions[-1].top_level_names():
-                saved = artifacts.verified(self.path, versions, allow_edited_json=True)
-                return artifacts.path_of(self.path, filename, saved)
+        listed = (self._read_record() if self.status in ("running", "interrupted") else self._record).artifacts
+        by_made_name = (each for each in listed.values() if filename in each[-1].top_level_names())
+        if versions := listed.get(filename) or next(by_made_name, None):
+            saved = artifacts.verified(self.path, versions, allow_edited_json=True)
+            return artifacts.path_of(self.path, filename, saved)
         present = sorted(path.name for path in self.path.glob("[!.]*") if path.name not in OWN_FILES)
         if filename not in present:
             choices = f"choose from {', '.join(present)}" if present else "it has none"
             raise FileNotFoundError(f"{self.path} has no artefact {filename!r}; {choices}")
-        return self.path / filename  # from version 1 of the format, which has no checksums
+        return self.path / filename  # from version 1 of the format, or saved just before the run was killed
 
     def _read_record(self) -> record.Record:
         stored, is_whole = record.read(self.path)

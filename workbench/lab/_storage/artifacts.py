@@ -5,6 +5,7 @@ given both versions, so whenever the process is killed, the files on disk match 
 """
 
 import contextlib
+import os
 import shutil
 import stat
 import zlib
@@ -42,7 +43,12 @@ def move_in(scratch: Path, run_folder: Path) -> None:
             target.unlink()
     for folder in filter(Path.is_dir, made):
         _replace_folder(folder, run_folder / folder.name)
-    if files := [path for path in made if path.is_file()]:
+    files = [path for path in made if path.is_file()]
+    if len(files) == 1:  # one rename is enough, and need not look through a folder of thousands
+        with files[0].open("r+b") as opened:
+            os.fsync(opened.fileno())
+        files[0].replace(run_folder / files[0].name)
+    elif files:
         with replacing_files(run_folder) as staging:
             for file in files:
                 file.rename(staging / file.name)

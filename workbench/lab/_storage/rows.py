@@ -28,7 +28,8 @@ class RowReader:
         self._path, self._record = run_folder / METRICS, record
 
     def __iter__(self) -> Iterator[Row | None]:
-        written = self._record.rows or 0
+        checkpoints = [each.rows for listed in self._record.artifacts.values() for each in listed if each.is_checkpoint]
+        written = max([self._record.rows or 0, *checkpoints])  # a killed run of version 2 has only the latter
         count = unreadable = crc32 = 0
         for lines in self._blocks():
             crc32 = zlib.crc32(b"".join(map(bytes.strip, lines[: max(0, written - count)])), crc32)

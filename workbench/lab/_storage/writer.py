@@ -21,6 +21,9 @@ from workbench.lab.definition import Artifact, Checkpoint, Row
 # Blanks at the end of a live run's record: room to say why it ended when the disk has no other.
 _SPARE_BYTES = 1024
 _SYNC_EVERY_S = 10.0
+# The record lists every artefact, so rewriting it for each of thousands would take quadratic time. Beyond this many,
+# only a checkpoint is listed at once, and the others at the next sync.
+_MOST_LISTED_AT_ONCE = 100
 
 _encode_row = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -72,10 +75,7 @@ class RunWriter:
             done += self._metrics.write(line[done:])
         crc32 = zlib.crc32(text, self._crc32)
         self._rows, self._written_bytes, self._crc32 = self._rows + 1, self._written_bytes + done, crc32
-        if time.monotonic() - self._synced_at > _SYNC_EVERY_S:
-            self._sync()
-            with contextlib.suppress(OSError):  # the rows may still have room where a second record has none
-                self._write_record()
+        self._sync_if_due()
 
     def save_figure(self, png: bytes) -> None:
         self._replace(FIGURE, png)
@@ -94,12 +94,18 @@ class RunWriter:
             saved = Saved(artifacts.checksums(scratch), self._rows, isinstance(artifact, Checkpoint))
             if saved.is_checkpoint:
                 self._sync()  # a power cut must not leave a checkpoint that is ahead of the rows
-            if artifact.filename in listed:
-                listed[artifact.filename].append(saved)
+            is_listed_at_once = saved.is_checkpoint or len(listed) <= _MOST_LISTED_AT_ONCE
+            if artifact.filename in self._listed_on_disk:  # whose checksums are about to be out of date
+                if is_listed_at_once:
+                    listed[artifact.filename].append(saved)
+                else:
+                    del listed[artifact.filename]
                 self._write_record()
             artifacts.move_in(scratch, self.path)
             listed[artifact.filename] = [saved]
-            self._write_record()
+            if is_listed_at_once:
+                self._write_record()
+            self._sync_if_due()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -125,6 +131,12 @@ class RunWriter:
             with contextlib.suppress(OSError):
                 (self.path / LOCK).unlink()
 
+    def _sync_if_due(self) -> None:
+        if time.monotonic() - self._synced_at > _SYNC_EVERY_S:
+            self._sync()
+            with contextlib.suppress(OSError):  # the rows may still have room where a second record has none
+                self._write_record()
+
     def _sync(self) -> None:
         os.fsync(self._metrics.fileno())
         self.record.rows, self.record.metrics_crc32 = self._rows, self._crc32
@@ -132,6 +144,7 @@ class RunWriter:
 
     def _write_record(self) -> None:
         self._replace(RECORD, encode(self.record) + b" " * _SPARE_BYTES)
+        self._listed_on_disk = set(self.record.artifacts)
 
     def _replace(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as temporary:

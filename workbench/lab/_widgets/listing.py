@@ -91,7 +91,7 @@ def _without_common_start(values: list[Any]) -> list[str]:
 
 def lines(runs: list[Run], numbers: Mapping[str, int]) -> list[str]:
     """Aligned columns. The results come before the parameters, of which there may be any number."""
-    columns = [
+    columns: list[list[str]] = [
         [f"#{numbers[run.path.name]}" for run in runs],
         [when(run) for run in runs],
         [run.status for run in runs],
