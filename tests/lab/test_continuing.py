@@ -219,8 +219,8 @@ def test_a_checkpoint_and_its_rows_are_old_or_new_however_the_save_is_cut_short(
     def save_old(place):
         writer.append({"step": 0})
         writer.save_artifact(lab.Checkpoint("state", lambda path: write(path, 0)))
-        shutil.copytree(writer.path, place)
         writer.append({"step": 1})
+        shutil.copytree(writer.path, place)
         writer.close(status="stopped")
 
     def save_new(place):

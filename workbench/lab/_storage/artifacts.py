@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 from workbench._files import reading, replacing_files
-from workbench.lab._storage.record import LOCK, SCRATCH, Saved
+from workbench.lab._storage.record import DRAFT, LOCK, SCRATCH, Saved
 
 _BLOCK_BYTES = 1 << 20
 
@@ -45,13 +45,17 @@ def move_in(scratch: Path, run_folder: Path) -> None:
         _replace_folder(folder, run_folder / folder.name)
     files = [path for path in made if path.is_file()]
     if len(files) == 1:  # one rename is enough, and need not look through a folder of thousands
-        with files[0].open("r+b") as opened:
-            os.fsync(opened.fileno())
-        files[0].replace(run_folder / files[0].name)
+        replace_file(files[0], run_folder / files[0].name)
     elif files:
         with replacing_files(run_folder) as staging:
             for file in files:
                 file.rename(staging / file.name)
+
+
+def replace_file(new: Path, target: Path) -> None:
+    with new.open("r+b") as file:
+        os.fsync(file.fileno())
+    new.replace(target)
 
 
 def _replace_folder(new: Path, target: Path) -> None:
@@ -76,6 +80,7 @@ def tidy(run_folder: Path, *, has_surely_ended: bool = True) -> None:
                     for remains in list(folder.glob(pattern)):
                         shutil.rmtree(remains, ignore_errors=True)
         if has_surely_ended:
+            (run_folder / DRAFT).unlink(missing_ok=True)
             (run_folder / LOCK).unlink(missing_ok=True)
 
 

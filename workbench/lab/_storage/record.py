@@ -25,6 +25,7 @@ METRICS = "metrics.jsonl"
 FIGURE = "figure.png"
 OWN_FILES = (RECORD, METRICS, FIGURE)
 SCRATCH = ".writing"  # where an artefact is made before it takes its place
+DRAFT = ".draft"  # the same for the record and the figure
 LOCK = ".lock"  # held for as long as the run's process writes
 
 Status = Literal["running", "finished", "stopped", "failed", "interrupted"]

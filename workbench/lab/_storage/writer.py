@@ -13,9 +13,20 @@ from pathlib import Path
 import filelock
 from msgspec.structs import replace
 
-from workbench._files import PathLike, as_path, replacing
+from workbench._files import PathLike, as_path
 from workbench.lab._storage import artifacts
-from workbench.lab._storage.record import FIGURE, LOCK, METRICS, OWN_FILES, RECORD, SCRATCH, Record, Saved, encode
+from workbench.lab._storage.record import (
+    DRAFT,
+    FIGURE,
+    LOCK,
+    METRICS,
+    OWN_FILES,
+    RECORD,
+    SCRATCH,
+    Record,
+    Saved,
+    encode,
+)
 from workbench.lab.definition import Artifact, Checkpoint, Row
 
 # Blanks at the end of a live run's record: room to say why it ended when the disk has no other.
@@ -61,12 +72,17 @@ class RunWriter:
         self._synced_at = time.monotonic()
         self._lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         self.path.mkdir(parents=True)
-        (self.path / LOCK).touch()
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            self._lock.acquire()
-        self._write_record()
-        # Unbuffered, so that each row is with the operating system before the next is asked for.
-        self._metrics = (self.path / METRICS).open("ab", buffering=0)
+        try:
+            (self.path / LOCK).touch()
+            with contextlib.suppress(OSError):  # some cluster file systems have no locks
+                self._lock.acquire()
+            self._write_record()  # only now is the folder a run that others can see
+            # Unbuffered, so that each row is with the operating system before the next is asked for.
+            self._metrics = (self.path / METRICS).open("ab", buffering=0)
+        except BaseException:
+            self._lock.release()
+            shutil.rmtree(self.path, ignore_errors=True)
+            raise
 
     def append(self, row: Row) -> None:
         text = _encode_row(row).encode()
@@ -147,5 +163,9 @@ class RunWriter:
         self._listed_on_disk = set(self.record.artifacts)
 
     def _replace(self, name: str, content: bytes) -> None:
-        with replacing(self.path / name) as temporary:
-            temporary.write_bytes(content)
+        draft = self.path / DRAFT
+        try:
+            draft.write_bytes(content)
+            artifacts.replace_file(draft, self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
