@@ -70,7 +70,8 @@ def test_kernels_that_build_networks_of_models(compiles_cleanly):
     net.population("p", 2, model=spiking.LIF)
     net.connect("p", "p", rule=spiking.AllToAll(), weights=spiking.Uniform(0, 1))
     simulation, projection = spiking.Simulator(net, "cpu")._simulation, net.projections[0]
-    arguments = simulation.tiling.layout, simulation._synapses._piece(projection, 0, 4), simulation._synapses._plastic
+    piece = simulation._synapses._piece(projection, 0, 4, simulation.tiling.static_places)
+    arguments = simulation.tiling.layout, piece, simulation._synapses._plastic
     compiles_cleanly(
         drawing.draw_pairs, projection.pairs.wiring, 0, zeros(np.int32), zeros(np.int32), allow=["double-precision"]
     )

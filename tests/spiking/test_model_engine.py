@@ -56,6 +56,17 @@ def test_any_delays(shortest, longest, plasticity, device):
     assert_as_expected(models.counters(1, 60, longest, shortest, plasticity=plasticity), longest + 60, device)
 
 
+@pytest.mark.parametrize("window", [1, 4])
+def test_delays_with_gaps_between_them(window, device, lay_out):
+    net = models.counters(8, longest=3, plasticity=models.RULE)
+    for name, rule in ("static", None), ("plastic", models.RULE):
+        columns = {"rule": spiking.FixedInDegree(3), "weights": 2, "plasticity": rule}
+        net.connect("p", "p", delays=lambda i, j: 20 + 30 * (i % 3) + j % 2, name=name, **columns)
+        net.connect("p", "p", delays=spiking.Uniform(100, 110), name=f"drawn {name}", **columns)
+    lay_out(3, window, window, True, 128)
+    assert_as_expected(net, 200, device)
+
+
 def skip_one_tile_on_a_small_card(tiles, device):
     if tiles == 1 and 0 < resolve(device).max_shared_bytes < 160_000:
         pytest.skip("this forced layout needs more shared memory than the card has")

@@ -1,5 +1,6 @@
 """No save loses or mixes anything, and damage does not pass in silence."""
 
+import contextlib
 import errno
 import os
 import subprocess
@@ -105,3 +106,50 @@ def test_an_integer_network_keeps_its_step_length_and_changed_parameters(tmp_pat
     assert resumed.run(4).spikes("p").values.tolist() == [[1, 0, 1.0], [3, 0, 2.0]]
     resumed.reset()
     assert resumed.state("p", "leak").tolist() == [1, 1]
+
+
+def test_no_flipped_bit_changes_what_a_checkpoint_resumes(tmp_path):
+    """The weights are longer than what zipfile reads ahead. Every byte of their headers is tried, and some others."""
+    net, path = spiking.Network(dt_ms=0.1), tmp_path / "sim.npz"
+    net.population("p", 3, model=spiking.Izhikevich)
+    net.connect("p", "p", rule=spiking.FixedTotal(3000), weights=np.arange(3000))
+    spiking.Simulator(net, "cpu").save(path)
+    whole = path.read_bytes()
+    local, central = whole.index(b"projection0.weights") - 30, whole.rindex(b"projection0.weights") - 46
+    for place in [*range(local, local + 200), *range(central, central + 70), *range(0, len(whole), 199)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 4
+        path.write_bytes(damaged)
+        with contextlib.suppress(ValueError):
+            resumed = spiking.Simulator.resume(path, "cpu")
+            assert resumed.synapses(0).weight.tolist() == list(range(3000))
+            assert resumed.potential("p").tolist() == [-65] * 3
+
+
+def leaky(leak=0.1, threshold=1.0, reset=0.0, gain=1.0, is_expanded=False):
+    @spiking.neuron_model
+    class Leaky:
+        v: spiking.State = 0.0
+
+        def prepare(self, dt):
+            self.loss = leak * dt
+
+        def step(self, excitation, inhibition, dt):
+            self.v = self.v - self.loss * self.v if is_expanded else (1 - self.loss) * self.v
+            self.v += excitation + gain * inhibition
+            if self.v > threshold:
+                self.v = reset
+                return True
+            return False
+
+    return Leaky
+
+
+@pytest.mark.parametrize("edit", [{"leak": 0.101}, {"threshold": 1.05}, {"reset": -0.1}, {"gain": 2}], ids=str)
+def test_a_model_that_takes_other_steps_is_refused(edit, tmp_path):
+    net = spiking.Network(dt_ms=0.1)
+    net.population("p", 2, model=leaky())
+    spiking.Simulator(net, "cpu").save(tmp_path / "sim.npz")
+    assert spiking.Simulator.resume(tmp_path / "sim.npz", "cpu", models=[leaky(is_expanded=True)]).step == 0
+    with pytest.raises(ValueError, match="saved with another Leaky"):
+        spiking.Simulator.resume(tmp_path / "sim.npz", "cpu", models=[leaky(**edit)])

@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from tests.spiking import reference
+from tests.spiking import models, reference
 from workbench import spiking
 from workbench.spiking import simulator
 from workbench.spiking._engine import recorders
@@ -147,7 +147,7 @@ def test_cupy_arrays_are_checked_and_copied(dtype):
     net.connect("p", "p", sources=indices[:3], targets=indices[2::-1], weights=indices[1:], delays=indices[2])
     assert (net.projections[0].targets.tolist(), net.projections[0].delays.tolist()) == ([2, 1, 0], [2, 2, 2])
     with pytest.raises(ValueError, match=r"got 3.* at index 3"):
-        net.connect("p", "p", sources=indices, targets=0)
+        net.connect("p", "p", sources=indices, targets=0, weights=1)
 
 
 @pytest.mark.gpu
@@ -273,9 +273,9 @@ def test_the_first_checkpoint_format_still_resumes():
 def test_a_stored_checkpoint_goes_on_as_it_did_where_it_was_saved(name, tmp_path):
     """The spikes are those that the saving simulator gave next. Saving again must change nothing."""
     wanted = json.loads((reference.DATA / "resumed_spikes.json").read_text())[name]
-    first = spiking.Simulator.resume(reference.DATA / name, "cpu")
+    first = spiking.Simulator.resume(reference.DATA / name, "cpu", models=models.OWN)
     first.save(tmp_path / name)
-    for sim in first, spiking.Simulator.resume(tmp_path / name, "cpu"):
+    for sim in first, spiking.Simulator.resume(tmp_path / name, "cpu", models=models.OWN):
         recording = sim.run(30 if "integer" in name else 200)
         assert {each: recording.spikes(each).drop(columns="time_ms").values.tolist() for each in "ab"} == wanted
 

@@ -1,6 +1,6 @@
 """From the arguments of `Network.connect`, or the contents of a checkpoint, to a checked projection."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from workbench.spiking.plasticity import STDP
 from workbench.spiking.rules import Rule
 
 _CHECKED_DRAWS = 1 << 16  # of a distribution of delays, at once; the simulator checks them all
+_PIECE_SYNAPSES = 1 << 22
 
 # "weights", "inhibitory", and "delays" or "delays_ms", each in any form that `connect` takes, or as `Drawn`.
 Columns = Mapping[str, Any]
@@ -87,6 +88,26 @@ def projection(site: Site, pairs: Pairs, columns: Columns, plasticity: STDP | No
     return Projection(site.pre, site.post, pairs, weights, delays, inhibitory, plasticity, name)
 
 
+def check_bounds(made: Projection) -> None:
+    """A weight that started outside its rule's bounds would jump to one of them at its first event."""
+    rule, given = made.plasticity, made.given_weights
+    if rule is None:
+        return
+    low, high = np.float32(rule.w_min), np.float32(rule.w_max)
+    if not isinstance(given, Drawn):
+        parts: Iterable[np.ndarray] = [limits.compact(given)]
+    elif rule.w_min <= given.distribution.low and given.distribution.high <= rule.w_max:
+        return
+    else:
+        parts = (given.values(first, count, np.float32) for first, count in made.pieces(_PIECE_SYNAPSES))
+    for weights in parts:
+        if (outside := weights[(weights < low) | (weights > high)]).size:
+            raise ValueError(
+                f"{made.label} has the weight {outside[0]:g}, outside its STDP's bounds of {low:g} to {high:g}. The "
+                "bounds have signs, so those of inhibitory synapses are negative; Normal takes low= and high="
+            )
+
+
 def _evaluated(site: Site, column: str, value: Any, pairs: Pairs) -> Any:
     """A recipe, or an array that should hold one value for all synapses or one for each."""
     label = site.label(column)
@@ -96,7 +117,8 @@ def _evaluated(site: Site, column: str, value: Any, pairs: Pairs) -> Any:
     if isinstance(value, Drawn):
         return value
     if callable(value):
-        value = value(*pairs.listed())
+        # In int32, an expression such as (i - j)**2 would wrap round.
+        value = value(*(each.astype(np.int64) for each in pairs.listed()))
     array = limits.as_array(label, value)
     if array.ndim != 2:
         return array

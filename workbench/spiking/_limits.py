@@ -1,5 +1,6 @@
 """The limits of KNP's types and of its CUDA backend, and the checks that hold users' numbers to them."""
 
+import itertools
 import numbers
 import reprlib
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ MAX_REPEATS = 1024
 MAX_TOTAL_WEIGHT = (2**63 - 1) // (MAX_REPEATS * (MAX_DELAY + 1))
 MAX_INDEX = 2**31 - 1
 MAX_STEP = 2**53
+# Of the classes of quantities and Pint, of Astropy, of Brian2, and of unyt.
+_UNIT_ATTRIBUTES = "units", "unit", "dimensions", "in_units"
 
 
 class Range(NamedTuple):
@@ -77,6 +80,7 @@ def is_on_gpu(array: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Any:
     """A NumPy or CuPy array of numbers, uncopied where `value` is one."""
+    _refuse_annotated(name, value)
     if is_on_gpu(value):
         import cupy
 
@@ -94,6 +98,23 @@ def as_array(name: str, value: Any) -> Any:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a number or an array of numbers, got {reprlib.repr(value)}")
     return array
+
+
+def _refuse_annotated(name: str, value: Any) -> None:
+    """NumPy would drop a unit or a mask in silence, also from the items of a list."""
+    items = [value]
+    for _ in range(4):  # the value, and up to three axes of lists
+        kinds = set(map(type, items))
+        if any(hasattr(kind, attribute) for kind in kinds for attribute in _UNIT_ATTRIBUTES):
+            raise TypeError(
+                f"{name} has a unit, and must be plain numbers. The units are ms, mV, pA, pF, nS and Hz, so with "
+                "quantities pass something like value.rescale('ms').magnitude"
+            )
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, items)):
+            raise ValueError(f"{name} has masked values; say what they are, as in array.filled(0)")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        items = list(itertools.chain.from_iterable(each for each in items if isinstance(each, list | tuple)))
 
 
 def refuse_mask(name: str, value: Any, advice: str) -> None:

@@ -119,6 +119,15 @@ def prepared(model: Model, label: str, parameters: Mapping[str, np.ndarray], dt_
     return given | {name: reals(f"{name}, which {model.name}.prepare sets for {label},", found[name]) for name in found}
 
 
+def check_sensible(model: type, parameters: Mapping[str, np.ndarray], dt_ms: float) -> None:
+    """The built-in models' own checks of their parameters."""
+    if hasattr(model, "_check_parameters") and all(each.size for each in parameters.values()):
+        neuron: Any = object.__new__(model)
+        vars(neuron).update({name: _shrunk(each) for name, each in parameters.items()})
+        with np.errstate(all="ignore"):
+            neuron._check_parameters(dt_ms)
+
+
 def _shrunk(values: np.ndarray) -> np.ndarray:
     """One number, if that is all there is."""
     return np.asarray(values.flat[0]) if values.size and not any(values.strides) else values

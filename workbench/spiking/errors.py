@@ -48,4 +48,7 @@ class DivergenceError(NeuronError, FloatingPointError):
     1
     """
 
-    _cause = "a state variable became NaN or infinite. Check the parameters and weights, or use a shorter dt_ms"
+    _cause = (
+        "a state variable became NaN or infinite, as ConductanceLIF's v does where dt * g / C_m exceeds 1 and Euler's "
+        "method would overshoot. Check the parameters and weights, or use a shorter dt_ms"
+    )

@@ -112,17 +112,12 @@ class Network:
         The other keywords are the model's parameters and initial state, which its docstring lists. Each is one value
         for all, one for each neuron, or (not for AltAILIF) a distribution.
         """
-        self._check_new(name)
-        size = checks.integer(f"size of population {name!r}", size, 0, limits.MAX_POPULATION)
-        self._check_model(model)
-        given = models.defaults(model) | parameters
-        if missing := [key for key, value in given.items() if value is None]:
-            raise TypeError(f"{model.__name__} has no default for {missing[0]}, so population {name!r} needs a value")
-        self._set_population(name, Population(size, {}, model), given)
+        self._set_population(name, self._new_population(name, size, model, parameters))
 
     def update(self, population: str, **parameters: Any) -> None:
         """Change some of a population's `parameters` and keep its connections. Existing simulators do not notice."""
-        self._set_population(population, limits.named(population, self._populations, "population"), parameters)
+        old = limits.named(population, self._populations, "population")
+        self._set_population(population, self._changed(population, old, parameters))
 
     def background(
         self, population: str, *, rate_hz: Any, weight: Any, seed: int | None = None, name: str | None = None
@@ -185,7 +180,9 @@ class Network:
         timing = {"delays": 1 if delays is None else delays} if delays_ms is None else {"delays_ms": delays_ms}
         columns = {"weights": weights, **timing, "inhibitory": inhibitory}
         pairs = connecting.chosen_pairs(site, rule, sources, targets, columns)
-        self._add_projection(connecting.projection(site, pairs, columns, plasticity, name))
+        projection = connecting.projection(site, pairs, columns, plasticity, name)
+        connecting.check_bounds(projection)
+        self._add_projection(projection)
 
     def save(self, folder: PathLike) -> None:
         """Write KNP's network files into `folder`, and a `workbench.json` with what they cannot hold.
@@ -243,11 +240,24 @@ class Network:
         earlier = self._projections_between[pre, post]
         return connecting.Site(pre, post, shape, earlier, self._is_integer, self._dt_ms, self._seed)
 
-    def _set_population(self, name: str, old: Population, given: Mapping[str, Any]) -> None:
+    def _new_population(self, name: str, size: int, model: type, parameters: Mapping[str, Any]) -> Population:
+        self._check_new(name)
+        size = checks.integer(f"size of population {name!r}", size, 0, limits.MAX_POPULATION)
+        self._check_model(model)
+        given = {**models.defaults(model), **parameters}
+        if missing := [key for key, value in given.items() if value is None]:
+            raise TypeError(f"{model.__name__} has no default for {missing[0]}, so population {name!r} needs a value")
+        return self._changed(name, Population(size, {}, model), given)
+
+    def _changed(self, name: str, old: Population, given: Mapping[str, Any]) -> Population:
         parameters = old.parameters | values.parameters(old.model, name, (old.size,), given, self._seed)
         if old.model is not AltAILIF:
             values.prepared(models.describe(old.model), repr(name), parameters, self._dt_ms or 0)
-        self._populations[name] = Population(old.size, parameters, old.model)
+        return Population(old.size, parameters, old.model)
+
+    def _set_population(self, name: str, population: Population) -> None:
+        values.check_sensible(population.model, population.parameters, self._dt_ms or 0)
+        self._populations[name] = population
 
     def _add_projection(self, projection: Projection) -> None:
         if projection.name is not None:

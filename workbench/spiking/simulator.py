@@ -34,6 +34,8 @@ _FIRST_CHUNK_STEPS = 64
 _CHUNK_VALUES = 1 << 21  # bounds the per-step tables of a chunk: its traces, spike totals and input index
 # A GPU that drives a display ends any launch after 2 s. This is a low guess at what a multiprocessor does in one.
 _EVENTS_IN_A_SECOND = 50_000_000
+# Of the host's memory. Reading a recording copies it, and a process that fills memory is killed without an exception.
+_RECORDING_SHARE = 0.5
 
 
 def _one_thread_at_a_time(method: Method) -> Method:
@@ -66,6 +68,7 @@ class Simulator:
         kind = IntegerSimulation if network._is_integer else FloatSimulation
         self._simulation: Simulation = kind(network, resolve(device), batch)
         self._lock = threading.RLock()
+        self._most_recorded_bytes = _RECORDING_SHARE * resolve("cpu").memory_bytes
         self._chunk_steps, self._most_chunk_steps = _FIRST_CHUNK_STEPS, limits.MAX_INDEX
         if self._simulation.store.has_watchdog():
             # The last chunk's speed says nothing of a network that is about to turn busy.
@@ -112,7 +115,8 @@ class Simulator:
     ) -> Recording:
         """Take `steps` more steps.
 
-        Ctrl-C stops at a whole step, and the `KeyboardInterrupt` carries the run so far as its `recording`.
+        Ctrl-C stops at a whole step, and the `KeyboardInterrupt` carries the run so far as its `recording`. So does the
+        `MemoryError` of a recording that outgrows memory.
 
         Args:
             inputs: For each input's name, rows of [step, line], or of [trial, step, line] in a batch. Steps count from
@@ -129,32 +133,37 @@ class Simulator:
         selection = Selection(simulation, record, potentials, states)
         queue = InputQueue.of(simulation.circuit, self.batch, span, {} if inputs is None else inputs)
         learns = checks.flag("learn", learn)
+        self._check_room(4 * len(span) * simulation.trials * selection.wanted.probes.size)
         run = Run(span, queue, selection.wanted, simulation.begin(span, queue, currents), learns)
         longest = max(1, _CHUNK_VALUES // (simulation.trials * (1 + selection.wanted.probes.size)))
         outcomes: list[Outcome] = []
+        recorded_bytes = 0
         step, counts = first, np.zeros((simulation.trials if selection.counted else 0, selection.neurons), np.int32)
 
         def recording() -> Recording:
             done = range(first, step)
-            given = selection.input_spikes(simulation, inputs, done)
-            return Recording(selection, self.batch, done, outcomes, counts, given)
+            return Recording(
+                selection, self.batch, done, outcomes, counts, selection.input_spikes(simulation, inputs, done)
+            )
 
         try:
             while step < span.stop:
+                self._check_room(recorded_bytes)
                 with uninterrupted():
                     outcome = self._take_chunk(run, step, min(span.stop - step, longest))
+                    kept = selection.narrowed(outcome)
                     counts = outcome.counts if step == first else np.add(counts, outcome.counts, dtype=np.int64)
-                    outcomes.append(selection.narrowed(outcome))
+                    outcomes.append(kept)
+                    recorded_bytes += kept.totals.nbytes + kept.neurons.nbytes + kept.traces.nbytes
                     step += outcome.steps
             return recording()
-        except KeyboardInterrupt as interrupt:
-            # One that did not come by SIGINT cannot be held back, and may have cut a chunk from its record.
-            if simulation.progress() == (step, None):
-                vars(interrupt)["recording"] = recording()
-                interrupt.add_note(
-                    f"The simulator is at step {step:,}. This exception's `recording` holds the run so far; "
-                    "in a notebook, that is sys.last_value.recording"
-                )
+        except (KeyboardInterrupt, MemoryError) as error:
+            # An interrupt that did not come by SIGINT, or a failed copy, may have cut the last chunk from its record.
+            vars(error)["recording"] = recording()
+            error.add_note(
+                f"The simulator is at step {simulation.progress()[0]:,}. This exception's `recording` holds the run up "
+                f"to step {step:,}; in a notebook, that is sys.last_value.recording"
+            )
             raise
 
     @_one_thread_at_a_time
@@ -228,7 +237,8 @@ class Simulator:
     def resume(cls, path: PathLike, device: DeviceLike = "auto", *, models: Iterable[type] = ()) -> "Simulator":
         """Go on exactly where `save` left off, on any `device`.
 
-        The file at `path` holds no code, so pass as `models` any `neuron_model` classes of your own that it uses.
+        The file at `path` holds no code, so pass as `models` any `neuron_model` classes of your own that it uses. One
+        that takes other steps than it did at the save is refused.
         """
         return cls._from_saved(*checkpoint.read(path, models), device)
 
@@ -243,6 +253,13 @@ class Simulator:
         simulator = cls(network, device, batch=batch)
         simulator._simulation.restore(saved)
         return simulator
+
+    def _check_room(self, recorded_bytes: int) -> None:
+        if recorded_bytes > self._most_recorded_bytes > 0:
+            raise MemoryError(
+                f"the recording needs {recorded_bytes / 2**30:,.1f} GiB, and the limit is half of this machine's "
+                f"memory, {self._most_recorded_bytes / 2**30:,.1f}. Record less, or take fewer steps in each run"
+            )
 
     def _take_chunk(self, run: Run, step: int, most: int) -> Outcome:
         started = time.perf_counter()

@@ -11,7 +11,7 @@ import linecache
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numba
@@ -44,6 +44,15 @@ class Model:
 
     def row(self, field: str) -> int:
         return tables.FIRST_FIELD + self.fields.index(field)
+
+    @functools.cached_property
+    def current_problem(self) -> str | None:
+        """Why a current that is added to I_e in each step would not take full effect, or None if it would."""
+        if CURRENT not in self.parameters or CURRENT not in self.fields or not _mentions(self.step, CURRENT):
+            return f"{self.name}.step reads none"
+        if any(_mentions(each, CURRENT) for each in _prepare_methods(self.cls)):
+            return f"{self.name}.prepare reads that too, and does not run in each step; read it only in step"
+        return None
 
     def code(self) -> "Code":
         """Equal from call to call until something that `step` uses is edited."""
@@ -106,8 +115,7 @@ def describe(cls: type) -> Model:
     if prepare is not None and (not isinstance(prepare, FunctionType) or prepare.__code__.co_argcount != 2):
         raise TypeError(f"{name}.prepare must be a method prepare(self, dt)")
     constants: dict[str, float | None] = {}
-    # One `prepare` may call its parent's.
-    for method in (vars(base)["prepare"] for base in reversed(cls.__mro__) if vars(base).get("prepare")):
+    for method in _prepare_methods(cls):
         for attribute, is_stored, line in _uses_of_self(method):
             if attribute in states:
                 raise TypeError(f"{name}.prepare cannot use the state variable {attribute!r}{_place(method, line)}")
@@ -120,6 +128,10 @@ def describe(cls: type) -> Model:
         elif problem := _misuse(cls, attribute, is_stored, states, known):
             raise TypeError(f"{name}.step {problem}{_place(step, line)}")
         read.add(attribute)
+    for helper in _with_helpers(step)[1:]:
+        for store in (each for each in dis.get_instructions(helper) if each.opname == "STORE_ATTR"):
+            if store.argval in known and (problem := _misuse(cls, store.argval, True, states, known)):
+                raise TypeError(f"{name}.step calls {helper.__name__}, which {problem}{_place(helper, _line(store))}")
     fields = tuple(each for each in known if each in states or each in read)
     return Model(
         cls, name, parameters, states, tuple(each for each in constants if each in fields), fields, step, prepare
@@ -152,12 +164,51 @@ def declarations(cls: type) -> tuple[dict[str, float | None], dict[str, float | 
     return parameters, states
 
 
+def _prepare_methods(cls: type) -> list[FunctionType]:
+    """One `prepare` may call its parent's."""
+    return [vars(base)["prepare"] for base in reversed(cls.__mro__) if vars(base).get("prepare")]
+
+
+def _with_helpers(function: FunctionType) -> list[FunctionType]:
+    """The function, and those that it names, and so on."""
+    found = [function]
+    for each in found:
+        names = _names(each.__code__)
+        outside = [cell.cell_contents for cell in each.__closure__ or () if _is_set(cell)]
+        outside += [each.__globals__[name] for name in names if name in each.__globals__]
+        owners = [vars(value) for value in outside if isinstance(value, ModuleType | type)]
+        for value in [*outside, *(owner[name] for owner in owners for name in names if name in owner)]:
+            helper = getattr(value, "py_func", value)
+            if isinstance(helper, FunctionType) and helper not in found:
+                found.append(helper)
+    return found
+
+
+def _names(code: CodeType) -> list[str]:
+    """The globals and attributes that the code uses, with those of the functions inside it."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _is_set(cell: CellType) -> bool:
+    """The cell of a helper that is defined after the class is still empty when the class is decorated."""
+    return cell != CellType()
+
+
+def _mentions(function: FunctionType, attribute: str) -> bool:
+    return any(attribute in _names(each.__code__) for each in _with_helpers(function))
+
+
+def _line(instruction: dis.Instruction) -> int:
+    return (instruction.positions and instruction.positions.lineno) or 0
+
+
 def _uses_of_self(function: FunctionType) -> Iterator[tuple[Any, bool, int]]:
     """Each attribute that a method takes from `self` (None for `self` as a whole), whether it stores, and the line."""
     own_name, follows_self, line = function.__code__.co_varnames[0], False, function.__code__.co_firstlineno
     previous_attribute = None
     for step in dis.get_instructions(function):
-        line = (step.positions and step.positions.lineno) or line
+        line = _line(step) or line
         if step.opname in ("EXTENDED_ARG", "COPY"):
             continue
         is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")

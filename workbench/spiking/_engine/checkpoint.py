@@ -20,7 +20,7 @@ from workbench.spiking import _limits as limits
 from workbench.spiking import _values as values
 from workbench.spiking import rules
 from workbench.spiking._drawing import Drawn, DrawnPairs, Pairs
-from workbench.spiking._engine import upgrades
+from workbench.spiking._engine import responses, upgrades
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.simulation import Learned, SavedState, Simulation
 from workbench.spiking._engine.upgrades import Arrays, Header
@@ -64,6 +64,8 @@ def write(path: PathLike, simulation: Simulation) -> None:
         entry, columns = _packed(projection)
         header["projections"].append(entry)
         arrays |= {f"projection{i}.{key}": each for key, each in columns.items()}
+    for model, populations in _own_models(network, saved).items():
+        arrays[f"responses.{model.__name__}"] = responses.record(models.describe(model), populations, header["dt_ms"])
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, **{name: limits.compact(each) for name, each in arrays.items()})
@@ -72,6 +74,15 @@ def write(path: PathLike, simulation: Simulation) -> None:
 def _name(model: type) -> str:
     """A user's own LIF must never be taken for ours."""
     return f"spiking.{model.__name__}" if model in BUILT_IN else model.__name__
+
+
+def _own_models(network: Network, saved: SavedState) -> dict[type, list[Arrays]]:
+    """The user's models, each with the values of its populations."""
+    found: dict[type, list[Arrays]] = {}
+    for name, population in network.populations.items():
+        if population.size and population.model not in BUILT_IN:
+            found.setdefault(population.model, []).append(saved.values[name])
+    return found
 
 
 def _packed(projection: Projection) -> tuple[Header, Arrays]:
@@ -107,10 +118,14 @@ def read(path: PathLike, own_models: Iterable[type]) -> tuple[Network, int | Non
             if header["format"] != _FORMAT or header["version"] not in range(1, _VERSION + 1):
                 found = f"version {header['version']} of {header['format']!r}"
                 raise ValueError(f"it is {found}; this reads up to version {_VERSION}")
-            upgrades.upgrade(header, arrays)
+            upgrades.upgrade(header, arrays, known)
             network = _network(header, arrays, known)
-            return network, header["batch"], _state(header, arrays, Circuit(network))
-        except (*_DAMAGE, OverflowError, MemoryError) as error:
+            saved = _state(header, arrays, Circuit(network))
+            for model, populations in _own_models(network, saved).items() if header["version"] >= 3 else ():
+                stored = arrays[f"responses.{model.__name__}"]
+                responses.check(models.describe(model), populations, header["dt_ms"], stored)
+            return network, header["batch"], saved
+        except (*_DAMAGE, OverflowError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} cannot be read as a checkpoint of a simulator: {reason}") from None
 
@@ -120,6 +135,9 @@ def _arrays(file: IO[bytes]) -> Arrays:
         raise ValueError("it is not a whole .npz archive")
     arrays = {}
     with zipfile.ZipFile(file) as archive:
+        # Before anything is parsed: a damaged header can make NumPy stop short of the checksum at a member's end.
+        if (damaged := archive.testzip()) is not None:
+            raise ValueError(f"{damaged} is damaged")
         for entry in archive.infolist():
             with archive.open(entry) as member:
                 arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
@@ -136,7 +154,7 @@ def _network(header: Header, arrays: Arrays, known: dict[str, type]) -> Network:
         if set(keys) != set(declared := models.defaults(known[model])):
             raise ValueError(f"its {model} has {', '.join(keys)}, and yours {', '.join(declared)}")
         given = {key: np.broadcast_to(arrays[f"population{i}.{key}"], size) for key in keys}
-        network.population(name, size, model=known[model], **given)
+        network._populations[name] = network._new_population(name, size, known[model], given)
     for i, (target, key, name) in enumerate(header["noise"]):
         size, weights = network._size(target), None
         if target in network.populations:

@@ -70,7 +70,8 @@ class CpuRecorder:
         pieces.in_threads(work, range(tasks))
         done = turns.steps_done(counters, tasks) - refill
         neurons = self._log[: self._log[-1]].copy()
-        return Outcome(done, record.totals[:done], neurons, record.counts, record.traces[:done])
+        totals, traces = (each if done == steps else each[:done].copy() for each in (record.totals, record.traces))
+        return Outcome(done, totals, neurons, record.counts, traces)
 
 
 class _Place(NamedTuple):

@@ -31,17 +31,18 @@ class Selection:
 
         self.probed: dict[tuple[str, str], slice] = {}
         self.potential_name = simulation.potential_name
-        probes = rows = _NOTHING
+        probes, rows, count = [_NOTHING], [_NOTHING], 0
         for label, name, variable, chosen in self._requests(potentials, states):
             span = circuit.span(name)
             limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
             indices = limits.integers(label, chosen, limits.indices_of(span.stop - span.start)).ravel()
             if (name, variable) in self.probed:
                 raise ValueError(f"{label} asks for what potentials[{name!r}] already records; keep one of them")
-            self.probed[name, variable] = slice(probes.size, probes.size + indices.size)
-            probes = np.concatenate([probes, indices + span.start])
-            rows = np.concatenate([rows, np.full(indices.size, simulation.probe_row(name, variable), np.int32)])
-        self.wanted = Wanted(bool(self.listed), bool(self.counted), probes, rows)
+            self.probed[name, variable] = slice(count, count + indices.size)
+            probes.append(indices + span.start)
+            rows.append(np.full(indices.size, simulation.probe_row(name, variable), np.int32))
+            count += indices.size
+        self.wanted = Wanted(bool(self.listed), bool(self.counted), np.concatenate(probes), np.concatenate(rows))
 
     def narrowed(self, outcome: Outcome) -> Outcome:
         """Without its counts, which the caller sums, and without the spikes that were not asked for."""

@@ -11,16 +11,24 @@ import numpy as np
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._inputs import InputQueue
+from workbench_kernels.spiking.models import LIF, AdEx, ConductanceLIF
+from workbench_kernels.spiking.models.checks import whole_steps
+from workbench_kernels.spiking.wiring import HALF_STEP
 
-Header = Arrays = dict[str, Any]
+Header = dict[str, Any]
+Arrays = dict[str, Any]
 
 
-def upgrade(header: Header, arrays: Arrays) -> None:
+def upgrade(header: Header, arrays: Arrays, known_models: dict[str, type]) -> None:
     """In place. The spikes in flight follow from `spikes`, once the network is built."""
     if _is_early_integer(header):
         _split_by_population(header, arrays)
     elif header["version"] == 2:
         arrays |= {f"projection{i}.inhibitory": np.False_ for i in range(len(header["projections"]))}
+        for i, (_, _, model, _) in enumerate(header["populations"]):
+            if issubclass(known_models.get(model, object), LIF | ConductanceLIF | AdEx):
+                for name in (f"population{i}.t_ref", f"now{i}.t_ref"):
+                    arrays[name] = _as_simulated(arrays[name], header["dt_ms"])
 
 
 def spikes(header: Header, arrays: Arrays, circuit: Circuit) -> np.ndarray:
@@ -29,6 +37,14 @@ def spikes(header: Header, arrays: Arrays, circuit: Circuit) -> np.ndarray:
     trials, given = header["batch"] or 1, {name: arrays[f"input{i}"] for i, name in enumerate(circuit.lines)}
     inputs = InputQueue.of(circuit, trials, range(max(0, header["step"] - limits.MAX_DELAY), header["step"]), given)
     return np.concatenate([np.insert(np.reshape(arrays["spikes"], (-1, 3)), 3, 1, axis=1), inputs.counted(trials)])
+
+
+def _as_simulated(t_ref: np.ndarray, dt_ms: float) -> np.ndarray:
+    """Version 2 rounded t_ref to the nearest step. One that would now be rounded otherwise moves to that step."""
+    if not t_ref.size:
+        return t_ref
+    steps = np.floor(t_ref / dt_ms + HALF_STEP)
+    return np.where(steps == whole_steps(t_ref, dt_ms), t_ref, steps * dt_ms)  # type: ignore[arg-type]
 
 
 def _is_early_integer(header: Header) -> bool:

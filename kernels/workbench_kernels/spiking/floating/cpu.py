@@ -1,7 +1,7 @@
 """Many steps of a network of neuron models on the CPU. Shapes are in `tables`.
 
 Within a step, the tiles of all trials are shared out as tasks (see `turns`). Spikes go straight into the list `log`,
-and the steps stop early rather than risk overflowing it.
+and the steps stop early rather than risk overflowing it or the history.
 """
 
 import numpy as np
@@ -13,6 +13,29 @@ from workbench_kernels.spiking.floating import cpu_models, stdp, tables
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, Chunk, Layout, Noise, State, Synapses
 from workbench_kernels.spiking.record import NO_FAILURE, Record
+
+
+def _spike_list(lengths: Array, trial: Index, step: Index, tile: Index) -> tuple[Index, Index]:
+    """The positions in its log at which a tile's spikes of a step start and end."""
+    word = lengths[trial, step % lengths.shape[1], tile]
+    start = np.int64(word >> np.uint64(32))
+    return start, start + np.int64(np.uint32(word))
+
+
+def _wrapped(state: State, position: Index) -> Index:
+    return np.uint64(position & (state.history.shape[2] - 1))
+
+
+@cpu.compiled(allocates=False)
+def is_crowded(lengths: Array, room: int, step: int, longest_delay: int, tile_size: int) -> bool:
+    """Whether the spikes of this step could overwrite some that are still in flight."""
+    for trial in range(lengths.shape[0]):
+        for tile in range(lengths.shape[2]):
+            oldest, _ = _spike_list(lengths, trial, step - longest_delay, tile)
+            _, end = _spike_list(lengths, trial, step - 1, tile)
+            if np.int64(np.uint32(end - oldest)) + tile_size > room:
+                return True
+    return False
 
 
 def _deliver(
@@ -30,12 +53,13 @@ def _deliver(
     for visit in range(len(visits)):
         if not tables.is_due(layout, visits, visit, step):
             continue
-        slot, lag = (now - visits[visit, AGE]) % state.history.shape[1], visits[visit, LAG]
+        sent, lag = now - visits[visit, AGE], visits[visit, LAG]
         groups = layout.static.groups if lag == tables.STATIC else layout.plastic.groups
         starts = synapses.starts if lag == tables.STATIC else plastic.starts
         for sender in range(layout.tiles):
-            for spike in range(np.int64(np.uint32(state.lengths[trial, slot, sender]))):
-                source, count = tables.read_entry(state.history[trial, slot, sender * size + spike])
+            start, end = _spike_list(state.lengths, trial, sent, sender)
+            for position in range(start, end):
+                source, count = tables.read_entry(state.history[trial, sender, _wrapped(state, position)])
                 segment = tables.segment_of(layout, groups, sender * size + source, visits[visit, GROUP], tile)
                 for i in range(np.uint64(starts[segment]), np.uint64(starts[segment + np.uint64(1)])):
                     if lag == tables.STATIC:
@@ -59,15 +83,16 @@ def _record_step(
     layout: Layout, state: State, chunk: Chunk, record: Record, log: np.ndarray, failures: np.ndarray, step: Index
 ) -> bool:
     """Says whether the steps must stop. The last element of `log` is its length."""
-    trials, slots, cells = state.history.shape
+    trials, _, cells = state.values.shape
     now, neurons = chunk.first_step + step, 0
     for trial in range(trials):
         for tile in range(layout.tiles):
             if failures[trial, tile] >= 0:
                 state.failure[0] = min(state.failure[0], (now * trials + trial) * cells + failures[trial, tile])
-            for spike in range(np.int64(np.uint32(state.lengths[trial, now % slots, tile]))):
-                first = tile * layout.tile_size
-                cell = first + tables.read_entry(state.history[trial, now % slots, first + spike])[0]
+            start, end = _spike_list(state.lengths, trial, now, tile)
+            for position in range(start, end):
+                local, _ = tables.read_entry(state.history[trial, tile, _wrapped(state, position)])
+                cell = tile * layout.tile_size + local
                 if state.values[trial, tables.KIND, cell] == tables.LINE:
                     continue
                 if record.totals.size:
@@ -80,7 +105,9 @@ def _record_step(
             record.traces[step, trial, probe] = state.values[trial, chunk.probe_rows[probe], record.probes[probe]]
     log[-1] += neurons
     state.clock[0] = now + 1
-    return state.failure[0] != NO_FAILURE or (record.totals.size > 0 and log[-1] + trials * cells >= log.size)
+    if state.failure[0] != NO_FAILURE or (record.totals.size > 0 and log[-1] + trials * cells >= log.size):
+        return True
+    return is_crowded(state.lengths, state.history.shape[2], now + 1, layout.longest_delay, layout.tile_size)
 
 
 def _update(
@@ -95,7 +122,7 @@ def _update(
     first: Index,
 ) -> int:
     """Leaves each cell's spikes in `row`, and gives the first cell whose state is not finite, or -1."""
-    (trials, _, cells), size = state.history.shape, layout.tile_size
+    (trials, _, cells), size = state.values.shape, layout.tile_size
     _add_inputs(row, chunk, step * trials + trial, first, size)
     for local in range(np.uint64(size if noise.keys.size else 0)):
         tables.add_noise(noise, row, size, local, np.uint32(first + local), np.uint32(trial), chunk.first_step + step)
@@ -110,14 +137,15 @@ def _update(
 def _send(
     layout: Layout, plastic: Plastic, state: State, chunk: Chunk, row: Array, now: Index, trial: Index, tile: Index
 ) -> None:
-    slot, first, listed = now % state.history.shape[1], tile * layout.tile_size, 0
+    _, start = _spike_list(state.lengths, trial, now - 1, tile)
+    first, listed = tile * layout.tile_size, 0
     for local in range(np.uint64(layout.tile_size)):
         if row[local]:
-            state.history[trial, slot, first + listed] = tables.spike_entry(now, local, row[local])
+            state.history[trial, tile, _wrapped(state, start + listed)] = tables.spike_entry(now, local, row[local])
             listed += 1
             if plastic.rules.size:
                 stdp.target_spiked(plastic, trial, np.uint32(first + local), now, chunk.learns, 0, 1)
-    state.lengths[trial, slot, tile] = tables.stamped(now, listed)
+    state.lengths[trial, now % state.lengths.shape[1], tile] = tables.stamped(start, listed)
 
 
 @cpu.compiled(allocates=False)

@@ -23,6 +23,7 @@ class Piece(NamedTuple):
     targets: In[np.int32]
     weights: In[np.float32]
     delays: In[np.float32]  # whole numbers of steps
+    places: In[np.int32]  # for each delay, its group * window + its lag within the group
     first_source: np.int32
     first_target: np.int32
     quantum: np.float32
@@ -43,10 +44,7 @@ class Packed(NamedTuple):
 def _locate(layout: Layout, piece: Piece, i: Index) -> tuple[Index, Index, Index]:
     """A synapse's segment, its lag within its group of delays, and its target's place in its tile."""
     grouping = layout.static if piece.rule == STATIC else layout.plastic
-    target, wait = (
-        np.uint32(piece.first_target + piece.targets[i]),
-        np.uint32(piece.delays[i] - np.float32(grouping.shortest_delay)),
-    )
+    target, wait = np.uint32(piece.first_target + piece.targets[i]), np.uint32(piece.places[np.int32(piece.delays[i])])
     tile, group = np.int64(target // np.uint32(layout.tile_size)), np.int64(wait // np.uint32(grouping.window))
     segment = tables.segment_of(layout, grouping.groups, piece.first_source + piece.sources[i], group, tile)
     return segment, np.int64(wait) - group * grouping.window, np.int64(target) - tile * layout.tile_size

@@ -5,10 +5,14 @@ input line is a cell that sends on as many spikes as it is given. Only the owner
 touches its cells and the synapses onto them. All that owners tell each other is who fired, through the history.
 
 A tile sums what is about to arrive in a *ring* [window, 2, tile_size]: a row for each coming step, with excitation
-apart from inhibition. The sums are 64-bit integers, so their order does not matter. Delays are cut into *groups* of
-`window` in a row, and the synapses of one source, group and tile lie together as a *segment*. A static segment is
+apart from inhibition. The sums are 64-bit integers, so their order does not matter. The delays in use are covered by
+*groups* of `window` in a row, and the synapses of one source, group and tile are a *segment*. A static segment is
 added to the ring when its spike is as old as the group's shortest delay, so the ring need not span every delay. A
 plastic synapse must act with the weight that it has on arrival, so its segment is gone through at each of its delays.
+
+On a GPU, each slot of the history has room for a spike from every cell, since blocks cannot stop together to make
+more. On the CPU the history is [B, tiles, room], a circular log for each tile that grows with the spikes in flight, and
+the upper half of a word of `lengths` is where its list starts.
 """
 
 from typing import NamedTuple
@@ -34,7 +38,6 @@ _STEP_BITS = 40
 
 
 class Grouping(NamedTuple):
-    shortest_delay: np.int32
     window: np.int32
     groups: np.int32
 

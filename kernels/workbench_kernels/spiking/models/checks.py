@@ -1,8 +1,14 @@
-"""What the built-in models' `prepare` methods share. Each value is one number, or an array with one for each neuron."""
+"""What the built-in models share on the host. Each value is one number, or an array with one for each neuron.
+
+A model's `prepare` refuses what cannot be computed. Its `_check_parameters` refuses what would give nonsense, and is
+left out when a checkpoint is read, so that whatever was once saved still opens.
+"""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from workbench_kernels.spiking.wiring import HALF_STEP
+# A t_ref of a whole number of steps may come out a little above it, above all if it was a float32.
+_ROUNDING = 1e-6
 
 
 def require_positive(**values: float) -> None:
@@ -11,7 +17,23 @@ def require_positive(**values: float) -> None:
             raise ValueError(f"{name} must be positive, got {np.min(value):g}")
 
 
+def require_reset_below(name: str, threshold: ArrayLike, V_reset: float) -> None:
+    resets, thresholds = np.broadcast_arrays(V_reset, threshold)
+    if (wrong := resets >= thresholds).any():
+        raise ValueError(f"V_reset must be below {name}, got {resets[wrong][0]:g} and {thresholds[wrong][0]:g}")
+
+
+def require_stable(dt: float, time_constants: dict[str, ArrayLike]) -> None:
+    for name, value in time_constants.items():
+        if np.min(value) < dt * (1 - _ROUNDING):
+            raise ValueError(
+                f"{name} is {np.min(value):g} ms, and Euler's method overshoots in a longer step, such as "
+                f"dt_ms={dt:g}; use a shorter dt_ms"
+            )
+
+
 def whole_steps(t_ref: float, dt: float) -> float:
+    """Rounded up, as in NEST."""
     if np.min(t_ref) < 0:
         raise ValueError(f"t_ref must be at least 0, got {np.min(t_ref):g}")
-    return np.floor(t_ref / dt + HALF_STEP)
+    return np.ceil(t_ref / dt * (1 - _ROUNDING))

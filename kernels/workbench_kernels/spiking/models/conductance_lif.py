@@ -1,7 +1,9 @@
 """The leaky integrate-and-fire neuron with exponential conductances, by Euler's method."""
 
+import math
+
 from workbench_kernels.spiking.model import State, neuron_model
-from workbench_kernels.spiking.models.checks import require_positive, whole_steps
+from workbench_kernels.spiking.models.checks import require_positive, require_reset_below, require_stable, whole_steps
 
 
 @neuron_model
@@ -11,6 +13,8 @@ class ConductanceLIF:
     Parameters: the capacitance `C_m` (pF); the leak `g_L` (nS); the reversal potentials `E_L`, `E_ex` and `E_in`, the
     threshold `V_th` and `V_reset` (mV); `tau_syn_ex`, `tau_syn_in` and `t_ref` (ms); the current `I_e` (pA).
     State: the potential `v`, the conductances `g_ex` and `g_in`, and `held`, the refractory steps that remain.
+
+    Euler's method overshoots where dt * (g_L + g_ex + g_in) / C_m exceeds 1, so that raises `DivergenceError`.
 
     >>> net = spiking.Network(dt_ms=0.1)
     >>> net.population("p", 2, model=spiking.ConductanceLIF, I_e=[50, 200])
@@ -40,11 +44,17 @@ class ConductanceLIF:
         self.refractory_steps = whole_steps(self.t_ref, dt)
         self.gain, self.loss_ex, self.loss_in = dt / self.C_m, dt / self.tau_syn_ex, dt / self.tau_syn_in
 
+    def _check_parameters(self, dt: float) -> None:
+        require_reset_below("V_th", self.V_th, self.V_reset)
+        require_stable(dt, {"tau_syn_ex": self.tau_syn_ex, "tau_syn_in": self.tau_syn_in})
+
     def step(self, excitation: float, inhibition: float, dt: float) -> bool:
         """Take a step of `dt` ms, in which these sums of weights arrive, and say whether the neuron spikes."""
         fires = False
         if self.held > 0:
             self.held -= 1
+        elif self.gain * (self.g_L + self.g_ex + self.g_in) > 1:
+            self.v = math.nan
         else:
             synaptic = self.g_ex * (self.E_ex - self.v) + self.g_in * (self.E_in - self.v)
             self.v += self.gain * (self.g_L * (self.E_L - self.v) + synaptic + self.I_e)

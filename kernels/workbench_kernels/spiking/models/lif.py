@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench_kernels.spiking.model import State, neuron_model
-from workbench_kernels.spiking.models.checks import require_positive, whole_steps
+from workbench_kernels.spiking.models.checks import require_positive, require_reset_below, whole_steps
 
 
 @neuron_model
@@ -44,19 +44,23 @@ class LIF:
         self.gain_ex = dt / self.C_m * self.decay * _relative_expm1(dt / self.tau_m - dt / self.tau_syn_ex)
         self.gain_in = dt / self.C_m * self.decay * _relative_expm1(dt / self.tau_m - dt / self.tau_syn_in)
 
+    def _check_parameters(self, dt: float) -> None:
+        require_reset_below("V_th", self.V_th, self.V_reset)
+
     def step(self, excitation: float, inhibition: float, dt: float) -> bool:
         """Take a step of `dt` ms, in which these sums of weights arrive, and say whether the neuron spikes."""
+        fires = False
         if self.held > 0:
             self.held -= 1
         else:
             drive = self.gain_ex * self.I_ex + self.gain_in * self.I_in + self.gain * self.I_e
             self.v = self.E_L + (self.decay * (self.v - self.E_L) + drive)
+            fires = self.v >= self.V_th
         self.I_ex = self.decay_ex * self.I_ex + excitation
         self.I_in = self.decay_in * self.I_in + inhibition
-        if self.v >= self.V_th:
+        if fires:
             self.v, self.held = self.V_reset, self.refractory_steps
-            return True
-        return False
+        return fires
 
 
 def _relative_expm1(z: float) -> np.ndarray:

@@ -25,8 +25,8 @@ class Currents:
         self._parts: list[tuple[slice, np.ndarray]] = []
         for name, current in (given or {}).items():
             span, model, label = circuit.span(name), models[name], f"currents[{name!r}]"
-            if CURRENT not in model.parameters or CURRENT not in model.fields:
-                raise ValueError(f"{label} is added to a parameter {CURRENT}, and {model.name}.step reads none")
+            if model.current_problem:
+                raise ValueError(f"{label} is added to a parameter {CURRENT}, and {model.current_problem}")
             array = _by_step(label, values.reals(label, current, np.float32), len(steps), batch, span.stop - span.start)
             own = slice(self._width, self._width + array.shape[2])
             self.columns[span] = np.arange(own.start, own.stop)

@@ -1,5 +1,7 @@
 """Choosing the tiles and the groups of delays (see the kernels' `floating.tables`) that suit a network and a device."""
 
+import bisect
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from workbench.device import Device
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.recorders import cpu_threads
+from workbench.spiking._values import MAX_DELAY
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking.floating import gpu, stdp, tables
@@ -18,19 +21,20 @@ _FEWEST_THREADS = 128
 _RING_BYTES_PER_CELL = 16
 # An index of segments may be this long whatever the network; past that it may have an entry for each synapse.
 _FREE_SEGMENTS = 1 << 24
+# The rings may be this large whatever the network; past that they may be as large as the synapses.
+_FREE_RING_BYTES = 32 << 20
 _MOST_GROUPS = 16  # each is a visit to every tile's list in every step
 
 
 class Delays(NamedTuple):
     """Of the static or the plastic synapses."""
 
-    shortest: int = 1
-    longest: int = 0
-    synapses: int = 0
+    used: list[int]  # ascending
+    synapses: int
 
     @property
     def span(self) -> int:
-        return self.longest - self.shortest + 1
+        return self.used[-1] - self.used[0] + 1 if self.used else 0
 
 
 class Tiling(NamedTuple):
@@ -38,6 +42,9 @@ class Tiling(NamedTuple):
     workers: int  # a block's threads, or the CPU threads that share a step
     in_shared: bool
     visits: np.ndarray
+    # For each delay, its group * window + its lag within the group.
+    static_places: np.ndarray
+    plastic_places: np.ndarray
 
     @property
     def cells(self) -> int:
@@ -62,7 +69,8 @@ def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials:
     if not device.is_gpu:
         threads = max(1, min(cpu_threads(), device.processors, trials * cells // _CELLS_PER_CPU_THREAD))
         tiles = round_up(fewest, ceil_div(threads, trials))
-        return cut(circuit, tiles, static.span, static, plastic)._replace(workers=min(threads, tiles * trials))
+        tiling = cut(circuit, tiles, _widest_window(cells, tiles, trials, static), static, plastic)
+        return tiling._replace(workers=min(threads, tiles * trials))
     if fewest > device.processors:
         most = device.processors * tables.MAX_TILE_SIZE
         raise ValueError(f"{device} runs at most {most:,} neurons and input lines in one network, got {cells:,}")
@@ -75,7 +83,14 @@ def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials:
             groups, segments = tiling.layout.static.groups, tiling.segments(tiling.layout.static)
             if groups <= 1 or (groups <= _MOST_GROUPS and segments <= max(_FREE_SEGMENTS, static.synapses)):
                 return _with_threads(tiling._replace(in_shared=True), trials, device)
-    return _with_threads(cut(circuit, wanted, static.span, static, plastic), trials, device)
+    tiling = cut(circuit, wanted, _widest_window(cells, wanted, trials, static), static, plastic)
+    return _with_threads(tiling, trials, device)
+
+
+def _widest_window(cells: int, tiles: int, trials: int, static: Delays) -> int:
+    """One group is fastest. Where its rings would be too large, they get as much memory as the index of segments."""
+    affordable = max(_FREE_RING_BYTES, 8 * static.synapses) // (_RING_BYTES_PER_CELL * cells * trials)
+    return max(1, affordable, math.isqrt(4 * tiles * static.span // (_RING_BYTES_PER_CELL * trials)))
 
 
 def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Delays, plastic_window: int = 0) -> Tiling:
@@ -84,20 +99,38 @@ def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Dela
     tiles = ceil_div(circuit.sources, tile_size)
     affordable = max(1, max(_FREE_SEGMENTS, 2 * plastic.synapses) // (tiles * tiles * tile_size))
     plastic_window = plastic_window or min(ceil_div(plastic.span, affordable), stdp.MAX_WINDOW)
-    groupings = _grouping(static, window), _grouping(plastic, plastic_window)
-    visits = [
-        (static.shortest + group * int(groupings[0].window), group, tables.STATIC)
-        for group in range(groupings[0].groups)
-    ]
-    visits += [(plastic.shortest + wait, *divmod(wait, int(groupings[1].window))) for wait in range(plastic.span)]
-    numbers = map(np.int32, (tiles, tile_size, max(1, static.longest, plastic.longest)))
-    layout = Layout._make([*numbers, *groupings, np.float32(circuit.network.dt_ms)])
-    return Tiling(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3))
+    static_grouping, static_places = _grouped(static.used, window)
+    plastic_grouping, plastic_places = _grouped(plastic.used, plastic_window)
+    visits = []
+    for delay in static.used:
+        group, lag = divmod(static_places[delay], static_grouping.window)
+        if lag == 0:
+            visits.append((delay, group, tables.STATIC))
+    for delay in plastic.used:
+        group, lag = divmod(plastic_places[delay], plastic_grouping.window)
+        visits.append((delay, group, lag))
+    numbers = map(np.int32, (tiles, tile_size, max([1, *static.used, *plastic.used])))
+    layout = Layout._make([*numbers, static_grouping, plastic_grouping, np.float32(circuit.network.dt_ms)])
+    return Tiling(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3), static_places, plastic_places)
 
 
-def _grouping(delays: Delays, widest: int) -> Grouping:
-    groups = ceil_div(delays.span, max(1, widest))
-    return Grouping._make(map(np.int32, (delays.shortest, ceil_div(delays.span, groups) if groups else 1, groups)))
+def _grouped(delays: list[int], widest: int) -> tuple[Grouping, np.ndarray]:
+    """As few groups as `widest` allows, with the narrowest window that needs no more; and each delay's place."""
+    windows = range(1, max(1, min(widest, MAX_DELAY)) + 1)
+    fewest = len(_group_starts(delays, windows[-1]))
+    window = windows[bisect.bisect_left(windows, True, key=lambda each: len(_group_starts(delays, each)) == fewest)]
+    places = np.zeros(MAX_DELAY + window, np.int32)
+    for group, start in enumerate(_group_starts(delays, window)):
+        places[start : start + window] = group * window + np.arange(window)
+    return Grouping(np.int32(window), np.int32(fewest)), places
+
+
+def _group_starts(delays: list[int], window: int) -> list[int]:
+    starts: list[int] = []
+    for delay in delays:
+        if not starts or delay >= starts[-1] + window:
+            starts.append(delay)
+    return starts
 
 
 def _with_threads(tiling: Tiling, trials: int, device: Device) -> Tiling:

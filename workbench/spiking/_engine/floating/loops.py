@@ -59,10 +59,9 @@ def _check_alone(model: Model) -> None:
 
 class Loop:
     def __init__(
-        self, used: Sequence[Model], tiling: Tiling, tables: Tables, store: Store, neurons: int, status: Any
+        self, used: Sequence[Model], tiling: Tiling, trials: int, store: Store, neurons: int, status: Any
     ) -> None:
-        self._models, self._tiling, self._tables, self._status = used, tiling, tables, status
-        self._trials = trials = len(tables.state.values)
+        self._models, self._tiling, self._trials, self._status = used, tiling, trials, status
         self._teams: dict[Kernel, int] = {}
         self._failures = np.full((trials, int(tiling.layout.tiles)), -1, np.int64)
         self._recorder: CpuRecorder | GpuRecorder
@@ -74,27 +73,29 @@ class Loop:
     def most_steps(self, wanted: Wanted, steps: int) -> int:
         return self._recorder.most_steps(wanted, steps) if isinstance(self._recorder, GpuRecorder) else steps
 
-    def advance(self, chunk: Chunk, wanted: Wanted) -> tuple[Outcome, np.ndarray]:
+    def advance(self, chunk: Chunk, wanted: Wanted, tables: Tables) -> tuple[Outcome, np.ndarray]:
         codes, recorder, steps = tuple(each.code() for each in self._models), self._recorder, int(chunk.steps)
         try:
             if isinstance(recorder, GpuRecorder):
-                launch = functools.partial(self._launch, gpu_loop(codes), chunk)
+                launch = functools.partial(self._launch, gpu_loop(codes), tables, chunk)
                 return recorder.run(launch, steps, chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
             record, log = recorder.blank(wanted, steps)
             step_tile = cpu_loop(codes)
-            arguments = cpu_models.address_of(step_tile), *self._tables, chunk, record, log, self._failures
+            arguments = cpu_models.address_of(step_tile), *tables, chunk, record, log, self._failures
             worker = functools.partial(cpu.advance.dispatcher, *arguments)
             return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
+        except MemoryError:
+            raise
         except Exception:
             for each in self._models:
                 _check_alone(each)
             raise
 
-    def _launch(self, loop: Kernel, chunk: Chunk, arrays: list[Any], record: Record) -> None:
+    def _launch(self, loop: Kernel, tables: Tables, chunk: Chunk, arrays: list[Any], record: Record) -> None:
         tiling, tiles = self._tiling, int(self._tiling.layout.tiles)
-        rows = self._tables.state.values.shape[1]
+        rows = tables.state.values.shape[1]
         shared = (tiling.ring_size, rows * int(tiling.layout.tile_size)) if tiling.in_shared else (0, 0)
-        arguments = *self._tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared
+        arguments = *tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared
         if loop not in self._teams:
             self._teams[loop] = max(
                 1, min(self._trials, loop.resident_blocks(*arguments, block=tiling.workers) // tiles)

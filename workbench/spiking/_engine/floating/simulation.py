@@ -11,6 +11,7 @@ from workbench.spiking import _values as values
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.floating import layout
 from workbench.spiking._engine.floating.currents import Currents
+from workbench.spiking._engine.floating.history import SpikeHistory
 from workbench.spiking._engine.floating.loops import Loop, Tables
 from workbench.spiking._engine.floating.poisson import PoissonTables
 from workbench.spiking._engine.floating.synapses import SynapseTables
@@ -46,21 +47,24 @@ class FloatSimulation(Simulation):
             int(tiling.layout.tiles),
             tiling.segments(tiling.layout.static) + tiling.segments(tiling.layout.plastic),
         )
-        per_trial = tiles * tiling.ring_size + (tiling.slots + len(synapses.rules)) * tiling.cells
+        history = tiling.slots * (tiling.cells if device.is_gpu else tiles)
+        per_trial = tiles * tiling.ring_size + history + len(synapses.rules) * tiling.cells
         store.require(needed + 4 * index + 8 * trials * per_trial, what)
 
-        self._state = State(
-            values=store.zeros((trials, rows, tiling.cells), np.float32),
-            rings=store.zeros((trials, tiles, tiling.ring_size), np.int64),
-            history=store.zeros((trials, tiling.slots, tiling.cells), np.uint64),
-            lengths=store.zeros((trials, tiling.slots, tiles), np.uint64),
-            clock=self.status[:1],
-            failure=self.status[1:],
-        )
+        self._values = store.zeros((trials, rows, tiling.cells), np.float32)
+        self._rings = store.zeros((trials, tiles, tiling.ring_size), np.int64)
+        self._history = SpikeHistory(tiling, trials, store)
         self._poisson = PoissonTables(circuit, store, tiling.cells, synapses.quanta)
-        self.tables = Tables(tiling.layout, *synapses.pack(tiling, trials), self._poisson.tables, self._state)
-        self._loop = Loop(self._kinds, tiling, self.tables, store, circuit.neurons, self.status)
-        self._refill = 0
+        self._packed = synapses.pack(tiling, trials)
+        self._clock, self._failure = self.status[:1], self.status[1:]
+        self._loop = Loop(self._kinds, tiling, trials, store, circuit.neurons, self.status)
+        self._refill_step: int | None = None  # where the rings are empty although spikes are in flight
+
+    @property
+    def tables(self) -> Tables:
+        history = self._history
+        state = State(self._values, self._rings, history.entries, history.lengths, self._clock, self._failure)
+        return Tables(self.tiling.layout, *self._packed, self._poisson.tables, state)
 
     def begin(self, steps: range, inputs: InputQueue, currents: Any) -> Currents:
         for name in filter(self._poisson.is_poisson, self.circuit.lines if inputs.sources.size else ()):
@@ -103,28 +107,30 @@ class FloatSimulation(Simulation):
 
     def _read(self, population: str, variable: str) -> np.ndarray:
         row, span = self.models[population].row(variable), self.circuit.populations[population]
-        return self.store.read(self._state.values[:, row, span])
+        return self.store.read(self._values[:, row, span])
 
     def _assign(self, population: str, new: dict[str, np.ndarray]) -> None:
         parameters = {key: new.get(key, old) for key, old in self._parameters[population].items()}
         if new.keys() & parameters.keys():
             new = new | self._prepared(population, parameters)
-        table = self.store.read(self._state.values).copy()
+            values.check_sensible(self.models[population].cls, parameters, self.circuit.network.dt_ms or 0)
+        table = self.store.read(self._values).copy()
         self._fill(table, population, new)
-        self.store.write(self._state.values, table)
+        self.store.write(self._values, table)
         self._parameters[population] = parameters
 
     def _restore(self, saved: SavedState) -> None:
-        table = np.zeros(self._state.values.shape, np.float32)
+        table = np.zeros(self._values.shape, np.float32)
         table[:, tables.KIND] = tables.UNUSED
         table[:, tables.KIND, self.circuit.neurons : self.circuit.sources] = tables.LINE
         for name, span in self.circuit.populations.items():
             table[:, tables.KIND, span] = self._kinds.index(self.models[name])
             table[:, tables.QUANTUM, span] = self._synapses.quanta[name]
             self._fill(table, name, saved.values[name] | self._prepared(name, self._parameters[name]))
-        self.store.write(self._state.values, table)
-        self.store.clear(self._state.rings)
-        self._set_spikes_in_flight(saved.step, saved.spikes)
+        self.store.write(self._values, table)
+        self.store.clear(self._rings)
+        self._history.write(saved.step, saved.spikes)
+        self._refill_step = saved.step if saved.spikes.size else None
         self._poisson.set_rates(saved.rates_hz)
         self._synapses.forget()
         if saved.learned is not None:
@@ -137,10 +143,10 @@ class FloatSimulation(Simulation):
             run.currents.columns,
             run.currents.table(step, steps),
         )
-        numbers = np.int64(step), np.int32(steps), np.int32(self._refill), np.bool_(run.learns)
-        result = self._loop.advance(Chunk._make([*numbers, *given, run.wanted.probe_rows]), run.wanted)
-        self._refill = 0
-        return result
+        refill = int(self.tiling.layout.static.window) - 1 if step == self._refill_step else 0
+        numbers = np.int64(step), np.int32(steps), np.int32(refill), np.bool_(run.learns)
+        self._history.make_room(step)
+        return self._loop.advance(Chunk._make([*numbers, *given, run.wanted.probe_rows]), run.wanted, self.tables)
 
     def _error(self, failure: int) -> DivergenceError:
         return DivergenceError(*self._locate_failure(failure, self.tiling.cells))
@@ -154,29 +160,4 @@ class FloatSimulation(Simulation):
             table[:, model.row(name), span] = given[name]
 
     def _spikes_in_flight(self, step: int) -> np.ndarray:
-        steps, size = (
-            np.arange(max(0, step - int(self.tiling.layout.longest_delay)), step),
-            self.tiling.layout.tile_size,
-        )
-        slots = steps % self.tiling.slots
-        lengths = self.store.read(self._state.lengths)[:, slots].astype(np.uint32)
-        trial, age, tile, place = np.nonzero(np.arange(lengths.max(initial=0)) < lengths[..., None])
-        local, count = tables.read_entry(self.store.read(self._state.history)[trial, slots[age], tile * size + place])
-        return np.column_stack([trial, steps[age], tile * size + local, count])
-
-    def _set_spikes_in_flight(self, step: int, spikes: np.ndarray) -> None:
-        """The rows must be sorted."""
-        state, slots = self._state, self.tiling.slots
-        trial, sent, cell, count = spikes[spikes[:, 1] >= step - int(self.tiling.layout.longest_delay)].T
-        tile, local = np.divmod(cell, int(self.tiling.layout.tile_size))
-        lists = np.ravel_multi_index((trial, sent % slots, tile), state.lengths.shape)
-        lengths = np.bincount(lists, minlength=state.lengths.size).reshape(state.lengths.shape)
-        step_in_slot = step - 1 - (step - 1 - np.arange(slots)) % slots
-        self.store.write(state.lengths, tables.stamped(step_in_slot[:, None], lengths))
-        self.store.clear(state.history)
-        if lists.size:
-            _, firsts, owner = np.unique(lists, return_index=True, return_inverse=True)
-            history, place = np.zeros(state.history.shape, np.uint64), np.arange(lists.size) - firsts[owner]
-            history[trial, sent % slots, cell - local + place] = tables.spike_entry(sent, local, count)
-            self.store.write(state.history, history)
-        self._refill = int(self.tiling.layout.static.window) - 1 if lists.size else 0
+        return self._history.read(step)

@@ -17,7 +17,7 @@ from workbench.spiking._parts import Projection
 from workbench_kernels.spiking.floating import packing, stdp
 from workbench_kernels.spiking.floating.packing import Packed, Piece
 from workbench_kernels.spiking.floating.stdp import Plastic
-from workbench_kernels.spiking.floating.tables import STATIC, Grouping, Synapses
+from workbench_kernels.spiking.floating.tables import STATIC, Synapses
 
 widen_range = kernel(packing.widen_range)
 count_synapses = kernel(packing.count)
@@ -47,20 +47,30 @@ class SynapseTables:
         for each in self._of_kind(is_plastic=True):
             self.spans[each] = slice(self.plastic_count, self.plastic_count + len(each))
             self.plastic_count += len(each)
-        self.quanta = {name: self._quantum(name) for name in circuit.populations}
+        incoming: dict[str, list[Projection]] = {name: [] for name in circuit.populations}
+        backgrounds: dict[str, list[np.ndarray]] = {name: [] for name in circuit.populations}
+        for each in self._projections:
+            incoming[each.post].append(each)
+        for source in circuit.network._poisson_sources:
+            if source.weights is not None and source.weights.size:
+                backgrounds[source.target].append(source.weights)
+        self.quanta = {name: self._quantum(name, incoming[name], backgrounds[name]) for name in circuit.populations}
 
     def needed_bytes(self, trials: int) -> int:
         return 8 * self._circuit.synapses + self.plastic_count * (8 + 16 * trials)
 
     def delays(self, *, is_plastic: bool) -> Delays:
         chosen = self._of_kind(is_plastic)
-        ranges = np.array([self._delay_range(each) for each in chosen])
-        return Delays(int(ranges.min()), int(ranges.max()), sum(map(len, chosen))) if chosen else Delays()
+        is_used = np.zeros(values.MAX_DELAY + 1, bool)
+        for each in chosen:
+            given = each.given_delays
+            is_used[self._drawn_delays(each, given) if isinstance(given, Drawn) else limits.compact(given)] = True
+        return Delays(np.flatnonzero(is_used).tolist(), sum(map(len, chosen)))
 
     def pack(self, tiling: Tiling, trials: int) -> tuple[Synapses, Plastic]:
         store, dt_ms = self._store, self._circuit.network.dt_ms or 0
-        static = self._packed(tiling, tiling.layout.static, is_plastic=False)
-        self._plastic = packed = self._packed(tiling, tiling.layout.plastic, is_plastic=True)
+        static = self._packed(tiling, is_plastic=False)
+        self._plastic = packed = self._packed(tiling, is_plastic=True)
         rules = [(-dt_ms / r.tau_pre, -dt_ms / r.tau_post, r.a_pre, r.a_post, r.w_min, r.w_max) for r in self.rules]
         self.plastic = Plastic(
             rules=store.upload(np.reshape(rules, (-1, 6)), np.float32),
@@ -105,18 +115,17 @@ class SynapseTables:
     def _of_kind(self, is_plastic: bool) -> list[Projection]:
         return [each for each in self._projections if (each.plasticity is not None) == is_plastic]
 
-    def _quantum(self, population: str) -> float:
+    def _quantum(self, population: str, incoming: list[Projection], backgrounds: list[np.ndarray]) -> float:
         """The power of two in which a population's weights are summed, chosen so that no sum can overflow."""
         network, most, typical = self._circuit.network, 0.0, []
-        for each in (each for each in self._projections if each.post == population):
+        for each in incoming:
             largest, usual = _magnitudes(each)
             typical.append((f"the weights of {each.label}", usual))
             most += largest * len(each) * (limits.MAX_REPEATS if each.pre in network.inputs else 1)
-        for noise in network._poisson_sources:
-            if noise.target == population and noise.weights is not None and noise.weights.size:
-                largest = np.abs(limits.compact(noise.weights)).max()
-                typical.append(("the weights of its background", largest))
-                most += largest * 2 * values.MAX_BACKGROUND_MEAN
+        for weights in backgrounds:
+            largest = np.abs(limits.compact(weights)).max()
+            typical.append(("the weights of its background", largest))
+            most += largest * 2 * values.MAX_BACKGROUND_MEAN
         quantum = 2.0 ** max(math.frexp(most)[1] - _SUM_BITS, np.finfo(np.float32).minexp)
         for what, weight in typical:
             if 0 < weight < quantum * 2**_LEAST_WEIGHT_BITS:
@@ -126,10 +135,9 @@ class SynapseTables:
                 )
         return quantum
 
-    def _delay_range(self, projection: Projection) -> tuple[int, int]:
-        store, given = self._store, projection.given_delays
-        if not isinstance(given, Drawn):
-            return int(limits.compact(given).min()), int(limits.compact(given).max())
+    def _drawn_delays(self, projection: Projection, given: Drawn) -> slice:
+        """From the shortest to the longest."""
+        store = self._store
         extremes = store.upload([2**30, -(2**30)], np.int32)
         for first, count in projection.pieces(_PIECE_SYNAPSES):
             delays = self._column(given, first, count)
@@ -139,11 +147,11 @@ class SynapseTables:
                 widen_range.launch_async(delays, extremes, over=count)
         shortest, longest = store.read(extremes).tolist()
         values.check_delays(projection.label, shortest, longest, self._circuit.network.dt_ms or 0)
-        return shortest, longest
+        return slice(shortest, longest + 1)
 
-    def _packed(self, tiling: Tiling, grouping: Grouping, *, is_plastic: bool) -> Packed:
+    def _packed(self, tiling: Tiling, *, is_plastic: bool) -> Packed:
         store, chosen = self._store, self._of_kind(is_plastic)
-        size = sum(map(len, chosen))
+        size, grouping = sum(map(len, chosen)), tiling.layout.plastic if is_plastic else tiling.layout.static
         packed = Packed(
             starts=store.zeros(tiling.segments(grouping) + 1, np.uint32),
             words=store.zeros((size, 2), np.uint32),
@@ -152,24 +160,25 @@ class SynapseTables:
             positions=store.zeros(size if is_plastic else 0, np.uint32),
         )
         if chosen:
-            self._for_each_piece(count_synapses, packing.count_on_cpu, tiling, chosen, packed)
+            places = store.upload(tiling.plastic_places if is_plastic else tiling.static_places)
+            self._for_each_piece(count_synapses, packing.count_on_cpu, tiling, chosen, places, packed)
             store.accumulate(packed.starts)
             store.accumulate(packed.incoming_starts)
-            self._for_each_piece(place_synapses, packing.place_on_cpu, tiling, chosen, packed)
+            self._for_each_piece(place_synapses, packing.place_on_cpu, tiling, chosen, places, packed)
         return packed
 
     def _for_each_piece(
-        self, on_gpu: Any, on_cpu: Any, tiling: Tiling, chosen: list[Projection], packed: Packed
+        self, on_gpu: Any, on_cpu: Any, tiling: Tiling, chosen: list[Projection], places: Any, packed: Packed
     ) -> None:
         for projection in chosen:
             for first, count in projection.pieces(_PIECE_SYNAPSES):
-                piece = self._piece(projection, first, count)
+                piece = self._piece(projection, first, count, places)
                 if self._store.gpu is None:
                     on_cpu(tiling.layout, piece, packed)
                 else:
                     on_gpu.launch_async(tiling.layout, piece, packed, over=count)
 
-    def _piece(self, projection: Projection, first: int, count: int) -> Piece:
+    def _piece(self, projection: Projection, first: int, count: int, places: Any) -> Piece:
         spans, rule = self._circuit.spans, projection.plasticity
         sources, targets = projection.pairs.part(first, count, self._store.gpu)
         return Piece(
@@ -177,6 +186,7 @@ class SynapseTables:
             targets,
             weights=self._column(projection.given_weights, first, count),
             delays=self._column(projection.given_delays, first, count),
+            places=places,
             first_source=np.int32(spans[projection.pre].start),
             first_target=np.int32(spans[projection.post].start),
             quantum=np.float32(self.quanta[projection.post]),

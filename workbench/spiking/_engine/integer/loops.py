@@ -1,6 +1,7 @@
 """Packing an integer network's synapses, and calling its compiled loops, on the CPU or a GPU."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,20 +43,19 @@ class Tables(NamedTuple):
 def pack(circuit: IntegerCircuit, tiling: Tiling, store: Store) -> tuple[Synapses, np.ndarray]:
     """With each neuron's sum of |weight|, from neurons and from input lines."""
 
-    def apply(on_gpu: Kernel, on_cpu: Any, piece: Piece, *arrays: Any) -> None:
-        if store.gpu is None:
-            on_cpu(tiling.layout, piece, *arrays)
-        else:
-            on_gpu.launch_async(tiling.layout, piece, *arrays, over=piece.sources.size)
+    def apply(on_gpu: Kernel, on_cpu: Any, output: Callable[[Piece], Any]) -> None:
+        for piece in circuit.pieces(store):
+            if store.gpu is None:
+                on_cpu(tiling.layout, piece, starts, output(piece))
+            else:
+                on_gpu.launch_async(tiling.layout, piece, starts, output(piece), over=piece.sources.size)
 
     starts = store.zeros(tiling.segments(circuit) + 1, tiling.offset)
     words = store.zeros(circuit.synapses + _PADDING_WORDS, tiling.word)
     totals = store.zeros((2, circuit.neurons), np.int64)
-    for piece in circuit.pieces(store):
-        apply(count_synapses, packing.count_on_cpu, piece, starts, totals[int(piece.first_source >= circuit.neurons)])
+    apply(count_synapses, packing.count_on_cpu, lambda piece: totals[int(piece.first_source >= circuit.neurons)])
     store.accumulate(starts)
-    for piece in circuit.pieces(store):
-        apply(place_synapses, packing.place_on_cpu, piece, starts, words)
+    apply(place_synapses, packing.place_on_cpu, lambda _: words)
     store.finish_building(circuit.synapses)
     return Synapses(starts, words), store.read(totals)
 

@@ -1,0 +1,111 @@
+"""Memory and work grow with the job, and a recording that outgrows memory is kept."""
+
+import cProfile
+import pstats
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tests.spiking import models
+from workbench import spiking
+from workbench.spiking._engine import recorders
+from workbench.spiking._engine.floating.history import SpikeHistory
+from workbench.spiking._engine.store import Store
+
+
+def test_building_takes_as_many_calls_for_each_part_however_many_there_are():
+    def calls(count):
+        with cProfile.Profile() as profile:
+            net = spiking.Network(dt_ms=0.1)
+            for i in range(count):
+                net.population(f"p{i}", 2, model=spiking.Izhikevich)
+                net.background(f"p{i}", rate_hz=5, weight=1, name=f"noise{i}")
+                for k in range(3):
+                    net.connect("p0", f"p{i}", sources=0, targets=1, weights=5, name=f"{i}.{k}")
+            spiking.Simulator(net, "cpu")
+        return pstats.Stats(profile).total_calls
+
+    calls(1)
+    assert calls(400) < 10.2 * calls(40)
+
+
+@pytest.mark.parametrize("delays", [1000, [1, 1000] * 500, range(1, 1001)], ids=["one", "two", "all"])
+def test_long_delays_onto_a_few_neurons_take_little_memory(delays):
+    """A ring or a history that spanned the delay would take 16,000 bytes for each neuron."""
+    net, size = models.network(), 50_000
+    net.population("p", size, model=models.Counter, I_e=1, threshold=400)
+    net.population("few", 10, model=models.Counter, threshold=1e9)
+    net.connect("p", "few", rule=spiking.FixedInDegree(100), weights=1, delays=delays)
+    spiking.Simulator(net, "cpu").run(1)
+    tracemalloc.start()
+    try:
+        sim = spiking.Simulator(net, "cpu")
+        sim.run(1400, record=None)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1600 * size
+    assert sim.potential("few").sum() == sum(
+        (sent + net.projections[0].delays < 1400).sum() for sent in (399, 799, 1199)
+    )
+
+
+class GpuLayoutOnTheHost(Store):
+    def __init__(self):
+        self.gpu = 0
+
+    zeros = staticmethod(np.zeros)
+    read = staticmethod(np.asarray)
+    write = staticmethod(np.copyto)
+
+    def clear(self, array):
+        array[...] = 0
+
+
+def test_a_gpus_history_has_a_stamped_slot_for_each_step():
+    tiling = spiking.Simulator(models.counters(size=6, longest=3, shortest=3), "cpu")._simulation.tiling
+    history, spikes = (
+        SpikeHistory(tiling, 1, GpuLayoutOnTheHost()),
+        np.array([[0, 6, 4, 1], [0, 8, 2, 1], [0, 8, 9, 5]]),
+    )
+    history.write(9, spikes)
+    assert [divmod(each, 2**32) for each in history.lengths.ravel().tolist()] == [
+        (7, 0), (8, 2), (2, 0), (3, 0), (4, 0), (5, 0), (6, 1),
+    ]  # fmt: skip
+    assert history.entries[0, 1, :2].tolist() == [8 << 32 | 1 << 16 | 2, 8 << 32 | 5 << 16 | 9]
+    assert np.array_equal(history.read(9), spikes)
+
+
+def busy(device):
+    net = models.network()
+    net.population("p", 100, model=models.Counter, I_e=20)
+    return spiking.Simulator(net, device)
+
+
+def test_traces_that_cannot_fit_are_refused_before_the_run(device):
+    sim = busy(device)
+    with pytest.raises(MemoryError, match="Record less"):
+        sim.run(10**12, potentials={"p": range(100)})
+    assert sim.step == 0
+
+
+def test_spikes_that_outgrow_the_limit_are_kept(device):
+    sim = busy(device)
+    sim._most_recorded_bytes = 100_000
+    with pytest.raises(MemoryError, match="Record less") as caught:
+        sim.run(10**12)
+    assert sim.step > 200 and (caught.value.recording.counts("p") == sim.step).all()
+
+
+def test_a_failed_allocation_keeps_the_run_so_far(monkeypatch):
+    sim, blank = busy("cpu"), recorders.CpuRecorder.blank
+
+    def blank_once(*arguments):
+        monkeypatch.setattr(recorders.CpuRecorder, "blank", lambda *_: np.empty(2**60, np.uint8))
+        return blank(*arguments)
+
+    monkeypatch.setattr(recorders.CpuRecorder, "blank", blank_once)
+    with pytest.raises(MemoryError) as caught:
+        sim.run(1000)
+    assert sim.step > 0 and (caught.value.recording.counts("p") == sim.step).all()
