@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from workbench.spiking._engine.integer import layout
-from workbench.spiking._engine.integer.bounds import Bounds
+from workbench.spiking._engine.integer.circuit import Bounds
 
 
 @pytest.fixture

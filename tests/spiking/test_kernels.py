@@ -102,7 +102,7 @@ def test_packing_kernels(offset, word, sim, compiles_cleanly):
 
 
 def test_raster_kernel(compiles_cleanly):
-    compiles_cleanly(recorders.list_raster, zeros(np.uint32, 2), zeros(np.int64), zeros(np.int32))
+    compiles_cleanly(recorders.list_spikes, zeros(np.uint32, 2), zeros(np.int64), zeros(np.int32))
 
 
 def test_wiring_kernel(compiles_cleanly):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from workbench import spiking
-from workbench.spiking._engine.integer.bounds import Bounds
+from workbench.spiking._engine.integer.circuit import Bounds
 
 LIMIT = 2**24
 

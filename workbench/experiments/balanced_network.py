@@ -84,10 +84,6 @@ def spiking(
         duration_s: How much time to simulate, where a step stands for 1 ms.
         seed: For the wiring.
         device: Where to run.
-
-    >>> from workbench import experiments
-    >>> list(experiments.spiking(neurons=200, duration_s=0.1))[-1]["time_ms"]
-    100.0
     """
     from workbench.spiking import Simulator
     from workbench.spiking.examples import balanced

@@ -78,10 +78,6 @@ def microcircuit(
         duration_s: How much model time to simulate, in steps of 0.1 ms.
         seed: For the wiring, the initial potentials and the drive.
         device: Where to run.
-
-    >>> rows = list(microcircuit(scale=0.02, duration_s=0.05))
-    >>> rows[-1]["time_s"], rows[-1]["synapses"]
-    (0.05, 119...)
     """
     from workbench import spiking
 

@@ -11,6 +11,7 @@ from workbench import _checks as checks
 from workbench._runtime import memory
 from workbench_kernels.spiking.models.altai_lif import EXACT_LIMIT
 
+# Those of KNP's models that are simulated here.
 NEURON_MODELS = ("AltAILIF",)
 SYNAPSE_MODELS = ("DeltaSynapse",)
 

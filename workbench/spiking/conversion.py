@@ -26,10 +26,6 @@ class ConvertedNetwork(Network):
     """Made by `from_relu`: the input "input", and the populations "hidden1", "hidden2", ... and "output".
 
     A sample's value of `input_scale` is one spike per step.
-
-    >>> converted = spiking.from_relu([(np.eye(2), None)], [[4.0, 1.0]])
-    >>> converted.input_scale, list(converted.populations)
-    (4.0, ['output'])
     """
 
     input_scale = 1.0

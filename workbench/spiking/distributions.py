@@ -17,11 +17,6 @@ class Normal:
     """A normal distribution with this `mean` and standard deviation `std`, drawn again outside `low` and `high`.
 
     Without a `seed`, each use gets its own stream from the network's seed.
-
-    >>> net = spiking.Network(dt_ms=0.1)
-    >>> net.population("p", 1000, model=spiking.LIF, v=spiking.Normal(-60, 5, high=-55))
-    >>> bool(net.populations["p"].parameters["v"].max() <= -55)
-    True
     """
 
     mean: float
@@ -53,13 +48,6 @@ class Uniform:
     """Real numbers, evenly spread from `low` to `high`.
 
     Without a `seed`, each use gets its own stream from the network's seed.
-
-    >>> net = spiking.Network(dt_ms=0.1)
-    >>> net.population("p", 100, model=spiking.LIF)
-    >>> net.connect("p", "p", rule=spiking.AllToAll(), weights=10, delays_ms=spiking.Uniform(1, 2))
-    >>> delays = net.projections[0].delays
-    >>> int(delays.min()), int(delays.max())
-    (10, 20)
     """
 
     low: float

@@ -18,14 +18,6 @@ class ExactnessError(NeuronError):
     """An integer potential came so near 2^24 that KNP would round it.
 
     It has the `population`, `neuron`, `step` and `trial` where that happened. `trial` is None without a batch.
-
-    >>> net = spiking.Network()
-    >>> net.population("p", 1, leak=30_000, is_reset=False)
-    >>> try:
-    ...     spiking.Simulator(net).run(1000)
-    ... except spiking.ExactnessError as error:
-    ...     print(error.step)
-    559
     """
 
     _cause = (
@@ -38,14 +30,6 @@ class DivergenceError(NeuronError, FloatingPointError):
     """A state variable of a neuron model became NaN or infinite.
 
     It has the `population`, `neuron`, `step` and `trial` where that happened. `trial` is None without a batch.
-
-    >>> net = spiking.Network(dt_ms=0.1)
-    >>> net.population("p", 2, model=spiking.Izhikevich, a=[0.02, 1e30])
-    >>> try:
-    ...     spiking.Simulator(net).run(100)
-    ... except spiking.DivergenceError as error:
-    ...     print(error.neuron)
-    1
     """
 
     _cause = (

@@ -13,10 +13,10 @@ from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
 from workbench_kernels.arithmetic import round_up
 from workbench_kernels.collectives import WARP
-from workbench_kernels.spiking import raster, turns
-from workbench_kernels.spiking.record import Record
+from workbench_kernels.spiking import turns
+from workbench_kernels.spiking.record import LANE_WORDS, Record, list_raster
 
-list_raster = kernel(raster.list_raster)
+list_spikes = kernel(list_raster)
 
 _LOG_SPIKES = 1 << 20
 _RASTER_BYTES = 64 << 20
@@ -97,7 +97,7 @@ class GpuRecorder:
     def __init__(self, store: Store, neurons: int, trials: int, dtype: type, status: Any) -> None:
         self._store, self._neurons, self._trials, self._dtype, self._status = store, neurons, trials, dtype, status
         self._gpu = store.device.index
-        self._words = round_up(neurons, 32 * raster.LANE_WORDS) // 32
+        self._words = round_up(neurons, 32 * LANE_WORDS) // 32
         self._on_gpu = store.zeros(_BUFFER_BYTES, np.uint8)
         with streams.using(self._gpu):
             self._on_host = memory.pinned_empty((_BUFFER_BYTES,), np.uint8)
@@ -194,7 +194,7 @@ class GpuRecorder:
         while done < neurons.size:
             stop = int(ends.searchsorted(done + room, side="right"))
             row_ends = self._store.upload(ends[row:stop] - done)
-            list_raster.launch_async(bits[row:stop], row_ends, listed, over=WARP * (stop - row), block=2 * WARP)
+            list_spikes.launch_async(bits[row:stop], row_ends, listed, over=WARP * (stop - row), block=2 * WARP)
             part = neurons[done : ends[stop - 1]]
             if part.size:
                 memory.copy_into(part, listed[: part.size])

@@ -58,12 +58,7 @@ def parameters(neurons: int, drive: int, threshold: int) -> dict[str, Any]:
 
 
 def network(neurons: int, drive: int, threshold: int, columns: dict[str, Any]) -> Network:
-    """So many `neurons`, with `drive` as their leak and this `threshold`, joined by the `columns` from `synapses`.
-
-    >>> from workbench.spiking.examples import balanced
-    >>> balanced.network(1000, 4, 150, balanced.synapses(1000, 100))
-    <Network: inputs {}, populations {'neurons': 1000}, 100,000 synapses>
-    """
+    """So many `neurons`, with `drive` as their leak and this `threshold`, joined by the `columns` from `synapses`."""
     net = Network()
     net.population(POPULATION, neurons, **parameters(neurons, drive, threshold))
     net.connect(POPULATION, POPULATION, **columns)

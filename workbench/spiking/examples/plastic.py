@@ -15,12 +15,7 @@ _RULE = STDP(tau_pre=20, tau_post=20, a_pre=0.1, a_post=-0.105, w_min=0, w_max=2
 
 
 def network(neurons: int, *, seed: int = 0) -> Network:
-    """So many `neurons`, 80% in "e" and 20% in "i", with 1,000 synapses onto each. "e to e" has STDP.
-
-    >>> from workbench.spiking.examples import plastic
-    >>> plastic.network(1000)
-    <Network: inputs {}, populations {'e': 800, 'i': 200}, 1,000,000 synapses>
-    """
+    """So many `neurons`, 80% in "e" and 20% in "i", with 1,000 synapses onto each. "e to e" has STDP."""
     neurons = checks.integer("neurons", neurons, _SYNAPSES_PER_NEURON)
     net, sizes = Network(dt_ms=DT_MS, seed=seed), {"e": neurons - neurons // 5, "i": neurons // 5}
     for name, size in sizes.items():

@@ -7,8 +7,7 @@ import numpy as np
 from workbench.device import Device
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.integer import layout, loops
-from workbench.spiking._engine.integer.bounds import Bounds
-from workbench.spiking._engine.integer.circuit import IntegerCircuit
+from workbench.spiking._engine.integer.circuit import Bounds, IntegerCircuit
 from workbench.spiking._engine.simulation import Outcome, Run, SavedState, Simulation
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking.errors import ExactnessError
