@@ -44,7 +44,9 @@ class Store:
 
     def read(self, array: Any) -> np.ndarray:
         """The array's values on the host, which are only to be read."""
-        return array if self.gpu is None else memory.to_host(array)
+        if self.gpu is None:
+            return array
+        return memory.to_host(array) if array.size else np.empty(array.shape, array.dtype)
 
     def accumulate(self, values: Any) -> None:
         """Replace the values by their running sum."""
