@@ -1,4 +1,4 @@
-"""Mistakes that show only when a kernel runs: on the simulator always, and on a GPU with debug=True."""
+"""Mistakes that show only when a kernel runs: on the simulator, and on a GPU with debug=True."""
 
 import signal
 import threading

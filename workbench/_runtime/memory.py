@@ -86,6 +86,7 @@ def synchronize(*arrays: Any, write: bool = True) -> None:
     spans = _spans(arrays, write) if arrays else None
     order.wait_on_host(spans)
     wait_for_host_writes(spans)
+    order.raise_failures(of_any_thread=not arrays)
 
 
 def move(array: Any, stream: Any) -> Handle:
@@ -204,6 +205,7 @@ def _copying(array: Any, is_written: bool) -> Iterator[Any]:
         wait_for_host_writes(None)
         order.wait_on_host(_spans([array], is_written))
         yield stream
+    order.raise_failures()
 
 
 def _parts(host: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

@@ -18,7 +18,7 @@ from workbench import _driver
 from workbench._driver import DeviceFault
 from workbench._runtime import streams
 from workbench._runtime.executors import current
-from workbench._runtime.work import Span, Submission, Work, conflict
+from workbench._runtime.work import Check, Span, Submission, Work, conflict
 
 _BATCH_BYTES = 64 << 20
 _PRUNE_BATCHES = 8
@@ -27,6 +27,9 @@ _SPIN_S, _NAP_S = 2e-3, 1e-4
 
 lock = threading.RLock()
 _timelines: dict[Hashable, "Timeline"] = {}
+# Checked kernels that are not yet known to have been right: the work, which keeps the kernel loaded, its batch (None in
+# another library's graph), and the thread that launched it.
+_unverified: dict[Check, tuple[Work, "Batch | None", int]] = {}
 _captured_elsewhere: set[Work] = set()  # another library's graph may use these variants at any time
 
 
@@ -100,23 +103,25 @@ class Timeline:
 class Handle:
     """The completion of an asynchronous launch: poll it, wait for it or await it."""
 
-    __slots__ = ("__weakref__", "_batch")
+    __slots__ = ("__weakref__", "batch", "checks")
 
-    def __init__(self, batch: Any = None) -> None:
-        self._batch = batch
+    def __init__(self, batch: Any = None, checks: Sequence[Check] = ()) -> None:
+        self.batch, self.checks = batch, checks
 
     def ready(self) -> bool:
         """Whether the work has ended. It raises if the GPU has faulted."""
-        return self._batch is None or self._batch.finished()
+        return self.batch is None or self.batch.finished()
 
     def wait(self) -> None:
-        """Return once the work has ended. After Ctrl-C it can be called again."""
-        if self._batch is not None:
-            self._batch.wait()
+        """Return once the work has ended, or raise a kernel's IndexError. After Ctrl-C it can be called again."""
+        if self.batch is not None:
+            self.batch.wait()
+            raise_failures(self.checks)
 
     def __await__(self) -> Generator[Any, None, None]:
         while not self.ready():
             yield from asyncio.sleep(_NAP_S).__await__()
+        self.wait()
 
 
 def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Handle:
@@ -134,6 +139,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
                 work.queue(stream, values)
                 if not current.executor.is_capturing:
                     _captured_elsewhere.add(work)
+                    _unverified.update(dict.fromkeys(work.checks, (work, None, threading.get_ident())))
                 return Handle()
             key, borrowed = streams.identity(stream, work.device)
         timeline = _timelines.get(key)
@@ -151,7 +157,10 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
         batch = timeline.open
         batch.submissions.append(submission)
         batch.weight += work.weight
-        handle = Handle(batch)
+        for check in work.checks:
+            if _unverified.get(check, (work, batch))[1] is not None:
+                _unverified[check] = work, batch, threading.get_ident()
+        handle = Handle(batch, work.checks)
         timeline.last_handle = weakref.ref(handle)
         if contended or borrowed or batch.weight >= _BATCH_BYTES:
             timeline.seal()
@@ -186,6 +195,26 @@ def wait_on_host(spans: Sequence[Span] | None = None) -> None:
         batches = _conflicting(spans)
     for batch in batches:
         batch.wait()
+
+
+def raise_failures(awaited: Sequence[Check] = (), *, of_any_thread: bool = False) -> None:
+    """Raise the error of a kernel that has met a bad index, if this thread launched it or has just waited for it.
+
+    Another thread's error is left to that thread, so that a job in the background neither suffers nor hides it.
+    """
+    for check, entry in list(_unverified.items()):
+        _, batch, thread = entry
+        has_ended = batch is not None and batch.timeline is None  # read before the check, which is then final
+        if not check.has_failed():
+            with lock:
+                if has_ended and _unverified.get(check) is entry:
+                    del _unverified[check]
+        elif of_any_thread or thread == threading.get_ident() or check in awaited:
+            if batch is not None:
+                batch.wait()
+            with lock:
+                if check.has_failed():
+                    raise check.take_error()
 
 
 def limit_held_memory(limit_bytes: int) -> None:

@@ -1,7 +1,7 @@
 """What can be queued on a GPU's stream, and the memory that it touches."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from workbench._runtime.arrays import ArrayInfo, byte_span
 
@@ -10,10 +10,20 @@ Span = tuple[int, int, bool]  # first byte, one past the last, and whether it is
 _LEAST_WEIGHT = 256 << 10  # so that a long run of tiny launches is let go of too
 
 
+class Check(Protocol):
+    """Where a kernel reports a bad index."""
+
+    def has_failed(self) -> bool: ...
+
+    def take_error(self) -> Exception:
+        """Once the kernel has ended. It has then no longer failed."""
+
+
 class Work:
     """Something to queue on a stream, and the memory that it touches."""
 
     address_slots: Sequence[int] | None = None  # which of its values are addresses, if it can be given others
+    checks: Sequence[Check] = ()
 
     def __init__(self, name: str, device: int, spans: Iterable[Span]) -> None:
         self.name, self.device = name, device

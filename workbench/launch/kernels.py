@@ -88,7 +88,7 @@ class Kernel:
             device: Where to run. "auto" follows the device arrays, and without any takes the usual device.
             allow_aliasing: Lets a written array share memory with another argument.
             specialize: False passes Const values as ordinary arguments, so that a new value needs no compiling.
-            debug: Checks every index on a GPU, and looks for races in shared memory on the simulator.
+            debug: Checks indices into shared memory too on a GPU, and looks for races on the simulator.
         """
         settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
         self._launcher.launch(self._signature.flatten(arguments), settings, stream).wait()
@@ -244,6 +244,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
         early_start: Lets the kernel start before the last one has ended, on sm_90 and newer.
         arch: "sm_90a" opens the instructions that only sm_90 has, such as wgmma.
         literals: "data", np.float32 or np.float64: the precision that numbers in the code take, in place of float64.
+        boundscheck: False leaves a GPU's indices unchecked. The simulator and `debug=True` check them in any case.
 
     >>> from numba import cuda
     >>> @launch.kernel(literals="data")

@@ -16,8 +16,8 @@ from workbench_kernels.mining.poseidon2.constants import LANES
 HASH_BYTES = 64
 
 # The permutation's float64 is deliberate: see `field.add_limb`.
-sponge_kernel = kernel(sponge.sponge, max_threads=BLOCK, lints={"double-precision": "allow"})
-search_kernel = kernel(search.search, max_threads=BLOCK, lints={"double-precision": "allow"})
+sponge_kernel = kernel(sponge.sponge, max_threads=BLOCK, lints={"double-precision": "allow"}, boundscheck=False)
+search_kernel = kernel(search.search, max_threads=BLOCK, lints={"double-precision": "allow"}, boundscheck=False)
 
 
 class Poseidon2(Algorithm):

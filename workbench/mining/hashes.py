@@ -137,7 +137,9 @@ class _FromFunctions(Algorithm):
 
     def gpu_search(self, prepared: Words, device: Device) -> tuple[Kernel, tuple[Any, ...]]:
         if (words := len(prepared)) not in self._kernels:
-            self._kernels[words] = kernel(search.search_on_gpu(self._definition.top, words), max_threads=BLOCK)
+            self._kernels[words] = kernel(
+                search.search_on_gpu(self._definition.top, words), max_threads=BLOCK, boundscheck=False
+            )
         return self._kernels[words], ()
 
     @contextlib.contextmanager

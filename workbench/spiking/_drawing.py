@@ -12,8 +12,8 @@ from workbench.spiking.distributions import Normal, Uniform
 from workbench_kernels.spiking import random, wiring
 from workbench_kernels.spiking.wiring import Wiring
 
-draw_pairs = kernel(wiring.draw_pairs, lints={"double-precision": "allow"})
-draw_values = kernel(wiring.draw_values)
+draw_pairs = kernel(wiring.draw_pairs, lints={"double-precision": "allow"}, boundscheck=False)
+draw_values = kernel(wiring.draw_values, boundscheck=False)
 
 _LISTED_BYTES = 16  # a source and a target, and what is worked out from them
 

@@ -10,7 +10,7 @@ from workbench.tensor._dtypes import Array
 from workbench_kernels.tensor import strided
 
 _WORD_BYTES = 8
-_copy_strided = kernel(strided.copy_strided)
+_copy_strided = kernel(strided.copy_strided, boundscheck=False)
 
 
 def address(array: Array) -> int:

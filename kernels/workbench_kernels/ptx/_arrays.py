@@ -1,6 +1,6 @@
 """Addresses, views, and wide loads and stores of raw words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -30,20 +30,21 @@ def _pointer(context: Context, builder: Builder, array_type: NumbaType, array: V
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index], inbounds=True)
 
 
-def checked_pointer(
+def checked_access(
     context: Context,
     builder: Builder,
     array_type: NumbaType,
     values: Sequence[Value],
     size: int,
+    access: Callable[[Value], Value | None],
     *,
     written: bool = False,
 ) -> Value:
-    """The pointer for one wide access of `size` bytes to `values`, which begin with the array and the index."""
+    """`access(pointer)`, which loads or stores `size` bytes at `values`. Those begin with the array and the index."""
     pointer = _pointer(context, builder, array_type, *values[:2])
-    if checks := getattr(builder, "checks", None):  # set while the simulator or debug=True compiles
-        checks.wide_access(array_type, *values[:2], pointer, size, written)
-    return pointer
+    if checks := getattr(builder, "checks", None):  # set while a kernel is compiled with checks
+        return checks.wide_access(array_type, *values[:2], pointer, size, written, lambda: access(pointer))
+    return access(pointer)
 
 
 @intrinsic
@@ -136,7 +137,7 @@ def take(typing_context: Context, array: NumbaType, index: NumbaType, count: Num
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
         size = item_size(context, array.dtype)
         indices = [builder.add(values[1], I64(i)) for i in range(len(result))]
-        loaded = [builder.load(checked_pointer(context, builder, array, (values[0], index), size)) for index in indices]
+        loaded = [checked_access(context, builder, array, (values[0], index), size, builder.load) for index in indices]
         return context.make_tuple(builder, result, loaded)
 
     return result(array, types.int64, count), generate
@@ -179,8 +180,10 @@ def load_words(typing_context: Context, array: NumbaType, index: NumbaType, coun
     result = types.UniTuple(types.uint32, count.literal_value)
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
-        pointer = checked_pointer(context, builder, array, values, 4 * len(result))
-        return context.make_tuple(builder, result, load_vectors(builder, pointer, len(result)))
+        def load(pointer: Value) -> Value:
+            return context.make_tuple(builder, result, load_vectors(builder, pointer, len(result)))
+
+        return checked_access(context, builder, array, values, 4 * len(result), load)
 
     return result(array, types.int64, count), generate
 
@@ -200,8 +203,10 @@ def store_words(typing_context: Context, array: NumbaType, index: NumbaType, wor
     require_writable(array)
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
-        pointer = checked_pointer(context, builder, array, values, 4 * len(words), written=True)
-        store_vectors(builder, pointer, items(context, builder, words, values[2], types.uint32))
+        def store(pointer: Value) -> None:
+            store_vectors(builder, pointer, items(context, builder, words, values[2], types.uint32))
+
+        checked_access(context, builder, array, values, 4 * len(words), store, written=True)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, words), generate

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from workbench_kernels.compiling import compat
 from workbench_kernels.compiling.compat import intrinsic, types
-from workbench_kernels.ptx._arrays import checked_pointer, load_vectors, require_writable, store_vectors
+from workbench_kernels.ptx._arrays import checked_access, load_vectors, require_writable, store_vectors
 from workbench_kernels.ptx._ir import (
     F32,
     I16,
@@ -112,8 +112,10 @@ def load_floats(typing_context: Context, array: NumbaType, index: NumbaType, cou
     form, result = _format_of(array), types.UniTuple(types.float32, count.literal_value)
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
-        pointer = checked_pointer(context, builder, array, values, item_size(context, array.dtype) * len(result))
-        return context.make_tuple(builder, result, _read_floats(builder, form, pointer, len(result)))
+        def load(pointer: Value) -> Value:
+            return context.make_tuple(builder, result, _read_floats(builder, form, pointer, len(result)))
+
+        return checked_access(context, builder, array, values, item_size(context, array.dtype) * len(result), load)
 
     return result(array, types.int64, count), generate
 
@@ -125,14 +127,16 @@ def store_floats(typing_context: Context, array: NumbaType, index: NumbaType, fl
     form = _format_of(array)
 
     def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
+        def store(pointer: Value) -> None:
+            singles = items(context, builder, floats, values[2], types.float32)
+            if form != "f32" and len(singles) == 1:
+                half = builder.trunc(_narrow(builder, form, singles * 2)[0], I16)
+                builder.store(half, builder.bitcast(pointer, I16.as_pointer()))
+            else:
+                store_vectors(builder, pointer, _narrow(builder, form, singles))
+
         size = item_size(context, array.dtype) * len(floats)
-        pointer = checked_pointer(context, builder, array, values, size, written=True)
-        singles = items(context, builder, floats, values[2], types.float32)
-        if form != "f32" and len(singles) == 1:
-            half = builder.trunc(_narrow(builder, form, singles * 2)[0], I16)
-            builder.store(half, builder.bitcast(pointer, I16.as_pointer()))
-        else:
-            store_vectors(builder, pointer, _narrow(builder, form, singles))
+        checked_access(context, builder, array, values, size, store, written=True)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, floats), generate

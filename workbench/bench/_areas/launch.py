@@ -14,6 +14,7 @@ from numba import cuda
 
 from workbench import launch
 from workbench._runtime import memory, streams
+from workbench.bench._areas.boundscheck import boundscheck
 from workbench.bench._peers import pytorch
 from workbench.bench._results import NO_SLOWER, Result, h200_target, require
 from workbench.device import Device
@@ -184,7 +185,7 @@ def _simulated_rate(name: str, again: Callable[[], Any], threads: int, target: f
     return Result(name, threads / seconds, "threads/s", "higher", None, "target", target, 1.0)
 
 
-CASES = {"checked": checked, "graph": graph, "first": first, "simulator": simulator}
+CASES = {"checked": checked, "graph": graph, "first": first, "boundscheck": boundscheck, "simulator": simulator}
 
 if __name__ == "__main__":
     _report_first_launch()

@@ -18,7 +18,6 @@ from workbench.launch._call.checks import Call, check
 from workbench.launch._call.geometry import MAX_THREADS, Geometry, Shape, geometry
 from workbench.launch._call.plan import Plan, values_of
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench.launch._compile import debugging
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
@@ -90,7 +89,7 @@ class Launcher:
         with streams.using(target.index, stream) as chosen:
             flat = self._imported(flat)
             if settings.debug:
-                return self._launch_checked(self._check(flat, settings), target, settings, chosen)
+                return self._launch_debug(self._check(flat, settings), target, settings, chosen)
             if handle := self._repeat(flat, settings, None):  # now that its GPU is current, and its arrays are CuPy's
                 return handle
             call = self._check(flat, settings)
@@ -216,7 +215,7 @@ class Launcher:
     def _plan(self, variant: Variant, settings: Settings, call: Call) -> Plan:
         return Plan(call, variant, self._geometry(settings, variant.max_threads), self.source)
 
-    def _launch_checked(self, call: Call, device: Device, settings: Settings, stream: Any) -> Handle:
+    def _launch_debug(self, call: Call, device: Device, settings: Settings, stream: Any) -> Handle:
         """It waits for the kernel, so that the error comes from this call."""
         source = self.source
         if not isinstance(source, PythonSource):
@@ -227,7 +226,7 @@ class Launcher:
             return Handle()
 
         def load() -> Variant:
-            binary = source.binary(call.arguments, device.capability, checked=True)
+            binary = source.binary(call.arguments, device.capability, debug=True)
             return self._configured(binary, self.report(call, device.capability), device)
 
         variant = self.variants.get((repr(source.key(call.arguments)), source.snapshot.locations, device.index), load)
@@ -236,7 +235,6 @@ class Launcher:
             staging.launch_staged(call, device.index, stream, make_plan).wait()
         else:
             order.submit(make_plan(call), stream, call, values_of(call)).wait()
-        debugging.raise_if_failed(self.name, variant.function, device.index)
         return Handle()
 
     # A launch with no GPU

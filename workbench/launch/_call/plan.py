@@ -42,7 +42,7 @@ class Plan(MovableWork):
             if parameter.kind in ARRAYS
         ]
         super().__init__(variant.report.name, variant.device.index, regions)
-        self.variant = variant
+        self.variant, self.checks = variant, variant._checks
         self.is_current = source.currency()  # type: ignore[method-assign]
         self._parameters = _Parameters(call.arguments, source.passes_whole_arrays)
         self._fixed: Sequence[Any] | None = None

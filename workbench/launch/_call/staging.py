@@ -30,6 +30,7 @@ class _Buffer:
 class _Staged(Work):
     def __init__(self, plan: Plan, values: Sequence[Any], buffers: Sequence[_Buffer]) -> None:
         super().__init__(plan.name, plan.device, plan.spans_at(values))
+        self.checks = plan.checks
         self.plan, self.buffers = plan, [each for each in buffers if each.pinned.size]
 
     def queue(self, stream: Any, values: Sequence[Any]) -> None:
@@ -60,7 +61,7 @@ class _CopyBack(Work):
         return True
 
     def wait(self) -> None:
-        self._launched.wait()
+        self._launched.batch.wait()
         self.finished()
 
     def finish_unattended(self) -> None:
@@ -98,7 +99,7 @@ def launch_staged(call: Call, device: int, stream: Any, make_plan: Callable[[Cal
         return launched
     copy_back = _CopyBack(launched, written)
     threading.Thread(target=copy_back.finish_unattended, name="workbench copy-back", daemon=True).start()
-    return Handle(copy_back)
+    return Handle(copy_back, launched.checks)
 
 
 def _view(info: ArrayInfo) -> tuple[Any, ...]:

@@ -71,6 +71,7 @@ class _GraphLaunch(Work):
         super().__init__(f"a graph of [{names}]", device, _merge(spans))
         # The graph owns its buffers for life, so a replay in flight holds no extra memory.
         self.weight = Work("", device, ()).weight
+        self.checks = tuple({check for work, _, _ in recorded for check in work.checks})
         self._graph, self._kept = graph, (recorded, resources)
 
     def queue(self, stream: Any, values: Sequence[Any]) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from types import FunctionType
@@ -18,8 +18,9 @@ from workbench.device import assembled_for, compiler_advice
 from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import debugging, diagnosis, doubles, failures, instrumentation, ptxas
+from workbench.launch._compile import diagnosis, doubles, failures, gpu_checks, instrumentation, ptxas
 from workbench.launch._compile.binary import Binary
+from workbench.launch._compile.instrumentation import Checks
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
 from workbench_kernels import ptx
@@ -61,7 +62,9 @@ class PythonSource:
 
     @property
     def digest(self) -> str:
-        return self.snapshot.root.digest
+        """Checks name their lines, so moving those changes it too."""
+        snapshot = self.snapshot
+        return snapshot.root.digest + (snapshot.locations if self._checks(False, False) else "")
 
     def key(self, arguments: Sequence[Argument]) -> tuple[Any, ...]:
         """Everything about this kernel and these arguments that shapes the compiled code."""
@@ -76,7 +79,7 @@ class PythonSource:
             options.max_registers,
             precision and literals.MARKS[precision],
         )
-        return self.digest, layout, settings
+        return self.snapshot.root.digest, layout, settings
 
     def _precision(self, arguments: Sequence[Argument]) -> str | None:
         """That of the literals, if the kernel asks for one."""
@@ -85,22 +88,32 @@ class PythonSource:
         return None if wanted is None else literals.precision_name(wanted)
 
     def binary(
-        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
+        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, debug: bool = False
     ) -> Binary:
-        key = self.key(arguments), (lineinfo or checked) and (self.snapshot.locations, lineinfo, checked, _checks())
-        return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo, checked))
+        checks = self._checks(lineinfo, debug)
+        key = self._binary_key(arguments, lineinfo, checks)
+        return cached(self, key, capability, lambda: self._compile(arguments, capability, lineinfo, checks))
+
+    def _checks(self, lineinfo: bool, debug: bool) -> Checks | None:
+        """A variant with line numbers is only read, to say where a lint comes from."""
+        if debug:
+            return Checks.ALL
+        return Checks.OUTSIDE_SHARED_MEMORY if self.options.boundscheck and not lineinfo else None
+
+    def _binary_key(self, arguments: Sequence[Argument], lineinfo: bool, checks: Checks | None) -> Hashable:
+        return self.key(arguments), (lineinfo or checks) and (self.snapshot.locations, lineinfo, checks, _checkers())
 
     def work_to_compile(self, arguments: Sequence[Argument], capability: int) -> int:
         """A rough measure, in bytes of Python's code; 0 if the disk cache has the variant, or cannot have it."""
-        name = _cache_name((self.key(arguments), False), capability, self.options)
+        name = _cache_name(self._binary_key(arguments, False, self._checks(False, False)), capability, self.options)
         if not self.snapshot.is_cacheable or disk_cache.read(name) is not None:
             return 0
         return sum(len(helper.function.__code__.co_code) for helper in self.snapshot.helpers.values())
 
     def lowered(
-        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checked: bool = False
+        self, arguments: Sequence[Argument], capability: int, *, lineinfo: bool = False, checks: Checks | None = None
     ) -> compat.Lowered:
-        """The kernel as LLVM IR. `checked` adds the checks of the simulator and of debug=True."""
+        """The kernel as LLVM IR."""
         snapshot, options, precision = self.snapshot, self.options, self._precision(arguments)
 
         def wrap(helper: Helper, copy: FunctionType) -> Any:
@@ -110,8 +123,12 @@ class PythonSource:
 
         settings = capability, options.fastmath, precision
         diagnosis.refuse_random_numbers(self.signature.kernel, snapshot)
-        unchecked = doubles.tracing() if lineinfo else nullcontext(_helpers.setdefault(settings, {}))
-        with uninterrupted(), _lock, instrumentation.checking(snapshot, settings) if checked else unchecked as copies:
+        plain = doubles.tracing() if lineinfo else nullcontext(_helpers.setdefault(settings, {}))
+        with (
+            uninterrupted(),
+            _lock,
+            instrumentation.checking(snapshot, settings, checks) if checks else plain as copies,
+        ):
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
             try:
@@ -132,14 +149,14 @@ class PythonSource:
                 copies.clear()
                 raise diagnosis.explain(self.signature.kernel, error, arguments, snapshot) from None
 
-    def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool, checked: bool) -> Binary:
+    def _compile(self, arguments: Sequence[Argument], capability: int, lineinfo: bool, checks: Checks | None) -> Binary:
         name, options = self.signature.kernel, self.options
         tensor_maps = sum(each.parameter.is_tensor_map for each in arguments)
         if tensor_maps and capability < _FIRST_TENSOR_MAP_CAPABILITY:
             raise CompileError(f"{name} takes a tensor map, which needs sm_90 or newer, not sm_{capability}")
-        lowered = self.lowered(arguments, capability, lineinfo=lineinfo, checked=checked)
-        if checked:
-            debugging.define_checks(lowered.modules)
+        lowered = self.lowered(arguments, capability, lineinfo=lineinfo, checks=checks)
+        if checks:
+            gpu_checks.define_checks(lowered.modules)
         try:
             code, *more = compat.to_ptx(lowered, capability, fastmath=options.fastmath, lineinfo=lineinfo)
         except Exception as error:
@@ -201,8 +218,8 @@ def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
 
 
 @functools.cache
-def _checks() -> str:
-    texts = [Path(str(module.__file__)).read_bytes() for module in (debugging, doubles, failures, instrumentation)]
+def _checkers() -> str:
+    texts = [Path(str(module.__file__)).read_bytes() for module in (gpu_checks, doubles, failures, instrumentation)]
     return hashlib.sha256(b"".join(texts)).hexdigest()
 
 

@@ -1,22 +1,23 @@
-"""Checks that are compiled into a kernel: always for the simulator, and with `debug=True` for a GPU.
+"""Checks that are compiled into a kernel.
 
 While Numba lowers a kernel and its helpers to LLVM IR, this module steps in before each statement. What it adds are
-calls to functions named `check.*`, which the simulator and `debugging` each define in their own way:
+calls to functions named `check.*`, which the simulator and `gpu_checks` each define in their own way:
 
-    check.fail(kind, site, a, b, c)     record a `Failure`, and end the thread
+    check.fail(kind, site, a, b, c)     record a `Failure`. If it returns, the access is skipped, and a load gives 0
     check.poll()                        in every loop, so that it can be stopped
     check.at(site), check.from(site)    the place of the next call, in a helper and in the kernel's own body
     check.access(site, address, size, how)      after each read or write of an array
     check.stack(site)                   where a thread's stack may have run out
 
-A GPU gets only the first two.
+A GPU gets only the first, and with `debug=True` the second.
 """
 
 import contextlib
+import enum
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -29,7 +30,7 @@ from workbench_kernels.compiling.dependencies import Snapshot
 MAX_LOCAL_BYTES = 512 * 1024  # a GPU's limit for one thread
 _MAX_HELPERS = 1024
 _MAX_ALIGNMENT = 16
-_BYTE, _I64 = ir.IntType(8), ir.IntType(64)
+_BIT, _BYTE, _I64 = ir.IntType(1), ir.IntType(8), ir.IntType(64)
 _GLOBAL_SPACE = 1
 
 # Checked helpers are shared between kernels too, but they hold line numbers, which a digest does not cover.
@@ -37,8 +38,24 @@ _helpers: dict[Hashable, dict[str, Any]] = {}
 _places: dict[str, tuple[Any, ...]] = {}
 
 
+class Checks(enum.Enum):
+    # Checking shared memory would take several times as long as a tiled product itself.
+    OUTSIDE_SHARED_MEMORY = enum.auto()  # a GPU's default
+    ALL = enum.auto()  # debug=True, and the simulator
+
+
+class _Fault(NamedTuple):
+    """One way in which an access can be wrong, as LLVM's values."""
+
+    condition: Any
+    kind: Any
+    first: Any
+    second: Any
+    third: Any
+
+
 @contextlib.contextmanager
-def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]:
+def checking(snapshot: Snapshot, settings: Hashable, wanted: Checks) -> Iterator[dict[str, Any]]:
     """Add checks to the functions that are lowered in this block. It gives the `copies` to compile them into."""
     from numba.cuda.core.callconv import MinimalCallConv
     from numba.cuda.core.compiler_lock import global_compiler_lock
@@ -50,7 +67,7 @@ def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]
         _helpers.clear()
         _places.clear()
     _places.update(places)
-    copies = _helpers.setdefault(settings, {})
+    copies = _helpers.setdefault((settings, wanted), {})
 
     def lower_with_checks(lower: Any, statement: Any) -> None:
         if not hasattr(lower.builder, "checks"):
@@ -58,11 +75,9 @@ def checking(snapshot: Snapshot, settings: Hashable) -> Iterator[dict[str, Any]]
             function = lower.func_ir.func_id.func
             is_entry = any(function.__globals__.get("body") is each for each in copies.values())
             is_helper = any(function is each.py_func for each in copies.values())
-            lower.builder.checks = _Checks(lower, not is_helper) if is_entry or is_helper else None
+            lower.builder.checks = _Checker(lower, not is_helper, wanted) if is_entry or is_helper else None
         if checks := lower.builder.checks:
-            checks.before(statement)
-            lower_plainly(lower, statement)
-            checks.after(statement)
+            checks.lower(statement, lambda: lower_plainly(lower, statement))
         else:
             lower_plainly(lower, statement)
 
@@ -84,35 +99,94 @@ def _item_bytes(context: Any, array_type: Any) -> int:
     return int(context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
 
 
-class _Checks:
-    """Those of one function."""
+class _Checker:
+    """It lowers the statements of one function."""
 
-    def __init__(self, lower: Any, is_entry: bool) -> None:
-        self._lower, self._builder, self._is_entry = lower, lower.builder, is_entry
+    def __init__(self, lower: Any, is_entry: bool, wanted: Checks) -> None:
+        self._lower, self._builder, self._is_entry, self._wanted = lower, lower.builder, is_entry, wanted
         self._is_simulated = compat.target_capability() == ptx.SIMULATOR
         self._labels = {id(block): label for label, block in lower.blocks.items()}
         self._sites: dict[Site, Any] = {}
         self._array: Any = None  # the variable that the current call may access
         self._accesses: list[list[Any]] = []
 
-    def before(self, statement: Any) -> None:
+    def lower(self, statement: Any, plainly: Callable[[], None]) -> None:
+        faults, site, data = self._before(statement) or ([], None, None)
+        if not faults:
+            plainly()
+        elif type(statement).__name__ != "Assign":
+            self._guarded(faults, site, data, plainly)
+        else:
+            lower, name = self._lower, statement.target.name
+            kind = lower.typeof(name)
+            blank = self._blank_record if isinstance(kind, types.Record) else None
+            lower.storevar(self._guarded(faults, site, data, lambda: lower.lower_assign(kind, statement), blank), name)
+        self._after(statement)
+
+    def _before(self, statement: Any) -> tuple[list[_Fault], Any, Any] | None:
+        """For a statement that indexes an array: how that can fail, its site, and the array's data."""
         kind = type(statement).__name__
         value: Any = getattr(statement, "value", None)
         operation = getattr(value, "op", None) if kind == "Assign" else None
         if kind in ("SetItem", "StaticSetItem"):
             index = statement.index if kind == "SetItem" else statement.index_var
-            self._index(statement.target, index, statement.index, Access.WRITE)
-        elif operation in ("getitem", "static_getitem"):
-            self._index(
-                value.value, value.index if operation == "getitem" else value.index_var, value.index, Access.READ
-            )
-        elif operation == "call":
-            self._call(value)
-        elif kind in ("Jump", "Branch") and min(statement.get_targets()) <= self._labels[id(self._lower._cur_ir_block)]:
-            # However the blocks are numbered, every loop has a jump that does not go to a higher number.
+            return self._index(statement.target, index, statement.index, Access.WRITE)
+        if operation in ("getitem", "static_getitem"):
+            index = value.index if operation == "getitem" else value.index_var
+            return self._index(value.value, index, value.index, Access.READ)
+        if operation == "call":
+            return self._call(value)
+        # However the blocks are numbered, every loop has a jump that does not go to a higher number.
+        is_jump = kind in ("Jump", "Branch") and self._wanted is Checks.ALL
+        if is_jump and min(statement.get_targets()) <= self._labels[id(self._lower._cur_ir_block)]:
             self._emit("poll")
+        return None
 
-    def after(self, statement: Any) -> None:
+    def _guarded(
+        self,
+        faults: Sequence[_Fault],
+        site: Any,
+        data: Any,
+        access: Callable[[], Any],
+        blank: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """The value of `access()` if there is no fault. Otherwise the first is reported, and the value is zeros."""
+        builder, first = self._builder, faults[-1]
+        for fault in reversed(faults[:-1]):
+            first = _Fault(*(builder.select(fault.condition, *pair) for pair in zip(fault, first, strict=True)))
+        is_bad = first.condition
+        if self._wanted is Checks.OUTSIDE_SHARED_MEMORY and data is not None:
+            is_bad = builder.and_(is_bad, builder.not_(self._is_shared(data)))
+        with builder.if_else(is_bad, likely=False) as (bad, good):
+            with good:
+                value, good_end = access(), builder.block
+            with bad:
+                self._emit("fail", first.kind, site, first.first, first.second, first.third)
+                zeros = None if value is None else blank(value.type) if blank else ir.Constant(value.type, None)
+                bad_end = builder.block
+        if value is None:
+            return None
+        merged = builder.phi(value.type)
+        merged.add_incoming(value, good_end)
+        merged.add_incoming(zeros, bad_end)
+        return merged
+
+    def _is_shared(self, pointer: Any) -> Any:
+        """The compiler nearly always knows the answer, and then leaves no trace of the check."""
+        module, name = self._builder.module, "llvm.nvvm.isspacep.shared"
+        test = module.globals.get(name) or ir.Function(module, ir.FunctionType(_BIT, [_BYTE.as_pointer()]), name)
+        return self._builder.call(test, [self._builder.bitcast(pointer, _BYTE.as_pointer())])
+
+    def _blank_record(self, pointer_type: Any) -> Any:
+        """An element of a record array is an address, so a bad index needs somewhere harmless to point at."""
+        module = self._builder.module
+        spare = ir.GlobalVariable(module, pointer_type.pointee, module.get_unique_name("spare_record"), _GLOBAL_SPACE)
+        zeros = ir.Constant(pointer_type.pointee, None)
+        spare.linkage, spare.initializer, spare.align = "internal", zeros, _MAX_ALIGNMENT
+        self._builder.store(zeros, spare)
+        return self._builder.addrspacecast(spare, pointer_type)
+
+    def _after(self, statement: Any) -> None:
         while self._accesses:
             self._emit("access", *self._accesses.pop())
         call = statement.value if type(statement).__name__ == "Assign" else None
@@ -121,22 +195,28 @@ class _Checks:
 
     def raised(self, kind: type | None, arguments: Sequence[Any]) -> None:
         """For a `raise`, and for Numba's own, as for an index beyond a tuple. Unchecked, the thread ends in silence."""
-        self._fail(Failure.RAISED, self._site(": ".join([(kind or RuntimeError).__name__, *map(str, arguments[:1])])))
+        site = self._site(": ".join([(kind or RuntimeError).__name__, *map(str, arguments[:1])]))
+        self._emit("fail", _I64(int(Failure.RAISED)), site, *[_I64(0)] * 3)
 
-    def wide_access(self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool) -> None:
+    def wide_access(
+        self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool, access: Callable[[], Any]
+    ) -> Any:
         """Called by the loads and stores of `ptx`, whose index counts elements in memory from the first."""
         builder, context, site = self._builder, self._lower.context, self._site(self._name(self._array))
         count = max(1, size // _item_bytes(context, array_type))
         before, length = self._reach(array_type, array)
         first = builder.add(index, before)
         last = builder.add(first, _I64(count - 1))
-        with self._rarely(builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (first, last)))):
-            self._fail(Failure.SPAN, site, index, length, _I64(count))
-        address, alignment = builder.ptrtoint(pointer, _I64), min(size & -size, _MAX_ALIGNMENT)
-        with self._rarely(builder.icmp_unsigned("!=", builder.urem(address, _I64(alignment)), _I64(0))):
-            self._fail(Failure.MISALIGNED, site, index, _I64(alignment))
+        is_outside = builder.or_(*(builder.icmp_unsigned(">=", each, length) for each in (first, last)))
+        faults = [_Fault(is_outside, _I64(int(Failure.SPAN)), index, length, _I64(count))]
+        # One element is always aligned, and taking its address would keep a local array out of the registers.
+        if count > 1 or self._is_simulated:
+            address, alignment = builder.ptrtoint(pointer, _I64), min(size & -size, _MAX_ALIGNMENT)
+            is_misaligned = builder.icmp_unsigned("!=", builder.urem(address, _I64(alignment)), _I64(0))
+            faults.append(_Fault(is_misaligned, _I64(int(Failure.MISALIGNED)), index, _I64(alignment), _I64(0)))
         if self._is_simulated:
             self._accesses.append([site, address, _I64(size), _I64(int(Access.WRITE if written else Access.READ))])
+        return self._guarded(faults, site, pointer, access)
 
     def _reach(self, array_type: Any, value: Any) -> tuple[Any, Any]:
         """In elements: how much of the array's memory lies before its first, and how much there is, with any gaps."""
@@ -158,28 +238,31 @@ class _Checks:
         key = getattr(self._lower.typeof(call.func.name), "typing_key", None)
         return str(getattr(key, "__qualname__", ""))
 
-    def _call(self, call: Any) -> None:
+    def _call(self, call: Any) -> tuple[list[_Fault], Any, Any] | None:
         callee, kind = self._callee(call), self._lower.typeof(call.func.name)
         self._array = call.args[0] if call.args else None
         if callee == "atomic.compare_and_swap":
-            self._index(call.args[0], None, 0, Access.ATOMIC)
-        elif callee.startswith("atomic.") and len(call.args) > 2:
-            self._index(call.args[0], call.args[1], None, Access.ATOMIC)
-        elif not self._is_simulated or isinstance(kind, types.NumberClass):
-            return
-        elif isinstance(kind, types.RecursiveCall):
+            return self._index(call.args[0], None, 0, Access.ATOMIC)
+        if callee.startswith("atomic.") and len(call.args) > 2:
+            return self._index(call.args[0], call.args[1], None, Access.ATOMIC)
+        if not self._is_simulated or isinstance(kind, types.NumberClass):
+            return None
+        if isinstance(kind, types.RecursiveCall):
             self._emit("stack", self._site())
         elif self._is_entry:
             self._emit("from", self._site())
         elif not isinstance(kind, types.Dispatcher):
             self._emit("at", self._site())
+        return None
 
-    def _index(self, variable: Any, index_variable: Any, constant: Any, access: Access) -> None:
+    def _index(
+        self, variable: Any, index_variable: Any, constant: Any, access: Access
+    ) -> tuple[list[_Fault], Any, Any] | None:
         lower, builder, context = self._lower, self._builder, self._lower.context
         array_type = lower.typeof(variable.name)
         is_flat = isinstance(array_type, types.NumpyFlatType)
         if not (is_flat or isinstance(array_type, types.Array)):
-            return
+            return None
         if index_variable is not None:
             indices = self._unpack(lower.typeof(index_variable.name), lower.loadvar(index_variable.name))
         else:
@@ -188,35 +271,36 @@ class _Checks:
         value, site = lower.loadvar(variable.name), self._site(self._name(variable))
         if is_flat:
             length = context.get_function(len, types.intp(array_type))(builder, [value])
-            self._within(site, *indices[0], length, axis=-1)
-            return
+            return [self._within(*indices[0], length, axis=-1)[1]], site, None
         array = context.make_array(array_type)(context, builder, value)
         indices = [each for each in indices if each[0] is not types.none]
-        address, checked = builder.ptrtoint(array.data, _I64), 0
+        offset, faults = _I64(0), []
         for axis, (kind, index) in enumerate(indices):
             if isinstance(kind, types.Integer):
                 if any(earlier is types.ellipsis for earlier, _ in indices[:axis]):
                     axis += array_type.ndim - len(indices)
                 length, stride = (builder.extract_value(each, axis) for each in (array.shape, array.strides))
-                wrapped = self._within(site, kind, index, length, axis if array_type.ndim > 1 else -1)
-                address, checked = builder.add(address, builder.mul(wrapped, stride)), checked + 1
-        if self._is_simulated and checked == array_type.ndim:
+                wrapped, fault = self._within(kind, index, length, axis if array_type.ndim > 1 else -1)
+                offset = builder.add(offset, builder.mul(wrapped, stride))
+                faults.append(fault)
+        if self._is_simulated and len(faults) == array_type.ndim:
+            address = builder.add(builder.ptrtoint(array.data, _I64), offset)
             self._accesses.append([site, address, array.itemsize, _I64(int(access))])
+        return faults, site, array.data
 
     def _unpack(self, kind: Any, value: Any) -> Sequence[tuple[Any, Any]]:
         if not isinstance(kind, types.BaseTuple):
             return [(kind, value)]
         return [(each, self._builder.extract_value(value, i)) for i, each in enumerate(kind)]
 
-    def _within(self, site: Any, kind: Any, index: Any, length: Any, axis: int) -> Any:
-        """The index, with a negative one counted from the end, as Numba does."""
+    def _within(self, kind: Any, index: Any, length: Any, axis: int) -> tuple[Any, _Fault]:
+        """The index, with a negative one counted from the end as Numba does, and the fault if it is outside."""
         builder = self._builder
         index = wrapped = self._lower.context.cast(builder, index, kind, types.int64)
         if kind.signed:
             wrapped = builder.select(builder.icmp_signed("<", index, _I64(0)), builder.add(index, length), index)
-        with self._rarely(builder.icmp_unsigned(">=", wrapped, length)):
-            self._fail(Failure.INDEX, site, index, length, _I64(axis))
-        return wrapped
+        is_outside = builder.icmp_unsigned(">=", wrapped, length)
+        return wrapped, _Fault(is_outside, _I64(int(Failure.INDEX)), index, length, _I64(axis))
 
     def _poison(self, variable: Any, shape: Any) -> None:
         """Fill a new local array with ones, which is NaN in every float type. `shape` is the type of a literal."""
@@ -260,12 +344,6 @@ class _Checks:
             stored.linkage, stored.global_constant, stored.initializer = "internal", True, text
             self._sites[site] = stored
         return self._builder.ptrtoint(self._sites[site], _I64)
-
-    def _rarely(self, condition: Any) -> Any:
-        return self._builder.if_then(condition, likely=False)
-
-    def _fail(self, failure: Failure, site: Any, *numbers: Any) -> None:
-        self._emit("fail", _I64(int(failure)), site, *numbers, *[_I64(0)] * (3 - len(numbers)))
 
     def _emit(self, name: str, *numbers: Any) -> None:
         module, kind = self._builder.module, ir.FunctionType(ir.VoidType(), [_I64] * len(numbers))

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench._checks import flag
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 LINTS = ("double-precision", "local-memory", "register-spills", "dynamic-stack", "serialized-wgmma")
@@ -28,6 +30,7 @@ class Options:
     early_start: bool = False
     arch: str | None = None
     literals: Any = None
+    boundscheck: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.lints, Mapping):
@@ -45,6 +48,7 @@ class Options:
             raise ValueError(f'arch must name one architecture\'s own target, such as "sm_90a", got {self.arch!r}')
         if self.literals not in (None, "data", np.float32, np.float64):
             raise ValueError(f'literals must be "data", np.float32 or np.float64, got {self.literals!r}')
+        flag("boundscheck", self.boundscheck)
         if self.min_blocks and not self.max_threads:
             raise ValueError("min_blocks needs max_threads")
         if self.configure is not None and not callable(self.configure):

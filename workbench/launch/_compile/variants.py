@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from workbench import _driver
 from workbench.device import Device
 from workbench.launch._compile.binary import Binary
+from workbench.launch._compile.gpu_checks import FailureRecord
 from workbench.launch.errors import RecompileWarning
 from workbench.launch.report import Report
 
@@ -40,6 +41,8 @@ class Variant:
         weakref.finalize(self, _unused_modules.append, (device.index, module))
         self._function = _driver.request("cuModuleGetFunction", module, binary.symbol.encode())
         self.function = c_void_p(int(self._function))
+        record = FailureRecord.of(report.name, device.index, int(module))
+        self._checks = (record,) if record else ()
         self.max_threads = self._attribute("MAX_THREADS_PER_BLOCK")
         self._static_shared = self._attribute("SHARED_SIZE_BYTES")
         self._dynamic_shared = min(_SHARED_WITHOUT_OPT_IN, device.max_shared_bytes) - self._static_shared

@@ -104,7 +104,7 @@ def _lowered(source: PythonSource, call: Call) -> compat.Lowered:
     with (
         contextlib.nullcontext() if has_libraries else mock.patch.object(NVVM, "get_ir_version", lambda _: (2, 0, 3, 1))
     ):
-        return source.lowered(call.arguments, ptx.SIMULATOR, checked=True)
+        return source.lowered(call.arguments, ptx.SIMULATOR, checks=instrumentation.Checks.ALL)
 
 
 @functools.cache

@@ -24,8 +24,8 @@ from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.lm import tokens
 from workbench_kernels.lm.cache_attention import MAX_HEAD_WIDTH
 
-_penalise_repeats = kernel(tokens.penalise_repeats)
-_advance = kernel(tokens.advance)
+_penalise_repeats = kernel(tokens.penalise_repeats, boundscheck=False)
+_advance = kernel(tokens.advance, boundscheck=False)
 _THREADS = 256
 
 # Capacities are rounded, so that a decoder and its graphs can serve the next request too.

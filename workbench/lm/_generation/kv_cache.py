@@ -17,9 +17,13 @@ from workbench_kernels.lm.cache_attention import Layout
 from workbench_kernels.lm.projections import VECTOR
 
 _extend_and_attend = kernel(
-    cache_attention.extend_and_attend, max_threads=cache_attention.MAX_THREADS, early_start=True, fastmath=True
+    cache_attention.extend_and_attend,
+    max_threads=cache_attention.MAX_THREADS,
+    early_start=True,
+    fastmath=True,
+    boundscheck=False,
 )
-_store_prompts = kernel(cache_attention.store_prompts)
+_store_prompts = kernel(cache_attention.store_prompts, boundscheck=False)
 
 _MAX_SPLITS = 32
 _BLOCKS_PER_MULTIPROCESSOR = 4

@@ -22,8 +22,9 @@ _decode_step = kernel(
     cooperative=True,
     fastmath=True,
     lints={"register-spills": "allow", "local-memory": "allow"},
+    boundscheck=False,
 )
-_open_mailboxes = kernel(step.open_mailboxes)
+_open_mailboxes = kernel(step.open_mailboxes, boundscheck=False)
 
 _LEAST_SLOTS = 2
 # Up to here, one block attends sooner than several could merge their results.

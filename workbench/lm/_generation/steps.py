@@ -18,11 +18,11 @@ from workbench_kernels.collectives import WARP
 from workbench_kernels.lm import projections, tokens
 
 _PROJECTION_THREADS = WARP * projections.WARPS
-_projection = kernel(max_threads=_PROJECTION_THREADS, early_start=True, fastmath=True)
+_projection = kernel(max_threads=_PROJECTION_THREADS, early_start=True, fastmath=True, boundscheck=False)
 _project = _projection(projections.project)
 _project_swiglu = _projection(projections.project_swiglu)
 _add_projection = _projection(projections.add_projection)
-_embed = kernel(tokens.embed)
+_embed = kernel(tokens.embed, boundscheck=False)
 
 
 class Step(Protocol):

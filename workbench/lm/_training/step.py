@@ -30,8 +30,8 @@ from workbench_kernels.lm.divergence import latch_divergence
 # The host queues about this many batches before it reads their losses.
 _BATCHES_AHEAD = 16
 _ADAMW_EPS = 1e-8
-_latch_divergence = kernel(latch_divergence)
-_sync_master = kernel(master_weights.sync_master)
+_latch_divergence = kernel(latch_divergence, boundscheck=False)
+_sync_master = kernel(master_weights.sync_master, boundscheck=False)
 
 
 def _nothing() -> None:

@@ -16,7 +16,7 @@ from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking import turns
 from workbench_kernels.spiking.record import LANE_WORDS, Record, list_raster
 
-list_spikes = kernel(list_raster)
+list_spikes = kernel(list_raster, boundscheck=False)
 
 _LOG_SPIKES = 1 << 20
 _RASTER_BYTES = 64 << 20

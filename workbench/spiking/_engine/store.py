@@ -11,7 +11,7 @@ from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking.integer import packing
 
-running_sum = kernel(packing.running_sum)
+running_sum = kernel(packing.running_sum, boundscheck=False)
 
 _SUMMING_WARPS = 8192
 _LARGE_SYNAPSES = 1 << 26  # from here on, the buffers used in building are worth giving back to the driver

@@ -18,7 +18,7 @@ from workbench_kernels.spiking import balanced
 POPULATION = "neurons"
 _COLUMN_TYPES = np.int32, np.int32, np.int32, np.uint8
 
-wire = kernel(balanced.wire)
+wire = kernel(balanced.wire, boundscheck=False)
 
 
 def excitatory_count(neurons: int) -> int:

@@ -51,7 +51,7 @@ class Mapping:
         function.__name__ = self._name
         # Literals are float32 here, so these come from the slow paths that sin, cos and ** keep for huge arguments.
         allowed = {"double-precision": "allow", "local-memory": "allow"}
-        return kernel(function, max_threads=_flat.THREADS, lints=allowed)
+        return kernel(function, max_threads=_flat.THREADS, lints=allowed, boundscheck=False)
 
     @functools.cached_property
     def _loop(self) -> Callable[..., None]:

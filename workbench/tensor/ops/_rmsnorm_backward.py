@@ -19,9 +19,11 @@ _COLUMNS_PER_THREAD, _MAX_THREADS = (16, 24, 32), 512
 _BUFFERED_ROWS = 2
 _ELEMENTS_FOR_ONE_BLOCK = 1 << 15  # it is through these sooner than a second kernel could be launched
 
-_backward = kernel(kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1, early_start=True)
-_row_sums = RowKernel(kernels.row_sums)
-_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, early_start=True)
+_backward = kernel(
+    kernels.rmsnorm_backward, max_threads=_MAX_THREADS, min_blocks=1, early_start=True, boundscheck=False
+)
+_row_sums = RowKernel(kernels.row_sums, boundscheck=False)
+_add_parts = kernel(kernels.add_parts, max_threads=WARP * WARP, early_start=True, boundscheck=False)
 
 
 class _Tiling(NamedTuple):

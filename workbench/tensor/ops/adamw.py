@@ -17,7 +17,7 @@ from workbench.tensor.ops.clipping import checked_limit
 from workbench_kernels.tensor import adamw as kernels
 
 _MAX_STEP = 2**63 - 1
-_adamw = kernel(kernels.adamw, max_threads=_flat.THREADS)
+_adamw = kernel(kernels.adamw, max_threads=_flat.THREADS, boundscheck=False)
 
 
 @profiled

@@ -12,7 +12,7 @@ from workbench_kernels.tensor.ranks import CHUNK
 _MAX_WIDTH = 2**31 - 1
 _MAX_THREADS = 1024
 _CHUNKS_PER_THREAD = 2
-_argmax = kernel(kernels.argmax, max_threads=_MAX_THREADS, min_blocks=2)
+_argmax = kernel(kernels.argmax, max_threads=_MAX_THREADS, min_blocks=2, boundscheck=False)
 
 
 @repeatable

@@ -18,9 +18,11 @@ from workbench_kernels.tensor import clipping as kernels
 
 _THREADS = 512
 _BLOCKS_PER_PROCESSOR, _LEAST_ELEMENTS_PER_BLOCK = 4, 8192
-_add_squares = kernel(kernels.add_squares, max_threads=_THREADS, min_blocks=_BLOCKS_PER_PROCESSOR // 2)
-_root_of_sum = kernel(kernels.root_of_sum, max_threads=_THREADS)
-_clip = kernel(kernels.clip, max_threads=_flat.THREADS)
+_add_squares = kernel(
+    kernels.add_squares, max_threads=_THREADS, min_blocks=_BLOCKS_PER_PROCESSOR // 2, boundscheck=False
+)
+_root_of_sum = kernel(kernels.root_of_sum, max_threads=_THREADS, boundscheck=False)
+_clip = kernel(kernels.clip, max_threads=_flat.THREADS, boundscheck=False)
 
 
 @profiled

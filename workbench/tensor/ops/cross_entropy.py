@@ -18,9 +18,9 @@ from workbench_kernels.tensor.softmax import softmax_on_cpu
 
 Reduction = Literal["mean", "sum", "none"]
 
-_cross_entropy = RowKernel(kernels.cross_entropy)
-_count_targets = kernel(kernels.count_targets, max_threads=THREADS)
-_add_losses = kernel(kernels.add_losses, max_threads=THREADS)
+_cross_entropy = RowKernel(kernels.cross_entropy, boundscheck=False)
+_count_targets = kernel(kernels.count_targets, max_threads=THREADS, boundscheck=False)
+_add_losses = kernel(kernels.add_losses, max_threads=THREADS, boundscheck=False)
 
 
 @profiled

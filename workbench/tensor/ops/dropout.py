@@ -10,7 +10,7 @@ from workbench.tensor._dtypes import INTEGERS, Array, Stream
 from workbench.tensor.operation import Operation
 from workbench_kernels.tensor import dropout as kernels
 
-_dropout = kernel(kernels.dropout, max_threads=_flat.THREADS)
+_dropout = kernel(kernels.dropout, max_threads=_flat.THREADS, boundscheck=False)
 
 
 @profiled

@@ -20,11 +20,11 @@ from workbench_kernels.tensor.embedding import CHUNK, TILE
 _MAX_VOCABULARY = 2**31 - 1
 # Merging costs the square of the number of tiles, so more positions than this are taken in several rounds.
 _SORTED_AT_ONCE = 128 * TILE
-_gather = kernel(kernels.gather, max_threads=_flat.THREADS)
-_sort_tiles = kernel(kernels.sort_tiles, max_threads=_flat.THREADS)
-_merge_tiles = kernel(kernels.merge_tiles, max_threads=WARP * WARP)
-_add_continuations = kernel(kernels.add_continuations, max_threads=_flat.THREADS)
-_add_runs = kernel(kernels.add_runs, max_threads=_flat.THREADS)
+_gather = kernel(kernels.gather, max_threads=_flat.THREADS, boundscheck=False)
+_sort_tiles = kernel(kernels.sort_tiles, max_threads=_flat.THREADS, boundscheck=False)
+_merge_tiles = kernel(kernels.merge_tiles, max_threads=WARP * WARP, boundscheck=False)
+_add_continuations = kernel(kernels.add_continuations, max_threads=_flat.THREADS, boundscheck=False)
+_add_runs = kernel(kernels.add_runs, max_threads=_flat.THREADS, boundscheck=False)
 
 
 @profiled

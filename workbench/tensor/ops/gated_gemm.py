@@ -127,7 +127,9 @@ def _kernel(make: Callable[[Any], Callable[..., None]], mapping: Mapping) -> Ker
         # As in `Mapping`, these come from the slow paths that sin, cos and ** keep for huge arguments.
         lints = {"double-precision": "allow", "local-memory": "allow", "register-spills": "allow"}
         function = make(mapping._formula(True))
-        _compiled[mapping] = kernel(function, arch="sm_90a", max_threads=kernels.THREADS, min_blocks=1, lints=lints)
+        _compiled[mapping] = kernel(
+            function, arch="sm_90a", max_threads=kernels.THREADS, min_blocks=1, lints=lints, boundscheck=False
+        )
     return _compiled[mapping]
 
 

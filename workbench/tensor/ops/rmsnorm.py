@@ -13,7 +13,7 @@ from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import rmsnorm as kernels
 
 # Two packs per thread at width 4,096 are 2% faster than four (H100, bfloat16).
-_forward = RowKernel(kernels.rmsnorm, packs_per_thread=3)
+_forward = RowKernel(kernels.rmsnorm, packs_per_thread=3, boundscheck=False)
 
 
 @repeatable

@@ -19,7 +19,7 @@ from workbench_kernels.tensor import rope as kernels
 
 _THREADS, _MAX_BLOCK_DEPTH = 256, 64
 _MAX_TABLE_ANGLES = 2**30
-_rotate = kernel(kernels.rotate, max_threads=_THREADS)
+_rotate = kernel(kernels.rotate, max_threads=_THREADS, boundscheck=False)
 
 
 def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: DeviceLike = "auto") -> Array:

@@ -24,7 +24,7 @@ from workbench_kernels.tensor.cutoffs import BINS
 _MAX_WIDTH = 2**23
 _BAD_ROW = "a row of logits holds NaN or +inf, or nothing but -inf; its token is -1"
 # Top-p's threshold is compared in float64, once per thread for each histogram.
-_sample = kernel(kernels.sample, max_threads=BINS, min_blocks=1, lints={"double-precision": "allow"})
+_sample = kernel(kernels.sample, max_threads=BINS, min_blocks=1, lints={"double-precision": "allow"}, boundscheck=False)
 
 
 @profiled

@@ -6,8 +6,8 @@ from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.rows import RowKernel
 from workbench_kernels.tensor import softmax as kernels
 
-_forward = RowKernel(kernels.softmax)
-_backward = RowKernel(kernels.softmax_backward)
+_forward = RowKernel(kernels.softmax, boundscheck=False)
+_backward = RowKernel(kernels.softmax_backward, boundscheck=False)
 
 
 @repeatable

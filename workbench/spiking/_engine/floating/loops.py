@@ -40,7 +40,7 @@ def gpu_loop(codes: tuple[Code, ...]) -> Kernel:
     # A large model may spill, and math.sin uses a stack. The user cannot change this kernel's bounds, so is not told.
     lints = {"register-spills": "allow", "local-memory": "allow"}
     function = gpu.specialise(models.cell_stepper(codes, on_gpu=True))
-    return kernel(function, max_threads=gpu.MAX_THREADS, min_blocks=1, cooperative=True, lints=lints)
+    return kernel(function, max_threads=gpu.MAX_THREADS, min_blocks=1, cooperative=True, lints=lints, boundscheck=False)
 
 
 def _check_alone(model: Model) -> None:

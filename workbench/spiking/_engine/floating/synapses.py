@@ -19,10 +19,10 @@ from workbench_kernels.spiking.floating.packing import Packed, Piece
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import STATIC, Synapses
 
-widen_range = kernel(packing.widen_range)
-count_synapses = kernel(packing.count)
-place_synapses = kernel(packing.place)
-restart_plastic = kernel(packing.restart_plastic)
+widen_range = kernel(packing.widen_range, boundscheck=False)
+count_synapses = kernel(packing.count, boundscheck=False)
+place_synapses = kernel(packing.place, boundscheck=False)
+restart_plastic = kernel(packing.restart_plastic, boundscheck=False)
 
 MAX_SYNAPSES = 2**32 - 2**12  # the margin is for threads that look past the end of the last segment
 _PIECE_SYNAPSES = 1 << 22

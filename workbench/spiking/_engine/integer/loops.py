@@ -23,10 +23,12 @@ from workbench_kernels.spiking.record import Record
 # With 1,024 threads each has 64 registers, and the guarded kernel spills.
 _SCATTERED_THREADS = 768
 
-advance_tiled = kernel(tiled.advance_tiled, max_threads=MAX_THREADS, min_blocks=1, cooperative=True)
-advance_scattered = kernel(scattered.advance_scattered, max_threads=_SCATTERED_THREADS, min_blocks=1, cooperative=True)
-count_synapses = kernel(packing.count)
-place_synapses = kernel(packing.place)
+advance_tiled = kernel(tiled.advance_tiled, max_threads=MAX_THREADS, min_blocks=1, cooperative=True, boundscheck=False)
+advance_scattered = kernel(
+    scattered.advance_scattered, max_threads=_SCATTERED_THREADS, min_blocks=1, cooperative=True, boundscheck=False
+)
+count_synapses = kernel(packing.count, boundscheck=False)
+place_synapses = kernel(packing.place, boundscheck=False)
 
 _PADDING_WORDS = 4  # wide loads may reach this far past the last synapse
 _FEWEST_THREADS = 256

@@ -9,9 +9,9 @@ from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.tensor.attention import general
 from workbench_kernels.tensor.attention.general import THREADS, TILE
 
-attend = kernel(general.attend, max_threads=THREADS, min_blocks=2)
-query_gradient = kernel(general.query_gradient, max_threads=THREADS, min_blocks=1)
-key_value_gradients = kernel(general.key_value_gradients, max_threads=THREADS, min_blocks=1)
+attend = kernel(general.attend, max_threads=THREADS, min_blocks=2, boundscheck=False)
+query_gradient = kernel(general.query_gradient, max_threads=THREADS, min_blocks=1, boundscheck=False)
+key_value_gradients = kernel(general.key_value_gradients, max_threads=THREADS, min_blocks=1, boundscheck=False)
 
 
 def forward(call: Call) -> None:

@@ -28,7 +28,12 @@ class TunedKernel:
         self.tilings = tilings
         self._kernels = {
             consumers: kernel(
-                function, arch="sm_90a", max_threads=(1 + consumers) * WARPGROUP, min_blocks=1, early_start=True
+                function,
+                arch="sm_90a",
+                max_threads=(1 + consumers) * WARPGROUP,
+                min_blocks=1,
+                early_start=True,
+                boundscheck=False,
             )
             for consumers in {t.consumers for _, t in tilings}
         }

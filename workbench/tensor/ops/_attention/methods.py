@@ -33,7 +33,7 @@ METHODS = [
     Method("general", lambda device, q, k: True, general.forward, general.backward),
 ]
 
-clear_padding = kernel(masks.clear_padding)
+clear_padding = kernel(masks.clear_padding, boundscheck=False)
 _CLEARING_BLOCK, _ROWS_PER_CLEARING_BLOCK, _MOST_CLEARING_BLOCKS = (32, 8), 128, 64
 
 

@@ -34,7 +34,9 @@ class TunedKernel:
     ) -> None:
         self._shared_bytes, self._tunings = shared_bytes, tunings
         self._kernels = {
-            width: kernel(function, max_threads=WARPS * WARP, min_blocks=tuning.blocks, lints=MAY_SPILL)
+            width: kernel(
+                function, max_threads=WARPS * WARP, min_blocks=tuning.blocks, lints=MAY_SPILL, boundscheck=False
+            )
             for width, tuning in tunings.items()
         }
 

@@ -21,9 +21,16 @@ _STAGES = 3
 _LEAST_SHARE = 256  # keys; fewer take less time than merging them would
 _MOST_GENERAL_QUERIES, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE = 8, 8, 64
 
-general_attend = kernel(split_keys_general.attend, max_threads=split_keys_general.WARPS * WARP)
-attend = kernel(split_keys.attend, max_threads=mma.WARPS * WARP, min_blocks=2, lints=mma.MAY_SPILL, early_start=True)
-merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True)
+general_attend = kernel(split_keys_general.attend, max_threads=split_keys_general.WARPS * WARP, boundscheck=False)
+attend = kernel(
+    split_keys.attend,
+    max_threads=mma.WARPS * WARP,
+    min_blocks=2,
+    lints=mma.MAY_SPILL,
+    early_start=True,
+    boundscheck=False,
+)
+merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True, boundscheck=False)
 
 
 def tiling(dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[int, Tiling, int]:
