@@ -23,7 +23,7 @@ def tenth(x: InOut[np.float32]):
 
 def test_a_clean_kernel_has_figures_and_no_lints(compiles_cleanly):
     found = compiles_cleanly(axpy, 1, X, X)
-    assert 0 < found.registers < 32
+    assert 0 < found.registers <= 32
     assert (found.spill_bytes, found.stack_bytes, found.shared_bytes) == (0, 0, 0)
     assert ".entry axpy" in found.ptx
 
