@@ -88,7 +88,7 @@ class Kernel:
             device: Where to run. "auto" follows the device arrays, and without any takes the usual device.
             allow_aliasing: Lets a written array share memory with another argument.
             specialize: False passes Const values as ordinary arguments, so that a new value needs no compiling.
-            debug: Checks indices into shared memory too on a GPU, and looks for races on the simulator.
+            debug: Checks indices into shared memory too on a GPU, and watches every thread for races on the simulator.
         """
         settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
         self._launcher.launch(self._signature.flatten(arguments), settings, stream).wait()
@@ -245,6 +245,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
         arch: "sm_90a" opens the instructions that only sm_90 has, such as wgmma.
         literals: "data", np.float32 or np.float64: the precision that numbers in the code take, in place of float64.
         boundscheck: False leaves a GPU's indices unchecked. The simulator and `debug=True` check them in any case.
+        racecheck: False lets threads race on the simulator, for a race that is meant.
 
     >>> from numba import cuda
     >>> @launch.kernel(literals="data")

@@ -31,6 +31,7 @@ class Options:
     arch: str | None = None
     literals: Any = None
     boundscheck: bool = True
+    racecheck: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.lints, Mapping):
@@ -49,6 +50,7 @@ class Options:
         if self.literals not in (None, "data", np.float32, np.float64):
             raise ValueError(f'literals must be "data", np.float32 or np.float64, got {self.literals!r}')
         flag("boundscheck", self.boundscheck)
+        flag("racecheck", self.racecheck)
         if self.min_blocks and not self.max_threads:
             raise ValueError("min_blocks needs max_threads")
         if self.configure is not None and not callable(self.configure):
