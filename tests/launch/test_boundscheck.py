@@ -39,6 +39,15 @@ def test_checks_leave_no_trace_where_they_are_not_wanted():
     assert "atom" not in kernel(shift_by, boundscheck=False).report(floats(4), floats(4), 0).ptx
 
 
+def test_an_unsigned_index_that_wrapped_below_zero_does_not_count_from_the_end(device):
+    @kernel
+    def before(x: Out[np.float32], i: np.uint64):
+        x[i - np.uint64(1)] = 1
+
+    with pytest.raises(IndexError, match="out of bounds for x"):
+        before.launch(floats(4), 0, grid=1, block=1, device=device)
+
+
 def test_the_simulator_checks_a_kernel_that_opts_out():
     with pytest.raises(IndexError, match="index 4"):
         kernel(shift_by, boundscheck=False).launch(floats(4), floats(4), 1, **FOUR, device="cpu")

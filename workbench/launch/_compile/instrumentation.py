@@ -14,6 +14,7 @@ A GPU gets only the first, and with `debug=True` the second.
 
 import contextlib
 import enum
+import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -30,6 +31,7 @@ from workbench_kernels.compiling.dependencies import Snapshot
 MAX_LOCAL_BYTES = 512 * 1024  # a GPU's limit for one thread
 _MAX_HELPERS = 1024
 _MAX_ALIGNMENT = 16
+_FAR_BEYOND = 2**63 - 1
 _BIT, _BYTE, _I64 = ir.IntType(1), ir.IntType(8), ir.IntType(64)
 _GLOBAL_SPACE = 1
 
@@ -52,6 +54,15 @@ class _Fault(NamedTuple):
     first: Any
     second: Any
     third: Any
+
+
+class _Guard(NamedTuple):
+    """The check of one access."""
+
+    is_bad: Any
+    is_watched: Any
+    faults: Sequence[_Fault]
+    site: Any
 
 
 @contextlib.contextmanager
@@ -109,8 +120,11 @@ class _Checker:
         self._sites: dict[Site, Any] = {}
         self._array: Any = None  # the variable that the current call may access
         self._accesses: list[list[Any]] = []
+        self._unreported: list[_Guard] = []
 
     def lower(self, statement: Any, plainly: Callable[[], None]) -> None:
+        if statement.is_terminator:
+            self._report()
         faults, site, data = self._before(statement) or ([], None, None)
         if not faults:
             plainly()
@@ -150,18 +164,20 @@ class _Checker:
         access: Callable[[], Any],
         blank: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """The value of `access()` if there is no fault. Otherwise the first is reported, and the value is zeros."""
-        builder, first = self._builder, faults[-1]
-        for fault in reversed(faults[:-1]):
-            first = _Fault(*(builder.select(fault.condition, *pair) for pair in zip(fault, first, strict=True)))
-        is_bad = first.condition
+        """The value of `access()` if there is no fault. Otherwise that is reported, and the value is zeros."""
+        builder = self._builder
+        is_bad = functools.reduce(builder.or_, [each.condition for each in faults])
+        is_watched = _BIT(1)
         if self._wanted is Checks.OUTSIDE_SHARED_MEMORY and data is not None:
-            is_bad = builder.and_(is_bad, builder.not_(self._is_shared(data)))
+            is_watched = builder.not_(self._is_shared(data))
+        is_bad = builder.and_(is_bad, is_watched)
+        self._unreported.append(_Guard(is_bad, is_watched, faults, site))
+        if self._wanted is Checks.ALL:
+            self._report()
         with builder.if_else(is_bad, likely=False) as (bad, good):
             with good:
                 value, good_end = access(), builder.block
             with bad:
-                self._emit("fail", first.kind, site, first.first, first.second, first.third)
                 zeros = None if value is None else blank(value.type) if blank else ir.Constant(value.type, None)
                 bad_end = builder.block
         if value is None:
@@ -170,6 +186,21 @@ class _Checker:
         merged.add_incoming(value, good_end)
         merged.add_incoming(zeros, bad_end)
         return merged
+
+    def _report(self) -> None:
+        """By default this waits for the end of a block of statements, as a branch would keep their loads apart."""
+        builder, unreported, self._unreported = self._builder, self._unreported, []
+        if not unreported:
+            return
+        with builder.if_then(functools.reduce(builder.or_, [each.is_bad for each in unreported]), likely=False):
+            for _, is_watched, faults, site in unreported:
+                for condition, kind, *numbers in faults:
+                    if kind.constant == Failure.INDEX:
+                        # The same test in other words, or the usual path would have to keep each result for this one.
+                        index, length, _ = numbers
+                        condition = builder.icmp_unsigned(">=", builder.add(index, length), builder.add(length, length))
+                    with builder.if_then(builder.and_(is_watched, condition)):
+                        self._emit("fail", kind, site, *numbers)
 
     def _is_shared(self, pointer: Any) -> Any:
         """The compiler nearly always knows the answer, and then leaves no trace of the check."""
@@ -299,6 +330,8 @@ class _Checker:
         index = wrapped = self._lower.context.cast(builder, index, kind, types.int64)
         if kind.signed:
             wrapped = builder.select(builder.icmp_signed("<", index, _I64(0)), builder.add(index, length), index)
+        else:  # so that a huge one is not taken for a negative one when it is reported
+            index = builder.select(builder.icmp_signed("<", index, _I64(0)), _I64(_FAR_BEYOND), index)
         is_outside = builder.icmp_unsigned(">=", wrapped, length)
         return wrapped, _Fault(is_outside, _I64(int(Failure.INDEX)), index, length, _I64(axis))
 
