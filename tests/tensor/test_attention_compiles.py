@@ -1,9 +1,10 @@
-"""With no GPU: which of attention's methods each card gets, that they compile cleanly, and the plain ones' results."""
+"""With no GPU: which of attention's methods each card gets, that they compile cleanly, and their simulated results."""
 
 import numpy as np
 import pytest
 
 from tests.tensor.attention_cases import assert_all_close, both_passes, expected, inputs
+from tests.tensor.reference import host
 from workbench import launch, tensor
 from workbench.device import Device
 from workbench.tensor.ops._attention import hopper
@@ -24,6 +25,10 @@ def launches(arch, dtype, queries, width):
         if queries > 1:
             tensor.attention_backward(q, q, k, k, q, saved)
     return made
+
+
+def modules_of(made):
+    return {each.kernel._source.function.__module__.rpartition(".")[2] for each in made}
 
 
 @pytest.mark.parametrize(
@@ -79,12 +84,15 @@ def test_rope_compiles_cleanly():
 
 
 @pytest.mark.slow
-def test_split_keys_on_the_simulator():
-    q, k, v, d_out = inputs(2, 4, 2, 2, 300, 40, "float32", "cpu")
+@pytest.mark.parametrize(
+    ("dtype", "width", "module"), [("float32", 40, "split_keys_general"), ("bfloat16", 64, "split_keys")]
+)
+def test_split_keys_on_the_simulator(dtype, width, module):
+    q, k, v, d_out = inputs(2, 4, 2, 2, 600, width, dtype, "cpu")
     with launch.dry_run(simulate=True) as made:
-        out = tensor.attention(q, k, v, window=200, lengths=np.array([1, 250], np.int32))
-    assert len(made) == 2
-    assert_all_close([out], expected(q, k, v, d_out, window=200, lengths=[1, 250])[:1])
+        out = tensor.attention(q, k, v, window=520, lengths=np.array([1, 550], np.int32))
+    assert len(made) == 2 and module in modules_of(made)
+    assert_all_close([out], expected(q, k, v, d_out, window=520, lengths=[1, 550])[:1])
 
 
 @pytest.mark.slow
@@ -94,3 +102,21 @@ def test_general_kernels_on_the_simulator():
         results = both_passes(*arrays, "cpu", window=90, lengths=np.array([150, 33], np.int32))
     assert made
     assert_all_close(results, expected(*arrays, window=90, lengths=[150, 33]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "dtype", "width"), [("sm_80", "bfloat16", 48), ("sm_75", "float16", 128)])
+def test_mma_kernels_on_the_simulator(arch, dtype, width):
+    arrays = inputs(2, 2, 1, 70, 150, width, dtype, "cpu")
+    with launch.dry_run(arch, simulate=True) as made:
+        results = both_passes(*arrays, "cpu", window=90, lengths=np.array([150, 33], np.int32))
+    assert {"mma_forward", "mma_backward"} <= modules_of(made)
+    assert_all_close(results, expected(*arrays, window=90, lengths=[150, 33]))
+
+
+def test_mma_kernels_agree_with_the_cpu_loops():
+    arrays = inputs(1, 2, 1, 70, 90, 32, "bfloat16", "cpu")
+    with launch.dry_run("sm_80", simulate=True) as made:
+        results = both_passes(*arrays, "cpu")
+    assert modules_of(made) == {"mma_forward", "mma_backward"}
+    assert_all_close(results, map(host, both_passes(*arrays, "cpu")))

@@ -46,10 +46,12 @@ from workbench_kernels.ptx._floats import (
 from workbench_kernels.ptx._instruction import inline, instruction, never, nothing, trap
 from workbench_kernels.ptx._ir import SIMULATOR, assembly, items
 from workbench_kernels.ptx._loops import finish_module, rolled, unrolled
+from workbench_kernels.ptx._matrices import accumulate, load_matrices, load_transposed, mma_bf16, mma_f16
 
 __all__ = [
     "FULL_WARP",
     "SIMULATOR",
+    "accumulate",
     "address",
     "assembly",
     "at_address",
@@ -68,9 +70,13 @@ __all__ = [
     "item_bytes",
     "items",
     "load_floats",
+    "load_matrices",
+    "load_transposed",
     "load_words",
     "log2",
     "maximum",
+    "mma_bf16",
+    "mma_f16",
     "never",
     "nothing",
     "pack",

@@ -38,24 +38,6 @@ class Source(NamedTuple):
     stop: Index
 
 
-_mma_of_eight = ptx.instruction(
-    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};",
-    "f32 " * 4,
-    "u32 " * 3 + "f32 " * 4,
-    volatile=True,
-)
-
-
-def _mma_in_two_halves(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: Float32) -> Pack:
-    half = _mma_of_eight(a0, a1, b0, c[0], c[1], c[2], c[3])
-    return _mma_of_eight(a2, a3, b1, half[0], half[1], half[2], half[3])
-
-
-def _no_bfloat16(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: Float32) -> Pack:
-    ptx.trap()
-    return c
-
-
 def _copy_16_bytes_now(target: SharedAddress, source: Address, row: Index, stop: Index) -> None:
     zero = np.uint32(0)
     words = ptx.load_words(ptx.at_address(source, 4, np.uint32), 0, 4) if row < stop else (zero, zero, zero, zero)
@@ -67,16 +49,14 @@ def _copy_4_bytes_now(target: SharedAddress, source: Address, row: Index, stop: 
     ptx.at_shared_address(target, 1, np.uint32)[0] = word
 
 
-_MMA = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.TYPE.TYPE.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, "
-    "{$10, $11, $12, $13};"
-)
-_MMA_TYPES = "f32 " * 4, "u32 " * 6 + "f32 " * 4
-_mma_f16 = ptx.instruction(_MMA.replace("TYPE", "f16"), *_MMA_TYPES, volatile=True, since=80, plain=_mma_in_two_halves)
-_mma_bf16 = ptx.instruction(_MMA.replace("TYPE", "bf16"), *_MMA_TYPES, volatile=True, since=80, plain=_no_bfloat16)
-_LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {$0, $1, $2, $3}, [$4];"
-_load_matrices = ptx.instruction(_LDMATRIX.replace("FORM", ""), "u32 " * 4, "u32", volatile=True)
-_load_transposed = ptx.instruction(_LDMATRIX.replace("FORM", ".trans"), "u32 " * 4, "u32", volatile=True)
+def _store_word(target: SharedAddress, word: Word) -> None:
+    ptx.at_shared_address(target, 1, np.uint32)[0] = word
+
+
+def _load_four_words(source: SharedAddress) -> Pack:
+    return ptx.load_words(ptx.at_shared_address(source, 4, np.uint32), 0, 4)
+
+
 # (target, source, row, stop): copies zeros, and reads nothing, when the row is past the end.
 _COPY = "{{ .reg .pred p; setp.ge.s32 p, $2, $3; cp.async.{}.shared.global{} [$0], [$1], {}, p; }}"
 copy_16_bytes = ptx.instruction(
@@ -93,9 +73,16 @@ _copy_16_bytes_once = ptx.instruction(
 )
 copy_4_bytes = ptx.instruction(_COPY.format("ca", "", 4), "", "u32 u64 s32 s32", since=80, plain=_copy_4_bytes_now)
 # Spelled out, so that the compiler does not keep a 64-bit offset in registers for every row.
-_row_address = ptx.instruction("mad.wide.s32 $0, $1, $2, $3;", "u64", "s32 s32 u64")
-_store_shared = ptx.instruction("st.shared.b32 [$0], $1;", "", "u32 u32")
-_load_shared = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "u32 " * 4, "u32", volatile=True)
+_row_address = ptx.instruction(
+    "mad.wide.s32 $0, $1, $2, $3;",
+    "u64",
+    "s32 s32 u64",
+    plain=lambda row, stride, start: np.int64(start) + row * stride,
+)
+_store_shared = ptx.instruction("st.shared.b32 [$0], $1;", "", "u32 u32", plain=_store_word)
+_load_shared = ptx.instruction(
+    "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "u32 " * 4, "u32", volatile=True, plain=_load_four_words
+)
 
 
 def pitch_bytes(t: Tiling) -> Count:
@@ -153,16 +140,6 @@ def finish_copies() -> None:
     cuda.syncthreads()
 
 
-def _accumulate(t: Tiling, sums: Registers, n: Index, a: Pack, b0: Word, b1: Word) -> None:
-    """Add a 16 x 16 by 16 x 8 product to the sums of columns 8 n to 8 n + 7."""
-    c = ptx.take(sums, 4 * n, 4)
-    if t.is_bfloat16:
-        c = _mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
-    else:
-        c = _mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
-    sums[4 * n], sums[4 * n + 1], sums[4 * n + 2], sums[4 * n + 3] = c
-
-
 def _square(t: Tiling, rows: SharedAddress, i: Index, j: Index) -> SharedAddress:
     """This lane's address for ldmatrix in the 16 x 16 square (i, j), whose quarters come column by column."""
     lane = cuda.threadIdx.x & 31
@@ -172,7 +149,7 @@ def _square(t: Tiling, rows: SharedAddress, i: Index, j: Index) -> SharedAddress
 def hold_rows(t: Tiling, fragments: Registers, owned: SharedAddress) -> None:
     if t.holds_rows:
         for k in ptx.unrolled(t.width // 16):
-            a = _load_matrices(_square(t, owned, 0, k))
+            a = ptx.load_matrices(_square(t, owned, 0, k))
             fragments[4 * k], fragments[4 * k + 1], fragments[4 * k + 2], fragments[4 * k + 3] = a
 
 
@@ -184,11 +161,11 @@ def add_dot_products(
     # Here the quarters of a square come row by row.
     corner = streamed + ((lane & 7) + 8 * (lane >> 4)) * pitch_bytes(t) + 2 * (lane & 8)
     for k in ptx.unrolled(t.width // 16):
-        a = ptx.take(fragments, 4 * k, 4) if t.holds_rows else _load_matrices(_square(t, owned, 0, k))
+        a = ptx.take(fragments, 4 * k, 4) if t.holds_rows else ptx.load_matrices(_square(t, owned, 0, k))
         for n in ptx.unrolled(t.step_rows // 16):
-            b = _load_matrices(corner + 16 * n * pitch_bytes(t) + 32 * k)
-            _accumulate(t, sums, 2 * n, a, b[0], b[1])
-            _accumulate(t, sums, 2 * n + 1, a, b[2], b[3])
+            b = ptx.load_matrices(corner + 16 * n * pitch_bytes(t) + 32 * k)
+            ptx.accumulate(t.is_bfloat16, sums, 2 * n, a, b[0], b[1])
+            ptx.accumulate(t.is_bfloat16, sums, 2 * n + 1, a, b[2], b[3])
 
 
 def add_weighted_rows(t: Tiling, sums: Registers, weights: Registers, streamed: SharedAddress, like: Heads) -> None:
@@ -197,9 +174,9 @@ def add_weighted_rows(t: Tiling, sums: Registers, weights: Registers, streamed: 
         # The sums of 16 columns have just the layout of mma's left operand.
         a = ptx.pack(like, ptx.take(weights, 8 * k, 8))
         for n in ptx.unrolled(t.width // 16):
-            b = _load_transposed(_square(t, streamed, k, n))
-            _accumulate(t, sums, 2 * n, a, b[0], b[1])
-            _accumulate(t, sums, 2 * n + 1, a, b[2], b[3])
+            b = ptx.load_transposed(_square(t, streamed, k, n))
+            ptx.accumulate(t.is_bfloat16, sums, 2 * n, a, b[0], b[1])
+            ptx.accumulate(t.is_bfloat16, sums, 2 * n + 1, a, b[2], b[3])
 
 
 def adjust_and_mask(

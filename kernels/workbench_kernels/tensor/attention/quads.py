@@ -21,10 +21,26 @@ LOG2_E = np.float32(1.4426950408889634)
 # A row's first maximum is finite, so that a run of -inf scores gives weights of 0 and not NaN.
 LOWEST = np.finfo(np.float32).min
 any_in_warp = ptx.instruction(
-    "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff; }", "u32", "u32", volatile=True
+    "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff; }",
+    "u32",
+    "u32",
+    volatile=True,
+    plain=lambda vote: cuda.ballot_sync(ptx.FULL_WARP, vote != 0),
 )
-_swap_word = ptx.instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "u32", "u32 u32", volatile=True)
-load_shared_pair = ptx.instruction("ld.shared.v2.f32 {$0, $1}, [$2];", "f32 f32", "u32", volatile=True)
+_swap_word = ptx.instruction(
+    "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;",
+    "u32",
+    "u32 u32",
+    volatile=True,
+    plain=lambda word, lanes: cuda.shfl_xor_sync(ptx.FULL_WARP, np.int32(word), lanes),
+)
+load_shared_pair = ptx.instruction(
+    "ld.shared.v2.f32 {$0, $1}, [$2];",
+    "f32 f32",
+    "u32",
+    volatile=True,
+    plain=lambda source: ptx.load_floats(ptx.at_shared_address(source, 2, np.float32), 0, 2),
+)
 
 
 class Tile(NamedTuple):
