@@ -17,7 +17,7 @@ from typing import Any
 from workbench import _driver
 from workbench._driver import DeviceFault
 from workbench._runtime import streams
-from workbench._runtime.executors import current
+from workbench._runtime.executors import EAGER, current
 from workbench._runtime.work import Check, Span, Submission, Work, conflict
 
 _BATCH_BYTES = 64 << 20
@@ -27,9 +27,10 @@ _SPIN_S, _NAP_S = 2e-3, 1e-4
 
 lock = threading.RLock()
 _timelines: dict[Hashable, "Timeline"] = {}
-# Checked kernels that are not yet known to have been right: the work, which keeps the kernel loaded, its batch (None in
-# another library's graph), and the thread that launched it.
+# Checked kernels that are not yet known to have been right: the work, which keeps the kernel loaded, its batch, and the
+# thread that launched it.
 _unverified: dict[Check, tuple[Work, "Batch | None", int]] = {}
+_in_foreign_graphs: dict[Check, tuple[Work, "Batch | None", int]] = {}  # likewise, with no batch
 _captured_elsewhere: set[Work] = set()  # another library's graph may use these variants at any time
 
 
@@ -130,7 +131,8 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
     Its device must be current. The values are kept too, so they must not be changed afterwards.
     """
     submission = work, values, keep
-    current.executor.before_submit(submission, stream)
+    if current.executor is not EAGER:
+        current.executor.before_submit(submission, stream)
     key: Hashable = work.device
     with lock:
         borrowed = False
@@ -139,7 +141,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
                 work.queue(stream, values)
                 if not current.executor.is_capturing:
                     _captured_elsewhere.add(work)
-                    _unverified.update(dict.fromkeys(work.checks, (work, None, threading.get_ident())))
+                    _in_foreign_graphs.update(dict.fromkeys(work.checks, (work, None, threading.get_ident())))
                 return Handle()
             key, borrowed = streams.identity(stream, work.device)
         timeline = _timelines.get(key)
@@ -158,8 +160,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
         batch.submissions.append(submission)
         batch.weight += work.weight
         for check in work.checks:
-            if _unverified.get(check, (work, batch))[1] is not None:
-                _unverified[check] = work, batch, threading.get_ident()
+            _unverified[check] = work, batch, threading.get_ident()
         handle = Handle(batch, work.checks)
         timeline.last_handle = weakref.ref(handle)
         if contended or borrowed or batch.weight >= _BATCH_BYTES:
@@ -202,7 +203,7 @@ def raise_failures(awaited: Sequence[Check] = (), *, of_any_thread: bool = False
 
     Another thread's error is left to that thread, so that a job in the background neither suffers nor hides it.
     """
-    for check, entry in list(_unverified.items()):
+    for check, entry in (_in_foreign_graphs | _unverified).items():
         _, batch, thread = entry
         has_ended = batch is not None and batch.timeline is None  # read before the check, which is then final
         if not check.has_failed():

@@ -13,11 +13,10 @@ import numpy as np
 
 from workbench._runtime.arrays import is_gpu_tensor
 from workbench._runtime.work import Region
-from workbench.device import Device
 
 _MAX_PLANS = 512
 _WIDEST_ALIGNMENT = 16
-_EXACT_TYPES = frozenset({type(None), bool, int, str, Device})  # equal values of one of these are the same value
+_EXACT_TYPES = frozenset({type(None), bool, int, str})  # equal values of one of these are the same value
 
 
 class Layout:
@@ -25,8 +24,9 @@ class Layout:
 
     __slots__ = ("addresses", "arrays", "has_tensors", "is_known", "key")
 
-    def __init__(self, values: Iterable[Any], *also: object) -> None:
-        self.key: list[Any] = [*also]
+    def __init__(self, values: Iterable[Any], key: list[Any]) -> None:
+        """`key` holds whatever else the plan depends on, and is added to."""
+        self.key = key
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
         self.has_tensors = False
@@ -80,10 +80,15 @@ class PlanCache(Generic[P]):
         self._known, self._count = {}, 0
 
     def find(self, layout: Layout) -> P | None:
-        if not layout.is_known or (known := self._known.get(tuple(layout.key))) is None:
+        if not layout.is_known:
             return None
-        pairs, plans = known
-        if (plan := plans.get(_overlaps(pairs, layout.addresses))) is None:
+        try:
+            pairs, plans = self._known[tuple(layout.key)]
+            plan = plans[_overlaps(pairs, layout.addresses)]
+        except KeyError:
+            return None
+        except TypeError:  # a setting, such as a list for a grid, cannot be part of a key
+            layout.is_known = False
             return None
         if not plan.is_current():
             self.clear()

@@ -38,7 +38,7 @@ def repeatable(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def operation(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        layout = Layout((*arguments, *keywords.values()), *keywords)
+        layout = Layout((*arguments, *keywords.values()), [*keywords])
         if current.executor is not EAGER or not layout.is_known or not layout.arrays or layout.has_tensors:
             return in_full(*arguments, **keywords)
         stream = streams.choose(layout.arrays[0].data.device_id)

@@ -16,7 +16,7 @@ from workbench.launch import report
 from workbench.launch._call import staging
 from workbench.launch._call.checks import Call, check
 from workbench.launch._call.geometry import MAX_THREADS, Geometry, Shape, geometry
-from workbench.launch._call.plan import Plan, values_of
+from workbench.launch._call.plan import Plan, picker, values_of
 from workbench.launch._call.signature import ARRAYS, WRITTEN
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.compiler import PythonSource
@@ -74,15 +74,17 @@ class Launcher:
         self.name = self.signature.kernel
         kinds = [each.kind for each in self.signature.parameters]
         self._arrays = [position for position, kind in enumerate(kinds) if kind in ARRAYS]
-        self._lengths = [position for position, kind in enumerate(kinds) if kind is Kind.SHARED]
+        self._arrays_and_lengths = picker([i for i, kind in enumerate(kinds) if kind in (*ARRAYS, Kind.SHARED)])
         self._constants = [position for position, kind in enumerate(kinds) if kind is Kind.CONST]
         self.plans: PlanCache[Plan] = PlanCache()
         self.variants = VariantCache(self.name, self.options.max_variants, self.plans.clear)
         self._linted: set[Hashable] = set()
 
     def launch(self, flat: Sequence[Any], settings: Settings, stream: Any) -> Handle:
-        if current.executor.pretended_gpu is None and (handle := self._repeat(flat, settings, stream)):
-            return handle
+        if current.executor.pretended_gpu is None:
+            layout = self._layout(flat, settings)
+            if handle := self._repeat(layout, flat, stream):
+                return handle
         target = self.choose_device(flat, settings.device)
         if not target.is_gpu or current.executor.pretended_gpu:
             return self._prepare_on_cpu(flat, settings, stream)()
@@ -90,7 +92,8 @@ class Launcher:
             flat = self._imported(flat)
             if settings.debug:
                 return self._launch_debug(self._check(flat, settings), target, settings, chosen)
-            if handle := self._repeat(flat, settings, None):  # now that its GPU is current, and its arrays are CuPy's
+            layout = self._layout(flat, settings)  # now that its GPU is current, and its arrays are CuPy's
+            if handle := self._repeat(layout, flat, None):
                 return handle
             call = self._check(flat, settings)
             if not self._geometry(settings).threads or self._is_postponed(call, target):
@@ -99,7 +102,7 @@ class Launcher:
             if call.has_host_arrays:
                 return staging.launch_staged(call, target.index, chosen, make_plan)
             plan = make_plan(call)
-            self._remember(self._layout(flat, settings), plan, settings.allow_aliasing)
+            self._remember(layout, plan, settings.allow_aliasing)
             return order.submit(plan, chosen, call, values_of(call))
 
     def bind(self, flat: Sequence[Any], settings: Settings, stream: Any) -> Callable[[], Handle]:
@@ -155,13 +158,12 @@ class Launcher:
 
     # A launch like an earlier one
 
-    def _repeat(self, flat: Sequence[Any], settings: Settings, stream: Any) -> Handle | None:
-        layout = self._layout(flat, settings)
+    def _repeat(self, layout: Layout, flat: Sequence[Any], stream: Any) -> Handle | None:
         if (plan := self.plans.find(layout)) is None or (chosen := streams.choose(plan.device, stream)) is None:
             return None
         values, keep = list(flat), flat
-        for position, address in zip(plan.address_slots, layout.addresses, strict=True):
-            values[position] = address
+        for number, position in enumerate(plan.address_slots):
+            values[position] = layout.addresses[number]
         if layout.has_tensors:
             streams.follow_pytorch(chosen, plan.device)
             if current.executor.is_capturing:  # a view holds the storage, even if the tensor is given another
@@ -170,11 +172,11 @@ class Launcher:
 
     def _layout(self, flat: Sequence[Any], settings: Settings) -> Layout:
         """A scalar counts only by its type, because its range is tested whenever it is packed."""
-        layout = Layout([*map(flat.__getitem__, self._arrays + self._lengths), *settings], *map(type, flat))
+        key = [settings, type(settings.over), type(settings.grid), type(settings.block), *map(type, flat)]
         for position in self._constants:
             if settings.specialize or not _is_plain_number(flat[position]):
-                layout.key.append(token(flat[position]))
-        return layout
+                key.append(token(flat[position]))
+        return Layout(self._arrays_and_lengths(flat), key)
 
     def _remember(self, layout: Layout, plan: Plan, allow_aliasing: bool) -> None:
         # With no arrays, nothing in the layout would say which GPU the launch is for.

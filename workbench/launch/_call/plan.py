@@ -87,7 +87,7 @@ class _Parameters:
                 self._formats[position] = "Q"
         self._struct = struct.Struct("=" + "".join(self._formats.values()))
         self._changing = ctypes.create_string_buffer(self._struct.size)
-        self._pick = _picker(list(self._formats))
+        self._pick = picker(list(self._formats))
         self._constant: list[Any] = []
         self._maps: list[tuple[int, ctypes.c_void_p]] = []
         sizes = [struct.calcsize("=" + each) for each in self._formats.values()]
@@ -142,7 +142,7 @@ class _Parameters:
         return ctypes.c_void_p(place)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Like `operator.itemgetter`, but it gives a sequence however few the positions are."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
