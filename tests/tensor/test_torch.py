@@ -234,3 +234,17 @@ def test_a_tensor_that_has_outlived_a_transform_is_taken(wants_gradients, device
     torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x.detach())
     with torch.set_grad_enabled(wants_gradients):
         assert torch.equal(ours.rmsnorm(kept[0], weight), ours.rmsnorm(2 * x, weight))
+
+
+def test_a_trace_of_real_tensors_holds_the_operator():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, weight = leaf((4, 8), "float32", "cpu").detach(), torch.ones(8)
+    for function in (lambda x: ours.rmsnorm(x, weight), lambda x: ours.swiglu(x, x)):
+        assert torch.equal(make_fx(function)(x)(x + 1), function(x + 1))
+
+
+def test_a_forward_mode_derivative_is_refused():
+    x = leaf((4, 8), "float32", "cpu").detach()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours.rmsnorm(torch.autograd.forward_ad.make_dual(x, x), x[0])

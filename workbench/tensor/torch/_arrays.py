@@ -12,7 +12,7 @@ from workbench.tensor.storage import as_dtype
 torch = _extras.require("torch", "torch")
 Tensor = Any
 
-_MAX_VIEWS = 4096
+_SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
 
 
 def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
@@ -24,7 +24,12 @@ def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None
         operation(*given, **named)
         return
     gpu, cuda = leader.get_device(), streams.cupy().cuda
-    with cuda.Device(gpu), streams.as_stream(torch.cuda.current_stream(gpu)), cuda.using_allocator(_allocator(gpu)):
+    stream = torch.cuda.current_stream(gpu)
+    # The default stream cannot be recording, and a small call's scratch is not worth a change of allocator.
+    if leader.nbytes < _SMALL_BYTES and not (stream.cuda_stream or cuda.get_current_stream(gpu).ptr):
+        operation(*given, **named)
+        return
+    with cuda.Device(gpu), streams.as_stream(stream), cuda.using_allocator(_allocator(gpu)):
         operation(*given, **named)
 
 

@@ -1,42 +1,16 @@
 """The operators behind `workbench.tensor.torch`, each with its backward pass as a second operator."""
 
-from collections.abc import Callable
 from typing import Any
 
 from workbench import tensor
 from workbench.tensor.formulas import Elementwise
 from workbench.tensor.torch._arrays import Tensor, run, torch
+from workbench.tensor.torch._library import gradient_of, operator
 
 Context = Any  # autograd's
 
 # An operator's arguments are tensors, numbers and strings, so an elementwise operation goes by a name.
 FORMULAS: dict[str, Elementwise] = {}
-
-
-def _operator(schema: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., None]], Any]:
-    """Make a `torch.ops.workbench` operator of a function `fill(results, *arguments)`.
-
-    `allocate(*arguments)` gives the empty results. It is also all that a compiler needs to know of the operator, so the
-    shapes and strides that it plans with are the real ones by construction.
-    """
-
-    def define(fill: Callable[..., None]) -> Any:
-        def call(*arguments: Any) -> Any:
-            results = allocate(*arguments)
-            fill(results, *arguments)
-            return results
-
-        name, _, signature = schema.partition("(")
-        operator = torch.library.custom_op(f"workbench::{name}", call, mutates_args=(), schema=f"({signature}")
-        operator.register_fake(allocate)
-        return operator
-
-    return define
-
-
-def _gradient_of(operator: Any, keep: Callable[..., None]) -> Callable[[Callable[..., Any]], None]:
-    """Register `backward(ctx, *gradients)`. `keep(ctx, inputs, output)` saves what that needs."""
-    return lambda backward: operator.register_autograd(backward, setup_context=keep)
 
 
 def _like(x: Tensor) -> Tensor:
@@ -52,12 +26,12 @@ def _keep_two(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
 # RMSNorm
 
 
-@_operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
+@operator("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: _like(x))
 def rmsnorm(y: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     run(tensor.rmsnorm, x, weight, eps, out=y)
 
 
-@_operator(
+@operator(
     "rmsnorm_backward(Tensor dy, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
     lambda dy, x, weight, eps: (_like(x), _like(weight)),
 )
@@ -65,7 +39,7 @@ def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weig
     run(tensor.rmsnorm_backward, dy, x, weight, eps, out=results)
 
 
-@_gradient_of(rmsnorm, _keep_two)
+@gradient_of(rmsnorm, _keep_two)
 def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     return *rmsnorm_backward(dy, *ctx.saved_tensors, *ctx.settings), None
 
@@ -84,7 +58,7 @@ def _formula(name: str) -> Elementwise:
     return FORMULAS[name]
 
 
-@_operator(
+@operator(
     "elementwise(Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor",
     lambda arrays, *_: _like(arrays[0]),
 )
@@ -92,7 +66,7 @@ def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float]
     run(_formula(name), *_arguments(arrays, numbers, is_array), out=y)
 
 
-@_operator(
+@operator(
     "elementwise_backward(Tensor dy, Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor[]",
     lambda dy, arrays, *_: [_like(each) for each in arrays],
 )
@@ -108,7 +82,7 @@ def _keep_arrays(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = inputs[1:]
 
 
-@_gradient_of(elementwise, _keep_arrays)
+@gradient_of(elementwise, _keep_arrays)
 def _(ctx: Context, dy: Tensor) -> tuple[Any, ...]:
     name, numbers, is_array = ctx.settings
     # Autograd takes an empty list for a list of tensors, and then wants a list of gradients for it.
@@ -118,7 +92,7 @@ def _(ctx: Context, dy: Tensor) -> tuple[Any, ...]:
 # Cross-entropy
 
 
-@_operator(
+@operator(
     "cross_entropy(Tensor logits, Tensor targets, int ignore_index, str reduction, bool check) -> Tensor",
     lambda logits, targets, ignore_index, reduction, check: logits.new_empty(
         logits.shape[:-1] if reduction == "none" else (), dtype=torch.float32
@@ -130,7 +104,7 @@ def cross_entropy(
     run(tensor.cross_entropy, logits, targets, ignore_index, reduction, out=loss, check=check)
 
 
-@_operator(
+@operator(
     "cross_entropy_backward(Tensor d_loss, Tensor logits, Tensor targets, int ignore_index, str reduction) -> Tensor",
     lambda d_loss, logits, *_: _like(logits),
 )
@@ -140,7 +114,7 @@ def cross_entropy_backward(
     run(tensor.cross_entropy_backward, d_loss, logits, targets, ignore_index, reduction, out=gradient, check=False)
 
 
-@_gradient_of(cross_entropy, _keep_two)
+@gradient_of(cross_entropy, _keep_two)
 def _(ctx: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
     ignore_index, reduction, _ = ctx.settings
     return cross_entropy_backward(d_loss, *ctx.saved_tensors, ignore_index, reduction), None, None, None, None
@@ -149,7 +123,7 @@ def _(ctx: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
 # RoPE, whose backward pass is the opposite rotation
 
 
-@_operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
+@operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
 def rope(y: Tensor, x: Tensor, table: Tensor, start: int, opposite: bool) -> None:
     run(tensor.rope_backward if opposite else tensor.rope, x, table, start=start, out=y)
 
@@ -159,7 +133,7 @@ def _keep_table(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = inputs[2:]
 
 
-@_gradient_of(rope, _keep_table)
+@gradient_of(rope, _keep_table)
 def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     start, opposite = ctx.settings
     return rope(dy, *ctx.saved_tensors, start, not opposite), None, None, None
@@ -168,7 +142,7 @@ def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
 # Attention
 
 
-@_operator(
+@operator(
     "attention(Tensor q, Tensor k, Tensor v, bool causal, int? window) -> (Tensor, Tensor)",
     lambda q, *_: (_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
 )
@@ -178,7 +152,7 @@ def attention(
     run(tensor.attention, q, k, v, causal=causal, window=window, out=results[0], log_sum_exp=results[1])
 
 
-@_operator(
+@operator(
     "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor output, Tensor log_sum_exp, bool causal, "
     "int? window) -> (Tensor, Tensor, Tensor)",
     lambda d_out, q, k, v, *_: (_like(q), _like(k), _like(v)),
@@ -194,6 +168,6 @@ def _keep_attention(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor,
     ctx.settings = inputs[3:]
 
 
-@_gradient_of(attention, _keep_attention)
+@gradient_of(attention, _keep_attention)
 def _(ctx: Context, d_out: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
     return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), None, None
