@@ -36,6 +36,7 @@ _LIBRARIES = {
     "operator",
     "typing",
 }
+CHECKED = "a user's function, compiled with checks"  # the mark that `safety` leaves among a function's constants
 _MISSING = object()
 _DOUBLE = struct.Struct("d")
 
@@ -63,6 +64,7 @@ class Snapshot:
         self.helpers: dict[FunctionType, Helper] = {}
         self.extensions: list[str] = []  # the intrinsics and overloads in use, by the names that the code gives them
         self.is_cacheable = True  # whether the digest describes all of it
+        self.is_recursive = False
         self._watch = Watch()
         self.root = self._helper(function, inline=True)
         self.is_current = self._watch.is_current
@@ -74,6 +76,7 @@ class Snapshot:
 
     def _helper(self, function: FunctionType, inline: bool, options: Any = None) -> Helper:
         if function in self.helpers:
+            self.is_recursive |= self.helpers[function].digest == Helper.digest  # which it has until it is complete
             return self.helpers[function]
         helper = self.helpers[function] = Helper(function, inline, options)
         watch = self._watch.of(function.__globals__)
@@ -153,6 +156,10 @@ class Snapshot:
         # The module's text covers the generator, and its closure holds an instruction's own text and equivalent.
         held = [cell.cell_contents for cell in source.__closure__ or ()]
         return _hash([_file_digest(source.__code__.co_filename), source.__qualname__, self._describe(held)])
+
+
+def is_checked(function: Any) -> bool:
+    return any(isinstance(each, str) and each == CHECKED for each in function.__code__.co_consts)
 
 
 def private_copy(

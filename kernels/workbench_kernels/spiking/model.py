@@ -12,13 +12,13 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import numba
 import numpy as np
 from numba.core import cgutils
 
-from workbench_kernels.compiling import compat, literals
+from workbench_kernels.compiling import compat, literals, safety
 from workbench_kernels.spiking.floating import tables
 
 State: TypeAlias = Annotated[float, "State"]
@@ -56,7 +56,8 @@ class Model:
 
     def code(self) -> "Code":
         """Equal from call to call until something that `step` uses is edited."""
-        return Code(self.fields, tuple(self.states), literals.with_precision(self.step, np.float32))
+        step = self.step if self.step is getattr(self.cls, "_unchecked_step", None) else safety.checked(self.step)
+        return Code(self.fields, tuple(self.states), literals.with_precision(step, np.float32))
 
 
 class Code(NamedTuple):
@@ -67,7 +68,11 @@ class Code(NamedTuple):
     step: FunctionType
 
 
-def neuron_model(cls: Class) -> Class:
+@overload
+def neuron_model(cls: Class, /, *, boundscheck: bool = ...) -> Class: ...
+@overload
+def neuron_model(*, boundscheck: bool = ...) -> Callable[[Class], Class]: ...
+def neuron_model(cls: Any = None, /, *, boundscheck: bool = True) -> Any:
     """Make a class into a neuron model, which is compiled into the simulator's own loop on a GPU and on the CPU.
 
     An attribute annotated `spiking.State` is a state variable, and any other is a parameter. Each is float32, and
@@ -77,6 +82,8 @@ def neuron_model(cls: Class) -> Class:
     spikes. `excitation` is the sum of the positive weights that arrive, and `inhibition` that of the negative ones. It
     may use arithmetic, `math`, loops and plain functions. An optional `prepare(self, dt)` runs on the host in float64
     whenever parameters change, and sets further attributes for `step` to read.
+
+    A bad index or endless recursion in `step` raises, unless the decorator is `@neuron_model(boundscheck=False)`.
 
     >>> @spiking.neuron_model
     ... class Integrator:
@@ -94,10 +101,13 @@ def neuron_model(cls: Class) -> Class:
     >>> spiking.Simulator(net).run(8).counts("p").tolist()
     [2, 4]
     """
+    if cls is None:
+        return functools.partial(neuron_model, boundscheck=boundscheck)
     if not isinstance(cls, type):
         raise TypeError(f"neuron_model decorates a class, got {cls!r}")
     setattr(cls, "_is_neuron_model", True)  # noqa: B010
-    describe(cls)
+    step = describe(cls).step
+    setattr(cls, "_unchecked_step", None if boundscheck else step)  # noqa: B010  (a subclass's own step is checked)
     return cls
 
 
