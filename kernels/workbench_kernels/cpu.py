@@ -38,6 +38,7 @@ class Options(NamedTuple):
     fastmath: tuple[str, ...]
     allocates: bool
     inline: bool
+    boundscheck: bool
 
 
 # Typed helpers are shared between the functions that have the same options.
@@ -79,10 +80,16 @@ class Compiled:
 def compiled(function: Callable[..., Any], /) -> Compiled: ...
 @overload
 def compiled(
-    *, fastmath: Set[str] = ..., allocates: bool = ..., inline: bool = ...
+    *, fastmath: Set[str] = ..., allocates: bool = ..., inline: bool = ..., boundscheck: bool = ...
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compiled(
-    function: Any = None, /, *, fastmath: Set[str] = frozenset(), allocates: bool = True, inline: bool = False
+    function: Any = None,
+    /,
+    *,
+    fastmath: Set[str] = frozenset(),
+    allocates: bool = True,
+    inline: bool = False,
+    boundscheck: bool = True,
 ) -> Any:
     """Compile a function for the CPU. It takes positional arguments only.
 
@@ -94,8 +101,10 @@ def compiled(
         allocates: False turns off reference counting, which is costly where many arrays are passed around in an
             inner loop. The function can then neither make nor return arrays.
         inline: Whether to inline this function where it is a helper.
+        boundscheck: Whether a bad index or endless recursion raises, and Ctrl-C ends a loop. False is quicker, and
+            lets a loop use SIMD, but a mistake can then kill Python.
     """
-    options = Options(tuple(sorted(fastmath)), allocates, inline)
+    options = Options(tuple(sorted(fastmath)), allocates, inline, boundscheck)
     return functools.partial(Compiled, options=options) if function is None else Compiled(function, options)
 
 

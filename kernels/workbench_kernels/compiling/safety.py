@@ -27,6 +27,18 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
     return _latest(getattr(function, "py_func", function)).copy() or function
 
 
+def needs_checks(snapshot: Snapshot) -> bool:
+    return snapshot.is_recursive or any(_can_fail(each.__code__) for each in snapshot.helpers)
+
+
+def mark(function: FunctionType) -> None:
+    """Mark this one function, in place."""
+    code = function.__code__
+    # The checks name their lines, so compiled code must not be shared with the same function in another place.
+    place = f"{code.co_filename}:{code.co_firstlineno}:{code.co_linetable.hex()}"
+    function.__code__ = code.replace(co_consts=(*code.co_consts, CHECKED, place))
+
+
 class _Latest:
     def __init__(self, function: FunctionType) -> None:
         self._function = function
@@ -35,18 +47,15 @@ class _Latest:
     def copy(self) -> FunctionType | None:
         if self._made is None or not self._made[0].is_current():
             snapshot = Snapshot(self._function)
-            is_needed = snapshot.is_recursive or any(_can_fail(each.__code__) for each in snapshot.helpers)
-            self._made = snapshot, dependencies.private_copy(snapshot.root, {}, self._wrap) if is_needed else None
+            copy = dependencies.private_copy(snapshot.root, {}, self._wrap) if needs_checks(snapshot) else None
+            self._made = snapshot, copy
         return self._made[1]
 
     def _wrap(self, helper: Helper, copy: FunctionType) -> Any:
         is_root = helper.function is self._function
         if helper.options is not None and not is_root:  # compiled code of its own, which says whether it is checked
             return cpu.Compiled(copy, helper.options)
-        code = copy.__code__
-        # The checks name their lines, so compiled code must not be shared with the same function in another place.
-        place = f"{code.co_filename}:{code.co_firstlineno}:{code.co_linetable.hex()}"
-        copy.__code__ = code.replace(co_consts=(*code.co_consts, CHECKED, place))
+        mark(copy)
         vars(copy).update(vars(helper.function) if is_root else {})
         # Inlined before typing, the root would become part of its unchecked caller.
         vars(copy).update(inline_before_typing=helper.inline and not is_root)
