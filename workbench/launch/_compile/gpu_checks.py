@@ -52,8 +52,11 @@ def define_checks(modules: Iterable[Any]) -> None:
             record = ir.GlobalVariable(module, ir.ArrayType(_I64, _LAYOUT.size // 8), _RECORD, _GLOBAL_SPACE)
             record.linkage, record.initializer, record.align = "weak", ir.Constant(record.value_type, None), 8
         for name, text in (("check.fail", _FAIL), ("check.poll", _POLL)):
-            if (function := module.globals.get(name)) is not None and function.is_declaration:
-                function.linkage = "internal"
+            if (function := module.globals.get(name)) is None:
+                continue
+            # Numba exports a helper's functions for each kernel that shares it, and NVVM refuses to export this name.
+            function.linkage = "internal"
+            if function.is_declaration:
                 function.attributes.add("alwaysinline")
                 builder = ir.IRBuilder(function.append_basic_block())
                 values = [builder.ptrtoint(module.globals[_RECORD], _I64), *function.args]
