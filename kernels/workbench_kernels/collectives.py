@@ -1,15 +1,17 @@
 """Sums, maxima, scans and barriers over the threads of a warp, a block, a cluster of blocks or the whole grid.
 
 Every thread of the group must make the call. Sums and maxima are float32, and give every thread the same bits. Scans
-are of integers.
+are in int64 for integers, in float64 for float64, and in float32 for other floats.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
+from workbench_kernels.compiling.compat import intrinsic, types
 from workbench_kernels.params import Address, Count, Float32, Index, Word64
 
 WARP = 32
@@ -19,6 +21,7 @@ ARRIVAL = 1 << 32  # what a block adds to a barrier's counter, whose low half is
 _MAX_POLLS = 1 << 26
 
 Pair = tuple[Float32, Float32]
+Number = Any  # an integer or a float of any width
 
 _cluster_arrival = ptx.instruction(
     "{ barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned; }", memory=True, since=90, plain=ptx.never
@@ -109,8 +112,20 @@ def subwarp_max(value: Float32, lanes: Index) -> Float32:
     return _butterfly(_larger, value, lanes)
 
 
-def warp_scan(value: Count) -> Count:
-    """The sum of the integer `value` over this thread and those before it in its warp, as an int64.
+@intrinsic
+def _widened(typing_context: Any, value: Any) -> Any:
+    """The number in the type that a scan adds it in."""
+    if isinstance(value, types.Integer | types.Boolean):
+        wide = types.int64
+    elif isinstance(value, types.Number) and not isinstance(value, types.Complex):
+        wide = types.float64 if value == types.float64 else types.float32
+    else:
+        return None
+    return wide(value), lambda context, builder, signature, values: context.cast(builder, values[0], value, wide)
+
+
+def warp_scan(value: Number) -> Number:
+    """The sum of `value` over this thread and those before it in its warp.
 
     >>> @launch.kernel
     ... def example(y: launch.Out[np.int64]):
@@ -120,7 +135,7 @@ def warp_scan(value: Count) -> Count:
     >>> y[:3].tolist()
     [2, 4, 6]
     """
-    total = np.int64(value)
+    total = _widened(value)
     for step in ptx.unrolled(5):
         earlier = cuda.shfl_up_sync(ptx.FULL_WARP, total, 1 << step)
         if cuda.threadIdx.x & (WARP - 1) >= 1 << step:
@@ -153,8 +168,14 @@ def block_max(value: Float32) -> Float32:
     return warp_max(_one_from_each_warp(warp_max(value), np.float32(-np.inf)))
 
 
-def block_scan(value: Count) -> tuple[Count, Count]:
-    """The int64 sums of `value` over the threads before this one, and over all, in a 1-D block of whole warps.
+def _from_lane_before(value: Number) -> Number:
+    """0 in the first lane. Subtracting a thread's own float from its sum would lose the smaller ones before it."""
+    earlier = cuda.shfl_up_sync(ptx.FULL_WARP, value, 1)
+    return earlier if cuda.threadIdx.x & (WARP - 1) else type(value)(0)
+
+
+def block_scan(value: Number) -> tuple[Number, Number]:
+    """The sums of `value` over the threads before this one, and over all, in a 1-D block of whole warps.
 
     >>> @launch.kernel
     ... def example(y: launch.Out[np.int64]):
@@ -164,18 +185,18 @@ def block_scan(value: Count) -> tuple[Count, Count]:
     >>> int(y[40])
     80
     """
-    of_warps = cuda.shared.array(WARP, np.int64)
     lane, warp = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5
     in_warp = warp_scan(value)
+    of_warps = cuda.shared.array(WARP, type(in_warp))
     if lane == WARP - 1:
         of_warps[warp] = in_warp
     cuda.syncthreads()
-    own = of_warps[lane] if lane < cuda.blockDim.x >> 5 else 0
+    own = of_warps[lane] if lane < cuda.blockDim.x >> 5 else type(in_warp)(0)
     # The next scan uses the same array.
     cuda.syncthreads()
     through = warp_scan(own)
-    before_warp = cuda.shfl_sync(ptx.FULL_WARP, through - own, warp)
-    return before_warp + in_warp - np.int64(value), cuda.shfl_sync(ptx.FULL_WARP, through, WARP - 1)
+    before_warp = cuda.shfl_sync(ptx.FULL_WARP, _from_lane_before(through), warp)
+    return before_warp + _from_lane_before(in_warp), cuda.shfl_sync(ptx.FULL_WARP, through, WARP - 1)
 
 
 def reduce_pair(in_warp: Callable[[Pair, Index], Pair], pair: Pair, neutral: Pair, blocks: Index) -> Pair:

@@ -5,9 +5,10 @@ from typing import Annotated
 import numpy as np
 import pytest
 from numba import cuda
+from numba.cuda import random
 
 from tests.launch.unlinted import unlinted  # noqa: F401
-from workbench.launch import Atomic, In, Out, Rank, Shared, kernel
+from workbench.launch import Atomic, In, InOut, Out, Rank, Shared, kernel
 
 TILE = 16
 FULL = 0xFFFFFFFF
@@ -160,3 +161,16 @@ def test_warp_vote(device, debug):
     kept = np.zeros_like(x)
     keep_positive.launch(x, kept, count, over=x.size, device=device, debug=debug)
     assert np.array_equal(np.sort(kept[: count[0]]), np.sort(x[x > 0]))
+
+
+def test_numbas_random_numbers_are_those_of_the_host(device, debug):
+    @kernel(lints={"double-precision": "allow"})
+    def draw(states: InOut[random.xoroshiro128p_dtype], out: Out[np.float32]):
+        out[cuda.grid(1)] = random.xoroshiro128p_uniform_float32(states, cuda.grid(1))
+
+    if device == "cpu" and cuda.is_available():
+        pytest.skip("with a GPU, Numba puts the states on it")
+    out, states = np.zeros(32, np.float32), np.empty(32, random.xoroshiro128p_dtype)
+    draw.launch(random.create_xoroshiro128p_states(32, seed=1), out, grid=1, block=32, device=device, debug=debug)
+    random.init_xoroshiro128p_states_cpu(states, 1, 0)
+    assert out.tolist() == [random.xoroshiro128p_uniform_float32(states, i) for i in range(32)]

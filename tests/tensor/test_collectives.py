@@ -25,6 +25,23 @@ def test_scans_are_exact_past_32_bits(device):
     np.testing.assert_array_equal(tensor.to_numpy(results), wanted)
 
 
+@pytest.mark.parametrize(("dtype", "step"), [("float16", 0.5), ("float32", 0.5), ("float64", 0.5 + 2**-30)])
+def test_scans_of_floats_keep_their_fractions(dtype, step, device):
+    @kernel
+    def scan(values: In[np.dtype(dtype)], results: Out[np.float64]):
+        i = cuda.threadIdx.x
+        results[0, i] = collectives.warp_scan(values[i])
+        results[1, i], results[2, i] = collectives.block_scan(values[i])
+
+    values, results = np.full(96, step, dtype), np.zeros((3, 96))
+    values[70] = np.inf  # which must not reach the sums before it
+    scan.launch(values, results, grid=1, block=96, device=device)
+    wide = values.astype(np.float64)
+    np.testing.assert_array_equal(
+        results, [wide.reshape(3, 32).cumsum(1).ravel(), [0, *wide.cumsum()[:-1]], [np.inf] * 96]
+    )
+
+
 @kernel(cooperative=True)
 def pass_along(counter: Atomic[np.uint64], ring: InOut[np.int64], steps: int):
     block, passed = cuda.blockIdx.x, 0

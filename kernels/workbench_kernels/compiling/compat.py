@@ -14,6 +14,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir as llvm
 
 # numba-cuda 0.30.4 registers np.row_stack, which NumPy 2.5 removed, and then compiles nothing.
 if not hasattr(np, "row_stack"):
@@ -166,6 +167,8 @@ def lower_entry(
             result = compiler.compile_cuda(
                 entry, None, tuple(argument_types), lineinfo=lineinfo, fastmath=fastmath, nvvm_options=options, cc=cc
             )
+        if result.signature.return_type != types.none:
+            raise NumbaError("a kernel cannot return a value; store it in an Out array")
         _refuse_atomics_on_readonly([result, *(each for helper in helpers for each in helper.overloads.values())])
         symbol = result.fndesc.llvm_func_name
         function = result.library.get_function(symbol)
@@ -200,7 +203,7 @@ def without_collections() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
-    """Changes to numba-cuda for the length of one compilation. None of them changes the code that it makes."""
+    """Changes to numba-cuda for the length of one compilation. Only `reshape` changes the code that it makes."""
     from numba.cuda import dispatcher, lowering
     from numba.cuda.core import base, inline_closurecall, ir, targetconfig
 
@@ -209,6 +212,14 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         inline_closurecall.InlineWorker.inline_function,
         base.BaseContext.get_abi_sizeof,
     )
+
+    find_function = base.BaseContext.get_function
+
+    def function_for(context: Any, function: Any, signature: Any, *more: Any, **keywords: Any) -> Any:
+        key = getattr(function, "typing_key", None)
+        if any(key is each for each in (np.reshape, np.ravel)) or key in ("array.reshape", "array.ravel"):
+            return lambda builder, values, loc=None: _reshape(context, builder, signature.as_function(), values)
+        return find_function(context, function, signature, *more, **keywords)
 
     def line_of(function: FunctionType) -> Any:
         try:
@@ -235,10 +246,43 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         _replaced(lowering, "get_func_def_lineno", line_of),
         _replaced(inline_closurecall.InlineWorker, "inline_function", inline_uncopied),
         _replaced(base.BaseContext, "get_abi_sizeof", size_of),
+        _replaced(base.BaseContext, "get_function", function_for),
         # Every look-up of an overload compares the compiler's flags, property by property.
         _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(flags.__class__) | flags._values),
     ):
         yield
+
+
+def _reshape(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+    """Numba's `reshape` and `ravel` call C++ that only cuda.jit links, and pass it the shapes in local memory."""
+    from numba.cuda import cgutils
+
+    if signature.args[0].layout != "C":
+        raise NumbaError("a kernel can reshape or ravel only a C-contiguous array, as any other would need a copy")
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    given = list(zip(values[1:], signature.args[1:], strict=True)) or [(array.nitems, types.int64)]
+    if isinstance(given[0][1], types.BaseTuple):
+        given = list(zip(cgutils.unpack_tuple(builder, given[0][0]), given[0][1], strict=True))
+    lengths = [context.cast(builder, value, kind, types.int64) for value, kind in given]
+    zero, one = llvm.IntType(64)(0), llvm.IntType(64)(1)
+
+    # A negative length stands for what the others leave. Two of them are an error.
+    are_open = [builder.icmp_signed("<", each, zero) for each in lengths]
+    open_axes, known = zero, one
+    for length, is_open in zip(lengths, are_open, strict=True):
+        open_axes = builder.add(open_axes, builder.zext(is_open, zero.type))
+        known = builder.mul(known, builder.select(is_open, one, length))
+    left = builder.udiv(array.nitems, builder.select(builder.icmp_signed("==", known, zero), one, known))
+    shape = [builder.select(is_open, left, length) for length, is_open in zip(lengths, are_open, strict=True)]
+    is_resized = builder.icmp_signed("!=", functools.reduce(builder.mul, shape, one), array.nitems)
+    with builder.if_then(builder.or_(is_resized, builder.icmp_signed(">", open_axes, one)), likely=False):
+        message = "reshape needs a shape with as many elements as the array, in which at most one length is -1"
+        context.fndesc.call_conv.return_user_exc(builder, ValueError, (message,))
+
+    strides = [functools.reduce(builder.mul, shape[axis + 1 :], array.itemsize) for axis in range(len(shape))]
+    result = context.make_array(signature.return_type)(context, builder)
+    context.populate_array(result, data=array.data, shape=shape, strides=strides, itemsize=array.itemsize, meminfo=None)
+    return result._getvalue()
 
 
 @functools.cache

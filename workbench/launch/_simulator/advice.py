@@ -1,10 +1,13 @@
-"""Tutorials copy arrays with `cuda.to_device`. With no driver, Numba's error then only says to install one."""
+"""What Numba's tutorials call on the host, such as `cuda.to_device`. With no driver, it only says to install one."""
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from numba import cuda
+from numba.cuda import random
 
 from workbench import _driver
 
@@ -26,12 +29,23 @@ def add_alternatives() -> None:
     try:
         _driver.library()
     except OSError:
+        _keep_random_states_on_host()
         for name, alternative in _ALTERNATIVES.items():
             setattr(
                 cuda,
                 name,
                 _with_alternative(getattr(cuda, name), f"cuda.{name} needs a GPU. Without one, {alternative}."),
             )
+
+
+def _keep_random_states_on_host() -> None:
+    """`create_xoroshiro128p_states` may have been imported already, so what it calls is replaced, and not itself."""
+
+    def initialise(states: np.ndarray, seed: int, subsequence_start: int = 0, stream: Any = 0) -> None:
+        random.init_xoroshiro128p_states_cpu(states, seed, subsequence_start)
+
+    random.cuda = SimpleNamespace(device_array=lambda n, dtype, stream: np.empty(n, dtype))
+    random.init_xoroshiro128p_states = initialise
 
 
 def _with_alternative(function: Callable[..., Any], advice: str) -> Callable[..., Any]:
