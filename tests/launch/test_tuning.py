@@ -18,7 +18,8 @@ def add_some(each: Const[int], x: In[np.float32], y: InOut[np.float32]):
 def test_variants_are_checked_and_the_callers_arrays_left_alone(xp, device):
     x, y = xp.arange(128, dtype=np.float32), xp.ones(128, np.float32)
     # 64 threads of one element each miss half of the array.
-    table = add_some.tune(2, x, y, grid=1, block=[64, 128, 2048], constants={"each": [2, 1]}, device=device)
+    search = {"grid": 1, "block": [64, 128, 2048], "constants": {"each": [2, 1]}, "device": device}
+    table = add_some.tune(2, x, y, reference=lambda each, x, y: np.add(x, y, out=y), **search)
     status = table.set_index(["block", "each"]).status
     assert status[64, 1] == "wrong output in y"
     assert status[2048, 1].startswith("refused")
@@ -36,6 +37,23 @@ def test_a_reference_function_and_a_shape_that_follows_the_constants(device):
     search = {"over": lambda row: 32 // row["each"], "block": 8, "constants": {"each": [1, 2]}, "device": device}
     assert set(add_some.tune(1, x, y, **search).status) == {"ok"}
     assert set(add_some.tune(1, x, y, reference=reference, **search).status) == {"wrong output in y"}
+
+
+def test_without_a_reference_no_side_of_a_disagreement_is_taken(device):
+    x, y = np.arange(128, dtype=np.float32), np.ones(128, np.float32)
+    table = add_some.tune(1, x, y, grid=1, block=[2048, 64, 128, 256], device=device)
+    advice = "needs reference=, as variants disagree on y"
+    assert table.status[:3].tolist() == [f"{advice} ({each} the first)" for each in ("like", "unlike", "unlike")]
+    assert table.status[3].startswith("refused") and table.time_us.isna().all()
+
+
+@pytest.mark.parametrize(
+    ("block", "each"), [(lambda row: 32 // row["each"], [1, 2]), ([32, 16], lambda row: 32 // row["block"])]
+)
+def test_the_block_and_a_constant_can_be_tied(block, each, device):
+    x = np.ones(32, np.float32)
+    table = add_some.tune(1, x, x.copy(), grid=1, block=block, constants={"each": each}, device=device)
+    assert sorted(zip(table.block, table.each, table.status, strict=True)) == [(16, 2, "ok"), (32, 1, "ok")]
 
 
 def test_mistakes_are_raised():

@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -41,7 +41,7 @@ def tune(
     over: Any,
     grid: Any,
     block: Any,
-    constants: Mapping[str, Iterable[Any]] | None,
+    constants: Mapping[str, Any] | None,
     reference: Callable[..., Any] | None,
     tolerance: float | None,
     repeats: int,
@@ -64,7 +64,8 @@ def tune(
     if reference is not None:
         trial.run_reference(reference)
     outcomes: list[Any] = []  # for each row, its status or the error that refused it
-    launches = {}
+    launches: dict[str, Callable[[], Any]] = {}
+    disputed: dict[str, None] = {}  # the outputs that some variant got differently
     on_device = streams.using(trial.device.index) if trial.device.is_gpu else contextlib.nullcontext()
     with on_device, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecompileWarning)
@@ -77,29 +78,39 @@ def tune(
                 outcomes.append(error)
                 continue
             wrong = trial.wrong_outputs(tolerance)
+            disputed |= dict.fromkeys(wrong)
             outcomes.append(f"wrong output in {', '.join(wrong)}" if wrong else "ok")
             if not wrong:
                 launches[str(number)] = again
     if all(isinstance(outcome, Exception) for outcome in outcomes):
         raise outcomes[0]
+    if disputed and reference is None:
+        outcomes, launches = [_undecided(each, ", ".join(disputed)) for each in outcomes], {}
     timings = {}
-    if trial.device.is_gpu:
+    if trial.device.is_gpu and launches:
         timings = measure_interleaved(launches, repeats=repeats, flush_l2=flush_l2, device=trial.device)
     for number, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
         timing = timings.get(str(number))
         row["time_us"] = timing.median_s * 1e6 if timing else math.nan
         row["spread_us"] = timing.spread_s * 1e6 if timing else math.nan
         row["status"] = outcome if isinstance(outcome, str) else f"refused: {str(outcome).splitlines()[0]}"
-    rows.sort(key=lambda row: (row["status"] != "ok", np.nan_to_num(row["time_us"])))
+    rows.sort(key=lambda row: ("refused:" in row["status"], row["status"] != "ok", np.nan_to_num(row["time_us"])))
     return pd.DataFrame(rows)
 
 
-def _combinations(launcher: Launcher, block: Any, constants: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+def _undecided(outcome: str | Exception, names: str) -> str | Exception:
+    """With no reference, the first variant may be the wrong one, and so may the majority."""
+    if isinstance(outcome, Exception):
+        return outcome
+    return f"needs reference=, as variants disagree on {names} ({'like' if outcome == 'ok' else 'unlike'} the first)"
+
+
+def _combinations(launcher: Launcher, block: Any, constants: Mapping[str, Any]) -> list[dict[str, Any]]:
     tunable = [each.name for each in launcher.signature.parameters if each.kind in (Kind.CONST, Kind.SHARED)]
     if not isinstance(constants, Mapping):
         raise TypeError(f"{launcher.name}: constants must be a dict of lists by parameter name, got {constants!r}")
     for name, tried in constants.items():
-        if isinstance(tried, str) or not np.iterable(tried):
+        if isinstance(tried, str) or not (np.iterable(tried) or callable(tried)):
             raise TypeError(f"{launcher.name}: constants[{name!r}] must be a list of values to try, got {tried!r}")
         if name not in tunable or name in _COLUMNS:
             choices = ", ".join(each for each in tunable if each not in _COLUMNS) or "none"
@@ -108,11 +119,12 @@ def _combinations(launcher: Launcher, block: Any, constants: Mapping[str, Iterab
     if block is None:
         block = [size for size in _BLOCKS if size <= limit] or [limit]
     block = block.tolist() if isinstance(block, np.ndarray) else block
-    axes = {"block": list(block) if isinstance(block, list | range) else [block]}
-    axes |= {name: list(choices) for name, choices in constants.items()}
+    given = {"block": block if isinstance(block, list | range) or callable(block) else [block], **constants}
+    axes = {name: list(choices) for name, choices in given.items() if not callable(choices)}
     if not 1 <= (count := math.prod(map(len, axes.values()))) <= _MAX_VARIANTS:
         raise ValueError(f"{launcher.name}: tune takes 1 to {_MAX_VARIANTS} combinations, got {count}")
-    return [dict(zip(axes, choice, strict=True)) for choice in itertools.product(*axes.values())]
+    rows = [dict(zip(axes, choice, strict=True)) for choice in itertools.product(*axes.values())]
+    return [{name: each(row) if callable(each) else row[name] for name, each in given.items()} for row in rows]
 
 
 class _Trial:
