@@ -19,10 +19,15 @@ def halves(x, i):
     return x[i / 2]
 
 
+def clipped(value):
+    value + 1
+
+
 def launch_in_a_cell(line, device, monkeypatch):
     text = f"def mine(x: InOut[np.float32], y: In[np.float32]):\n    i = cuda.grid(1)\n    {line}\n    x[1] = 0\n"
     monkeypatch.setitem(linecache.cache, CELL, (len(text), None, text.splitlines(keepends=True), CELL))
     names = {"np": np, "math": math, "cuda": cuda, "In": In, "InOut": InOut, "intrinsics": intrinsics}
+    names |= {"TABLE": X, "clipped": clipped}
     exec(compile(text, CELL, "exec"), scope := names | {"__name__": "__main__", "WEIGHTS": WEIGHTS, "halves": halves})
     with pytest.raises(CompileError) as caught:
         kernel(scope["mine"]).launch(X.copy(), X, grid=1, block=1, device=device)
@@ -49,6 +54,19 @@ def launch_in_a_cell(line, device, monkeypatch):
         ("x[i] = halves(x)", "missing a required argument: 'i'"),
         ("x[i] = cuda.grid()", "ndim"),
         ("x[i] = intrinsics.warp_sum(x)", "does not compile"),
+        ("TABLE[i] = y[i]", "does not compile: a global array (TABLE) is compiled in"),
+        ("cuda.atomic.add(TABLE, 0, y[i])", "does not compile: a global array (TABLE) is compiled in"),
+        ("y[i] += TABLE[i]", "does not compile: an In parameter (y)"),
+        ("global TABLE; TABLE = x", "cannot assign to a global"),
+        ("x[i] = x[i] ^ 2", "a power is written **"),
+        ("x[i] = x.shape(0)", "indexed with [ ]"),
+        ("x[i] = x.size()", "leave out the ( )"),
+        ("for j in x.size: x[j] = 1", "write range(...)"),
+        ("i, j = cuda.grid(1)", "cuda.grid(2) gives two"),
+        ("cuda.atomic.add(x[i], 1)", "cuda.atomic.add(array, index, value)"),
+        ("x[i] = exp(x[i])", "Did you mean 'math.exp'?"),
+        ("x[i] = math.exp(y)", "one element at a time"),
+        ("x[i] = x[::2].ravel()[0]", "only a C-contiguous array"),
     ],
 )
 def test_the_cause_and_the_line_are_all_that_is_said(line, cause, device, monkeypatch):
@@ -64,3 +82,9 @@ def test_a_mistake_in_a_helper_shows_its_line_and_the_call(device, monkeypatch):
     assert inner == f'File "{__file__}", line {halves.__code__.co_firstlineno + 1}: return x[i / 2]'
     assert outer == "In a cell, line 3: x[0] = halves(x, i)"
     assert "candidate implementations" in error.details
+
+
+def test_a_helper_that_returns_nothing_is_blamed(device, monkeypatch):
+    cause, inner, outer = str(launch_in_a_cell("x[0] = 2 * clipped(x[0])", device, monkeypatch)).splitlines()
+    assert "clipped can end here without returning a value" in cause
+    assert inner.endswith("value + 1") and outer.endswith("clipped(x[0])")

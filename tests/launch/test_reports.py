@@ -182,3 +182,18 @@ def test_occupancy_with_a_device():
 def test_lints_must_be_a_dict():
     with pytest.raises(TypeError, match="lints must be a dict"):
         kernel(lints="deny")
+
+
+def test_with_literals_on_the_lint_names_the_real_cause_at_the_users_line(device):
+    @kernel(literals="data", lints={"local-memory": "allow"})
+    def waves(x: InOut[np.float32]):
+        x[0] = 0.5 * math.sin(x[0])
+        x[1] = round(x[1])
+        x[2] = abs(complex(x[2], 1) * 2j / 3 + 0.5)
+
+    with pytest.warns(LintWarning) as caught:
+        waves.launch(np.ones(3, np.float32), grid=1, block=1, device=device)
+    message = str(caught[0].message)
+    assert caught[0].filename == __file__
+    assert "fastmath=True" in message and "rintf" in message
+    assert "literals" not in message and "0.5 is" not in message and "x[2]" not in message

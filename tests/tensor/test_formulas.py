@@ -161,3 +161,13 @@ def test_a_derivative_with_too_few_values_is_named(device):
     x = tensor.zeros(8, device=device)
     with pytest.raises(launch.CompileError, match="derivative must return 2 values"):
         tensor.elementwise(lambda a, b: a * b, derivative=lambda a, b: b).backward(x, x, x)
+
+
+def test_a_formula_with_no_else_shows_its_line(device):
+    @tensor.elementwise
+    def positive(x):
+        if x > 0:
+            return x
+
+    with pytest.raises(launch.CompileError, match=r"without returning a value.*\nFile .*: if x > 0:$"):
+        positive(tensor.zeros(8, device=device))

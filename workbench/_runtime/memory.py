@@ -12,6 +12,7 @@ from workbench import device as devices
 from workbench._runtime import arrays, order, pieces, streams
 from workbench._runtime.order import Handle
 from workbench._runtime.work import Span, Work, conflict
+from workbench._tracebacks import short_traceback
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
 _HELD_SHARE = 1 / 32
@@ -78,6 +79,7 @@ def wait_for_host_writes(spans: Sequence[Span] | None) -> None:
             pending.wait()
 
 
+@short_traceback
 def synchronize(*arrays: Any, write: bool = True) -> None:
     """Wait until the host may use these arrays, or, with none given, until every launch has ended.
 

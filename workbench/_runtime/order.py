@@ -19,6 +19,7 @@ from workbench._driver import DeviceFault
 from workbench._runtime import streams
 from workbench._runtime.executors import EAGER, current
 from workbench._runtime.work import Check, Span, Submission, Work, conflict
+from workbench._tracebacks import drop_our_frames
 
 _BATCH_BYTES = 64 << 20
 _PRUNE_BATCHES = 8
@@ -115,9 +116,13 @@ class Handle:
 
     def wait(self) -> None:
         """Return once the work has ended, or raise a kernel's IndexError. After Ctrl-C it can be called again."""
-        if self.batch is not None:
-            self.batch.wait()
-            raise_failures(self.checks)
+        try:
+            if self.batch is not None:
+                self.batch.wait()
+                raise_failures(self.checks)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def __await__(self) -> Generator[Any, None, None]:
         while not self.ready():

@@ -7,6 +7,7 @@ from typing import Any
 from workbench._checks import describe
 from workbench._runtime.executors import current
 from workbench._runtime.order import Handle
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 from workbench.launch._capture.base import Capture
 from workbench.launch._capture.on_cpu import CpuCapture
@@ -58,6 +59,7 @@ def capture(device: DeviceLike = "auto") -> Iterator[Graph]:
         yield graph
 
 
+@short_traceback
 def record(call: Callable[[], Any], *, device: DeviceLike = "auto") -> Graph:
     """The graph of `call()`, as `capture` would record it, with its kernels compiled on several cores at once.
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
@@ -10,6 +10,7 @@ from workbench import device as devices
 from workbench._runtime import streams
 from workbench._runtime.executors import current
 from workbench._runtime.order import Handle
+from workbench._tracebacks import drop_our_frames, short_traceback
 from workbench.device import Device, DeviceLike
 from workbench.launch import _tuning
 from workbench.launch._call.checks import check
@@ -54,6 +55,7 @@ class Kernel:
         code = source.function if isinstance(source, PythonSource) else source.ptx
         return _restore, (type(source), code, self._signature, self._options)
 
+    @short_traceback
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError(
             f"a kernel needs a launch shape: {self.name}.launch(..., over=n) or {self.name}[grid, block](...)"
@@ -91,7 +93,11 @@ class Kernel:
             debug: Checks indices into shared memory too on a GPU, and watches every thread for races on the simulator.
         """
         settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
-        self._launcher.launch(self._signature.flatten(arguments), settings, stream).wait()
+        try:
+            self._launcher.launch(self._signature.flatten(arguments), settings, stream).wait()
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def launch_async(
         self,
@@ -107,8 +113,13 @@ class Kernel:
     ) -> Handle:
         """Like `launch`, but only queues the kernel. The handle has `ready()` and `wait()`, and can be awaited."""
         settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
-        return self._launcher.launch(self._signature.flatten(arguments), settings, stream)
+        try:
+            return self._launcher.launch(self._signature.flatten(arguments), settings, stream)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
+    @short_traceback
     def bind(
         self,
         *arguments: Any,
@@ -125,6 +136,7 @@ class Kernel:
         settings = Settings(over, grid, block, device, allow_aliasing, specialize, debug)
         return self._launcher.bind(self._signature.flatten(arguments), settings, stream)
 
+    @short_traceback
     def report(
         self, *arguments: Any, arch: str | None = None, block: Shape = DEFAULT_THREADS, specialize: bool = True
     ) -> Report:
@@ -151,6 +163,7 @@ class Kernel:
         found = device if isinstance(device, Device) else devices.resolve(device)
         return needed is None or (needed == found.capability and ptxas.find() is not None)
 
+    @short_traceback
     def resident_blocks(self, *arguments: Any, block: Shape, device: DeviceLike = "auto") -> int:
         """How many blocks the whole GPU runs at once: the size of a persistent or cooperative grid."""
         flat = self._signature.flatten(arguments)
@@ -162,13 +175,14 @@ class Kernel:
             call = check(self._signature, flat, allow_aliasing=True, specialize=True)
             return self._launcher.variant(call, target)._resident_blocks(threads, call.shared_bytes) * target.processors
 
+    @short_traceback
     def tune(
         self,
         *arguments: Any,
         over: Any = None,
         grid: Any = None,
         block: Any = None,
-        constants: Mapping[str, Iterable[Any]] | None = None,
+        constants: Mapping[str, Any] | None = None,
         reference: Callable[..., Any] | None = None,
         tolerance: float | None = None,
         repeats: int = 9,
@@ -183,10 +197,11 @@ class Kernel:
             arguments: One for each of the kernel's parameters.
             over: As for `launch`, or a function of a dict that holds "block" and the constants.
             grid: Likewise.
-            block: A list of the block shapes to try.
-            constants: Lists of values to try, by the name of a Const or Shared parameter.
+            block: A list of the block shapes to try, or a function of that dict, which ties the block to a constant.
+            constants: Lists of values to try, by the name of a Const or Shared parameter. A function of that dict
+                may stand for a list.
             reference: A function that writes the right output into NumPy copies of the arguments. Without one, the
-                first variant's output counts as right.
+                variants are only compared with each other, and if they disagree none is "ok".
             tolerance: How far a float may be off, as a share of the largest value.
             repeats: How many runs of each variant to time.
             flush_l2: Empties the GPU's L2 cache before each timed launch.
@@ -227,6 +242,7 @@ def kernel(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
 @overload
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
 @spelled_out
+@short_traceback
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a kernel of an annotated function. Nothing is compiled until the first launch or report.
 
@@ -260,6 +276,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     """
     chosen = Options(**options)
 
+    @short_traceback
     def make(function: Any) -> Kernel:
         function = getattr(function, "py_func", function)
         if not isinstance(function, FunctionType):
@@ -272,6 +289,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
 
 
 @spelled_out
+@short_traceback
 def load_ptx(ptx: str | bytes, entry: str, params: Mapping[str, Any] | Sequence[Any], **options: Any) -> Kernel:
     """Make a kernel of another compiler's PTX. It runs only on a GPU, and each array is passed as a pointer.
 

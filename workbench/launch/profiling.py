@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from workbench._checks import describe, flag
 from workbench._runtime.executors import Action, Executor, current
 from workbench._runtime.work import Submission, Work
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 from workbench.launch import _cupti
 from workbench.launch._call.launcher import Launch
@@ -72,6 +73,7 @@ class _DryRun(Executor):
         self.launches.append(launch)
 
 
+@short_traceback
 def profile(call: Callable[[], Any], *, device: DeviceLike = "auto") -> "pd.DataFrame":
     """Run `call()` once, and give a row for each kernel that it ran on `device`, the slowest first.
 

@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from workbench._compile_errors import quote
+from workbench._tracebacks import users_stacklevel
 from workbench.device import assembled_for
 from workbench.launch._call.checks import Argument
 from workbench.launch._compile import doubles
 from workbench.launch._compile.binary import Binary
-from workbench.launch._compile.failures import quote
 from workbench.launch._compile.options import LINTS, Options
 from workbench.launch.errors import LintError, LintWarning
 
@@ -101,8 +102,7 @@ def analyse(
     if count and (declared := [each.parameter.name for each in arguments if each.declares_double]):
         unchecked["double-precision"] = f"not checked, since {declared[0]} is float64; {count} float64 instructions"
     elif count:
-        cure = 'literals="data" in @kernel(...) gives literals and integers the precision of the data'
-        lints["double-precision"] = f"{count} float64 instructions. Change their source; or {cure}"
+        lints["double-precision"] = f"{count} float64 instructions"
     if stack:
         lints["local-memory"] = f"a stack frame of {stack} bytes, from spills or an array indexed at run time"
     if spills:
@@ -116,9 +116,7 @@ def analyse(
     if with_lines and (locatable := [lint for lint in lints if lint in _PATTERNS and lint not in unlocated]):
         located = with_lines()
         for lint in locatable:
-            plain = [quote(*each) for each in _places(located.ptx, _PATTERNS[lint])]
-            lines = _explained(located) if lint == "double-precision" else plain
-            lints[lint] = "\n".join([lints[lint], *lines[:_MAX_LINES]])
+            lints[lint] += _float64_advice(located) if lint == "double-precision" else _local_memory_advice(located)
     known = {"local-memory": stack, "register-spills": spills, "dynamic-stack": stack}
     unknown = tuple(lint for lint, value in known.items() if value is None and lint not in lints)
     return Report(
@@ -144,11 +142,11 @@ def enforce(report: Report, options: Options) -> None:
             raise LintError(f"{report.name}: {lint} is denied: {evidence}")
     for lint, evidence in report.lints.items():
         if levels[lint] == "warn":
-            warnings.warn(f"{report.name}: {lint}: {evidence}", LintWarning, stacklevel=2)
+            warnings.warn(f"{report.name}: {lint}: {evidence}", LintWarning, stacklevel=users_stacklevel())
 
 
-def _explained(located: Binary) -> list[str]:
-    """The lines to change, each with its advice."""
+def _float64_advice(located: Binary) -> str:
+    """The option that would help, and then the lines to change."""
     places = _places(located.ptx, _PATTERNS["double-precision"])
     origins = [each for each in doubles.from_log(located.log) if (each.path, each.used_at) in places]
     advice: dict[tuple[str, int], dict[str, None]] = {}
@@ -156,7 +154,20 @@ def _explained(located: Binary) -> list[str]:
         advice.setdefault((each.path, each.line), {})[each.advice] = None
     advised = ["\n    ".join([quote(*place), *texts]) for place, texts in advice.items()]
     # With a known origin, the other lines only carry its float64 further.
-    return advised or [f"{quote(*each)}\n    what this line calls or converts to is float64" for each in places]
+    lines = advised or [f"{quote(*each)}\n    what this line calls or converts to is float64" for each in places]
+    if any(each.is_cured_by_literals for each in origins):
+        cure = 'literals="data" in @kernel(...) gives literals and integers the precision of the data'
+    else:
+        cure = 'accept them with lints={"double-precision": "allow"} in @kernel(...)'
+    return "\n".join([f". Change their source; or {cure}", *lines[:_MAX_LINES]])
+
+
+def _local_memory_advice(located: Binary) -> str:
+    slow_paths = {(each.path, each.line) for each in doubles.from_log(located.log) if each.advice == doubles.SLOW_PATH}
+    places = _places(located.ptx, _PATTERNS["local-memory"])[:_MAX_LINES]
+    return "".join(
+        f"\n{quote(*each)}" + (f"\n    {doubles.SLOW_PATH}" if each in slow_paths else "") for each in places
+    )
 
 
 def _places(ptx: str, pattern: str) -> list[tuple[str, int]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench._checks import describe, flag, integer
 from workbench._runtime import memory, streams
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 
 Clock = Literal["device", "host"]
@@ -54,6 +55,7 @@ def interquartile_range(samples: Sequence[float]) -> float:
     return high - low
 
 
+@short_traceback
 def measure(
     call: Callable[[], Any],
     *,
@@ -80,6 +82,7 @@ def measure(
     return timings[""]
 
 
+@short_traceback
 def measure_interleaved(
     calls: Mapping[str, Callable[[], Any]],
     *,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench import _checks
+from workbench._tracebacks import short_traceback
 from workbench.device import DeviceLike, resolve
 from workbench.mining import _poseidon2
 from workbench.mining._algorithm import Algorithm, PreparedJob
@@ -38,6 +39,7 @@ class Job:
     variant: str | Hash
     target: int
 
+    @short_traceback
     def __init__(
         self,
         header: bytes | str,
@@ -78,6 +80,7 @@ class Job:
         """The largest nonce that the hash takes."""
         return self._algorithm.nonce_format.last
 
+    @short_traceback
     def hash(self, nonce: int | bytes | str) -> int:
         """The hash of one nonce, computed on the CPU.
 
@@ -87,6 +90,7 @@ class Job:
         """
         return self._prepared().hash(self._nonce("nonce", nonce))
 
+    @short_traceback
     def hashes(self, nonces: Iterable[int | bytes | str], device: DeviceLike = "auto") -> list[int]:
         """The hashes of many nonces, which need not be consecutive.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numba
 
 from workbench import _checks, _dask
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 from workbench.mining._cluster import DaskWorker, threads_by_address
 from workbench.mining._schedule import Scheduler
@@ -65,6 +66,7 @@ class Miner:
     def __repr__(self) -> str:
         return f"<Miner on {', '.join(map(str, self.devices)) or 'a Dask cluster'}>"
 
+    @short_traceback
     def search(
         self, job: Job, start: int = 0, end: int | None = None, cancel: threading.Event | None = None
     ) -> SearchResult:

@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench import _checks as checks
 from workbench._files import PathLike
+from workbench._tracebacks import short_traceback
 from workbench.spiking import _connecting as connecting
 from workbench.spiking import _limits as limits
 from workbench.spiking import _values as values
@@ -106,6 +107,7 @@ class Network:
             self._add_poisson_source(PoissonSource(name, key, rates, None, name))
         self._inputs[name] = size
 
+    @short_traceback
     def population(self, name: str, size: int, *, model: type = AltAILIF, **parameters: Any) -> None:
         """Add `size` neurons of a `model`, such as `LIF` or your own `neuron_model`.
 
@@ -137,6 +139,7 @@ class Network:
         key = stream_key(limits.seed(seed), "background", self._seed, label)
         self._add_poisson_source(PoissonSource(population, key, rates, weights, name))
 
+    @short_traceback
     def connect(
         self,
         pre: str,

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench import _checks as checks
 from workbench._files import PathLike
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine import checkpoint
@@ -61,6 +62,7 @@ class Simulator:
     1000
     """
 
+    @short_traceback
     def __init__(self, network: Network, device: DeviceLike = "auto", *, batch: int | None = None) -> None:
         if not isinstance(network, Network):
             raise TypeError(f"network must be a spiking.Network, got {type(network).__name__}")
@@ -101,6 +103,7 @@ class Simulator:
         batch = "" if self.batch is None else f", batch of {self.batch:,}"
         return f"<Simulator at step {self.step:,} on {self.device}{batch}>"
 
+    @short_traceback
     @_one_thread_at_a_time
     def run(
         self,
@@ -234,6 +237,7 @@ class Simulator:
         checkpoint.write(path, self._simulation)
 
     @classmethod
+    @short_traceback
     def resume(cls, path: PathLike, device: DeviceLike = "auto", *, models: Iterable[type] = ()) -> "Simulator":
         """Go on exactly where `save` left off, on any `device`.
 

@@ -8,6 +8,7 @@ from workbench._runtime import arrays, memory, order, streams
 from workbench._runtime.executors import EAGER, Executor, current
 from workbench._runtime.plans import Layout, PlanCache
 from workbench._runtime.work import Region, Submission, Work
+from workbench._tracebacks import drop_our_frames
 from workbench.tensor._dtypes import Array
 from workbench_kernels.compiling import watching
 
@@ -22,7 +23,11 @@ def profiled(function: Callable[P, R]) -> Callable[P, R]:
     def operation(*arguments: P.args, **keywords: P.kwargs) -> R:
         if current.executor is not EAGER:
             current.executor.before_operation(functools.partial(function, *arguments, **keywords))
-        return function(*arguments, **keywords)
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     return operation
 
@@ -39,20 +44,24 @@ def repeatable(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def operation(*arguments: P.args, **keywords: P.kwargs) -> Any:
         layout = Layout((*arguments, *keywords.values()), [*keywords])
-        if current.executor is not EAGER or not layout.is_known or not layout.arrays or layout.has_tensors:
-            return in_full(*arguments, **keywords)
-        stream = streams.choose(layout.arrays[0].data.device_id)
-        # Another library's graph needs its scratch memory kept, which only an `Operation` does.
-        if stream is None or streams.is_capturing(stream):
-            return function(*arguments, **keywords)
-        if (trace := traces.find(layout)) is not None:
-            return trace.repeat(layout, stream) if trace.steps else function(*arguments, **keywords)
-        with _Tracer() as tracer:
-            result = function(*arguments, **keywords)
-        # Wherever two arguments meet, a trace cannot tell which of them a kernel was given.
-        regions = [Region(number, *_span(each, 0), True) for number, each in enumerate(layout.arrays)]
-        traces.add(layout, regions, _Trace(layout.arrays, tracer, result))
-        return result
+        try:
+            if current.executor is not EAGER or not layout.is_known or not layout.arrays or layout.has_tensors:
+                return in_full(*arguments, **keywords)
+            stream = streams.choose(layout.arrays[0].data.device_id)
+            # Another library's graph needs its scratch memory kept, which only an `Operation` does.
+            if stream is None or streams.is_capturing(stream):
+                return function(*arguments, **keywords)
+            if (trace := traces.find(layout)) is not None:
+                return trace.repeat(layout, stream) if trace.steps else function(*arguments, **keywords)
+            with _Tracer() as tracer:
+                result = function(*arguments, **keywords)
+            # Wherever two arguments meet, a trace cannot tell which of them a kernel was given.
+            regions = [Region(number, *_span(each, 0), True) for number, each in enumerate(layout.arrays)]
+            traces.add(layout, regions, _Trace(layout.arrays, tracer, result))
+            return result
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     return operation
 

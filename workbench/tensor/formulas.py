@@ -11,6 +11,7 @@ from typing import Any, overload
 from workbench import _checks
 from workbench._checks import describe
 from workbench._runtime.executors import current
+from workbench._tracebacks import drop_our_frames, short_traceback
 from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.formula import Formula
@@ -34,6 +35,7 @@ class Elementwise:
         derivative: The function that gives its partial derivatives, or None.
     """
 
+    @short_traceback
     def __init__(self, formula: Function, derivative: Function | None = None) -> None:
         self.formula, self.derivative = _checked_formula(formula), _checked_derivative(derivative, formula)
         self.name = self.formula.__name__.strip("<>")
@@ -53,10 +55,14 @@ class Elementwise:
         return self.name if getattr(home, self.name, None) is self else (Elementwise, (self.formula, self.derivative))
 
     def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
-        formula = self._current()
-        if named or len(arguments) != len(formula.names):
-            arguments = self._bind(formula, arguments, named)
-        return self._forward(*arguments, out=out, stream=stream)
+        try:
+            formula = self._current()
+            if named or len(arguments) != len(formula.names):
+                arguments = self._bind(formula, arguments, named)
+            return self._forward(*arguments, out=out, stream=stream)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def _apply(self, formula: Formula, *arguments: Any, out: Array, stream: Stream) -> Array:
         with Operation(self.name, _first_array(arguments), stream) as op:
@@ -65,6 +71,7 @@ class Elementwise:
             formula.forward(is_array).run(op, arrays, [y], scalars)
             return op.result(y)
 
+    @short_traceback
     def backward(self, dy: Array, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Any:
         """The gradients of the arrays among the formula's arguments: one array, or a tuple if there are several.
 

@@ -10,6 +10,7 @@ from workbench._checks import describe
 from workbench._runtime import arrays, memory, streams
 from workbench._runtime.executors import current
 from workbench._runtime.recording import run_on_host
+from workbench._tracebacks import short_traceback
 from workbench.device import Device, DeviceLike, resolve
 from workbench.tensor import _copying
 from workbench.tensor._copying import fill_zeros
@@ -68,6 +69,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "float32", device: De
     return made
 
 
+@short_traceback
 def to_numpy(x: Array) -> np.ndarray:
     """A NumPy copy of the array `x` from any device, once the work that writes it has ended."""
     source = arrays.as_array(x)

@@ -7,6 +7,7 @@ is marked here is compiled by these rules instead, for a GPU and for the CPU ali
   and `math` functions of those alone. It is worked out in float64, and rounded once where it is used.
 - A literal or an integer that meets a float takes that float's type.
 - Any other float that would be float64, as in `total = 0.0`, `i / n` or `math.sqrt(n)`, takes the given precision.
+- Complex numbers count as floats, so `z * 2j` is complex64 if `z` is.
 - Integer arithmetic is unchanged, and what is explicitly float64, such as `np.float64(x)`, stays so.
 
 The mark is an unused constant in the function's code, so it needs no source, and is part of every cache key. A
@@ -40,6 +41,7 @@ _NOT_ARITHMETIC = operator.is_, operator.is_not, operator.contains
 _COMPARISONS = operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt
 _KEEP_INTEGERS = {"ceil", "floor", "trunc", "ldexp", "gcd", "isnan", "isinf", "isfinite"}
 _UNKNOWN = object()
+CONVERSION = "precision"  # what the functions that are inserted are called in Numba's IR
 
 
 def with_precision(function: Callable[..., Any], precision: Any, *, fast_division: bool = False) -> FunctionType:
@@ -101,6 +103,8 @@ def rounded(value: Any, precision: str) -> Any:
     if isinstance(value, tuple):
         items = [rounded(each, precision) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, complex):
+        return np.result_type(precision, np.complex64).type(value)
     return np.dtype(precision).type(value) if isinstance(value, float) else value
 
 
@@ -108,27 +112,31 @@ def rounded(value: Any, precision: str) -> Any:
 
 
 def _integer_meets(own: Any, other: Any, precision: Any) -> Any:
-    return other if isinstance(own, types.Integer | types.Boolean) and isinstance(other, types.Float) else own
+    return _float_in(other, own) if isinstance(own, types.Integer | types.Boolean) else own
 
 
 def _literal_meets(own: Any, other: Any, precision: Any) -> Any:
-    if isinstance(own, types.Float):
-        return other if isinstance(other, types.Float) else precision
-    return own
+    return _float_literal(own, other, _float_in(other, precision))
 
 
 def _float_literal(own: Any, other: Any, precision: Any) -> Any:
+    if isinstance(own, types.Complex):
+        return types.complex128 if precision == types.float64 else types.complex64
     return precision if isinstance(own, types.Float) else own
 
 
 def _needs_float(own: Any, other: Any, precision: Any) -> Any:
-    if isinstance(own, types.Integer | types.Boolean):
-        return other if isinstance(other, types.Float) else precision
-    return own
+    return _float_in(other, precision) if isinstance(own, types.Integer | types.Boolean) else own
 
 
 def _small_integer(own: Any, other: Any, precision: Any) -> Any:
     return types.int16
+
+
+def _float_in(kind: Any, otherwise: Any) -> Any:
+    if isinstance(kind, types.Complex):
+        return kind.underlying_float
+    return kind if isinstance(kind, types.Float) else otherwise
 
 
 @functools.cache
@@ -266,7 +274,7 @@ class _Rewriter:
 
     def _is_literal(self, value: Any) -> bool:
         if (constant := self._constant(value)) is not _UNKNOWN:
-            return isinstance(constant, float) or type(constant) is int
+            return isinstance(constant, float | complex) or type(constant) is int
         step = self._definition(value)
         if _operation(step) == "call":
             return _is_arithmetic(self._constant(step.func)) and all(map(self._is_literal, step.args))
@@ -282,7 +290,7 @@ class _Rewriter:
         return self._ir.Expr.call(callee, [first, second], (), first.loc)
 
     def _global(self, value: Any, beside: Any) -> Any:
-        return self._ir.Global("precision", value, beside.loc)
+        return self._ir.Global(CONVERSION, value, beside.loc)
 
     def _assigned(self, value: Any, beside: Any) -> Any:
         variable = beside.scope.redefine("$precision", beside.loc)
@@ -300,14 +308,14 @@ def _operation(node: Any) -> str | None:
 
 
 def _is_arithmetic(function: Any) -> bool:
-    is_builtin = any(function is each for each in (min, max, abs, pow, float))
+    is_builtin = any(function is each for each in (min, max, abs, pow, float, complex))
     return is_builtin or isinstance(function, np.ufunc) or getattr(function, "__module__", None) == math.__name__
 
 
 def _gives_floats(function: Any) -> bool:
     if isinstance(function, np.ufunc):
         return not any(each.startswith("l") for each in function.types)
-    return getattr(function, "__module__", None) == math.__name__
+    return function is complex or getattr(function, "__module__", None) == math.__name__
 
 
 def _register(front_end: FrontEnd) -> None:

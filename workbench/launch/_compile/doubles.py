@@ -6,14 +6,27 @@ typed statements are followed back from each float64 operation to where a float6
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from workbench_kernels.compiling import literals
 from workbench_kernels.compiling.compat import types
 
 _LOG_PREFIX = "float64 origin: "
 _CONSTANTS = ("Const", "Global", "FreeVar")
+_DOUBLES = types.float64, types.complex128
+_GIVES_DOUBLE = "this call gives float64"
+SLOW_PATH = (
+    "sin, cos and tan keep a slow path for huge arguments, which others do not take; fastmath=True leaves it out, "
+    "at some cost in accuracy"
+)
+# These use float64 inside, even when they are given float32.
+_CALLS = {
+    **dict.fromkeys((math.sin, math.cos, math.tan), SLOW_PATH),
+    round: "round works in float64; numba.cuda.libdevice.rintf rounds a float32 to a whole one",
+}
 
 
 class Origin(NamedTuple):
@@ -21,6 +34,7 @@ class Origin(NamedTuple):
     line: int
     advice: str
     used_at: int  # the line of an operation that it makes float64
+    is_cured_by_literals: bool
 
 
 @contextlib.contextmanager
@@ -56,10 +70,17 @@ def _origins(blocks: dict[int, Any], typemap: Any, signatures: Any) -> Iterator[
     for statement in (each for block in blocks.values() for each in block.body if type(each).__name__ == "Assign"):
         assignments.setdefault(statement.target.name, []).append(statement)
 
-    def is_double(variable: Any) -> bool:
-        return bool(types.unliteral(typemap[variable.name]) == types.float64)
+    # With literals=, a literal or an integer is float64 only because something else is.
+    values = [each.value for group in assignments.values() for each in group]
+    has_literals = any(type(each).__name__ == "Global" and each.name == literals.CONVERSION for each in values)
 
-    def follow(statement: Any, seen: set[int]) -> Iterator[tuple[Any, str]]:
+    def is_double(variable: Any) -> bool:
+        return types.unliteral(typemap[variable.name]) in _DOUBLES
+
+    def is_cast(value: Any) -> bool:
+        return getattr(value, "op", None) == "call" and isinstance(typemap[value.func.name], types.NumberClass)
+
+    def follow(statement: Any, seen: set[int]) -> Iterator[tuple[Any, str, bool]]:
         if id(statement) in seen:
             return
         seen.add(id(statement))
@@ -68,17 +89,21 @@ def _origins(blocks: dict[int, Any], typemap: Any, signatures: Any) -> Iterator[
         if doubles := [each for each in operands if is_double(each)]:
             for earlier in (each for operand in doubles for each in assignments.get(operand.name, ())):
                 yield from follow(earlier, seen)
-        elif advice := _advice(value, [types.unliteral(typemap[each.name]) for each in operands]):
-            yield statement.loc, advice
+        elif is_cast(value):
+            yield statement.loc, f"this converts to {typemap[statement.target.name]}", False
+        elif not has_literals and (advice := _advice(value, [types.unliteral(typemap[v.name]) for v in operands])):
+            yield statement.loc, advice, advice != _GIVES_DOUBLE
 
     for statement in (each for group in assignments.values() for each in group):
         value = statement.value
         if getattr(value, "op", None) not in ("binop", "inplace_binop", "call") or not signatures.get(value):
             continue
-        is_cast = value.op == "call" and isinstance(typemap[value.func.name], types.NumberClass)
-        if is_double(statement.target) or (types.float64 in signatures[value].args and not is_cast):
-            for place, advice in follow(statement, set()):
-                yield Origin(place.filename, place.line, advice, statement.loc.line)
+        line, takes_double = statement.loc.line, any(each in _DOUBLES for each in signatures[value].args)
+        if is_double(statement.target) or (takes_double and not is_cast(value)):
+            for place, advice, is_cured in follow(statement, set()):
+                yield Origin(place.filename, place.line, advice, line, is_cured)
+        elif value.op == "call" and (callee := getattr(typemap[value.func.name], "typing_key", None)) in _CALLS:
+            yield Origin(statement.loc.filename, line, _CALLS[callee], line, False)
 
 
 def _advice(value: Any, operands: list[Any]) -> str | None:
@@ -88,7 +113,8 @@ def _advice(value: Any, operands: list[Any]) -> str | None:
         name = getattr(value, "name", None)
         if name is not None and re.fullmatch(r"argument\d+", name):
             return "a Const[float] is float64; annotate it Const[np.float32]"
-        return f"{name or value.value} is float64; write np.float32({name or value.value})"
+        wide, narrow = ("complex128", "complex64") if isinstance(value.value, complex) else ("float64", "float32")
+        return f"{name or value.value} is {wide}; write np.{narrow}({name or value.value})"
     operation = getattr(value, "op", None)
     if operation in ("binop", "inplace_binop") and has_integer:
         if any(isinstance(each, types.Float) for each in operands):
@@ -97,5 +123,5 @@ def _advice(value: Any, operands: list[Any]) -> str | None:
     if operation == "getattr":
         return f"{value.attr} is float64; put np.float32(...) around it"
     if operation == "call":
-        return "this call gives float64" + ("; put np.float32(...) around its integer arguments" if has_integer else "")
+        return _GIVES_DOUBLE + ("; put np.float32(...) around its integer arguments" if has_integer else "")
     return None

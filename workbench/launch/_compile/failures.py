@@ -3,11 +3,10 @@
 import builtins
 import enum
 import json
-import linecache
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from workbench._compile_errors import quote
 from workbench.launch.errors import SimulatorError
 
 _LENGTH_DIGITS = 6
@@ -51,12 +50,6 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         return quote(self.path, self.line)
-
-
-def quote(path: str, line: int) -> str:
-    """A line with its place. A notebook cell's file name would mean nothing to its user."""
-    place = "In a cell" if re.search(r"ipykernel_\d+|<ipython-input", path) else f'File "{path}"'
-    return f"{place}, line {line}: {linecache.getline(path, line).strip()}".removesuffix(": ")
 
 
 def position(axes: Sequence[int]) -> str:

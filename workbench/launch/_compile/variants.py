@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from workbench import _driver
+from workbench._tracebacks import users_stacklevel
 from workbench.device import Device
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.gpu_checks import FailureRecord
@@ -129,4 +130,4 @@ class VariantCache:
                 f"{self.kernel}: nearly every launch compiles a new variant. Make a Const that keeps changing "
                 "an ordinary parameter, or launch with specialize=False"
             )
-            warnings.warn(message, RecompileWarning, stacklevel=2)
+            warnings.warn(message, RecompileWarning, stacklevel=users_stacklevel())

@@ -71,8 +71,7 @@ class Formula:
         return ", ".join([*required, *(f"defaults[{i}]" for i in range(len(self.defaults)))])
 
     def _mapping(self, name: str, lines: Sequence[str], inputs: int, outputs: int, numbers: int) -> Mapping:
-        codes = [helper.function.__code__ for each in self._snapshots for helper in each.helpers.values()]
-        explain = functools.partial(errors.explained, name, codes=codes, partials=self.required)
+        explain = functools.partial(errors.explained, name, snapshots=self._snapshots, partials=self.required)
         return Mapping(
             name, lambda on_gpu: _define("x, n", lines, **self._scope(on_gpu)), inputs, outputs, numbers, explain
         )
