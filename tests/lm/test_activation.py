@@ -14,7 +14,7 @@ from workbench import lm, tensor
 SETTINGS = {"total_steps": 4, "warmup_steps": 0, "batch": 2, "context": 16}
 
 
-@tensor.elementwise(derivative=lambda x: 2 * max(x, 0))
+@tensor.elementwise
 def relu2(x):
     return max(x, 0) * max(x, 0)
 
@@ -86,8 +86,6 @@ def test_a_wrong_activation_is_refused():
         lm.Model(TINY, activation=np.tanh)
     with pytest.raises(TypeError, match="one array"):
         lm.Model(TINY, activation=tensor.elementwise(lambda x, y: x * y))
-    with pytest.raises(TypeError, match="derivative of relu"):
-        lm.Trainer(lm.Model(TINY, activation=relu), TEXT, **SETTINGS)
 
 
 def test_an_activation_that_transformers_names_is_checked_too(tmp_path):

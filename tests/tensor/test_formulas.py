@@ -120,7 +120,6 @@ X = np.ones(4, np.float32)
         (lambda: tensor.elementwise(lambda x, out: 0), "not named out or stream"),
         (lambda: tensor.elementwise(lambda x, mode="tanh": 0), "default of mode must be a number"),
         (lambda: tensor.elementwise(lambda x, y: 0, derivative=lambda x: 0), r"formula's parameters \(x, y\)"),
-        (lambda: tensor.elementwise(lambda x: x).backward(X, X), "no backward pass"),
         (lambda: relu2(X, X), r"relu2\(x\): too many"),
         (lambda: relu2(1.0), "x must be an array"),
         (lambda: mixture(X, X, X, X, slope=X), "slope must be a number"),

@@ -41,11 +41,6 @@ def checked(activation: Activation | None) -> Activation | None:
     return activation
 
 
-def require_derivative(activation: Activation | None) -> None:
-    if activation is not None and activation.derivative is None:
-        raise TypeError(f"training needs the derivative of {activation.name}: @tensor.elementwise(derivative=...)")
-
-
 def as_saved(activation: Activation | None, device: Device) -> SavedActivation | None:
     return None if activation is None else SavedActivation(activation.name, tuple(_values(activation, device).tolist()))
 

@@ -157,7 +157,6 @@ class Model:
         Returns:
             The loss in nats per token, and a float32 gradient for each of `weights()`.
         """
-        _activation.require_derivative(self.activation)
         checked = token_ids("ids", ids, self.tokenizer, self.config, batched=True)
         wanted = checked if labels is None else checked_labels(labels, checked.shape, self.config)
         inputs, targets = np.atleast_2d(checked)[:, :-1], np.atleast_2d(wanted)[:, 1:]

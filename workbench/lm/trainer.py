@@ -94,7 +94,6 @@ class Trainer:
             clip=clip,
             accumulate=accumulate,
         )
-        _activation.require_derivative(model.activation)
         require_positions(model.config, "context", settings.context)
         require_room_to_train(model.config, model.dtype, model.device, settings)
         corpus = as_corpus("text", text, model.tokenizer, model.config)
@@ -246,7 +245,6 @@ class Trainer:
                 dtype, target = placement(config, record.model.get("torch_dtype", ""), device)
                 if flag("strict", strict):
                     checkpoint.require_same_code(found, saved, activation, target)
-                _activation.require_derivative(activation)
                 require_room_to_train(config, dtype, target, settings, flat_size(config) * dtype.itemsize)
                 corpus = resumed_corpus("text", text, saved.tokenizer, config, record.text_sha256)
                 if corpus is None:

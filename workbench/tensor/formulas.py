@@ -14,7 +14,7 @@ from workbench._runtime.executors import current
 from workbench._tracebacks import drop_our_frames, short_traceback
 from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
-from workbench.tensor._elementwise.formula import Formula
+from workbench.tensor._elementwise.formula import Formula, for_dual_numbers
 from workbench.tensor._elementwise.mapping import has_rows_of_packs
 from workbench.tensor.operation import Operation
 
@@ -32,7 +32,7 @@ class Elementwise:
     Attributes:
         name: The formula's name, which errors and profiles use.
         formula: The function for one element.
-        derivative: The function that gives its partial derivatives, or None.
+        derivative: The function that gives its partial derivatives, or None if they are derived.
     """
 
     @short_traceback
@@ -81,7 +81,7 @@ class Elementwise:
             out: An array for each gradient, as a tuple if there are several. Each may be one of the inputs.
             stream: The stream to queue the work on.
         """
-        formula = self._differentiable()
+        formula = self._current()
         return self._backward(dy, *self._bind(formula, arguments, named), out=out, stream=stream)
 
     def _apply_backward(self, formula: Formula, dy: Array, *arguments: Any, out: Array, stream: Stream) -> Any:
@@ -115,6 +115,11 @@ class Elementwise:
         """Like `on_gpu`, for a compiled CPU loop."""
         return self._current().scalar(False)
 
+    @property
+    def _for_duals(self) -> Function:
+        """What a formula that calls this operation is differentiated through."""
+        return for_dual_numbers(self.formula, self.derivative)  # type: ignore[no-any-return]
+
     def _current(self) -> Formula:
         latest = self._latest
         if not (latest and latest[1] is self.formula and latest[2] is self.derivative and latest[0].is_current()):
@@ -130,11 +135,6 @@ class Elementwise:
         self._forward = repeatable(functools.partial(self._apply, found))
         self._backward = repeatable(functools.partial(self._apply_backward, found))
         return found
-
-    def _differentiable(self) -> Formula:
-        if self.derivative is None:
-            raise TypeError(f"{self.name} has no backward pass. Give it one with @tensor.elementwise(derivative=...)")
-        return self._current()
 
     def _bind(self, formula: Formula, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         if not named and formula.required <= len(arguments) <= len(formula.names):
@@ -159,10 +159,10 @@ def elementwise(formula: Function | None = None, /, *, derivative: Function | No
             functions and other elementwise operations, and it is worked out in float32, literals included. In a call,
             each argument is an array or a number, and the arrays have one shape and type. A parameter with a default is
             always a number.
-        derivative: A function of the same parameters, which `backward` needs. It returns the partial derivative for
-            each parameter that has no default, as a tuple if there are several.
+        derivative: A function of the same parameters, to use in place of the derived derivative. It returns the partial
+            derivative for each parameter that has no default, as a tuple if there are several.
 
-    >>> @tensor.elementwise(derivative=lambda x: 2 * max(x, 0))
+    >>> @tensor.elementwise
     ... def relu2(x):
     ...     return max(x, 0) ** 2
     >>> x = tensor.array([-1.0, 3.0])

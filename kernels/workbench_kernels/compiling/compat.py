@@ -113,6 +113,7 @@ class FrontEnd(NamedTuple):
 
     ir: Any
     rewrites: Any
+    extending: Any
     intrinsic: Any
     build_definitions: Any
     is_cuda: bool
@@ -125,7 +126,9 @@ def front_ends() -> list[FrontEnd]:
             importlib.import_module(f"{package}.{name}")
             for name in ("core.ir", "core.rewrites", "extending", "core.ir_utils")
         )
-        found.append(FrontEnd(ir, rewrites, extending.intrinsic, utilities.build_definitions, package != "numba"))
+        found.append(
+            FrontEnd(ir, rewrites, extending, extending.intrinsic, utilities.build_definitions, package != "numba")
+        )
     return found
 
 

@@ -60,7 +60,10 @@ class Namespace:
 
 
 class Snapshot:
-    def __init__(self, function: Any) -> None:
+    """Where the code calls a `tensor.elementwise`, its helper is the operation's attribute `operations_as`."""
+
+    def __init__(self, function: Any, operations_as: str = "formula") -> None:
+        self._operations_as = operations_as
         self.helpers: dict[FunctionType, Helper] = {}
         self.extensions: list[str] = []  # the intrinsics and overloads in use, by the names that the code gives them
         self.is_cacheable = True  # whether the digest describes all of it
@@ -117,7 +120,7 @@ class Snapshot:
         if isinstance(value, ModuleType):
             return Namespace(value)
         if callable(value) and not _in_library(value):
-            if unwrapped := _unwrap(value):
+            if unwrapped := self._unwrap(value):
                 return self._helper(*unwrapped)
             if compat.extension_sources(value):
                 self.extensions.append(name)
@@ -142,13 +145,21 @@ class Snapshot:
             return getattr(value, "__qualname__", type(value).__qualname__), getattr(value, "_fields", ())
         if isinstance(value, type) and value.__module__.startswith("workbench_kernels."):
             return value.__qualname__, _file_digest(str(sys.modules[value.__module__].__file__))
-        if unwrapped := _unwrap(value):
+        if unwrapped := self._unwrap(value):
             return self._helper(*unwrapped).digest
         if sources := compat.extension_sources(value):
             return [self._generator_digest(source) for source in sources]
         # Nothing says what this object compiles to, so its code is never shared.
         self.is_cacheable = False
         return secrets.token_hex()
+
+    def _unwrap(self, value: Any) -> tuple[Any, ...] | None:
+        """The arguments of a Helper, if the value is a function that we can copy."""
+        if hasattr(type(value), "dispatcher") and hasattr(value, "cpu_options"):
+            return value.py_func, False, value.cpu_options
+        if hasattr(type(value), "on_gpu") and hasattr(value, "formula"):  # a tensor.elementwise
+            return getattr(value, self._operations_as), False
+        return compat.unwrap(value)
 
     def _generator_digest(self, source: FunctionType) -> str:
         if not source.__module__.startswith("workbench_kernels.ptx"):
@@ -194,15 +205,6 @@ def private_copy(
         else:
             scope[name] = thaw(value)
     return wrapped
-
-
-def _unwrap(value: Any) -> tuple[Any, ...] | None:
-    """The arguments of a Helper, if the value is a function that we can copy."""
-    if hasattr(type(value), "dispatcher") and hasattr(value, "cpu_options"):
-        return value.py_func, False, value.cpu_options
-    if hasattr(type(value), "on_gpu") and hasattr(value, "formula"):  # a tensor.elementwise
-        return value.formula, False
-    return compat.unwrap(value)
 
 
 @functools.cache

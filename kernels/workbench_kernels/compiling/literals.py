@@ -10,8 +10,7 @@ is marked here is compiled by these rules instead, for a GPU and for the CPU ali
 - Complex numbers count as floats, so `z * 2j` is complex64 if `z` is.
 - Integer arithmetic is unchanged, and what is explicitly float64, such as `np.float64(x)`, stays so.
 
-The mark is an unused constant in the function's code, so it needs no source, and is part of every cache key. A
-rewrite of Numba's IR finds it, and inserts the conversions before types are inferred.
+A pass over Numba's IR inserts the conversions; see `rewriting`.
 """
 
 import functools
@@ -19,18 +18,18 @@ import hashlib
 import itertools
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from workbench_kernels import cpu
-from workbench_kernels.compiling import compat, dependencies
+from workbench_kernels.compiling import dependencies, rewriting
 from workbench_kernels.compiling.compat import FrontEnd, types
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
+from workbench_kernels.compiling.rewriting import UNKNOWN, kind_of, operation_of
 
 _VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 MARKS = {name: f"literals are {name} ({_VERSION})" for name in ("float32", "float64")}
@@ -40,8 +39,6 @@ _POWERS = operator.pow, operator.ipow, pow
 _NOT_ARITHMETIC = operator.is_, operator.is_not, operator.contains
 _COMPARISONS = operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt
 _KEEP_INTEGERS = {"ceil", "floor", "trunc", "ldexp", "gcd", "isnan", "isinf", "isfinite"}
-_UNKNOWN = object()
-CONVERSION = "precision"  # what the functions that are inserted are called in Numba's IR
 
 
 def with_precision(function: Callable[..., Any], precision: Any, *, fast_division: bool = False) -> FunctionType:
@@ -55,10 +52,9 @@ def with_precision(function: Callable[..., Any], precision: Any, *, fast_divisio
 
 def mark(function: FunctionType, precision: Any, fast_division: bool = False) -> None:
     """Mark this one function, in place."""
-    name, code = precision_name(precision), function.__code__
-    if _marked_precision(code) is None:
-        marks = [MARKS[name], _FAST_DIVISION] if fast_division else [MARKS[name]]
-        function.__code__ = code.replace(co_consts=(*code.co_consts, *marks))
+    name = precision_name(precision)
+    if _marked_precision(rewriting.marks(function.__code__)) is None:
+        rewriting.add_marks(function, MARKS[name], *([_FAST_DIVISION] if fast_division else []))
         function.__defaults__ = function.__defaults__ and rounded(function.__defaults__, name)
 
 
@@ -91,12 +87,8 @@ class _Latest:
 _latest = functools.lru_cache(maxsize=256)(_Latest)
 
 
-def _marked_precision(code: CodeType) -> str | None:
-    return next((name for name, text in MARKS.items() if text in _texts(code)), None)
-
-
-def _texts(code: CodeType) -> list[str]:
-    return [each for each in code.co_consts if isinstance(each, str)]
+def _marked_precision(marks: list[str]) -> str | None:
+    return next((name for name, text in MARKS.items() if text in marks), None)
 
 
 def rounded(value: Any, precision: str) -> Any:
@@ -170,36 +162,26 @@ def _fast_division(front_end: FrontEnd) -> Any:
     return front_end.intrinsic(divide)
 
 
-class _Rewriter:
+class _Rewriter(rewriting.Rewriter):
     """Inserts the conversions into one function's IR."""
 
-    def __init__(self, front_end: FrontEnd, blocks: list[Any], precision: str, divides_fast: bool) -> None:
-        self._divides_fast = divides_fast
-        self._front_end, self._ir, self._precision = front_end, front_end.ir, precision
-        self._definitions = defaultdict(list)
-        for statement in (each for block in blocks for each in block.body if _kind(each) == "Assign"):
-            self._definitions[statement.target.name].append(statement.value)
-        self._body: list[Any] = []
+    def __init__(self, front_end: FrontEnd, function: Any) -> None:
+        super().__init__(front_end, function)
+        marks = rewriting.marks(function.func_id.code)
+        self._precision: Any = _marked_precision(marks)
+        self._divides_fast = front_end.is_cuda and _FAST_DIVISION in marks
 
-    def rewrite(self, block: Any) -> None:
-        self._body = []
-        for statement in block.body:
-            if _kind(statement) == "Assign":
-                self._assignment(statement)
-            self._body.append(statement)
-        block.body = self._body
-
-    def _assignment(self, statement: Any) -> None:
+    def assignment(self, statement: Any) -> None:
         value = statement.value
-        if _kind(value) in ("Global", "FreeVar", "Const") and isinstance(value.value, tuple):
+        if kind_of(value) in ("Global", "FreeVar", "Const") and isinstance(value.value, tuple):
             value.value = rounded(value.value, self._precision)
         elif not self._is_literal(value):
-            if _kind(value) == "Expr":
+            if kind_of(value) == "Expr":
                 self._expression(value)
                 if self._divides_fast and "binop" in value.op and value.fn in _DIVISIONS:
-                    statement.value = self._call(_fast_division(self._front_end), value.lhs, value.rhs)
-        elif len(self._definitions[statement.target.name]) > 1:
-            statement.value = self._joined(value, self._assigned(value, statement.target))
+                    statement.value = self.call(_fast_division(self.front_end), value.lhs, value.rhs)
+        elif len(self.definitions[statement.target.name]) > 1:
+            statement.value = self._joined(value, self.assigned(value, statement.target))
 
     def _expression(self, step: Any) -> None:
         if step.op in ("binop", "inplace_binop") and step.fn not in _NOT_ARITHMETIC:
@@ -209,9 +191,9 @@ class _Rewriter:
         elif step.op in ("build_tuple", "build_list"):
             step.items = [self._passed(each) for each in step.items]
         elif step.op == "call":
-            callee = self._constant(step.func)
+            callee = self.constant(step.func)
             if callee is float and len(step.args) == 1:
-                step.func = self._assigned(self._global(np.dtype(self._precision).type, step.func), step.func)
+                step.func = self.named(np.dtype(self._precision).type, step.func)
             elif _is_arithmetic(callee):
                 step.args = self._operands(callee, list(step.args))
             elif not (isinstance(callee, types.Type) or (isinstance(callee, type) and not issubclass(callee, tuple))):
@@ -220,7 +202,7 @@ class _Rewriter:
 
     def _operands(self, function: Any, operands: list[Any]) -> list[Any]:
         """The operands of an operator or a function of numbers. At least one of them is not a literal."""
-        if function in _COMPARISONS and any(isinstance(self._constant(each), int | str) for each in operands):
+        if function in _COMPARISONS and any(isinstance(self.constant(each), int | str) for each in operands):
             return operands  # exact in any precision, and Numba prunes branches by such tests
         literals = [self._is_literal(each) for each in operands]
         data = operands[literals.index(False)]
@@ -239,72 +221,26 @@ class _Rewriter:
 
     def _joined(self, literal: Any, variable: Any) -> Any:
         """For `x if x > 0 else 0`: float32 holds every int16, so Numba joins those two types as float32."""
-        constant = self._constant(literal)
+        constant = self.constant(literal)
         is_small = isinstance(constant, int) and abs(constant) < 2**15
         return self._converted(_small_integer if is_small else _float_literal, variable, variable)
 
     def _passed(self, variable: Any) -> Any:
         """A value that leaves the formula. An integer stays as it is, as it may have to size an array."""
-        if self._is_literal(variable) and not isinstance(self._constant(variable), int):
+        if self._is_literal(variable) and not isinstance(self.constant(variable), int):
             return self._converted(_float_literal, variable, variable)
         return variable
 
-    def _definition(self, value: Any) -> Any:
-        """What a variable was assigned, or None if that happens in several places."""
-        while _kind(value) == "Var":
-            found = self._definitions[value.name]
-            value = found[0] if len(found) == 1 else None
-        if _operation(value) == "exhaust_iter":
-            return self._definition(value.value)
-        # `total, count = 0.0, 0` builds a tuple and takes it apart.
-        if _operation(value) == "static_getitem" and type(value.index) is int:
-            whole = self._definition(value.value)
-            if _operation(whole) == "build_tuple" and 0 <= value.index < len(whole.items):
-                return self._definition(whole.items[value.index])
-        return value
-
-    def _constant(self, value: Any) -> Any:
-        value = self._definition(value)
-        if _kind(value) in ("Const", "Global", "FreeVar"):
-            return value.value
-        if _operation(value) == "getattr":
-            owner = self._constant(value.value)
-            return getattr(owner, value.attr, _UNKNOWN) if isinstance(owner, ModuleType) else _UNKNOWN
-        return _UNKNOWN
-
     def _is_literal(self, value: Any) -> bool:
-        if (constant := self._constant(value)) is not _UNKNOWN:
+        if (constant := self.constant(value)) is not UNKNOWN:
             return isinstance(constant, float | complex) or type(constant) is int
-        step = self._definition(value)
-        if _operation(step) == "call":
-            return _is_arithmetic(self._constant(step.func)) and all(map(self._is_literal, step.args))
-        return _operation(step) in ("binop", "unary") and all(map(self._is_literal, step.list_vars()))
+        step = self.definition(value)
+        if operation_of(step) == "call":
+            return _is_arithmetic(self.constant(step.func)) and all(map(self._is_literal, step.args))
+        return operation_of(step) in ("binop", "unary") and all(map(self._is_literal, step.list_vars()))
 
     def _converted(self, rule: Callable[..., Any], variable: Any, other: Any) -> Any:
-        return self._assigned(
-            self._call(_conversion(self._front_end, rule, self._precision), variable, other), variable
-        )
-
-    def _call(self, function: Any, first: Any, second: Any) -> Any:
-        callee = self._assigned(self._global(function, first), first)
-        return self._ir.Expr.call(callee, [first, second], (), first.loc)
-
-    def _global(self, value: Any, beside: Any) -> Any:
-        return self._ir.Global(CONVERSION, value, beside.loc)
-
-    def _assigned(self, value: Any, beside: Any) -> Any:
-        variable = beside.scope.redefine("$precision", beside.loc)
-        self._body.append(self._ir.Assign(value, variable, beside.loc))
-        return variable
-
-
-def _kind(node: Any) -> str:
-    """Numba and numba-cuda each have their own classes for the same IR."""
-    return type(node).__name__
-
-
-def _operation(node: Any) -> str | None:
-    return node.op if _kind(node) == "Expr" else None
+        return self.assigned(self.call(_conversion(self.front_end, rule, self._precision), variable, other), variable)
 
 
 def _is_arithmetic(function: Any) -> bool:
@@ -318,22 +254,4 @@ def _gives_floats(function: Any) -> bool:
     return function is complex or getattr(function, "__module__", None) == math.__name__
 
 
-def _register(front_end: FrontEnd) -> None:
-    class Literals(front_end.rewrites.Rewrite):  # type: ignore[name-defined]
-        def __init__(self, state: Any) -> None:
-            """Numba offers a rewrite one block at a time, but this one needs the whole function."""
-            function = state.func_ir
-            if precision := _marked_precision(function.func_id.code):
-                divides_fast = front_end.is_cuda and _FAST_DIVISION in _texts(function.func_id.code)
-                blocks = list(function.blocks.values())
-                rewriter = _Rewriter(front_end, blocks, precision, divides_fast)
-                for block in blocks:
-                    rewriter.rewrite(block)
-                state.typingctx.refresh()  # so that it knows the conversions that were made just now
-                function._definitions = front_end.build_definitions(function.blocks)
-
-    front_end.rewrites.register_rewrite("before-inference")(Literals)
-
-
-for _front_end in compat.front_ends():
-    _register(_front_end)
+rewriting.register(_Rewriter, _marked_precision)

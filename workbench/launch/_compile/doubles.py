@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workbench_kernels.compiling import literals
+from workbench_kernels.compiling import rewriting
 from workbench_kernels.compiling.compat import types
 
 _LOG_PREFIX = "float64 origin: "
@@ -72,7 +72,7 @@ def _origins(blocks: dict[int, Any], typemap: Any, signatures: Any) -> Iterator[
 
     # With literals=, a literal or an integer is float64 only because something else is.
     values = [each.value for group in assignments.values() for each in group]
-    has_literals = any(type(each).__name__ == "Global" and each.name == literals.CONVERSION for each in values)
+    has_literals = any(type(each).__name__ == "Global" and each.name == rewriting.INSERTED for each in values)
 
     def is_double(variable: Any) -> bool:
         return types.unliteral(typemap[variable.name]) in _DOUBLES

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.tensor._derivatives import duals
 from workbench_kernels import cpu, ptx
 from workbench_kernels.compiling import dependencies, literals
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
@@ -17,24 +18,28 @@ from workbench_kernels.tensor import cpu_math, gpu_math
 Function = Callable[..., Any]
 
 
+@duals.primitive("maximum")
 def _maximum(a: Float32, b: Float32) -> Float32:
     return np.float32(a if a > b or a != a else b)
 
 
+@duals.primitive("minimum")
 def _minimum(a: Float32, b: Float32) -> Float32:
     return np.float32(a if a < b or a != a else b)
 
 
+@duals.primitive("clip")
 def _clip(x: Float32, low: Float32, high: Float32) -> Float32:
     return _minimum(_maximum(x, low), high)
 
 
+@duals.primitive("where")
 def _where(condition: bool, a: Float32, b: Float32) -> Float32:
     return np.float32(a if condition else b)
 
 
-def _of_float32(function: Function) -> Function:
-    return lambda x: function(np.float32(x))
+def _of_float32(name: str, function: Function) -> Function:
+    return duals.primitive(name)(lambda x: function(np.float32(x)))
 
 
 @functools.cache
@@ -42,7 +47,7 @@ def _replacements(quick_forms: ModuleType) -> dict[int, Any]:
     """By the id of what they replace. NumPy's functions would be slow, or not compile at all, for single numbers."""
     found: dict[Any, Any] = {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.abs: abs}
     for name in "exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "cos":
-        function = _of_float32(getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
+        function = _of_float32(name, getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
         found |= {getattr(library, name): function for library in (math, np) if hasattr(library, name)}
     replacements: dict[int, Any] = {id(old): new for old, new in found.items()}
     for library in math, np:
@@ -52,11 +57,17 @@ def _replacements(quick_forms: ModuleType) -> dict[int, Any]:
     return replacements
 
 
-def converted(snapshot: Snapshot, on_gpu: bool) -> Function:
+def quick_forms_for(on_gpu: bool) -> ModuleType:
+    return gpu_math if on_gpu else cpu_math
+
+
+def converted(snapshot: Snapshot, quick_forms: ModuleType, *, takes_duals: bool = False) -> Function:
     """A copy of a function and its helpers for one device. Later edits do not reach it."""
-    replacements = _replacements(gpu_math if on_gpu else cpu_math)
+    replacements = _replacements(quick_forms)
 
     def wrap(helper: Helper, copy: FunctionType) -> Function:
+        if takes_duals:
+            duals.mark(copy)
         if helper.options is not None:
             return cpu.Compiled(copy, helper.options)
         literals.mark(copy, np.float32, fast_division=True)
@@ -66,3 +77,14 @@ def converted(snapshot: Snapshot, on_gpu: bool) -> Function:
         snapshot.root, {}, wrap, lambda value: replacements.get(id(value), value)
     )
     return copy
+
+
+def value_and_slope(function: Function) -> Function:
+    """For a function that takes dual numbers: one that gives its value and its slope by its first argument."""
+
+    def both(x: Float32, *others: Any) -> tuple[Float32, Float32]:
+        y = function(duals.variable(x), *others)
+        return duals.detach(y), duals.slope_of(y)
+
+    duals.mark(both)  # type: ignore[arg-type]
+    return both

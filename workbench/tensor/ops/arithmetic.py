@@ -6,7 +6,7 @@ from workbench.tensor.formulas import elementwise
 from workbench.tensor.operation import Operation
 
 
-@elementwise(derivative=lambda a, b: (1, 1))
+@elementwise
 def add(a: float, b: float) -> float:
     """a + b, for two arrays of one shape and type, or an array and a number. `out` may be a or b.
 
@@ -15,13 +15,13 @@ def add(a: float, b: float) -> float:
     return a + b
 
 
-@elementwise(derivative=lambda a, b: (b, a))
+@elementwise
 def multiply(a: float, b: float) -> float:
     """a * b, for two arrays of one shape and type, or an array and a number. `out` may be a or b."""
     return a * b
 
 
-@elementwise(derivative=lambda x, factor: (factor, x))
+@elementwise
 def scale(x: float, factor: float) -> float:
     """x * factor, for an array of any shape and a number, which is taken in float32. `out` may be x."""
     return x * factor

@@ -88,7 +88,7 @@ def swiglu_gemm_backward(
     with Operation("swiglu_gemm_backward", dc, stream) as op:
         d_gate_up, db = op.outputs(out, "d_gate_up", "db")
         if _fuses(op, dc, b, activation) and len(b) == dc.shape[-1] and b.shape[1] % PART_COLUMNS == 0:
-            chosen, width = _kernel(kernels.backward_kernel, activation._differentiable().gated_backward), b.shape[1]
+            chosen, width = _kernel(kernels.backward_kernel, activation._current().gated_backward), b.shape[1]
             if _pays(op, chosen, dc, width):
                 dc, b = op.input("dc", dc), op.input("b", b, (dc.dtype,))
                 hidden = op.input("hidden", hidden, (dc.dtype,), (*dc.shape[:-1], width))

@@ -15,18 +15,13 @@ def _sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(-x))
 
 
-def _silu_derivative(x: float) -> float:
-    s = _sigmoid(x)
-    return s * (1 + x * (1 - s))
-
-
-@elementwise(derivative=_silu_derivative)
+@elementwise
 def silu(x: float) -> float:
     """x / (1 + exp(-x)), for an array of any shape. `out` may be x."""
     return x * _sigmoid(x)
 
 
-@elementwise(derivative=lambda x, u: (u * _silu_derivative(x), silu(x)))
+@elementwise
 def swiglu(x: float, u: float) -> float:
     """silu(x) * u, rounded once, for arrays of one shape and type. `out` may be x or u."""
     return silu(x) * u
@@ -68,7 +63,7 @@ def packed_swiglu_backward(
     """The gradient of `packed_swiglu`'s `gate_up` [..., 2 D], given `dy` [..., D]. `out` may be gate_up."""
     with Operation("packed_swiglu_backward", gate_up, stream) as op:
         gate_up, shape = _checked(op, gate_up, activation)
-        mapping = activation._differentiable().gated_backward
+        mapping = activation._current().gated_backward
         dy = op.input("dy", dy, (gate_up.dtype,), shape)
         gradient = op.output("out", out, gate_up.shape, gate_up.dtype, may_be=[gate_up])
         if dy.size:

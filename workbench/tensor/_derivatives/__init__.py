@@ -1,0 +1,1 @@
+"""Derivatives of formulas: one table of rules, which compiled code applies to dual numbers."""
