@@ -90,7 +90,10 @@ BINARY = ["a / b", "a ** b", "a % b", "hypot(a, b)", "atan2(a, b)", "copysign(a,
 def test_every_rule_in_a_formula_that_has_no_source(device):
     terms = [*(f"{name}(a)" for name in UNARY.split()), "acosh(1 + b)", "2 ** -a", "a // b", *BINARY]
     text = "lambda a, b, which: " + " ".join(f"{each} if which == {i} else" for i, each in enumerate(terms)) + " 0"
-    operation, theirs = tensor.elementwise(eval(text, vars(math) | {"__name__": "typed"})), eval(text, vars(torch).copy())
+    operation, theirs = (
+        tensor.elementwise(eval(text, vars(math) | {"__name__": "typed"})),
+        eval(text, vars(torch).copy()),
+    )
     a, b, dy = (tensor.array(np.random.default_rng(i).uniform(0.1, 0.9, 64), device=device) for i in range(3))
     for which, term in enumerate(terms):
         leaves = exact(a, grad=True), exact(b, grad=True)

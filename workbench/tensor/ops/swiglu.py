@@ -15,7 +15,13 @@ def _sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(-x))
 
 
-@elementwise
+def _silu_derivative(x: float) -> float:
+    """The derived one guards against 0 * inf with 8 more instructions, which a product's epilogue would not hide."""
+    s = _sigmoid(x)
+    return s * (1 + x * (1 - s))
+
+
+@elementwise(derivative=_silu_derivative)
 def silu(x: float) -> float:
     """x / (1 + exp(-x)), for an array of any shape. `out` may be x."""
     return x * _sigmoid(x)
