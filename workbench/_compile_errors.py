@@ -36,6 +36,9 @@ _UNSUPPORTED = (
 _OTHER_OVERLOADS = "Failed in|No implementation|All arguments must be Sets|Typing and implementation"
 # The first pattern that Numba's message matches gives the cause. Its groups fill in the text.
 _CAUSES = {
+    r"(the derivative of .* is not known)": "{0}. Write it in other terms, or give tensor.elementwise a derivative=",
+    r"float\d+ with a slope": "a derivative cannot be carried through this line. Use plain arithmetic on single "
+    "numbers, or give tensor.elementwise a derivative=",
     r"Unsupported array index type (float\d+)": "an index must be an integer, not {0}. Divide with //, or use int()",
     r"cannot index .*?array\(\S+ (\d)d.* with (\d+) indices": "a {0}-dimensional array cannot take {1} indices",
     r">>> \w+\(.*\bDim3\b": "cuda.threadIdx, blockIdx, blockDim and gridDim each need .x, .y or .z",

@@ -157,7 +157,7 @@ def from_bits(x):
 @pytest.mark.parametrize(("helper", "line"), [(log_factorial, r"math\.lgamma\(x \+ 1\)"), (from_bits, r"\.view")])
 def test_what_cannot_be_differentiated_is_refused_with_its_line(helper, line, device):
     operation = tensor.elementwise(lambda x: 2 * helper(x))
-    with pytest.raises(launch.CompileError, match=rf"(?s)derivative.*{line}"):
+    with pytest.raises(launch.CompileError, match=rf"(?s)derivative=.*{line}"):
         slopes(operation, [1.0], device)
 
 
