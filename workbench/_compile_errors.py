@@ -47,7 +47,11 @@ _CAUSES = {
     r">>> getitem\(((?:u?int|float)\d+|bool),": "this value is a single {0}, and cannot be indexed",
     r">>> setitem\(array\(.*?\), [^,]*, (?:readonly )?array": f"an element cannot hold an array. {_ONE_ELEMENT}",
     r">>> add\(Literal\[str\]|>>> str\(": 'a kernel cannot build a string; write print("x is", x)',
-    r"NRT required|_array_allocate|Only accept returning of array|>>> (?:empty|zeros|ones|full|array)\(": (
+    r"Only accept returning of array": "a function cannot return a new array or view to a kernel. Write x.reshape(...) "
+    "or x.ravel() where it is needed",
+    r"Untyped global name 'set'": "a kernel has no sets, nor the parts of NumPy that use them. To transpose, write .T",
+    r"DictType": "a kernel cannot use a dict; use a tuple or an array",
+    r"NRT required|_array_allocate|>>> (?:empty|zeros|ones|full|array)\(": (
         f"a kernel cannot make an array or a list, and arithmetic on whole arrays would make one. {_ONE_ELEMENT}; "
         "for scratch space use cuda.local.array or cuda.shared.array"
     ),
@@ -183,16 +187,20 @@ def _compiler_places(error: BaseException | None) -> Iterator[Place]:
 def _misnamed(error: BaseException, text: str, helpers: Sequence[Helper]) -> Explanation | None:
     """Numba calls any global that it cannot type "not defined", and fails on a ufunc with a bare KeyError."""
     undefined = re.search(
-        r"name '(\w+)' is not defined|OverloadSelector.*\nDuring: .* = (?:global|freevar)\((\w+):", text
+        r"name '(\w+)' is not defined|OverloadSelector.*\nDuring: .* = (?:global|freevar)\((\w+):"
+        r"|assigned to variable '(\w+)' in globals",
+        text,
     )
     missing = re.search(r"module '([\w.]+)' has no attribute '(\w+)'", text)
     for helper in helpers:
         for step, place in loads(helper):
             name = step.argval
             if missing and name == missing[2]:
-                module = missing[1].removeprefix("numba.")
-                known = dir(sys.modules.get(missing[1]))
-                return Explanation(f"{module} has no {name!r}{_suggestion(name, known)}", [place])
+                module = missing[1].removeprefix("quick_")  # a formula's stand-in for a module
+                known = dir(sys.modules.get(module))
+                return Explanation(
+                    f"{module.removeprefix('numba.')} has no {name!r}{_suggestion(name, known)}", [place]
+                )
             if isinstance(error, KeyError) and f"<ufunc '{getattr(_ufunc(helper, name), '__name__', '')}'>" == text:
                 cause = f"NumPy's {name} cannot be called in a kernel; use an operator or the math module"
                 return Explanation(cause, [place])

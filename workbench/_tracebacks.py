@@ -36,6 +36,8 @@ def short_traceback(function: Callable[P, R]) -> Callable[P, R]:
 
 def drop_our_frames(error: Exception) -> None:
     """Follow it with a bare `raise`, which does not put the caller's frame back."""
+    if isinstance(error.__cause__, Exception) and error.__cause__ is not error and error.__cause__.__traceback__:
+        drop_our_frames(error.__cause__)
     entries, entry = [], error.__traceback__
     while entry is not None:
         entries.append(entry)

@@ -137,7 +137,9 @@ def test_a_formula_that_does_not_compile_shows_its_own_line(device):
     def broken(x):
         return math.sqr(x)
 
-    with pytest.raises(launch.CompileError, match=r"(?s)broken does not compile.*math\.sqr\(x\)") as caught:
+    with pytest.raises(
+        launch.CompileError, match=r"(?s)broken does not compile: math has no.*math\.sqr\(x\)"
+    ) as caught:
         broken(tensor.zeros(8, device=device))
     assert len(str(caught.value).splitlines()) < 15
 

@@ -220,7 +220,7 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
 
     def function_for(context: Any, function: Any, signature: Any, *more: Any, **keywords: Any) -> Any:
         key = getattr(function, "typing_key", None)
-        if any(key is each for each in (np.reshape, np.ravel)) or key in ("array.reshape", "array.ravel"):
+        if key is np.ravel or key in ("array.reshape", "array.ravel"):
             return lambda builder, values, loc=None: _reshape(context, builder, signature.as_function(), values)
         return find_function(context, function, signature, *more, **keywords)
 
