@@ -88,3 +88,7 @@ def test_a_helper_that_returns_nothing_is_blamed(device, monkeypatch):
     cause, inner, outer = str(launch_in_a_cell("x[0] = 2 * clipped(x[0])", device, monkeypatch)).splitlines()
     assert "clipped can end here without returning a value" in cause
     assert inner.endswith("value + 1") and outer.endswith("clipped(x[0])")
+
+
+def test_a_returned_value_is_not_dropped_in_silence(device, monkeypatch):
+    assert "cannot return a value" in str(launch_in_a_cell("return x[i]", device, monkeypatch))

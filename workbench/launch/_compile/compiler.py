@@ -272,7 +272,7 @@ def _entry(
     prologue = ""
     if alignments:
         prologue = f"shared = cuda.shared.array(0, byte, alignment={max(SHARED_ALIGNMENT, *alignments)}); "
-    text = f"def entry({', '.join(types)}): {prologue}body({', '.join(signature.rebuild(expressions, group))})"
+    text = f"def entry({', '.join(types)}): {prologue}return body({', '.join(signature.rebuild(expressions, group))})"
     # Numba gives an inlined body the entry's file name, so the entry claims the body's first line.
     place = body.py_func.__code__
     exec(compile("\n" * (place.co_firstlineno - 1) + text, place.co_filename, "exec"), scope)

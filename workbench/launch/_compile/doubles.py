@@ -23,7 +23,7 @@ SLOW_PATH = (
     "at some cost in accuracy"
 )
 # These use float64 inside, even when they are given float32.
-_CALLS = {
+_CALLS: dict[Any, str] = {
     **dict.fromkeys((math.sin, math.cos, math.tan), SLOW_PATH),
     round: "round works in float64; numba.cuda.libdevice.rintf rounds a float32 to a whole one",
 }
