@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 
@@ -7,6 +8,7 @@ import pytest
 from tests.lm.reference import make_model
 from tests.lm.test_conversations import sentencepiece
 from workbench import lm, tensor
+from workbench.lm._data.encoding import as_corpus, resumed_corpus
 from workbench.lm._generation.results import TextStream
 from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
 
@@ -216,6 +218,31 @@ def test_llamas_settings_decide_where_a_space_is_added(settings, as_written, wan
     files["tokenizer_config.json"] = json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
     tokenizer = pickle.loads(pickle.dumps(Tokenizer(files, as_written=as_written)))
     assert "".join(names[each] for each in tokenizer.encode("a<end>b")).replace("▁", " ") == wanted
+
+
+@pytest.mark.parametrize("text", ["you say yes " * 20, "y" * 200, "a" + " " * 200 + "b"])
+def test_a_long_text_gains_no_space_where_it_is_cut(monkeypatch, text):
+    monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 15)
+    tokenizer = sentencepiece()
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_the_start_and_end_tokens_go_round_the_whole_of_a_long_text(monkeypatch):
+    described, text = json.loads(sentencepiece()._files["tokenizer.json"]), "you say yes " * 20
+    frame = {"type": "BertProcessing", "cls": ["<assistant>", 1], "sep": ["<end>", 0]}
+    tokenizer = Tokenizer({"tokenizer.json": json.dumps(described | {"post_processor": frame})})
+    whole = tokenizer.encode(text).tolist()
+    monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 15)
+    assert tokenizer.encode(text).tolist() == whole and (whole[0], whole[-1]) == (1, 0)
+
+
+def test_a_run_of_release_0_1_keeps_the_spaces_that_its_long_text_gained(monkeypatch):
+    tokenizer, config, parts = sentencepiece(), lm.Config(), ["you say yes", " and I say no"]
+    ids = np.concatenate([tokenizer.encode(part) for part in parts])
+    digest = hashlib.sha256(ids.astype("<i4").data).hexdigest()
+    monkeypatch.setattr("workbench.lm.tokenizer._PART_CHARACTERS", 10)
+    assert as_corpus("text", "".join(parts), tokenizer, config).digest() != digest
+    assert resumed_corpus("text", "".join(parts), tokenizer, config, digest).digest() == digest
 
 
 def test_a_tokenizer_is_made_from_a_file_a_folder_or_an_object(tmp_path):

@@ -180,15 +180,29 @@ class Tokenizer:
             )
         return nearest  # this tokenizer keeps no white space in any text
 
-    def _as_written(self) -> "Tokenizer":
-        return Tokenizer(self._files, as_written=True) if self._follows_llama_class else self
+    def _as_released(self) -> "Tokenizer":
+        return _ReleasedTokenizer(self._files, as_written=True)
 
     def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
-        parts = (
-            self._backend.encode(part, add_special_tokens=add_start and not index).ids
-            for index, part in enumerate(_in_parts(text))
-        )
-        return np.concatenate([np.array(each, np.int32) for each in parts])
+        if len(text) <= 2 * _PART_CHARACTERS:
+            return self._ids(text, add_start)
+        # The start token, and any end token, go round the whole text.
+        sample = f"a {text[:_CONTEXT_CHARACTERS]}"
+        bare, framed = self._ids(sample), self._ids(sample, add_start)
+        start = framed.tolist().index(bare[0])
+        parts = (self._ids_of_part(text, part) for part in _parts_of(text))
+        return np.concatenate([framed[:start], *parts, framed[start + len(bare) :]])
+
+    def _ids_of_part(self, text: str, part: slice) -> np.ndarray:
+        """On its own, a part could be given the space with which some tokenizers open a text."""
+        for beginning in (text[max(0, part.start - _CONTEXT_CHARACTERS) : part.start], "\n", "\0"):
+            given, joined = self._ids(beginning), self._ids(beginning + text[part])
+            if np.array_equal(joined[: len(given)], given):
+                return joined[len(given) :]
+        return self._ids(text[part])
+
+    def _ids(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
+        return np.array(self._backend.encode(text, add_special_tokens=add_special_tokens).ids, np.int32)
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -329,15 +343,22 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _in_parts(text: str) -> Iterator[str]:
+def _parts_of(text: str) -> Iterator[slice]:
     """Encoding takes hundreds of bytes per character, so a long text is cut, where possible between two words."""
     start = 0
     while len(text) - start > 2 * _PART_CHARACTERS:
         gap = _GAP.search(text, start + _PART_CHARACTERS, start + 2 * _PART_CHARACTERS)
         end = gap.start() if gap else start + _PART_CHARACTERS
-        yield text[start:end]
+        yield slice(start, end)
         start = end
-    yield text[start:]
+    yield slice(start, None)
+
+
+class _ReleasedTokenizer(Tokenizer):
+    """Version 0.1 encoded each part of a long text on its own, and a run that it began must go on with those ids."""
+
+    def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
+        return np.concatenate([self._ids(text[part], add_start and not part.start) for part in _parts_of(text)])
 
 
 class ByteTokenizer(Tokenizer):
@@ -354,6 +375,9 @@ class ByteTokenizer(Tokenizer):
 
     def _encode_after(self, prompt: str, text: str, *, is_reply: bool = False) -> np.ndarray:
         return self._encode(text)
+
+    def _as_released(self) -> Tokenizer:
+        return self
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(each if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")

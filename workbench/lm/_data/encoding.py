@@ -33,7 +33,7 @@ def resumed_corpus(name: str, data: Data, tokenizer: Tokenizer, config: Config, 
     for reading in Reading:
         try:
             corpus = _corpus(
-                name, data, tokenizer if reading is Reading.CURRENT else tokenizer._as_written(), config, reading
+                name, data, tokenizer if reading is Reading.CURRENT else tokenizer._as_released(), config, reading
             )
         except ValueError as error:
             refusal = error if reading is Reading.CURRENT else refusal
