@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from workbench._files import PathLike
+from workbench.bench import _table
 from workbench.bench._results import Result, WrongResult
 from workbench.device import Device, DeviceLike, resolve
 
@@ -49,8 +50,6 @@ def run(areas: Sequence[str] = AREAS, device: DeviceLike = "auto") -> "pd.DataFr
     """
     import pandas as pd
 
-    from workbench.bench import _table
-
     chosen, rows = resolve(device), []
     for case in cases(areas):
         try:
@@ -63,8 +62,6 @@ def run(areas: Sequence[str] = AREAS, device: DeviceLike = "auto") -> "pd.DataFr
 
 def main(areas: Sequence[str], device: DeviceLike = "auto", json_path: PathLike | None = None) -> int:
     """`workbench bench`. Fails when a result is wrong; a missed bar only shows in the table."""
-    from workbench.bench import _table
-
     selected, chosen, rows, failures = cases(areas or AREAS), resolve(device), [], 0
     print(f"{chosen}\n\n{_table.HEADER}", flush=True)
     for case in selected:

@@ -1,12 +1,16 @@
 """One line of the benchmark table."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.device import Device
 
+if TYPE_CHECKING:
+    from workbench.launch import Timing
+
 # "No slower than" allows this much, which is about the noise between two runs.
 NO_SLOWER = 1 / 1.03
+_IN_A_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,18 @@ class Result:
         return None if self.bar is None or self.advantage is None else self.advantage >= self.bar
 
 
-def h200_target(device: Device, target: float) -> dict[str, Any]:
+def timed(name: str, unit: str, timings: "dict[str, Timing]", per: float = 1, **fields: Any) -> Result:
+    """The first timing is ours, and a second is its baseline. Each is divided among `per` steps."""
+    (_, ours), *peers = timings.items()
+    scale = _IN_A_SECOND[unit] / per
+    for peer, timing in peers:
+        fields |= {"baseline_name": peer, "baseline": timing.median_s * scale}
+    return Result(name, ours.median_s * scale, unit, "lower", ours.spread_s * scale, **fields)
+
+
+def h200_target(device: Device, target: float | None) -> dict[str, Any]:
     """The keywords of a Result that is judged against a fixed figure. Such a figure says nothing about other cards."""
-    return {"baseline_name": "target", "baseline": target, "bar": 1.0} if "H200" in device.model else {}
+    return {"baseline_name": "target", "baseline": target, "bar": 1.0} if target and "H200" in device.model else {}
 
 
 class WrongResult(AssertionError):

@@ -8,13 +8,13 @@ import functools
 import importlib.util
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench import launch, lm, tensor
 from workbench.bench._peers import pytorch
-from workbench.bench._results import Result, h200_target, require
+from workbench.bench._results import Result, h200_target, require, timed
 from workbench.device import Device
 
 
@@ -63,9 +63,9 @@ _REPEATS = 5
 _PEER = "PyTorch, one graph"
 
 
-def _model(workload: Workload, device: Device) -> lm.Model:
-    has_bfloat16 = device.capability >= 80
-    return lm.Model(workload.config, "bfloat16" if has_bfloat16 else "float16" if device.is_gpu else "float32", device)
+def new_model(config: lm.Config, device: Device) -> lm.Model:
+    dtype = "float32" if not device.is_gpu else "bfloat16" if device.capability >= 80 else "float16"
+    return lm.Model(config, dtype, device)
 
 
 def _prompts(model: lm.Model, count: int, length: int) -> np.ndarray:
@@ -84,14 +84,9 @@ def _checked_call(model: lm.Model, prompts: np.ndarray, count: int) -> Callable[
     return functools.partial(model.generate, prompts, count)
 
 
-def _in_turns(calls: Mapping[str, Callable[[], object]], name: str, per_second: float, unit: str) -> Result:
-    """The first call is ours, and a second is its baseline. Each waits for its own work."""
-    timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=1, clock="host")
-    ours, *others = timings.items()
-    result = Result(name, ours[1].median_s * per_second, unit, "lower", ours[1].spread_s * per_second)
-    for peer, timing in others:
-        result = dataclasses.replace(result, baseline_name=peer, baseline=timing.median_s * per_second)
-    return result
+def _in_turns(name: str, unit: str, calls: Mapping[str, Callable[[], object]], per: int, **fields: Any) -> Result:
+    """Each call waits for its own work."""
+    return timed(name, unit, launch.measure_interleaved(calls, repeats=_REPEATS, warmup=1, clock="host"), per, **fields)
 
 
 def _step_name(workload: Workload, batch: int) -> str:
@@ -101,18 +96,16 @@ def _step_name(workload: Workload, batch: int) -> str:
 def against_targets(workload: Workload, device: Device) -> Iterator[Result]:
     if not device.is_gpu:
         return
-    model = _model(workload, device)
+    model = new_model(workload.config, device)
     for batch in BATCHES:
         calls = {"ours": _checked_call(model, _prompts(model, batch, PROMPT_TOKENS), NEW_TOKENS)}
-        result = _in_turns(calls, _step_name(workload, batch), 1e6 / NEW_TOKENS, "µs")
-        target = workload.step_targets_us.get(batch)
-        yield dataclasses.replace(result, **h200_target(device, target)) if target else result
+        target = h200_target(device, workload.step_targets_us.get(batch))
+        yield _in_turns(_step_name(workload, batch), "µs", calls, NEW_TOKENS, **target)
     yield _long_context(workload, model)
 
     calls = {"ours": _checked_call(model, _prompts(model, *MANY_PROMPTS), 1)}
     name = "first token, {} model, {} prompts of {}".format(workload.name, *MANY_PROMPTS)
-    result, target = _in_turns(calls, name, 1e3, "ms"), workload.first_token_target_ms
-    yield dataclasses.replace(result, **h200_target(device, target)) if target else result
+    yield _in_turns(name, "ms", calls, 1, **h200_target(device, workload.first_token_target_ms))
 
 
 def _long_context(workload: Workload, model: lm.Model) -> Result:
@@ -137,28 +130,28 @@ def _long_context(workload: Workload, model: lm.Model) -> Result:
 def against_pytorch(workload: Workload, batch: int, device: Device) -> Iterator[Result]:
     if not (device.is_gpu and pytorch.torch(device)):
         return
-    from workbench.bench._peers.decoding import GraphedDecoder
+    from workbench.bench._peers.llama import GraphedDecoder
 
-    model = _model(workload, device)
+    model = new_model(workload.config, device)
     prompts = _prompts(model, batch, PROMPT_TOKENS)
     peer = GraphedDecoder(model, prompts, NEW_TOKENS)
     _require_likeliest(model, prompts[-1], [peer.first_tokens[-1].item(), peer.second_tokens[-1].item()], _PEER)
     calls = {"ours": _checked_call(model, prompts, NEW_TOKENS), _PEER: peer.run}
-    result = _in_turns(calls, _step_name(workload, batch), 1e6 / NEW_TOKENS, "µs")
-    yield dataclasses.replace(result, bar=1.0, note="only our time includes reading the prompts")
+    note = "only our time includes reading the prompts"
+    yield _in_turns(_step_name(workload, batch), "µs", calls, NEW_TOKENS, bar=1.0, note=note)
 
 
 def against_transformers(device: Device) -> Iterator[Result]:
     workload, count = (MEDIUM, 128) if device.is_gpu else (SMALL, CPU_NEW_TOKENS)
-    model = _model(workload, device)
+    model = new_model(workload.config, device)
     prompts = _prompts(model, 1, 8)
     calls = {"ours": _checked_call(model, prompts, count)}
     if pytorch.torch(device) and importlib.util.find_spec("transformers"):
-        from workbench.bench._peers.decoding import transformers_decoder
+        from workbench.bench._peers.llama import transformers_decoder
 
         peer = "transformers, compiled" if device.is_gpu else "transformers"
         calls[peer] = transformers_decoder(model, prompts[0].tolist(), count)
-    step = _in_turns(calls, f"greedy decoding, {workload.name} model, batch 1", 1 / count, "s")
+    step = _in_turns(f"greedy decoding, {workload.name} model, batch 1", "s", calls, count)
     yield dataclasses.replace(
         step,
         value=1 / step.value,

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +18,7 @@ from workbench import launch, lm, tensor
 from workbench._runtime import streams
 from workbench.bench._areas import decoding
 from workbench.bench._peers import pytorch
-from workbench.bench._results import Result, h200_target, require
+from workbench.bench._results import Result, h200_target, require, timed
 from workbench.device import Device
 
 T = TypeVar("T")
@@ -32,7 +31,7 @@ class Workload(NamedTuple):
     context: int
     steps: int  # in one timed run
     bars: Mapping[str, float]  # by peer
-    target_ms: float = math.inf
+    target_ms: float | None = None
     gigabytes: float = 0  # that our trainer takes at this batch
 
 
@@ -48,20 +47,9 @@ _LOGITS_TOKENS, _LOGITS_TARGET_MS = 2000, 20
 _MATCHED = "both keep float32 weights and a 16-bit residual stream; PyTorch's step is a CUDA graph with fused AdamW"
 
 
-def _model(config: lm.Config, device: Device) -> lm.Model:
-    dtype = "float32" if not device.is_gpu else "bfloat16" if device.capability >= 80 else "float16"
-    return lm.Model(config, dtype, device)
-
-
 def _tokens(config: lm.Config, *shape: int) -> np.ndarray:
     """With the uneven frequencies of a language's."""
     return ((np.random.default_rng(0).zipf(1.2, shape) - 1) % config.vocab_size).astype(np.int32)
-
-
-def _trainer(workload: Workload, model: lm.Model) -> lm.Trainer:
-    """Its data is one batch, so a peer can take the same first step."""
-    rows = _tokens(workload.config, workload.batch, workload.context + 1)
-    return lm.Trainer(model, rows, batch=workload.batch, context=workload.context, validation=0)
 
 
 def _with_peak_bytes(action: Callable[[], T], device: Device) -> tuple[T, int]:
@@ -85,19 +73,19 @@ def _with_peak_bytes(action: Callable[[], T], device: Device) -> tuple[T, int]:
 
 def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterator[Result]:
     name = f"{workload.name} model, batch {workload.batch}×{workload.context}"
-    model, model_bytes = _with_peak_bytes(lambda: _model(workload.config, device), device)
-    rivals = {}
+    model, model_bytes = _with_peak_bytes(lambda: decoding.new_model(workload.config, device), device)
+    # The data is one batch, so that a peer can take the same first step.
+    rows, rivals = _tokens(workload.config, workload.batch, workload.context + 1), {}
     if with_peers and pytorch.torch(device):
-        from workbench.bench._peers.training import TorchTrainer
+        from workbench.bench._peers.llama import TorchTrainer
 
-        rows = _tokens(workload.config, workload.batch, workload.context + 1)
         # Our trainer looks for changes to weights that have been handed out, so the peers read a copy's.
         rivals = {peer: TorchTrainer(copy.deepcopy(model), rows, compiled=peer == COMPILED) for peer in workload.bars}
         if device.is_gpu:
             pytorch.torch(device).cuda.empty_cache()
 
     def start() -> tuple[lm.Trainer, Any]:
-        trainer = _trainer(workload, model)
+        trainer = lm.Trainer(model, rows, batch=workload.batch, context=workload.context, validation=0)
         return trainer, trainer.run(1).iloc[0]
 
     (trainer, first), trainer_bytes = _with_peak_bytes(start, device)
@@ -111,15 +99,12 @@ def _training(workload: Workload, device: Device, *, with_peers: bool) -> Iterat
     runs = {"ours": trainer.run, **{peer: rival.run for peer, rival in rivals.items()}}
     calls = {who: functools.partial(run, workload.steps) for who, run in runs.items()}
     timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device, clock="host")
-    step_ms = {who: each.median_s * 1e3 / workload.steps for who, each in timings.items()}
-    ours = Result(
-        f"training step, {name}", step_ms["ours"], "ms", "lower", timings["ours"].spread_s * 1e3 / workload.steps
-    )
+    step = functools.partial(timed, f"training step, {name}", "ms", per=workload.steps)
     for peer in rivals:
         note = _MATCHED if peer == COMPILED else ""
-        yield replace(ours, baseline_name=peer, baseline=step_ms[peer], bar=workload.bars[peer], note=note)
+        yield step({who: timings[who] for who in ("ours", peer)}, bar=workload.bars[peer], note=note)
     if not rivals:
-        yield replace(ours, **h200_target(device, workload.target_ms)) if workload.target_ms < math.inf else ours
+        yield step(timings, **h200_target(device, workload.target_ms))
     if device.is_gpu:
         limit = (COMPILED, rivals[COMPILED].peak_bytes / 1e9, 1.0) if rivals else ()
         yield Result(f"peak memory, {name}", (model_bytes + trainer_bytes) / 1e9, "GB", "lower", None, *limit)
@@ -137,13 +122,13 @@ def large_training(workload: Workload, device: Device, *, with_peers: bool) -> I
     if workload.gigabytes * (2.5 if with_peers else 1.1) * 1e9 > device.memory_bytes:
         if workload is LARGE:
             return
-        workload = workload._replace(batch=2, target_ms=math.inf)
+        workload = workload._replace(batch=2, target_ms=None)
     yield from _training(workload, device, with_peers=with_peers)
 
 
 def logits(device: Device) -> Iterator[Result]:
     workload, length = (MEDIUM, _LOGITS_TOKENS) if device.is_gpu else (SMALL, SMALL.context)
-    model, ids = _model(workload.config, device), _tokens(workload.config, length)
+    model, ids = decoding.new_model(workload.config, device), _tokens(workload.config, length)
     loss = float(tensor.to_numpy(tensor.cross_entropy(model.logits(ids)[:-1], tensor.array(ids[1:], device=device))))
     require(abs(loss - model.gradients(ids)[0]) < 0.01, f"the loss of the logits, {loss}, is not that of training")
     # The length changes from call to call, as a user's does.
@@ -152,9 +137,7 @@ def logits(device: Device) -> Iterator[Result]:
         lambda: launch.synchronize(model.logits(ids[: next(lengths)])), warmup=8, device=device, clock="host"
     )
     name = f"model.logits, {workload.name} model, {length:,} tokens"
-    yield Result(
-        name, timing.median_s * 1e3, "ms", "lower", timing.spread_s * 1e3, **h200_target(device, _LOGITS_TARGET_MS)
-    )
+    yield timed(name, "ms", {"ours": timing}, **h200_target(device, _LOGITS_TARGET_MS))
 
 
 def _seconds_to_first_row(device: Device, environment: Mapping[str, str]) -> float:

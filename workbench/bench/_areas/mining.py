@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.bench._results import NO_SLOWER, Result, h200_target, require
+from workbench.bench._results import NO_SLOWER, Result, h200_target, require, timed
 from workbench.device import Device, resolve
 from workbench.launch import Timing, measure_interleaved
 from workbench.mining import Hash, Job, Miner
@@ -28,15 +28,9 @@ class Search(NamedTuple):
     nonces: int
 
 
-class Rate(NamedTuple):
-    median: float  # MH/s
-    spread: float
-
-
 def _built_in(variant: str, device: Device) -> Iterator[Result]:
-    rate = _rates({"ours": _search(Miner(device), variant)})["ours"]
     target = h200_target(device, TARGETS_MH_S[variant])
-    yield Result(f"{variant} hash", rate.median, "MH/s", "higher", rate.spread, **target)
+    yield _rate(f"{variant} hash", {"ours": _search(Miner(device), variant)}, **target)
 
 
 def _mix(prepared: tuple[np.uint64, ...], nonce: np.uint64) -> np.uint64:
@@ -48,8 +42,7 @@ def _mix(prepared: tuple[np.uint64, ...], nonce: np.uint64) -> np.uint64:
 
 
 def _own_hash(device: Device) -> Iterator[Result]:
-    rate = _rates({"ours": _search(Miner(device), Hash(_mix))})["ours"]
-    yield Result("a user's hash (SplitMix64)", rate.median, "MH/s", "higher", rate.spread)
+    yield _rate("a user's hash (SplitMix64)", {"ours": _search(Miner(device), Hash(_mix))})
 
 
 def _latency(device: Device) -> Iterator[Result]:
@@ -58,7 +51,7 @@ def _latency(device: Device) -> Iterator[Result]:
     delays = [_cancel_ms(miner, 0.05 + 0.003 * i) for i in range(REPEATS)]
     yield Result("cancelling, worst", max(delays), "ms", baseline_name="target", baseline=100, bar=1)
     easy = Timing(tuple(_easy_job_s(miner, START + 1000 * i) for i in range(REPEATS)), device)
-    yield Result("a search at difficulty 10", easy.median_s * 1e3, "ms", spread=easy.spread_s * 1e3)
+    yield timed("a search at difficulty 10", "ms", {"ours": easy})
 
 
 def _two_cores(device: Device) -> Iterator[Result]:
@@ -70,9 +63,8 @@ def _two_cores(device: Device) -> Iterator[Result]:
         ("current", "one core", _search(one, "current"), 1.8),
         ("sha256d", "a hashlib loop", Search(_hashlib_loop, HASHLIB_NONCES), 5),
     ):
-        ours, peer = _rates({"ours": _search(two, variant), "peer": peer_search}).values()
-        name = f"{variant} on two CPU cores"
-        yield Result(name, ours.median, "MH/s", "higher", ours.spread, peer_name, peer.median, bar, cpu.model)
+        searches = {"ours": _search(two, variant), peer_name: peer_search}
+        yield _rate(f"{variant} on two CPU cores", searches, bar=bar, note=cpu.model)
 
 
 def _hashlib_loop() -> None:
@@ -86,13 +78,14 @@ def _hashlib_loop() -> None:
             return
 
 
-def _rates(searches: Mapping[str, Search]) -> dict[str, Rate]:
-    """By the host's clock, since a search waits for its own devices."""
-    calls, rates = {name: search.call for name, search in searches.items()}, {}
-    for name, timing in measure_interleaved(calls, repeats=REPEATS, warmup=1, device="cpu").items():
-        median = searches[name].nonces / timing.median_s / 1e6
-        rates[name] = Rate(median, median * timing.spread_s / timing.median_s)
-    return rates
+def _rate(name: str, searches: Mapping[str, Search], **fields: Any) -> Result:
+    """Ours, and any baseline's. By the host's clock, since a search waits for its own devices."""
+    calls = {who: search.call for who, search in searches.items()}
+    timings = measure_interleaved(calls, repeats=REPEATS, warmup=1, device="cpu")
+    (_, ours), *peers = ((who, searches[who].nonces / each.median_s / 1e6) for who, each in timings.items())
+    for peer, rate in peers:
+        fields |= {"baseline_name": peer, "baseline": rate}
+    return Result(name, ours, "MH/s", "higher", ours * timings["ours"].spread_s / timings["ours"].median_s, **fields)
 
 
 def _search(miner: Miner, variant: str | Hash) -> Search:

@@ -9,7 +9,7 @@ from numba import cuda
 
 from workbench import operators
 from workbench._extras import require as require_module
-from workbench.bench._results import Result, require
+from workbench.bench._results import Result, require, timed
 from workbench.device import Device
 from workbench.launch import In, Out, Timing, kernel, measure_interleaved
 
@@ -45,33 +45,31 @@ def _runtime() -> tuple[Any, str]:
 
 def _on_cpu(device: Device) -> Iterator[Result]:
     runtime, note = _runtime()
-    ours, built_in = _times(runtime, "CPUExecutionProvider", 1, LARGE)
-    yield _result("16 MiB through a Python operator", "ms", 1e3, ours, built_in, f"{note}, one CPU thread", 1 / 1.2)
-    ours, built_in = _times(runtime, "CPUExecutionProvider", CHAIN, TINY)
-    yield _result("fixed cost a node", "µs", 1e6 / CHAIN, ours, built_in, f"{note}, CPU")
+    large, tiny = (_times(runtime, "CPUExecutionProvider", *sizes) for sizes in ((1, LARGE), (CHAIN, TINY)))
+    yield timed("16 MiB through a Python operator", "ms", large, bar=1 / 1.2, note=f"{note}, one CPU thread")
+    yield timed("fixed cost a node", "µs", tiny, CHAIN, note=f"{note}, CPU")
 
 
 def _on_cuda(device: Device) -> Iterator[Result]:
     runtime, note = _runtime()
     if device.is_gpu and "CUDAExecutionProvider" in runtime.get_available_providers():
         runtime.preload_dlls()
-        ours, built_in = _times(runtime, ("CUDAExecutionProvider", {"device_id": device.index}), CHAIN, TINY)
-        yield _result("fixed cost a node, with a launch", "µs", 1e6 / CHAIN, ours, built_in, f"{note}, CUDA provider")
+        tiny = _times(runtime, ("CUDAExecutionProvider", {"device_id": device.index}), CHAIN, TINY)
+        yield timed("fixed cost a node, with a launch", "µs", tiny, CHAIN, note=f"{note}, CUDA provider")
 
 
-def _times(runtime: Any, provider: Any, nodes: int, size: int) -> tuple[Timing, Timing]:
+def _times(runtime: Any, provider: Any, nodes: int, size: int) -> dict[str, Timing]:
     """Whole runs of an odd number of negations in a row: ours, and the built-in ones."""
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     operators.register(options, _negation)
     feeds, calls = {"v0": np.random.default_rng(0).random(size, np.float32)}, {}
-    for name in ("bench.Neg", "Neg"):
+    for who, name in (("ours", "bench.Neg"), ("built-in Neg", "Neg")):
         session = runtime.InferenceSession(_chain(name, nodes), options, providers=[provider])
         require(np.array_equal(session.run(None, feeds)[0], -feeds["v0"]), f"{name} did not negate its input")
-        calls[name] = lambda session=session: session.run(None, feeds)
-    ours, built_in = measure_interleaved(calls, repeats=101, device="cpu").values()
-    return ours, built_in
+        calls[who] = lambda session=session: session.run(None, feeds)
+    return measure_interleaved(calls, repeats=101, device="cpu")
 
 
 def _chain(name: str, nodes: int) -> bytes:
@@ -80,19 +78,6 @@ def _chain(name: str, nodes: int) -> bytes:
         f'<ir_version: 9, opset_import: ["": 17, "bench": 1]> chain (float[N] v0) => (float[N] v{nodes}) {{ {body} }}'
     )
     return bytes(require_module("onnx", "operators").parser.parse_model(text).SerializeToString())
-
-
-def _result(
-    name: str,
-    unit: str,
-    scale: float,
-    ours: Timing,
-    built_in: Timing,
-    note: str,
-    bar: float | None = None,
-) -> Result:
-    figures = ours.median_s * scale, unit, "lower", ours.spread_s * scale
-    return Result(name, *figures, "built-in Neg", built_in.median_s * scale, bar, note)  # type: ignore[arg-type]
 
 
 CASES = {"cpu": _on_cpu, "cuda": _on_cuda}

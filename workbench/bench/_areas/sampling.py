@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench import launch, tensor
 from workbench.bench._peers import pytorch
-from workbench.bench._results import NO_SLOWER, Result, require
+from workbench.bench._results import NO_SLOWER, Result, require, timed
 from workbench.device import Device
 
 GPU_LOGITS, CPU_LOGITS = (256, 128256), (8, 128256)
@@ -22,11 +22,7 @@ def _compare(name: str, device: Device, ours: Callable[[], Any], peer: Any, bar:
         ours()
     calls = {"ours": graph.replay} | ({"PyTorch": pytorch.graphed(peer, device)} if peer else {})
     timings = launch.measure_interleaved(calls, repeats=7, device=device)
-    median_us, spread_us = timings["ours"].median_s * 1e6, timings["ours"].spread_s * 1e6
-    if not peer:
-        return Result(name, median_us, "µs", "lower", spread_us)
-    bar = bar if device.is_gpu else None
-    return Result(name, median_us, "µs", "lower", spread_us, "PyTorch", timings["PyTorch"].median_s * 1e6, bar)
+    return timed(name, "µs", timings, bar=bar if peer and device.is_gpu else None)
 
 
 def choosing_tokens(device: Device) -> Iterator[Result]:

@@ -23,7 +23,7 @@ class Peer:
         import brian2
 
         brian2.prefs.codegen.target = "cython"
-        self._brian, self._step = brian2, brian2.ms
+        self._step = brian2.ms
         clock = brian2.Clock(self._step)
         group = brian2.NeuronGroup(neurons, "v : integer", threshold=f"v >= {threshold}", reset="v = 0", clock=clock)
         group.v = balanced.parameters(neurons, drive, threshold)["potential"].astype(np.int32)
@@ -42,5 +42,6 @@ class Peer:
 
     def step_us(self, steps: int) -> float:
         """By Brian2's own clock, which leaves out the code generation that begins each of its runs."""
-        self._network.run(steps * self._step, namespace={})
-        return float(self._brian.get_device()._last_run_time) / steps * 1e6
+        elapsed = []
+        self._network.run(steps * self._step, report=lambda seconds, *_: elapsed.append(seconds), namespace={})
+        return float(elapsed[-1]) / steps * 1e6
