@@ -15,7 +15,3 @@ def run_on_host(action: Action, origin: object = None) -> None:
             action()
 
     current.executor.run(step, origin or action)
-
-
-def is_capturing() -> bool:
-    return current.executor.is_capturing

@@ -78,15 +78,14 @@ class Model:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Copied one by one, the weights would no longer be views of the flat array that training updates."""
-        state = self.config, tensor.to_numpy(self._weights.flat), self.tokenizer, self.device.name
-        return *state, {"activation": self.activation, "family": self._family, "generation": self._generation_config}
+        description = Description(self.config, self.tokenizer, self._family, self._generation_config)
+        return description, tensor.to_numpy(self._weights.flat), self.device.name, self.activation
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        config, flat, tokenizer, device, extras = state
+        description, flat, device, activation = state
         # Dask and joblib hand over large arrays read-only.
-        weights = Weights(config, np.require(flat, requirements="W"))
-        description = Description(config, tokenizer, extras["family"], extras["generation"])
-        self._adopt(description, weights, resolve(device), extras["activation"])
+        weights = Weights(description.config, np.require(flat, requirements="W"))
+        self._adopt(description, weights, resolve(device), activation)
 
     def __repr__(self) -> str:
         count, layers = self.num_parameters(), self.config.num_hidden_layers

@@ -239,13 +239,7 @@ class Tokenizer:
         return [*(numbered[number] for number in sorted(numbered, key=int)), *special]
 
     def _json(self, name: str) -> Json:
-        try:
-            found = json.loads(self._files.get(name, "{}"))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"this model's {name} is not valid JSON: {error}") from None
-        if not isinstance(found, dict):
-            raise ValueError(f"this model's {name} must hold a JSON object, got {type(found).__name__}")
-        return found
+        return json_object(self._files.get(name, "{}"), f"this model's {name}")
 
     @property
     def _follows_llama_class(self) -> bool:
@@ -279,6 +273,16 @@ class Tokenizer:
         except (TypeError, KeyError, ValueError) as error:
             raise ValueError(f"the added tokens in this model's {_SETTINGS} cannot be read: {error!r}") from None
         return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def json_object(text: str, origin: object) -> Json:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{origin} must hold a JSON object, got {type(found).__name__}")
+    return found
 
 
 def _files_of(source: Any) -> dict[str, str]:

@@ -4,7 +4,7 @@ A step reads each sequence's current token and position, adds that position to t
 """
 
 import functools
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +23,6 @@ _project = _projection(projections.project)
 _project_swiglu = _projection(projections.project_swiglu)
 _add_projection = _projection(projections.add_projection)
 _embed = kernel(tokens.embed, boundscheck=False)
-
-
-class Step(Protocol):
-    def __init__(self, model: Transformer, cache: KVCache) -> None: ...
-
-    @classmethod
-    def supports(cls, model: Transformer, sequences: int) -> bool: ...
-
-    def __call__(self, tokens: Array, positions: Array, logits: Array) -> None: ...
 
 
 class ForwardStep:
@@ -98,6 +89,7 @@ class MatrixVectorStep:
         project(weights.final_norm, weights.head, None, logits)
 
 
+Step = PersistentStep | MatrixVectorStep | ForwardStep
 STEPS: tuple[type[Step], ...] = PersistentStep, MatrixVectorStep, ForwardStep
 
 

@@ -22,7 +22,7 @@ from workbench.lm._storage.families import Settings
 from workbench.lm._storage.tensor_files import TensorFile
 from workbench.lm._weights import EMBEDDING, HEAD, Weights, zeros_on_host
 from workbench.lm.config import Config
-from workbench.lm.tokenizer import BYTE_VALUES, ByteTokenizer, Tokenizer
+from workbench.lm.tokenizer import BYTE_VALUES, ByteTokenizer, Tokenizer, json_object
 
 # The version of the "workbench" entry that `write` adds to config.json.
 FORMAT_VERSION = 1
@@ -67,17 +67,7 @@ def find(source: PathLike, revision: str | None = None) -> Path:
 
 
 def _read_json(path: Path) -> Settings:
-    return _parse_json(_files.read_text(path, _MAX_JSON_BYTES), path)
-
-
-def _parse_json(text: str, path: PathLike) -> Settings:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(found).__name__}")
-    return found
+    return json_object(_files.read_text(path, _MAX_JSON_BYTES), path)
 
 
 def require_version(entry: object, newest: int, path: Path) -> None:
@@ -148,7 +138,7 @@ def _are_those_of_bytes(files: Mapping[str, str], folder: Path) -> bool:
     """The files decide, and not config.json, as a user may have put in others. Bytes need no `tokenizers` package."""
     usual = ByteTokenizer(files)._files
     return all(
-        text == usual.get(name) or (name in usual and _parse_json(text, folder / name) == json.loads(usual[name]))
+        text == usual.get(name) or (name in usual and json_object(text, folder / name) == json.loads(usual[name]))
         for name, text in files.items()
     )
 
@@ -179,12 +169,8 @@ def _family(description: Description) -> str:
     return families.choose(description.config, description.family, excluded)
 
 
-def _tokenizer_settings(tokenizer: Tokenizer) -> Settings:
-    return _parse_json(tokenizer._files.get(_TOKENIZER_SETTINGS, "{}"), _TOKENIZER_SETTINGS)
-
-
 def _tokenizer_class(tokenizer: Tokenizer) -> str:
-    return str(_tokenizer_settings(tokenizer).get("tokenizer_class") or "")
+    return str(tokenizer._json(_TOKENIZER_SETTINGS).get("tokenizer_class") or "")
 
 
 def tokenizer_files(description: Description) -> dict[str, str]:
@@ -197,7 +183,7 @@ def tokenizer_files(description: Description) -> dict[str, str]:
         del files[_TOKENIZER], files[_TOKENIZER_SETTINGS]
     elif _TOKENIZER in files and (not named or (gets_llamas_rules and tokenizer._is_as_written)):
         # Otherwise it would take only the vocabulary from tokenizer.json, and the rules from elsewhere.
-        settings = _tokenizer_settings(tokenizer) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings = tokenizer._json(_TOKENIZER_SETTINGS) | {"tokenizer_class": "PreTrainedTokenizerFast"}
         files[_TOKENIZER_SETTINGS] = json.dumps(settings, indent=2)
     return files
 

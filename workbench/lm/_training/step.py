@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import launch, tensor
-from workbench._runtime import memory, overlap, recording
+from workbench._runtime import memory, overlap
+from workbench._runtime.executors import current
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.launch import kernel
@@ -39,7 +40,7 @@ def _nothing() -> None:
 
 
 def _overlapped(*actions: Action) -> None:
-    with overlap.by_memory() if recording.is_capturing() else contextlib.nullcontext():
+    with overlap.by_memory() if current.executor.is_capturing else contextlib.nullcontext():
         for action in actions:
             action()
 
