@@ -75,21 +75,12 @@ def warm_up() -> None:
     render(plain_drawing({}), pd.DataFrame(), {})
 
 
-def numeric_columns(metrics: pd.DataFrame) -> list[str]:
-    return list(metrics.select_dtypes(["number", "bool"]))
-
-
-def x_axis(metrics: pd.DataFrame) -> tuple[str, Any]:
-    """The first column, or the row number if that column is text or the only number."""
-    numeric = numeric_columns(metrics)
+def axes_of(metrics: pd.DataFrame) -> tuple[str, Any, list[str]]:
+    """The name and values of the x-axis, which is the first of several numeric columns, and the others' names."""
+    numeric = list(metrics.select_dtypes(["number", "bool"]))
     if len(numeric) > 1 and numeric[0] == metrics.columns[0]:
-        return numeric[0], metrics[numeric[0]]
-    return "row", metrics.index
-
-
-def y_columns(metrics: pd.DataFrame) -> list[str]:
-    numeric = numeric_columns(metrics)
-    return numeric[1:] if len(numeric) > 1 and numeric[0] == metrics.columns[0] else numeric
+        return numeric[0], metrics[numeric[0]], numeric[1:]
+    return "row", metrics.index, numeric
 
 
 def plain_drawing(labels: Labels) -> Draw:
@@ -98,8 +89,8 @@ def plain_drawing(labels: Labels) -> Draw:
 
 def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels: Labels) -> None:
     """One plot per metric, since their scales have nothing to do with each other."""
-    x_name, x = x_axis(metrics)
-    names = [name for name in y_columns(metrics) if labels.get(name, name) is not None][:_MOST_PLOTS]
+    x_name, x, y_names = axes_of(metrics)
+    names = [name for name in y_names if labels.get(name, name) is not None][:_MOST_PLOTS]
     if not names:
         figure.text(0.5, 0.5, "No numbers to plot", ha="center", color="grey")
         return

@@ -64,7 +64,7 @@ class Recording:
         self._is_refused = False
         self._table = Table()
         self._latest: Row = {}
-        self._standing: dict[str, Artifact] = {}  # those to write at the end, and some of them periodically
+        self._deferred: dict[str, Artifact] = {}  # those to write at the end, and some of them periodically
         self._saved_at: dict[str, float] = {}
         self._saved_since_step: set[str] = set()
 
@@ -102,7 +102,7 @@ class Recording:
                     status, self.error = "failed", _wording.error_line(error)
                     raise
             finally:
-                self._table, self._latest, self._standing = Table(), {}, {}
+                self._table, self._latest, self._deferred = Table(), {}, {}
                 self.status = status
                 self.has_ended.set()
 
@@ -116,11 +116,11 @@ class Recording:
         assert self.path
         return self.path
 
-    def hear_status(self, message: str) -> None:
+    def set_status(self, message: str) -> None:
         self.message = message
         self._on_change()
 
-    def hand_over_checkpoint(self) -> Path | None:
+    def last_checkpoint(self) -> Path | None:
         self._was_asked_for_checkpoint = True
         return self.earlier.checkpoint if self.earlier else None
 
@@ -135,7 +135,7 @@ class Recording:
 
     def _consume(self, writer: RunWriter) -> str:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(definition.current_host.reset, definition.current_host.set(self))
+            cleanup.callback(definition.current_run.reset, definition.current_run.set(self))
             self.is_in_a_step = True
             rows = self._begin()
             cleanup.callback(getattr(rows, "close", lambda: None))
@@ -158,7 +158,7 @@ class Recording:
             if status == "finished":
                 self._join_earlier_run(writer)
                 self._refuse_unused_changes()
-            for artifact in reversed(self._standing.values()):
+            for artifact in reversed(self._deferred.values()):
                 if artifact.filename not in self._saved_since_step:
                     cleanup.callback(self._save, artifact, writer)  # one that fails must not cost the others
         return status
@@ -207,7 +207,7 @@ class Recording:
             self._append(metrics, writer)
         if progress is not None:
             self.progress = min(1.0, max(0.0, progress))
-        if artifacts or self._standing:
+        if artifacts or self._deferred:
             self._save_those_due(artifacts, writer)
         self._latest.update(row)
         self.message = ""
@@ -221,12 +221,12 @@ class Recording:
     def _save_those_due(self, yielded: list[Artifact], writer: RunWriter) -> None:
         for artifact in yielded:
             if isinstance(artifact, Checkpoint):  # a run has one state, whatever it was called before
-                self._standing = {name: old for name, old in self._standing.items() if not isinstance(old, Checkpoint)}
+                self._deferred = {name: old for name, old in self._deferred.items() if not isinstance(old, Checkpoint)}
             if artifact.at_end or artifact.every_s is not None:
-                self._standing[artifact.filename] = artifact
+                self._deferred[artifact.filename] = artifact
             else:
                 self._save(artifact, writer)
-        for name, artifact in self._standing.items():
+        for name, artifact in self._deferred.items():
             if artifact.every_s is not None and (
                 name not in self._saved_at or time.monotonic() - self._saved_at[name] >= artifact.every_s
             ):

@@ -21,7 +21,6 @@ _ECHO_S = 0.3  # `make`, `uv run` and `timeout` pass on a signal that the proces
 _PATIENCE_S = 30.0
 
 in_background: set[Recording] = set()
-_original_handlers: dict[int, Any] = {}
 
 
 @contextlib.contextmanager
@@ -85,13 +84,8 @@ def _terminate(number: int, frame: object) -> None:
 def _take_over(numbers: list[int], handler: Any) -> dict[int, Any]:
     if threading.current_thread() is not threading.main_thread():
         return {}
-    replaced = {}
-    for number in numbers:
-        if (present := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler, _terminate):
-            if present is not _terminate:
-                _original_handlers[number] = present
-            replaced[number] = signal.signal(number, handler)
-    return replaced
+    usual = signal.SIG_DFL, signal.default_int_handler, _terminate
+    return {number: signal.signal(number, handler) for number in numbers if signal.getsignal(number) in usual}
 
 
 def _say(text: str, end: str = "\n") -> None:
@@ -103,9 +97,9 @@ def _say(text: str, end: str = "\n") -> None:
 def _leave_to_the_parent() -> None:
     """A forked worker must still die of the SIGTERM with which its pool ends it."""
     in_background.clear()
-    for number, handler in _original_handlers.items():
+    for number in (signal.SIGINT, *_TERMINATIONS):
         if getattr(signal.getsignal(number), "__module__", None) == __name__:
-            signal.signal(number, handler)
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):

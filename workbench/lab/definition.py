@@ -23,15 +23,15 @@ Draw = Callable[["Figure", "DataFrame", Row], object]
 E = TypeVar("E", bound=Experiment)
 
 
-class Host(Protocol):
+class ActiveRun(Protocol):
     """The run that is driving the experiment on this thread."""
 
-    def hear_status(self, message: str) -> None: ...
+    def set_status(self, message: str) -> None: ...
 
-    def hand_over_checkpoint(self) -> Path | None: ...
+    def last_checkpoint(self) -> Path | None: ...
 
 
-current_host: ContextVar[Host | None] = ContextVar("current_host", default=None)
+current_run: ContextVar[ActiveRun | None] = ContextVar("current_run", default=None)
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,8 @@ def experiment(function: Any = None, /, *, figure: Draw | None = None, labels: L
 
 def status(message: str) -> None:
     """Show `message` as what the experiment is busy with, until its next row. Outside a run this does nothing."""
-    if host := current_host.get():
-        host.hear_status(str(message))
+    if run := current_run.get():
+        run.set_status(str(message))
 
 
 def last_checkpoint() -> Path | None:
@@ -134,8 +134,8 @@ def last_checkpoint() -> Path | None:
 
     An experiment calls this before its first row, and yields only the rows that come after the checkpoint.
     """
-    host = current_host.get()
-    return host.hand_over_checkpoint() if host else None
+    run = current_run.get()
+    return run.last_checkpoint() if run else None
 
 
 def check_experiment(function: object) -> None:

@@ -1,5 +1,6 @@
 """Reading stored runs: one as a Run, or a folder of them as a table."""
 
+import functools
 import platform
 import re
 import warnings
@@ -42,7 +43,6 @@ class Run:
         self.path = as_path(path)
         self.damage: str | None = None
         self._salvage = salvage
-        self._metrics: DataFrame | None = None
         stored = self._read_record()
         if stored.status == "running" and not has_writer(self.path, stored):
             stored = self._read_record()  # it may have ended between the two looks
@@ -58,12 +58,12 @@ class Run:
         self.device, self.versions = stored.device, stored.versions
         self.continued = [msgspec.structs.asdict(each) for each in stored.continued]
 
-    @property
+    @functools.cached_property
     def metrics(self) -> "DataFrame":
         """The rows, as a DataFrame whose first column is the x-axis."""
-        if self._metrics is None:
-            self._metrics = self._read_metrics()
-        return self._metrics
+        table = Table()
+        self._read_rows(table.append)
+        return table.frame()
 
     def artifact(self, filename: str) -> Path:
         """The path of the artefact `filename`, once its files have been compared with their checksums.
@@ -94,11 +94,6 @@ class Run:
             take(row)
         if reader.damage:
             self._report(reader.damage)
-
-    def _read_metrics(self) -> "DataFrame":
-        table = Table()
-        self._read_rows(table.append)
-        return table.frame()
 
     def _report(self, damage: str) -> None:
         if not self._salvage:
@@ -136,7 +131,7 @@ def load(path: PathLike, *, salvage: bool = False) -> Run:
     run = Run(folder, salvage=_checks.flag("salvage", salvage))
     if run.status == "finished":  # its process may have been killed just after saying so
         artifacts.tidy(folder)
-    run._metrics = run._read_metrics()  # now, as the folder may grow or go before they are wanted
+    _ = run.metrics  # read now, as the folder may grow or go before they are wanted
     return run
 
 

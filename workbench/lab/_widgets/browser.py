@@ -139,7 +139,7 @@ class Browser(widgets.VBox):
         columns, problems = {}, []
         for run in self.selected[:_MOST_OVERLAID]:
             try:
-                columns[run] = _figures.y_columns(run.metrics)
+                *_, columns[run] = _figures.axes_of(run.metrics)
             except (OSError, ValueError) as error:
                 problems.append(f"Run #{self._numbers[run.path.name]} is not drawn: {error}")
         chosen = list(columns)
@@ -154,7 +154,7 @@ class Browser(widgets.VBox):
         def draw(figure: Figure, *_: object) -> None:
             ax = figure.add_subplot(yscale="log" if is_log else "linear")
             for run, y in curves.items():
-                (x_name, x), labels = _figures.x_axis(run.metrics), run._record.labels
+                (x_name, x, _names), labels = _figures.axes_of(run.metrics), run._record.labels
                 entry = f"#{self._numbers[run.path.name]}  {settings[run] or listing.when(run)}"
                 if any(each.changed for each in run._record.continued):
                     entry += f", {_wording.continued(run._record.continued)}"

@@ -3,6 +3,9 @@
 A kernel handles a message only after the cells queued before it. During `panel.wait()` or Run All, Stop would do
 nothing, and a reloaded page would wait for its widgets for ever. From version 7, ipykernel receives messages on a
 thread of its own, and these few are dealt with there as they pass. On any other kernel they wait their turn.
+
+JupyterLab's `commsOverSubshells` setting does not do this. ipykernel 7.4 routes a click back to the shell that last
+updated the widget, which is the busy one, and a reloaded page waits for that shell too.
 """
 
 import contextlib
