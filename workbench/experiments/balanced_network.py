@@ -34,7 +34,7 @@ class View(NamedTuple):
     spikes: np.ndarray  # rows of [step, shown neuron]
     rates_hz: np.ndarray
     shown: int
-    shown_excitatory: int
+    excitatory: int  # of those shown
     neurons: int
 
 
@@ -77,13 +77,7 @@ def spiking(
 ) -> Iterator[dict[str, Any]]:
     """A random network, 80% excitatory, in which inhibition turns a constant drive into irregular spiking.
 
-    Args:
-        neurons: How many integer neurons. Each has 100 synapses, or 1,000 from 50,000 neurons on.
-        drive: The constant input, where 1 gives about 10 Hz.
-        inhibition: An inhibitory weight over an excitatory one. At 4 the two cancel on average.
-        duration_s: How much time to simulate, where a step stands for 1 ms.
-        seed: For the wiring.
-        device: Where to run.
+    Each integer neuron has 100 synapses, or 1,000 from 50,000 neurons on.
     """
     from workbench.spiking import Simulator
     from workbench.spiking.examples import balanced

@@ -69,15 +69,8 @@ def microcircuit(
     """The cortical microcircuit of Potjans and Diesmann (2014): four layers, each with two populations.
 
     Each row has the populations' rates since the first 500 ms, and the real-time factor, which is the time spent
-    simulating and recording over the model time.
-
-    Args:
-        scale: The share of the neurons, from 0.005 to 1. The synapses go with its square.
-        drive: Poisson spikes from outside the circuit, or their mean as a constant current.
-        inhibition: An inhibitory weight over an excitatory one. The published rates are for 4.
-        duration_s: How much model time to simulate, in steps of 0.1 ms.
-        seed: For the wiring, the initial potentials and the drive.
-        device: Where to run.
+    simulating and recording over the model time. `scale` goes from 0.005 to 1, and the synapses go with its square.
+    The published rates are for an inhibition of 4.
     """
     from workbench import spiking
 

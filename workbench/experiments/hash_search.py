@@ -56,12 +56,8 @@ def mining(
 ) -> Iterator[dict[str, Any]]:
     """Search consecutive nonces for hashes below a target.
 
-    Args:
-        difficulty: Nonces to a win, on average. None chooses one that gives some tens of winners a second.
-        duration: How long to search, in seconds. Time spent drawing does not count.
-        variant: A built-in hash, or a `mining.Hash` of your own.
-        seed: Chooses the header. When a header's nonces run out, the search goes on with another.
-        device: Where to search.
+    `variant` may be a `mining.Hash` of your own. When a header's nonces run out, the search goes on with another.
+    Time spent drawing does not count.
     """
     from workbench.mining import Miner
 

@@ -128,12 +128,11 @@ def variadic(dtype: Any, *, at_least: int = 1, same_type: bool = True) -> Argume
         at_least: The fewest times that a node may list it.
         same_type: With "any", False lets the types differ.
     """
-    if not _checks.is_integer(at_least) or not 0 <= at_least <= _MAX_ARITY:
-        raise ValueError(f"at_least must be an integer from 0 to {_MAX_ARITY}, got {at_least!r}")
+    at_least = _checks.integer("at_least", at_least, 0, _MAX_ARITY)
     argument = _required(dtype)
     if argument.is_on_host:
         raise ValueError("a variadic input cannot be on_host: the runtime would bring only its first value there")
-    return Argument(argument.dtype, "variadic", int(at_least), bool(same_type))
+    return Argument(argument.dtype, "variadic", at_least, bool(same_type))
 
 
 def on_host(dtype: Any) -> Argument:
