@@ -1,6 +1,5 @@
 """The product as people get it: from a wheel, from a git URL, and through conda."""
 
-import importlib.util
 import platform
 import re
 import runpy
@@ -30,6 +29,7 @@ SOURCES = [
     "notebooks",
     "docs",
 ]
+SHORT_CHECKS = ROOT / "tests" / "short_checks.py"
 SMALL_RUNS = {"mining": ["duration=1"], "spiking": ["neurons=500", "duration_s=0.1"], "train": ["steps=3"]}
 
 
@@ -52,32 +52,81 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("package", "names"), [(as_wheel, [*SMALL_RUNS]), (as_git_url, ["mining"])])
-def test_it_works_in_a_clean_environment_away_from_the_checkout(package, names, tmp_path, monkeypatch):
-    source, home, scripts = tmp_path / "source", tmp_path / "home", tmp_path / "environment" / "bin"
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the checkout."""
+    source = tmp_path / "source"
     source.mkdir()
-    home.mkdir()
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "runs"))
         else:
             shutil.copy(ROOT / name, source)
+    return source
+
+
+@pytest.fixture
+def scripts(tmp_path, monkeypatch):
+    """Those of an empty environment. The test runs in an empty folder, `home`."""
+    (tmp_path / "home").mkdir()
     monkeypatch.delenv("PYTHONPATH")
-    monkeypatch.chdir(home)
-    call(sys.executable, "-m", "venv", scripts.parent)
-    if importlib.util.find_spec("uv"):  # ten times as quick
-        call(sys.executable, "-m", "uv", "pip", "install", "--python", scripts / "python", package(source))
-    else:
-        call(scripts / "python", "-m", "pip", "install", package(source))
+    monkeypatch.chdir(tmp_path / "home")
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "environment")
+    yield tmp_path / "environment" / "bin"
+    shutil.rmtree(tmp_path / "environment")
+
+
+def install(scripts, *arguments):
+    pytest.importorskip("uv")
+    call(sys.executable, "-m", "uv", "pip", "install", "--python", scripts / "python", *arguments)
+
+
+def run_experiments(scripts, names):
+    for name in names:
+        call(scripts / "workbench", "run", name, "--set", *SMALL_RUNS[name])
+    assert len(list(Path().glob("runs/*/figure.png"))) == len(names)
+
+
+def extras_of_make_lab():
+    return re.search(r'"\.\[(.*)\]"', call("make", "--dry-run", "--always-make", "lab", cwd=ROOT))[1]
+
+
+@pytest.mark.slow
+def test_what_make_lab_installs_runs_the_experiments_and_a_chat(source, scripts):
+    """The test tools would hold some versions down, and bring packages that the product forgot to ask for."""
+    install(scripts, f"{source}[{extras_of_make_lab()}]")
+    run_experiments(scripts, SMALL_RUNS)
+    call(scripts / "python", SHORT_CHECKS, "chat")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checks", ["launch tensor chat spiking mining operators lab", "torch"])
+def test_the_lowest_versions_that_it_allows_work(checks, source, scripts):
+    """The oldest PyTorch brings CUDA 12's libraries, so it has an environment of its own."""
+    extras = "torch" if checks == "torch" else extras_of_make_lab()
+    install(
+        scripts,
+        "--resolution",
+        "lowest-direct",
+        "--requirements",
+        source / "pyproject.toml",
+        *(f"--extra={each}" for each in extras.split(",")),
+    )
+    install(scripts, "--no-deps", source)
+    call(scripts / "python", SHORT_CHECKS, *checks.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_it_works_in_a_clean_environment_away_from_the_checkout(package, source, scripts):
+    home = Path.cwd()
+    install(scripts, package(source))
     shutil.rmtree(source)
 
     diagnosis = call(scripts / "workbench", "doctor")
     assert "test launch: correct" in diagnosis
     assert "Simulator: compiled" in diagnosis or (sys.platform, platform.machine()) != ("linux", "x86_64")
-    for name in names:
-        call(scripts / "workbench", "run", name, "--set", *SMALL_RUNS[name])
-    assert len(list(home.glob("runs/*/figure.png"))) == len(names)
+    run_experiments(scripts, SMALL_RUNS if package is as_wheel else ["mining"])
 
     edited = home / "work" / "00_start_here.ipynb"
     edited.parent.mkdir()
