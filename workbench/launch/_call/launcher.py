@@ -254,7 +254,11 @@ class Launcher:
         launch = Launch(self._kernel, tuple(self.signature.rebuild(flat)), *shape, self, call, capability)
         if card:
             refuse_excess_shared(self.name, call.shared_bytes, card.max_shared_bytes)
-        run = simulator.prepare(self.source, call, shape, debug=settings.debug) if executor.simulates else None
+        run = None
+        if executor.simulates:
+            run = simulator.prepare(
+                self.source, call, shape, debug=settings.debug, allow_aliasing=settings.allow_aliasing
+            )
         if not card:
             self._lint(call, capability)
         reads = [info.array for parameter, info in call.arrays if parameter.kind is not Kind.OUT]

@@ -8,7 +8,8 @@ import struct
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
+from numpy.lib.array_utils import byte_bounds
 
 from workbench import device
 from workbench.launch._call.checks import Call
@@ -31,6 +33,7 @@ from workbench.launch._simulator import advice, interpreter, translation
 from workbench.launch._simulator.execution import Launch, Program
 from workbench.launch._simulator.state import MAX_SHARED_BYTES
 from workbench.launch._simulator.translation import Translation
+from workbench.launch._simulator.watch import Span, Watch
 from workbench.launch.errors import SimulatorError
 from workbench_kernels import ptx
 from workbench_kernels.compiling import compat, disk_cache
@@ -38,14 +41,17 @@ from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
 
 _MAX_PROGRAMS = 256
+_MAX_WATCHED_LAUNCHES = 1024  # that one kernel remembers
 _WIDEST_ACCESS_BYTES = 16
 _lock = threading.RLock()
+# For each kernel, the kinds of launch that have been watched and had no race.
+_watched: weakref.WeakKeyDictionary[PythonSource, set[Hashable]] = weakref.WeakKeyDictionary()
 
 advice.add_alternatives()
 
 
 def prepare(
-    source: PythonSource | PtxSource, call: Call, shape: Geometry, *, debug: bool = False
+    source: PythonSource | PtxSource, call: Call, shape: Geometry, *, debug: bool, allow_aliasing: bool
 ) -> Callable[[], None]:
     """Compile or refuse this launch now, and give a function that runs it."""
     name = source.signature.kernel
@@ -62,9 +68,19 @@ def prepare(
     if problem := device.simulator_problem():
         _announce_interpreter(problem)
         return interpreter.prepare(source, call, shape)
-    program = _program(source, call, debug)
+    program = _program(source, call)
     refuse_excess_shared(name, program.translated.static_shared_bytes + call.shared_bytes, MAX_SHARED_BYTES)
-    return functools.partial(_run, name, program, call, shape, debug)
+    watched, kind = _watched.setdefault(source, set()), (program.number, shape, call.shared_bytes, allow_aliasing)
+
+    def run() -> None:
+        is_watched = debug or (source.options.racecheck and kind not in watched)
+        _run(name, program, call, shape, is_watched=is_watched, debug=debug)
+        if is_watched:
+            if len(watched) >= _MAX_WATCHED_LAUNCHES:
+                watched.clear()
+            watched.add(kind)
+
+    return run
 
 
 @functools.cache
@@ -77,20 +93,20 @@ def _announce_interpreter(problem: str) -> None:
     )
 
 
-def _name(source: PythonSource, call: Call, debug: bool) -> str:
-    return disk_cache.name_for((source.key(call.arguments), source.snapshot.locations, debug, _toolchain()))
+def _name(source: PythonSource, call: Call) -> str:
+    return disk_cache.name_for((source.key(call.arguments), source.snapshot.locations, _toolchain()))
 
 
 @cachetools.cached(cachetools.LRUCache(_MAX_PROGRAMS), key=_name, lock=threading.Lock())
-def _program(source: PythonSource, call: Call, debug: bool) -> Program:
-    name = _name(source, call, debug)
+def _program(source: PythonSource, call: Call) -> Program:
+    name = _name(source, call)
     with _lock, uninterrupted():
         if (stored := disk_cache.read(name)) is not None:
             translated = Translation.from_bytes(stored)
         else:
             lowered = _lowered(source, call)
             with global_compiler_lock:  # LLVM takes one thread at a time
-                translated = translation.translate(lowered, watches_races=debug)
+                translated = translation.translate(lowered)
             disk_cache.write(name, translated.to_bytes())
         with global_compiler_lock:
             return Program(translated)
@@ -119,16 +135,25 @@ def _toolchain() -> str:
     return hashlib.sha256(b"".join([described, *map(Path.read_bytes, shaping)])).hexdigest()
 
 
-def _run(name: str, program: Program, call: Call, shape: Geometry, debug: bool) -> None:
+def _run(name: str, program: Program, call: Call, shape: Geometry, *, is_watched: bool, debug: bool) -> None:
     # On its way to a GPU a host array is copied to aligned memory, which wide accesses rely on.
     copies = {}
     for _, info in call.arrays if program.translated.has_wide_accesses else ():
         if info.pointer % _WIDEST_ACCESS_BYTES and info.array.flags.c_contiguous:
             copies[info.pointer, info.array.nbytes] = _aligned_copy(info.array)
-    Launch(name, program, shape, _packed(call, copies), call.shared_bytes, debug).run()
+    watch = Watch(name, shape, _written_spans(call, copies), debug=debug) if is_watched else None
+    Launch(name, program, shape, _packed(call, copies), call.shared_bytes).run(watch)
     for parameter, info in call.arrays:
         if parameter.kind in WRITTEN and (copy := copies.get((info.pointer, info.array.nbytes))) is not None:
             info.array[...] = copy.view(info.dtype).reshape(info.shape)
+
+
+def _written_spans(call: Call, copies: dict[tuple[int, int], np.ndarray]) -> list[Span]:
+    return [
+        Span(parameter.name, *byte_bounds(copies.get((info.pointer, info.array.nbytes), info.array)))
+        for parameter, info in call.arrays
+        if parameter.kind in WRITTEN
+    ]
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

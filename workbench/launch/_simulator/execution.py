@@ -16,9 +16,10 @@ from llvmlite import binding
 
 from workbench._runtime import pieces
 from workbench.launch._call.geometry import Geometry
-from workbench.launch._simulator import messages, races, state, translation
+from workbench.launch._simulator import messages, state, translation
 from workbench.launch._simulator.scheduler import Outcome, run_blocks
 from workbench.launch._simulator.translation import Translation
+from workbench.launch._simulator.watch import Watch
 
 _THREADS_PER_CHUNK = 1 << 16  # that a worker takes at a time, at most
 _CHUNKS_PER_WORKER = 16  # at least, so that uneven blocks even out
@@ -36,11 +37,17 @@ class Program:
     """A translation, loaded into this process. Its code is freed with it."""
 
     def __init__(self, translated: Translation) -> None:
-        self.translated = translated
-        builder = binding.JITLibraryBuilder().add_object_img(translated.code).add_current_process()
-        for name in translation.EXPORTS:
-            builder.export_symbol(name)
-        self.addresses = builder.link(_linker(), f"kernel{next(_library_numbers)}")
+        self.translated, self.number = translated, next(_library_numbers)
+        self.plain = _load(translated.code, f"kernel{self.number}")
+        self.watched = _load(translated.watched_code, f"watched_kernel{self.number}")
+
+
+def _load(code: bytes, library: str) -> Any:
+    """The addresses of its exports, by name."""
+    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in translation.EXPORTS:
+        builder.export_symbol(name)
+    return builder.link(_linker(), library)
 
 
 @functools.cache
@@ -64,7 +71,9 @@ class Arena:
         self.worker = self.workers[0]
         self._block: tuple[int, ...] = ()
 
-    def set_up(self, program: Program, shape: Geometry, arguments: int, dynamic_bytes: int, debug: bool) -> None:
+    def set_up(
+        self, program: Program, shape: Geometry, arguments: int, dynamic_bytes: int, watch: Watch | None
+    ) -> None:
         if shape.block != self._block:
             self._place_threads(shape.block)
         translated, worker = program.translated, self.worker
@@ -72,8 +81,9 @@ class Arena:
             translated.dynamic_shared_offset + dynamic_bytes if dynamic_bytes else translated.static_shared_bytes
         )
         self.shared = self._bytes[state.SHARED_OFFSET :][:shared_bytes]
-        self.history = races.History.empty(shared_bytes, len(self.threads)) if debug else None
-        worker["entry"], worker["switch"] = program.addresses["fiber"], program.addresses["switch"]
+        worker["log"], worker["log_full"] = watch.start(self.shared) if watch else (0, 0)
+        code = program.watched if watch else program.plain
+        worker["entry"], worker["switch"] = code["fiber"], code["switch"]
         worker["arguments"], worker["dynamic_shared_bytes"] = arguments, dynamic_bytes
         for axis, threads, blocks in zip("xyz", shape.block, shape.grid, strict=True):
             worker[f"ntid_{axis}"], worker[f"nctaid_{axis}"] = threads, blocks
@@ -108,22 +118,20 @@ def _borrowed_arena() -> Iterator[Arena]:
 class Launch:
     """One run of a grid. Workers take its blocks in order, and the error in the lowest block is the one raised."""
 
-    def __init__(
-        self, name: str, program: Program, shape: Geometry, arguments: bytes, dynamic_bytes: int, debug: bool
-    ) -> None:
+    def __init__(self, name: str, program: Program, shape: Geometry, arguments: bytes, dynamic_bytes: int) -> None:
         self._name, self._arguments = name, ctypes.create_string_buffer(arguments)
-        self._settings = program, shape, ctypes.addressof(self._arguments), dynamic_bytes, debug
+        self._settings = program, shape, ctypes.addressof(self._arguments), dynamic_bytes
         self._stop_block = blocks = math.prod(shape.grid)
         # One worker keeps printed lines in order.
         is_serial = program.translated.prints or shape.threads < _LEAST_PARALLEL_THREADS
         self._busy = [threading.Lock() for _ in range(1 if is_serial else min(blocks, pieces.thread_count()))]
         even_share = blocks // (len(self._busy) * _CHUNKS_PER_WORKER) if len(self._busy) > 1 else blocks
         self._chunk = max(1, min(even_share, _THREADS_PER_CHUNK // math.prod(shape.block)))
-        self._firsts = itertools.count(0, self._chunk)
         self._errors: dict[int, Exception] = {}
 
-    def run(self) -> None:
+    def run(self, watch: Watch | None) -> None:
         try:
+            self._firsts = itertools.count(self._run_watched(watch) if watch else 0, self._chunk)
             pieces.in_threads(self._work, self._busy)
         finally:
             # After Ctrl-C too, no worker may go on writing.
@@ -134,26 +142,35 @@ class Launch:
         if self._errors:
             raise self._errors[min(self._errors)]
 
+    def _run_watched(self, watch: Watch) -> int:
+        """Gives the first block that is left."""
+        with _borrowed_arena() as arena:
+            arena.set_up(*self._settings, watch)
+            self._run_blocks(arena, 0, watch.blocks, watch)
+            return int(arena.worker["block"])
+
     def _work(self, busy: Any) -> None:
         with busy, _borrowed_arena() as arena:
             try:
-                arena.set_up(*self._settings)
+                arena.set_up(*self._settings, None)
                 while (first := next(self._firsts)) < self._stop_block:
-                    self._run_chunk(arena, first)
+                    self._run_blocks(arena, first, min(first + self._chunk, self._stop_block))
             except BaseException:
                 self._stop_block = 0
                 raise
 
-    def _run_chunk(self, arena: Arena, first: int) -> None:
+    def _run_blocks(self, arena: Arena, first: int, stop: int, watch: Watch | None = None) -> None:
         worker, advance = arena.worker, run_blocks.dispatcher
-        worker["block"], worker["stop_block"], worker["warp"] = first, min(first + self._chunk, self._stop_block), -1
+        worker["block"], worker["stop_block"], worker["warp"] = first, stop, -1
         while worker["block"] < self._stop_block:
-            outcome = Outcome(advance(arena.workers, arena.threads, arena.shared, arena.history))
+            outcome = Outcome(advance(arena.workers, arena.threads, arena.shared))
+            if watch:
+                watch.search(worker)
             if outcome is Outcome.FINISHED:
                 return
             if outcome is Outcome.PRINT:
                 sys.stdout.write(messages.printed(arena.threads[worker["culprit"]]))
             elif outcome is not Outcome.UNFINISHED:
                 block = int(worker["block"])
-                self._errors[block] = messages.error(self._name, outcome, worker, arena.threads, arena.history)
+                self._errors[block] = messages.error(self._name, outcome, worker, arena.threads)
                 self._stop_block = min(self._stop_block, block)

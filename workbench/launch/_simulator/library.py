@@ -140,7 +140,7 @@ def for_function(name: str) -> Body | None:
         operation = {"add": "fadd", "inc": "uinc_wrap", "dec": "udec_wrap"}[found[1]]
         return lambda b, pointer, value: b.atomic_rmw(operation, pointer, value, "monotonic")
     if name.startswith("nvvm.membar."):
-        return lambda b: b.fence("seq_cst")
+        return lambda b: call(b, "memory_fence", ir.VoidType())
     if name == "nvvm.read.ptx.sreg.warpsize":
         return lambda b: _I32(WARP)
     return _for_16_bits(name)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import workbench_kernels
-from workbench.launch._compile.failures import Access, Failure, Site, error_for, position
-from workbench.launch._simulator import races
+from workbench.launch._compile.failures import Failure, Site, error_for, position
 from workbench.launch._simulator.scheduler import Outcome
 from workbench.launch._simulator.state import WARP, State
 
@@ -20,7 +19,6 @@ _PRINTED: dict[str, Any] = {
     "%f": ctypes.c_double,
     "%s": ctypes.c_char_p,
 }
-_VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.ATOMIC: "atomically changes"}
 
 
 def printed(thread: Any) -> str:
@@ -38,14 +36,11 @@ def printed(thread: Any) -> str:
     return re.sub("|".join(_PRINTED), field, ctypes.string_at(int(thread["value"])).decode())
 
 
-def error(kernel: str, outcome: Outcome, worker: Any, threads: np.ndarray, history: races.History | None) -> Exception:
+def error(kernel: str, outcome: Outcome, worker: Any, threads: np.ndarray) -> Exception:
     block = f"block {position([worker[f'ctaid_{axis}'] for axis in 'xyz'])}"
     if outcome is Outcome.STUCK:
         return _stuck(kernel, block, threads)
     thread = threads[worker["culprit"]]
-    if outcome is Outcome.RACE and history is not None:
-        earlier = history.accesses[tuple(history.earlier)]
-        return _race(kernel, block, threads[earlier["thread"]], earlier, thread)
     failure, site = Failure(thread["operation"]), _site(thread["site"])
     if failure is Failure.UNSUPPORTED:
         site = site._replace(detail=_site(thread["mask"]).detail)
@@ -98,13 +93,3 @@ def _stuck(kernel: str, block: str, threads: np.ndarray) -> Exception:
 def _places(thread: Any) -> list[str]:
     sites = dict.fromkeys(_site(thread[key]) for key in ("caller", "site"))
     return [f"{site}   ({_name(thread)})" for site in sites]
-
-
-def _race(kernel: str, block: str, first: Any, earlier: Any, second: Any) -> Exception:
-    sites = _site(earlier["site"]), _site(second["mask"])
-    return RuntimeError(
-        f"{kernel}: a race in shared memory, in {block}: {_name(first)} {_VERBS[Access(earlier['how'])]} an element of "
-        f"{sites[0].detail} that {_name(second)} {_VERBS[Access(second['operation'])]}, "
-        "with no cuda.syncthreads() between them.\n"
-        f"{sites[0]}   ({_name(first)})\n{sites[1]}   ({_name(second)})"
-    )

@@ -1,7 +1,7 @@
 """A GPU's special registers, barriers and warp functions, and the `check.*` functions, in LLVM IR for x86-64.
 
 A thread that needs others writes a request into its THREAD record and switches to the scheduler. In this text,
-`worker.name` and `thread.name` stand for a field's offset, and `State.NAME` and its like for their numbers.
+`worker.name`, `thread.name` and `event.name` stand for a field's offset, and `State.NAME` and its like for numbers.
 """
 
 import re
@@ -76,7 +76,7 @@ run:
   call void @set(i64 thread.stack_in_use, i64 %top)
   call void @call_kernel(i64 %arguments)
   call void @set(i64 thread.state, i64 State.DONE)
-  %next = call ptr @in_thread(i64 thread.size)
+  %next = call ptr @in_thread(i64 thread.bytes)
   %end = call i64 @of_worker(i64 worker.threads_end)
   %address = ptrtoint ptr %next to i64
   %exists = icmp ult i64 %address, %end
@@ -158,23 +158,69 @@ end:
 }
 """
 
-_IGNORED_ACCESS = """
-define void @check.access(i64 %site, i64 %address, i64 %size, i64 %how) alwaysinline {
+# `check.access` is defined only once the kernel is optimised. So the watched and the plain code differ in nothing but
+# these calls, fuse the same products with sums, and give the same bits.
+WATCHED_ACCESS = """
+declare void @log(i64, i64, i64, i64)
+define void @check.access(i64 %site, i64 %address, i64 %size, i64 %kind) alwaysinline {
+  call void @log(i64 %site, i64 %address, i64 %size, i64 %kind)
   ret void
 }
 """
+IGNORED_ACCESS = "define void @check.access(i64, i64, i64, i64) alwaysinline { ret void }"
 
-_WATCHED_ACCESS = """
-define void @check.access(i64 %site, i64 %address, i64 %size, i64 %how) noinline {
-  %shared = call ptr @in_arena(i64 state.SHARED_OFFSET)
-  %start = ptrtoint ptr %shared to i64
-  %offset = sub i64 %address, %start
-  %is_shared = icmp ult i64 %offset, state.MAX_SHARED_BYTES
-  br i1 %is_shared, label %tell, label %end
-tell:
-  call i64 @request(i64 State.ACCESSED, i64 %how, i64 %site, i64 %offset, i64 %size)
+_LOG = """
+declare void @check.access(i64, i64, i64, i64) nounwind willreturn memory(read, inaccessiblemem: readwrite)
+define void @log(i64 %site, i64 %address, i64 %size, i64 %kind) noinline {
+  %next = call ptr @in_arena(i64 worker.log)
+  %entry = load ptr, ptr %next
+  %is_off = icmp eq ptr %entry, null
+  %stacks = call ptr @in_arena(i64 state.STACKS_OFFSET)
+  %arena_end = call ptr @in_arena(i64 state.ARENA_BYTES)
+  %data = inttoptr i64 %address to ptr
+  %is_above = icmp uge ptr %data, %stacks
+  %is_below = icmp ult ptr %data, %arena_end
+  %is_local = and i1 %is_above, %is_below
+  %is_ignored = or i1 %is_off, %is_local
+  br i1 %is_ignored, label %end, label %append
+append:
+  %following = getelementptr i8, ptr %entry, i64 event.bytes
+  store ptr %following, ptr %next
+  %current = call i64 @of_worker(i64 worker.current)
+  %in_arena = urem i64 %current, state.ARENA_BYTES
+  %in_threads = sub i64 %in_arena, state.THREADS_OFFSET
+  %number = udiv i64 %in_threads, thread.bytes
+  call void @put(ptr %entry, i64 event.kind, i64 %kind)
+  call void @put(ptr %entry, i64 event.thread, i64 %number)
+  call void @put(ptr %entry, i64 event.address, i64 %address)
+  call void @put(ptr %entry, i64 event.size, i64 %size)
+  call void @put(ptr %entry, i64 event.site, i64 %site)
+  %is_write = icmp eq i64 %kind, Event.WRITE
+  br i1 %is_write, label %copy, label %count
+copy:
+  %value = getelementptr i8, ptr %entry, i64 event.low
+  %kept = call i64 @llvm.umin.i64(i64 %size, i64 16)
+  call void @llvm.memcpy.p0.p0.i64(ptr %value, ptr %data, i64 %kept, i1 false)
+  br label %count
+count:
+  %limit_field = call ptr @in_arena(i64 worker.log_limit)
+  %limit = load ptr, ptr %limit_field
+  %is_spent = icmp uge ptr %following, %limit
+  br i1 %is_spent, label %spent, label %end
+spent:
+  call void @pause()
   br label %end
 end:
+  ret void
+}
+define void @put(ptr %record, i64 %offset, i64 %value) alwaysinline {
+  %field = getelementptr i8, ptr %record, i64 %offset
+  store i64 %value, ptr %field
+  ret void
+}
+define void @memory_fence() {
+  fence seq_cst
+  call void @check.access(i64 0, i64 0, i64 0, i64 Event.FENCE)
   ret void
 }
 """
@@ -300,9 +346,9 @@ define i32 @nvvm.read.ptx.sreg.NAME() alwaysinline {
 """
 
 
-def text(kernel_part: str, *, watches_races: bool) -> str:
+def text(kernel_part: str) -> str:
     """The whole runtime. `kernel_part` defines `call_kernel`, and whatever else this kernel needs."""
-    parts = [_CORE, _CHECKS, _WATCHED_ACCESS if watches_races else _IGNORED_ACCESS, _COOPERATION]
+    parts = [_CORE, _CHECKS, _LOG, _COOPERATION]
     parts += [
         _MATCH.replace("TYPE", kind).replace("WIDEN", cast) for kind, cast in (("i32", "zext"), ("i64", "bitcast"))
     ]
@@ -314,11 +360,12 @@ def text(kernel_part: str, *, watches_races: bool) -> str:
     reads |= {f"tid.{axis}": f"@get(i64 thread.tid_{axis})" for axis in "xyz"}
     reads |= {"laneid": "@get(i64 thread.laneid)", "dynamic_smem_size": "@of_worker(i64 worker.dynamic_shared_bytes)"}
     parts += [_REGISTER.replace("NAME", name).replace("READ", read) for name, read in reads.items()]
-    return re.sub(r"\b(worker|thread|state|State|WarpCall|Failure)\.(\w+)", _number, "".join(parts)) + kernel_part
+    names = r"\b(worker|thread|event|state|State|Event|WarpCall|Failure)\.(\w+)"
+    return re.sub(names, _number, "".join(parts)) + kernel_part
 
 
 def _number(found: re.Match[str]) -> str:
     owner, name = found.groups()
-    if record := {"worker": state.WORKER, "thread": state.THREAD}.get(owner):
-        return str(record.itemsize if name == "size" else record.fields[name][1])  # type: ignore[index]
+    if record := {"worker": state.WORKER, "thread": state.THREAD, "event": state.EVENT}.get(owner):
+        return str(record.itemsize if name == "bytes" else record.fields[name][1])  # type: ignore[index]
     return str(int(getattr({"state": state, "Failure": Failure}.get(owner) or getattr(state, owner), name)))

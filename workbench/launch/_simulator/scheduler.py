@@ -12,8 +12,18 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from workbench.launch._simulator import races
-from workbench.launch._simulator.state import LOOP_BUDGET, THREAD, THREADS_OFFSET, WARP, WORKER, State, WarpCall
+from workbench.launch._simulator.state import (
+    EVENT,
+    LOG_BUDGET,
+    LOOP_BUDGET,
+    THREAD,
+    THREADS_OFFSET,
+    WARP,
+    WORKER,
+    Event,
+    State,
+    WarpCall,
+)
 from workbench_kernels import cpu
 
 _SAVED_REGISTERS = 6  # as many as `switch` pushes
@@ -21,6 +31,7 @@ _WORK_PER_CALL = 1 << 20  # in turns of a thread: some milliseconds, after which
 _WORK_PER_PAUSE = LOOP_BUDGET // 8
 _POISON = -1
 _THREAD_BYTES, _STACK_POINTER = THREAD.itemsize, WORKER.fields["stack_pointer"][1]  # type: ignore[index]
+_EVENT_BYTES = EVENT.itemsize
 
 
 class Outcome(enum.IntEnum):
@@ -29,7 +40,6 @@ class Outcome(enum.IntEnum):
     PRINT = 2
     FAILURE = 3
     STUCK = 4
-    RACE = 5
 
 
 @intrinsic
@@ -52,10 +62,10 @@ def _store(typing_context: Any, address: Any, word: Any) -> Any:
 
 
 @cpu.compiled(allocates=False)
-def run_blocks(workers: np.ndarray, threads: np.ndarray, shared: np.ndarray, history: races.History | None) -> int:
+def run_blocks(workers: np.ndarray, threads: np.ndarray, shared: np.ndarray) -> int:
     """Go on with the blocks from `worker.block` to `worker.stop_block`, for a while. Gives an `Outcome`."""
     worker, arena, work = workers[0], np.int64(workers.ctypes.data), 0
-    while work < _WORK_PER_CALL:
+    while work < _WORK_PER_CALL and worker.log <= worker.log_full:
         if worker.warp < 0:
             if worker.block >= worker.stop_block:
                 return Outcome.FINISHED.value
@@ -64,7 +74,7 @@ def run_blocks(workers: np.ndarray, threads: np.ndarray, shared: np.ndarray, his
         stop, waiting = min(first + WARP, len(threads)), 0
         for number in range(first, stop):
             thread = threads[number]
-            while thread.state <= State.PAUSED.value:
+            if thread.state <= State.PAUSED.value:
                 _resume(worker, arena, thread, number)
                 # A thread that ends hands its stack to the next new one, so another may have come back.
                 worker.culprit = (worker.current - arena - THREADS_OFFSET) // _THREAD_BYTES
@@ -75,14 +85,9 @@ def run_blocks(workers: np.ndarray, threads: np.ndarray, shared: np.ndarray, his
                     return Outcome.PRINT.value
                 if last.state == State.FAILED.value:
                     return Outcome.FAILURE.value
-                if last.state != State.ACCESSED.value:
-                    break
-                last.state = State.READY.value
-                if history is not None and races.record(history, worker, last, shared):
-                    return Outcome.RACE.value
             waiting += thread.state == State.IN_WARP_CALL.value
         if waiting:
-            _answer_warp_calls(worker, threads, first, stop, history)
+            _answer_warp_calls(worker, threads, first, stop)
         work += WARP
         worker.warp = worker.warp + 1 if stop < len(threads) else 0
         if worker.warp == 0 and not _end_round(worker, threads):
@@ -94,8 +99,7 @@ def _start_block(worker: Any, threads: np.ndarray, shared: np.ndarray) -> None:
     worker.ctaid_x, row = worker.block % worker.nctaid_x, worker.block // worker.nctaid_x
     worker.ctaid_y, worker.ctaid_z = row % worker.nctaid_y, row // worker.nctaid_y
     worker.warp = 0
-    worker.clock += 1
-    worker.barrier_clock = worker.clock
+    _log(worker, Event.BLOCK.value, 0, worker.block)
     for number in range(len(threads)):
         threads[number].state = State.NEW.value
     # All ones, a NaN in every float type, shows up a read of shared memory that nothing wrote.
@@ -103,11 +107,21 @@ def _start_block(worker: Any, threads: np.ndarray, shared: np.ndarray) -> None:
         shared[byte] = 0xFF
 
 
+def _log(worker: Any, kind: int, thread: int, address: int) -> None:
+    """These are the first three words of an EVENT."""
+    if worker.log:
+        _store(worker.log, kind)
+        _store(worker.log + 8, thread)
+        _store(worker.log + 16, address)
+        worker.log += _EVENT_BYTES
+
+
 def _resume(worker: Any, arena: np.int64, thread: Any, number: int) -> None:
     if thread.state == State.NEW.value:
         _store(thread.stack_top, worker.entry)
         thread.stack_pointer = thread.stack_top - 8 * _SAVED_REGISTERS
     worker.current, worker.budget = arena + THREADS_OFFSET + number * _THREAD_BYTES, LOOP_BUDGET
+    worker.log_limit = worker.log + LOG_BUDGET * _EVENT_BYTES
     _call_switch(worker.switch, arena + _STACK_POINTER, thread.stack_pointer)
 
 
@@ -132,12 +146,11 @@ def _end_round(worker: Any, threads: np.ndarray) -> bool:
         votes += thread.value
     for number in range(len(threads)):
         threads[number].state, threads[number].result = State.READY.value, votes
-    worker.clock += 1
-    worker.barrier_clock = worker.clock
+    _log(worker, Event.BARRIER.value, 0, 0)
     return True
 
 
-def _answer_warp_calls(worker: Any, threads: np.ndarray, first: int, stop: int, history: Any) -> None:
+def _answer_warp_calls(worker: Any, threads: np.ndarray, first: int, stop: int) -> None:
     alive, is_settled = 0, True
     for number in range(first, stop):
         alive |= (threads[number].state != State.DONE.value) << (number - first)
@@ -150,9 +163,7 @@ def _answer_warp_calls(worker: Any, threads: np.ndarray, first: int, stop: int, 
         # As on a GPU, lanes that have ended are not waited for.
         if is_settled if leader.operation == WarpCall.ACTIVE_MASK.value else leader.mask & alive & ~group == 0:
             _answer(threads, first, stop, group)
-            worker.clock += 1
-            if history is not None:
-                races.synchronise(history, first, group, worker.clock)
+            _log(worker, Event.WARP_CALL.value, first, group)
 
 
 def _lanes_with(leader: Any, threads: np.ndarray, first: int, stop: int) -> int:

@@ -15,18 +15,33 @@ MAX_SHARED_BYTES = 227 * 1024  # as on sm_90
 ARENA_BYTES = 1 << 28
 THREADS_OFFSET, SHARED_OFFSET, STACKS_OFFSET = 1 << 10, 1 << 18, 1 << 24
 LOOP_BUDGET = 1 << 14  # iterations that a thread runs before the others get a turn
+LOG_BUDGET = 1 << 14  # and accesses, in a watched launch
 
 
 class State(enum.IntEnum):
     NEW = 0
     READY = 1
     PAUSED = 2  # its budget ran out
-    ACCESSED = 3  # it read or wrote shared memory, and races are being looked for
-    PRINTING = 4
-    FAILED = 5
-    IN_WARP_CALL = 6
-    AT_BARRIER = 7
-    DONE = 8
+    PRINTING = 3
+    FAILED = 4
+    IN_WARP_CALL = 5
+    AT_BARRIER = 6
+    DONE = 7
+
+
+class Event(enum.IntEnum):
+    """What the log of a watched launch holds. The first four are a kernel's `Access`."""
+
+    READ = 0
+    WRITE = 1
+    ATOMIC = 2
+    ATOMIC_SUM = 3
+    UPDATE = 4  # a WRITE that the search finds to follow the thread's read of the same element
+    SIGNAL = 5  # or to follow its fence, as when a lock is released
+    FENCE = 6
+    BLOCK = 7  # block number `address` starts
+    BARRIER = 8
+    WARP_CALL = 9  # of the lanes in the mask `address`, in the warp that begins with `thread`
 
 
 class WarpCall(enum.IntEnum):
@@ -37,11 +52,11 @@ class WarpCall(enum.IntEnum):
     ACTIVE_MASK = 4
 
 
-def _words(names: str) -> np.dtype:
+def words(names: str) -> np.dtype:
     return np.dtype([(name, np.int64) for name in names.split()], align=True)
 
 
-WORKER = _words(
+WORKER = words(
     "current "  # the address of the running THREAD
     "stack_pointer "  # the scheduler's, while a thread runs
     "threads_end arguments budget entry switch "  # addresses, except the budget
@@ -49,10 +64,11 @@ WORKER = _words(
     "dynamic_shared_bytes stack_bytes "
     "block stop_block "  # by their flat numbers
     "warp "  # whose turn it is, or -1 before a block starts
-    "clock barrier_clock "  # how often threads have synchronised, and when all last did
+    "log "  # the address of the next EVENT, or 0 if races are not looked for
+    "log_limit log_full "  # the addresses at which a thread's turn ends, and at which it is time for a search
     "culprit"  # the thread that failed or is printing
 )
-THREAD = _words(
+THREAD = words(
     "state stack_pointer stack_top "
     "stack_in_use "  # the top of the stack that it runs on, which an earlier thread may have left to it
     "tid_x tid_y tid_z laneid "
@@ -60,3 +76,4 @@ THREAD = _words(
     "operation mask value argument result "  # what it asks of the scheduler, and the answer
     "unused"
 )
+EVENT = words("kind thread address size site low high")  # the last two are the first 16 bytes that were stored

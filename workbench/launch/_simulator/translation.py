@@ -26,18 +26,20 @@ _VALUE = r'(?:%"[^"]*"|[-\w.+]+)'
 
 class Translation(NamedTuple):
     code: bytes  # an object file
+    watched_code: bytes  # another, which logs its accesses
     static_shared_bytes: int
     dynamic_shared_offset: int
     prints: bool
     has_wide_accesses: bool
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self[1:]).encode() + b"\0" + self.code
+        return json.dumps([len(self.code), *self[2:]]).encode() + b"\0" + self.code + self.watched_code
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Translation":
         header, _, code = data.partition(b"\0")
-        return cls(code, *json.loads(header))
+        length, *rest = json.loads(header)
+        return cls(code[:length], code[length:], *rest)
 
 
 @functools.cache
@@ -54,7 +56,7 @@ def host() -> tuple[str, str]:
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
-def translate(lowered: compat.Lowered, *, watches_races: bool) -> Translation:
+def translate(lowered: compat.Lowered) -> Translation:
     from numba.cuda.cudadrv import nvvm
 
     translator = _Translator(lowered.modules)
@@ -63,20 +65,28 @@ def translate(lowered: compat.Lowered, *, watches_races: bool) -> Translation:
     kernel = next(found for module in lowered.modules if (found := module.globals.get(lowered.symbol)) and found.blocks)
     translator.add_caller(kernel)
     declaration = "declare void @call_kernel(i64)"
-    linked = _parse(runtime.text(declaration, watches_races=watches_races))
+    linked = _parse(runtime.text(declaration))
     for text in texts:
         linked.link_in(_parse(text))
     translator.add_missing({each.name for each in linked.functions if each.is_declaration})
     linked.link_in(_parse(str(translator.additions)))
     for each in (*linked.functions, *linked.global_variables):
-        if not each.is_declaration and each.name not in EXPORTS:
+        if not each.is_declaration and each.name not in (*EXPORTS, "log"):
             each.linkage = "internal"
     linked.verify()
     _optimise(linked)
     prints, is_wide = (any(mark in text for text in texts) for mark in ('@"vprintf"', " x i32>"))
-    return Translation(
-        machine().emit_object(linked), translator.static_bytes, translator.dynamic_offset, prints, is_wide
-    )
+    codes = (_emit(linked.clone(), access) for access in (runtime.IGNORED_ACCESS, runtime.WATCHED_ACCESS))
+    return Translation(*codes, translator.static_bytes, translator.dynamic_offset, prints, is_wide)
+
+
+def _emit(module: Any, access: str) -> bytes:
+    module.link_in(_parse(access))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.run(module, binding.create_pass_builder(machine(), binding.create_pipeline_tuning_options()))
+    return bytes(machine().emit_object(module))
 
 
 def _parse(text: str) -> Any:
@@ -166,7 +176,7 @@ class _Translator:
     def add_missing(self, undefined: set[str]) -> None:
         for function in [function for module in self._modules for function in module.functions]:
             name = function.name.replace("llvm.nvvm.", "nvvm.")
-            if name in undefined and not name.startswith("llvm."):
+            if name in undefined and not name.startswith(("llvm.", "check.")):
                 shown = "cuda.cg" if name.startswith("cudaCG") else re.sub("^__nv_", "libdevice.", name)
                 self._define(name, function.ftype, library.for_function(name) or _refusal(shown))
 
