@@ -161,9 +161,9 @@ end:
 # `check.access` is defined only once the kernel is optimised. So the watched and the plain code differ in nothing but
 # these calls, fuse the same products with sums, and give the same bits.
 WATCHED_ACCESS = """
-declare void @log(i64, i64, i64, i64)
+declare void @log_access(i64, i64, i64, i64)
 define void @check.access(i64 %site, i64 %address, i64 %size, i64 %kind) alwaysinline {
-  call void @log(i64 %site, i64 %address, i64 %size, i64 %kind)
+  call void @log_access(i64 %site, i64 %address, i64 %size, i64 %kind)
   ret void
 }
 """
@@ -171,7 +171,7 @@ IGNORED_ACCESS = "define void @check.access(i64, i64, i64, i64) alwaysinline { r
 
 _LOG = """
 declare void @check.access(i64, i64, i64, i64) nounwind willreturn memory(read, inaccessiblemem: readwrite)
-define void @log(i64 %site, i64 %address, i64 %size, i64 %kind) noinline {
+define void @log_access(i64 %site, i64 %address, i64 %size, i64 %kind) noinline {
   %next = call ptr @in_arena(i64 worker.log)
   %entry = load ptr, ptr %next
   %is_off = icmp eq ptr %entry, null

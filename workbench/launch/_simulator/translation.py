@@ -71,7 +71,7 @@ def translate(lowered: compat.Lowered) -> Translation:
     translator.add_missing({each.name for each in linked.functions if each.is_declaration})
     linked.link_in(_parse(str(translator.additions)))
     for each in (*linked.functions, *linked.global_variables):
-        if not each.is_declaration and each.name not in (*EXPORTS, "log"):
+        if not each.is_declaration and each.name not in (*EXPORTS, "log_access"):
             each.linkage = "internal"
     linked.verify()
     _optimise(linked)
