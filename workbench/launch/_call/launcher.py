@@ -172,7 +172,7 @@ class Launcher:
 
     def _layout(self, flat: Sequence[Any], settings: Settings) -> Layout:
         """A scalar counts only by its type, because its range is tested whenever it is packed."""
-        key = [settings, type(settings.over), type(settings.grid), type(settings.block), *map(type, flat)]
+        key: list[Any] = [settings, type(settings.over), type(settings.grid), type(settings.block), *map(type, flat)]
         for position in self._constants:
             if settings.specialize or not _is_plain_number(flat[position]):
                 key.append(token(flat[position]))
