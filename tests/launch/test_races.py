@@ -1,5 +1,6 @@
 """Races, which the simulator finds, and right kernels that it must not take for one."""
 
+import math
 from typing import Annotated
 
 import numpy as np
@@ -137,6 +138,10 @@ def mistaken(x: InOut[np.float32], out: InOut[np.float32], which: int):
             out[0] += total
     elif which == 8 and t == 0:
         intrinsics.store_floats(out, 0, (x[0], x[0], x[0], x[i]))
+    elif which == 9:
+        place = out[0]
+        x[i] = place
+        out[0] = place + 1
 
 
 @pytest.mark.parametrize(
@@ -151,6 +156,7 @@ def mistaken(x: InOut[np.float32], out: InOut[np.float32], which: int):
         (6, f"between blocks: .* reads .* thread 31 of block 3 writes.*{SECOND_ARRAY}"),
         (7, f"between blocks: .*{ATOMIC}"),
         (8, "between blocks: .* writes .* writes.*an element of its own"),
+        (9, f"in block 0: .*place \\+ 1.*place = out.*{ATOMIC}"),
     ],
 )
 def test_device_memory(which, message):
@@ -214,6 +220,9 @@ def hands_over(parts: InOut[np.int32], state: InOut[np.int32], which: int, fence
         if cuda.syncthreads_or(np.int32(is_last)):
             for k in range(t, parts.size, cuda.blockDim.x):
                 cuda.atomic.add(state, 1, parts[k])
+            state[0] = 0
+            if t < 2:
+                cuda.threadfence()
             state[0] = 0
     elif which == 3:  # an atomic of one's own
         seen, found = np.int32(-1), state[1]
@@ -341,7 +350,7 @@ def test_a_watched_launch_gives_the_same_bits_as_the_next():
     @kernel(lints={"local-memory": "allow"})
     def fusable(x: In[np.float32], y: Out[np.float32]):
         i, own = cuda.grid(1), cuda.local.array(1, np.float32)
-        own[0] = x[i] * x[i]
+        own[0] = x[i] * math.log(x[i])
         y[i] = (own[0] - x[0]) * (x[i] * x[1] + x[2]) * (x[i] * x[1] - x[3])
 
     x, first, second = np.random.default_rng(0).random(256, np.float32), floats(256), floats(256)

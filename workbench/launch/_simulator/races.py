@@ -18,7 +18,7 @@ from workbench_kernels import cpu
 
 ACCESS = np.dtype([("clock", "i8"), ("site", "i8"), ("block", "u4"), ("thread", "i2"), ("kind", "i2")], align=True)
 _ELEMENT = np.dtype([("address", "i8"), ("next", "i4"), ("value", "u4"), ("is_polled", "?")], align=True)
-_THREAD = np.dtype([("acquired", "i8"), ("stored", "i8"), ("has_fenced", "?")], align=True)
+_THREAD = np.dtype([("acquired", "i8"), ("updated", "i8"), ("has_fenced", "?")], align=True)
 _NOW = words(
     "clock block block_clock barrier_clock "
     "used "  # how many of `elements`
@@ -38,7 +38,7 @@ class History(NamedTuple):
     buckets: np.ndarray  # a hash table by address: the first of a chain of `elements`, or 0
     elements: np.ndarray  # _ELEMENT
     accesses: np.ndarray  # ACCESS [elements, _SLOTS]
-    threads: np.ndarray  # _THREAD: the clocks of the last atomic operation that it knows of, and of its last store
+    threads: np.ndarray  # _THREAD: the clocks of the last atomic operation that it knows of, and of its last update
     met: np.ndarray  # [threads, WARP]: the clock up to which each lane's accesses come before this thread's
     fenced: np.ndarray  # [blocks]: the clock of the last fence
     race: np.ndarray  # ACCESS [2]: the two halves of the first race
@@ -117,21 +117,19 @@ def _access(history: History, event: Any) -> None:
         word = event.low if offset < 8 else event.high
         _access_element(history, event, span, event.address + offset, word >> 8 * (offset & 7))
     thread.has_fenced = False
-    if event.kind == Event.WRITE.value:
-        thread.stored = now.clock
-    elif event.kind != Event.READ.value:
+    if _is_atomic(event.kind):
         thread.acquired = now.clock
 
 
 def _access_element(history: History, event: Any, span: int, address: int, value: int) -> None:
     now, thread, index = history.now[0], history.threads[event.thread], _find(history, address)
     element, store, read = history.elements[index], history.accesses[index, _STORE], history.accesses[index, _READ]
-    has_just_read = read.thread == event.thread and read.clock > max(now.block_clock, thread.stored)
+    # An update in between rules out the second half of a swap, which no atomic would cure.
+    has_just_read = read.thread == event.thread and read.clock > max(now.block_clock, thread.updated)
     kind, is_repeat = event.kind, False
-    if kind == Event.WRITE.value and thread.has_fenced:
-        kind = Event.SIGNAL.value
-    elif kind == Event.WRITE.value:
-        kind = Event.UPDATE.value if has_just_read else kind
+    if kind == Event.WRITE.value:
+        kind = Event.SIGNAL.value if thread.has_fenced else Event.UPDATE.value if has_just_read else kind
+        thread.updated = now.clock if has_just_read else thread.updated
         if _is_concurrent(history, store, event, span):
             is_repeat = (element.value ^ value) & ((1 << 8 * history.grains[span]) - 1) == 0
             now.race_is_update |= address == now.race_address and has_just_read and store.kind == kind
@@ -141,11 +139,11 @@ def _access_element(history: History, event: Any, span: int, address: int, value
 
     for slot in range(_READ if kind == Event.READ.value else _SLOTS):
         earlier = history.accesses[index, slot]
-        if _is_atomic(kind) or _is_atomic(earlier.kind):
-            is_read = kind == Event.READ.value or earlier.kind == Event.READ.value
-            is_harmless = (is_read and element.is_polled) or (_is_atomic(kind) and _is_atomic(earlier.kind))
-        else:  # whoever read the first of two equal stores would read the same after the second
-            is_harmless = is_repeat and earlier.clock >= store.clock
+        # Whoever read the first of two equal stores would read the same after the second.
+        is_harmless = is_repeat and earlier.clock >= store.clock and not _is_atomic(earlier.kind)
+        is_harmless |= _may_meet(kind, earlier.kind, element.is_polled) or _may_meet(
+            earlier.kind, kind, element.is_polled
+        )
         if not is_harmless and not now.race_address and _is_concurrent(history, earlier, event, span):
             now.race_address, now.race_span, now.race_lacks_fence = address, span, earlier.clock < thread.acquired
             history.race[0] = earlier
@@ -194,7 +192,13 @@ def _note(access: Any, now: Any, event: Any, kind: int) -> None:
 
 
 def _is_atomic(kind: int) -> bool:
-    return kind == Event.ATOMIC.value or kind == Event.ATOMIC_SUM.value or kind == Event.SIGNAL.value
+    return kind == Event.ATOMIC.value or kind == Event.ATOMIC_SUM.value
+
+
+def _may_meet(kind: int, other: int, is_polled: bool) -> bool:
+    if other == Event.READ.value:
+        return is_polled and (_is_atomic(kind) or kind == Event.SIGNAL.value)
+    return _is_atomic(other) and (_is_atomic(kind) or kind == Event.SIGNAL.value)
 
 
 def _distance(history: History, earlier: Any, thread: int, span: int) -> int:
@@ -215,6 +219,7 @@ def _is_concurrent(history: History, earlier: Any, event: Any, span: int) -> boo
     fenced = history.fenced[earlier.block]
     if earlier.clock > history.threads[event.thread].acquired:
         return True
-    if _is_atomic(earlier.kind):  # the last to arrive may reset a counter, or read one that was counted after a fence
+    # The last to arrive may reset a counter, or read one that was counted after a fence.
+    if _is_atomic(earlier.kind) or earlier.kind == Event.SIGNAL.value:
         return not fenced and event.kind == Event.READ.value
     return earlier.clock > fenced

@@ -12,7 +12,7 @@ from workbench.launch._compile.failures import Site, position
 from workbench.launch._simulator import races
 from workbench.launch._simulator.state import EVENT, LOG_BUDGET, WARP, Event
 
-# Without debug=True, these keep the watch to a fraction of a second and about 150 MB.
+# Without debug=True, these keep the watch to about a second and about 150 MB.
 MAX_THREADS, MAX_EVENTS, MAX_ELEMENTS = 1 << 18, 1 << 22, 1 << 20
 MAX_DEBUG_ELEMENTS = 1 << 23
 _EVENTS_PER_SEARCH = 1 << 14
@@ -77,8 +77,8 @@ class Watch:
         )
 
     def _cure(self, is_one_line: bool) -> str:
-        now, (first, second) = self._history.now[0], self._history.race
-        kinds, is_one_block = {Event(first["kind"]), Event(second["kind"])}, first["block"] == second["block"]
+        now = self._history.now[0]
+        kinds = {Event(each["kind"]) for each in self._history.race}
         has_atomic = not kinds.isdisjoint({Event.ATOMIC, Event.ATOMIC_SUM})
         fence = (
             " If an atomic hands the data over, call cuda.threadfence() before it." if now["race_lacks_fence"] else ""
@@ -87,10 +87,14 @@ class Watch:
             return f"Both update it, so one update can be lost: use an atomic, such as cuda.atomic.add.{fence}"
         if is_one_line and Event.READ not in kinds and not has_atomic:
             return "Either value may be left: give each thread an element of its own, or use an atomic."
-        # What the threads of one block do to device memory, those of two blocks probably do too.
-        if is_one_block and (now["race_span"] == races.SHARED_SPAN or math.prod(self._shape.grid) == 1):
-            split = " Where one line reads and writes, read into a variable first." if is_one_line else ""
-            return f"Put a barrier, cuda.syncthreads(), between them.{split}"
+        barrier = "Put a barrier, cuda.syncthreads(), between them."
+        if is_one_line:
+            barrier += " Where one line reads and writes, read into a variable first."
+        if now["race_span"] == races.SHARED_SPAN:
+            return barrier
+        # In a larger grid, what two threads of one block do to device memory, two blocks probably do too.
+        if math.prod(self._shape.grid) == 1:
+            return barrier if has_atomic else f"{barrier} Or write to a second array."
         cure = "do the two steps in separate launches" if has_atomic else "write to a second array, or split the launch"
         return f"Blocks run in any order, and a barrier holds only within one: {cure}.{fence}"
 
