@@ -6,6 +6,7 @@ function. Any other error is our bug, and keeps them. So does every error under 
 
 import dis
 import functools
+import re
 import sys
 import sysconfig
 import traceback
@@ -18,6 +19,8 @@ R = TypeVar("R")
 
 _OURS = "workbench", "workbench_kernels"
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen ")
+# Compiled code has no frames, so the errors of a user's quote their line instead.
+_QUOTED_LINE = re.compile(r'^(In a cell|File ".*"), line \d+', re.MULTILINE)
 
 
 def short_traceback(function: Callable[P, R]) -> Callable[P, R]:
@@ -43,8 +46,10 @@ def drop_our_frames(error: Exception) -> None:
         entries.append(entry)
         entry = entry.tb_next
     after_ours = max((number + 1 for number, each in enumerate(entries) if _is_ours(each.tb_frame)), default=0)
-    called = entries[after_ours:]
-    is_mistake = any(_is_users(each.tb_frame) for each in called) if called else _is_raise_statement(entries[-1])
+    if called := entries[after_ours:]:
+        is_mistake = any(_is_users(each.tb_frame) for each in called)
+    else:
+        is_mistake = _is_raise_statement(entries[-1]) or bool(_QUOTED_LINE.search(str(error)))
     # An inner public call may already have dropped the frame that raised.
     if sys.flags.dev_mode or not (is_mistake or hasattr(error, "_has_short_traceback")):
         return
