@@ -102,6 +102,10 @@ def _larger(a: Float32, b: Float32) -> Float32:
     return ptx.maximum(a, b)
 
 
+def _larger_or_nan(a: Float32, b: Float32) -> Float32:
+    return ptx.maximum_or_nan(a, b)
+
+
 def subwarp_sum(value: Float32, lanes: Index) -> Float32:
     """The sum over each run of `lanes` threads in a warp; `lanes` is a power of two, and need not be a constant."""
     return _butterfly(_add, value, lanes)
@@ -122,6 +126,10 @@ def _widened(typing_context: Any, value: Any) -> Any:
     else:
         return None
     return wide(value), lambda context, builder, signature, values: context.cast(builder, values[0], value, wide)
+
+
+def subwarp_max_or_nan(value: Float32, lanes: Index) -> Float32:
+    return _butterfly(_larger_or_nan, value, lanes)
 
 
 def warp_scan(value: Number) -> Number:

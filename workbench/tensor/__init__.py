@@ -17,6 +17,7 @@ from workbench.tensor.ops.dropout import dropout, dropout_backward
 from workbench.tensor.ops.embedding import embedding, embedding_backward
 from workbench.tensor.ops.gated_gemm import gemm_swiglu, swiglu_gemm_backward
 from workbench.tensor.ops.gemm import gemm, gemm_backward
+from workbench.tensor.ops.layernorm import layernorm
 from workbench.tensor.ops.rmsnorm import add_rmsnorm, rmsnorm, rmsnorm_backward
 from workbench.tensor.ops.rope import rope, rope_backward, rope_table
 from workbench.tensor.ops.sampling import sample
@@ -29,6 +30,7 @@ from workbench.tensor.ops.swiglu import (
     swiglu,
     swiglu_backward,
 )
+from workbench.tensor.row_formulas import Rowwise, rowwise
 from workbench.tensor.rows import RowKernel
 from workbench.tensor.storage import array, as_dtype, copy, to_numpy, zeros
 
@@ -38,6 +40,7 @@ __all__ = [
     "Elementwise",
     "Operation",
     "RowKernel",
+    "Rowwise",
     "adamw_step",
     "add",
     "add_rmsnorm",
@@ -63,6 +66,7 @@ __all__ = [
     "gemm_backward",
     "gemm_swiglu",
     "gradient_norm",
+    "layernorm",
     "log_softmax",
     "log_softmax_backward",
     "multiply",
@@ -73,6 +77,7 @@ __all__ = [
     "rope",
     "rope_backward",
     "rope_table",
+    "rowwise",
     "sample",
     "scale",
     "silu",

@@ -3,9 +3,7 @@
 import functools
 import inspect
 import numbers
-import sys
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any, overload
 
 from workbench import _checks
@@ -16,15 +14,14 @@ from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.formula import Formula, for_dual_numbers
 from workbench.tensor._elementwise.mapping import has_rows_of_packs
+from workbench.tensor._formula_operation import FormulaOperation, checked_formula, plain_function
+from workbench.tensor._rowwise import tracing
 from workbench.tensor.operation import Operation
 
 Function = Callable[..., Any]
 
-_RESERVED = "out", "stream"
-_KEYWORDS = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in ("out", "stream")]
 
-
-class Elementwise:
+class Elementwise(FormulaOperation):
     """An operation that applies a formula to each element of its arrays. `tensor.elementwise` makes one.
 
     It is called with the formula's own arguments and, like every operation, with `out=` and `stream=`.
@@ -37,34 +34,23 @@ class Elementwise:
 
     @short_traceback
     def __init__(self, formula: Function, derivative: Function | None = None) -> None:
-        self.formula, self.derivative = _checked_formula(formula), _checked_derivative(derivative, formula)
-        self.name = self.formula.__name__.strip("<>")
+        super().__init__(checked_formula("elementwise", formula))
+        self.derivative = _checked_derivative(derivative, formula)
         self._latest: tuple[Formula, Function, Function | None] | None = None
-        functools.update_wrapper(self, self.formula, ("__module__", "__name__", "__qualname__", "__doc__"), ())
-        parameters = inspect.signature(self.formula).parameters.values()
-        self.__signature__ = inspect.Signature(
-            [*(each.replace(annotation=each.empty) for each in parameters), *_KEYWORDS]
-        )
-
-    def __repr__(self) -> str:
-        return f"<elementwise {self.name}{self.__signature__}>"
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """One that a module defines travels by name. A notebook's goes by value, without what has been compiled."""
-        home = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
-        return self.name if getattr(home, self.name, None) is self else (Elementwise, (self.formula, self.derivative))
 
     def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
         try:
             formula = self._current()
             if named or len(arguments) != len(formula.names):
-                arguments = self._bind(formula, arguments, named)
+                arguments = formula.bind(arguments, named)
             return self._forward(*arguments, out=out, stream=stream)
         except Exception as error:
             drop_our_frames(error)
             raise
 
     def _apply(self, formula: Formula, *arguments: Any, out: Array, stream: Stream) -> Array:
+        if any(isinstance(each, tracing.Traced) for each in arguments):  # inside a row formula
+            return tracing.called(formula, arguments)
         with Operation(self.name, _first_array(arguments), stream) as op:
             arrays, scalars, is_array = _operands(op, formula, arguments)
             y = op.output("out", out, arrays[0].shape, arrays[0].dtype, may_be=arrays)
@@ -82,7 +68,7 @@ class Elementwise:
             stream: The stream to queue the work on.
         """
         formula = self._current()
-        return self._backward(dy, *self._bind(formula, arguments, named), out=out, stream=stream)
+        return self._backward(dy, *formula.bind(arguments, named), out=out, stream=stream)
 
     def _apply_backward(self, formula: Formula, dy: Array, *arguments: Any, out: Array, stream: Stream) -> Any:
         with Operation(f"{self.name}_backward", _first_array(arguments), stream) as op:
@@ -128,7 +114,9 @@ class Elementwise:
         return latest[0]
 
     def _renewed(self, old: Formula | None) -> Formula:
-        found = Formula(self.name, _checked_formula(self.formula), _checked_derivative(self.derivative, self.formula))
+        found = Formula(
+            self.name, checked_formula("elementwise", self.formula), _checked_derivative(self.derivative, self.formula)
+        )
         if old and old.digest == found.digest:
             old.renew(found)
             return old
@@ -136,15 +124,8 @@ class Elementwise:
         self._backward = repeatable(functools.partial(self._apply_backward, found))
         return found
 
-    def _bind(self, formula: Formula, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        if not named and formula.required <= len(arguments) <= len(formula.names):
-            return arguments + formula.defaults[len(arguments) - formula.required :]
-        try:
-            bound = formula.signature.bind(*arguments, **named)
-        except TypeError as error:
-            raise TypeError(f"{self.name}({', '.join(formula.names)}): {error}") from None
-        bound.apply_defaults()
-        return bound.args
+    def _by_value(self) -> tuple[Any, ...]:
+        return self.formula, self.derivative
 
 
 @overload
@@ -201,31 +182,13 @@ def _operands(
     return arrays, scalars, tuple(is_array)
 
 
-def _plain_function(role: str, value: Any) -> Any:
-    function = value.formula if isinstance(value, Elementwise) else getattr(value, "py_func", value)
-    if not isinstance(function, FunctionType):
-        raise TypeError(f"elementwise: the {role} must be a Python function or a lambda, got {describe(value)}")
-    return function
-
-
-def _checked_formula(formula: Any) -> Any:
-    function = _plain_function("formula", formula)
-    parameters = list(inspect.signature(function).parameters.values())
-    if not parameters or parameters[0].default is not inspect.Parameter.empty:
-        raise TypeError(f"elementwise: {function.__name__} needs at least one parameter with no default")
-    for each in parameters:
-        if each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) or each.name in _RESERVED:
-            rule = "must be positional and not named out or stream"
-            raise TypeError(f"elementwise: the parameters of {function.__name__} {rule}, got '{each}'")
-        if each.default is not each.empty:
-            _checks.real(f"elementwise: the default of {each.name}", each.default)
-    return function
-
-
 def _checked_derivative(derivative: Any, formula: Any) -> Any:
     if derivative is None:
         return None
-    function, wanted = _plain_function("derivative", derivative), inspect.signature(_plain_function("formula", formula))
+    function, wanted = (
+        plain_function("elementwise", "derivative", derivative),
+        inspect.signature(plain_function("elementwise", "formula", formula)),
+    )
     if function.__code__.co_argcount != len(wanted.parameters):
         got = inspect.signature(function)
         raise TypeError(f"elementwise: the derivative must take the formula's parameters {wanted}, but takes {got}")

@@ -157,7 +157,7 @@ class Snapshot:
         """The arguments of a Helper, if the value is a function that we can copy."""
         if hasattr(type(value), "dispatcher") and hasattr(value, "cpu_options"):
             return value.py_func, False, value.cpu_options
-        if hasattr(type(value), "on_gpu") and hasattr(value, "formula"):  # a tensor.elementwise
+        if hasattr(type(value), "backward") and hasattr(value, "formula"):  # a tensor.elementwise or rowwise
             return getattr(value, self._operations_as), False
         return compat.unwrap(value)
 

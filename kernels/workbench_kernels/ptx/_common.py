@@ -50,6 +50,9 @@ reciprocal = instruction(
 reciprocal_root = instruction("rsqrt.approx.f32 $0, $1;", "f32", "f32", plain=lambda x: libdevice.rsqrtf(x))
 log2 = instruction("lg2.approx.ftz.f32 $0, $1;", "f32", "f32", plain=lambda x: libdevice.log2f(_flush_to_zero(x)))
 maximum = instruction("max.f32 $0, $1, $2;", "f32", "f32 f32", plain=lambda a, b: libdevice.fmaxf(a, b))
+maximum_or_nan = instruction(
+    "max.NaN.f32 $0, $1, $2;", "f32", "f32 f32", since=80, plain=lambda a, b: a if (a > b) | (a != a) else b
+)
 shuffle_xor = instruction(
     "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;",
     "f32",

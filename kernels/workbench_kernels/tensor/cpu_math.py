@@ -91,7 +91,8 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
         target[j] = source[j]
 
 
-def _flip_negative(bits: Word) -> Word:
+def flip_negative(bits: Word) -> Word:
+    """Between a float's bits and an integer in the same order, either way."""
     return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
@@ -99,5 +100,5 @@ def largest(x: np.ndarray) -> Float32:
     """The maximum of a row, or possibly a NaN in it. It compares integers, as a loop over floats would stay scalar."""
     best = np.int32(-(2**31))
     for j in range(len(x)):
-        best = max(best, _flip_negative(np.float32(x[j]).view(np.int32)))
-    return np.int32(_flip_negative(best)).view(np.float32)
+        best = max(best, flip_negative(np.float32(x[j]).view(np.int32)))
+    return np.int32(flip_negative(best)).view(np.float32)

@@ -7,10 +7,8 @@
     dx = c * (g - h * (g * h).mean(-1, keepdims=True))
     dw = (dy * h).sum(0)
 
-Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). Going backward, a thread owns the same
-columns in many rows. It keeps their weights and its part of dw in registers, and fetches the next row while it works on
-this one. A second kernel adds the parts up; floating-point atomics would be shorter, but would give other bits at each
-run. On sm_90 each kernel lets the next one start early, which hides a part of its launch.
+Several threads share a row, and each owns a few packs of 16 bytes (see rows.py). The backward kernel sums dw over the
+rows as column_sums.py describes. On sm_90 each kernel lets the next one start early, which hides a part of its launch.
 """
 
 from typing import TypeVar
@@ -19,9 +17,8 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.params import Array, Const, Float32, In, Index, Out, Pack, Registers, Shared
-from workbench_kernels.tensor import rows
+from workbench_kernels.tensor import column_sums, rows
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
 
 T = TypeVar("T")
@@ -29,8 +26,6 @@ W = TypeVar("W")
 P = TypeVar("P")
 
 _ZERO = np.float32(0)
-_PADDED_WARP = WARP + 1  # so that a column of a tile lies in 32 different banks
-_PARTS_IN_FLIGHT = 5  # for each warp, so that a part from each multiprocessor takes one round
 
 
 def rmsnorm(
@@ -116,9 +111,8 @@ def rmsnorm_backward(
             for i in ptx.unrolled(vector):
                 ws[pack, i] = loaded[i]
     per_column = ptx.reciprocal(np.uint32(x.shape[1]))
-    both_places = np.uint32((2 * cuda.threadIdx.y + cuda.blockDim.y) * layout.pitch)
     while row.number - cuda.threadIdx.y < x.shape[0]:
-        following = rows.further(x, row, dw_parts.shape[0] * cuda.blockDim.y, both_places - row.in_buffer)
+        following = column_sums.following(x, row, layout, dw_parts)
         _fetch_inputs(dy, x, residual, dy_buffer, x_buffer, residual_buffer, following)
         ptx.await_older_copies()
         squares, products = _ZERO, _ZERO
@@ -147,18 +141,7 @@ def rmsnorm_backward(
                         dxs[i] += residuals[i]
                 rows.write(dx, x, row, pack, dxs)
         row = following
-    # Two rows of the narrowest type make room for one of float32.
-    shared = ptx.view(dy_buffer, 0, cuda.blockDim.y * layout.pitch, np.float32)
-    cuda.syncthreads()
-    for pack in ptx.unrolled(packs):
-        if rows.offset_of(row, pack) < layout.pitch:
-            place = cuda.threadIdx.y * layout.pitch + rows.offset_of(row, pack)
-            ptx.store_floats(shared, place, ptx.take(dws[pack], 0, vector))
-    cuda.syncthreads()
-    if layout.unaligned:
-        _add_block_rows(shared, vector, layout, dw_parts, 1)
-    else:
-        _add_block_rows(shared, vector, layout, dw_parts, 4)
+    column_sums.write_part(dw_parts, dy_buffer, row, layout, packs, dws)
 
 
 def _fetch_inputs(
@@ -175,27 +158,6 @@ def _fetch_inputs(
     if residual is not None:
         rows.fetch(residual, residual_buffer, row)
     ptx.commit_copies()
-
-
-@ptx.inline
-def _add_block_rows(shared: Array, vector: Index, layout: rows.Layout, dw_parts: Array, columns: Index) -> None:
-    """Add up the parts of dw that a block's `blockDim.y` rows of threads have left in shared memory.
-
-    No memory traffic hides this, so a thread takes several `columns` at once where they are aligned.
-    """
-    part, width = np.int64(np.uint32(cuda.blockIdx.x) >> layout.log2_blocks), dw_parts.shape[1]
-    start, totals = rows.first_column(layout), cuda.local.array(columns, np.float32)
-    offset = np.uint32(columns * (cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x))
-    while offset < min(np.uint32(width - start), layout.segment):
-        for i in ptx.unrolled(columns):
-            totals[i] = _ZERO
-        for y in range(cuda.blockDim.y):
-            begin = (part * cuda.blockDim.y + y) * width & (vector - 1) if layout.unaligned else 0
-            values = ptx.load_floats(shared, np.uint32(y * layout.pitch + begin + offset), columns)
-            for i in ptx.unrolled(columns):
-                totals[i] += values[i]
-        ptx.store_floats(dw_parts, part * width + np.int64(start + offset), ptx.take(totals, 0, columns))
-        offset = np.uint32(offset + columns * cuda.blockDim.x * cuda.blockDim.y)
 
 
 def row_sums(
@@ -222,27 +184,6 @@ def row_sums(
     both = rows.totals(row, squares, products)
     if rows.is_leader(row):
         ptx.store_floats(sums, 2 * row.number, both)
-
-
-def add_parts(parts: In[T], out: Out[W]) -> None:
-    """out = parts.sum(0), for parts [rows, D]. A block of 32 x 32 threads takes 32 columns."""
-    tile = cuda.shared.array((WARP, _PADDED_WARP), np.float32)
-    loaded = cuda.local.array(_PARTS_IN_FLIGHT, np.float32)
-    lane, warp, start = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WARP
-    count, column = parts.shape[0], min(start + lane, out.size - 1)
-    total = _ZERO
-    ptx.await_previous_kernel()
-    for first in range(warp, count, WARP * _PARTS_IN_FLIGHT):
-        # Past the end a thread reads the last row again, because a branch would make each load wait for the last.
-        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
-            loaded[i] = ptx.load_floats(parts, min(first + i * WARP, count - 1) * out.size + column, 1)[0]
-        for i in ptx.unrolled(_PARTS_IN_FLIGHT):
-            total += loaded[i] if first + i * WARP < count else _ZERO
-    tile[warp, lane] = total
-    cuda.syncthreads()
-    total = warp_sum(tile[lane, warp])
-    if lane == 0 and start + warp < out.size:
-        ptx.store_floats(out, start + warp, (total,))
 
 
 @cpu_sum

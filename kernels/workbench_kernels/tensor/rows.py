@@ -24,7 +24,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import collectives, ptx
-from workbench_kernels.collectives import Pair, subwarp_max, subwarp_sum
+from workbench_kernels.collectives import Pair, subwarp_max, subwarp_max_or_nan, subwarp_sum
 from workbench_kernels.params import Array, Const, Float32, Index, Pack, Registers
 
 _ZERO, _MINUS_INFINITY = np.float32(0), np.float32(-np.inf)
@@ -143,6 +143,16 @@ def read_columns(weight: Array, like: Array, row: Row, pack: Index) -> Pack:
     return ptx.take(values, 0, vector)
 
 
+def read_number(numbers: Array, row: Row) -> Float32:
+    """This row's element of a [rows] array."""
+    return ptx.load_floats(numbers, min(row.number, numbers.size - 1), 1)[0]
+
+
+def inside(row: Row, pack: Index, i: Index, value: Float32, padding: Float32) -> Float32:
+    """`value`, which belongs to element `i` of a pack, or `padding` if that element lies outside the row."""
+    return value if not row.layout.unaligned or _is_inside(row, offset_of(row, pack) + i) else padding
+
+
 def write(array: Array, like: Array, row: Row, pack: Index, values: Registers) -> None:
     """Round and store the results for a pack of the array `like`."""
     vector, offset = ptx.vector_length(like), offset_of(row, pack)
@@ -192,6 +202,14 @@ def _max_first(pair: Pair, lanes: Index) -> Pair:
     return subwarp_max(pair[0], lanes), _ZERO
 
 
+def _max_or_nan_first(pair: Pair, lanes: Index) -> Pair:
+    return subwarp_max_or_nan(pair[0], lanes), _ZERO
+
+
+def _max_or_nan_both(pair: Pair, lanes: Index) -> Pair:
+    return subwarp_max_or_nan(pair[0], lanes), subwarp_max_or_nan(pair[1], lanes)
+
+
 def total(row: Row, value: Float32) -> Float32:
     return reduce(row, _sum_first, (np.float32(value), _ZERO), (_ZERO, _ZERO))[0]
 
@@ -204,3 +222,12 @@ def totals(row: Row, first: Float32, second: Float32) -> Pair:
 def maximum(row: Row, value: Float32) -> Float32:
     """The largest value that is not NaN."""
     return reduce(row, _max_first, (np.float32(value), _ZERO), (_MINUS_INFINITY, _ZERO))[0]
+
+
+def largest(row: Row, value: Float32) -> Float32:
+    """The maximum as NumPy has it: NaN if any value is."""
+    return reduce(row, _max_or_nan_first, (value, _ZERO), (_MINUS_INFINITY, _ZERO))[0]
+
+
+def two_largest(row: Row, first: Float32, second: Float32) -> Pair:
+    return reduce(row, _max_or_nan_both, (first, second), (_MINUS_INFINITY, _MINUS_INFINITY))

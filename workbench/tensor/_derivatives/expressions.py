@@ -3,7 +3,7 @@
 import operator
 import struct
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ OPERATORS = {
 }
 REDUCTIONS = "sum", "max"
 _LOGIC = "logical_and", "logical_or", "logical_xor"
-_CONDITIONS = {*OPERATORS, "isnan", "isinf", "isfinite"} - {"add", "subtract", "multiply"}
+_CONDITIONS = OPERATORS.keys() - {"add", "subtract", "multiply"}
 _LARGEST_UNROLLED_POWER = 16
 
 _existing: "weakref.WeakValueDictionary[Any, Expression]" = weakref.WeakValueDictionary()
@@ -122,12 +122,14 @@ def _unrolled_power(base: Expression, exponent: float) -> Any:
     return half * half
 
 
-def in_order(results: Iterable[Expression]) -> list[Expression]:
-    """The results and all that they are made of, each after its operands."""
+def in_order(
+    results: Iterable[Expression], counts: Callable[[Expression], bool] = lambda each: True
+) -> list[Expression]:
+    """The results and all that they are made of, each after its operands. It stops at any that does not count."""
     found: dict[Expression, None] = {}
-    waiting = list(results)[::-1]
+    waiting = list(filter(counts, results))[::-1]
     while waiting:
-        missing = [each for each in waiting[-1].operands if each not in found]
+        missing = [each for each in waiting[-1].operands if each not in found and counts(each)]
         if missing:
             waiting += missing[::-1]
         else:

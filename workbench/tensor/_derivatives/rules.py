@@ -107,11 +107,21 @@ POLYNOMIALS = {"add", "subtract", "multiply", "positive", "negative", "square"}
 def chained(name: str, slope: Any, factor: Any) -> Expression:
     """One step of the chain rule, through the function of this name."""
     slope, factor = as_float(slope), as_float(factor)
-    if slope.name == "where" and slope.operands[2].is_constant(0):
-        return where(slope.operands[0], slope.operands[1] * factor, 0)
+    # What one side of a `where` leaves out stays 0, whatever it meets.
+    for masked in slope, factor:
+        if masked.name == "where" and any(each.is_constant(0) for each in masked.operands[1:]):
+            condition, *sides = masked.operands
+            pairs = [(side, factor) if masked is slope else (slope, side) for side in sides]
+            products = [
+                0 if side.is_constant(0) else chained(name, *pair) for side, pair in zip(sides, pairs, strict=True)
+            ]
+            return where(condition, *products)
     if name in POLYNOMIALS or slope.is_constant() or factor.is_constant():
         return as_float(slope * factor)
-    return where((slope == 0) | (factor == 0), 0, slope * factor)
+    scaled = factor
+    if name == "divide" and slope.name == "multiply":  # -y / b alone underflows in exp(x) / np.exp(x).sum()
+        slope, scaled = slope.operands[0], factor * slope.operands[1]
+    return where((slope == 0) | (factor == 0), 0, slope * scaled)
 
 
 def math_function(name: str) -> Callable[..., Any] | None:

@@ -10,24 +10,22 @@ import numpy as np
 from workbench.tensor._derivatives import duals
 from workbench.tensor._elementwise import errors, fast_math
 from workbench.tensor._elementwise.mapping import Mapping
+from workbench.tensor._formula_operation import Parameters
 from workbench_kernels.compiling.dependencies import Snapshot
 
 Function = Callable[..., Any]
 
 
-class Formula:
+class Formula(Parameters):
     """It is never updated: after an edit `is_current()` is False, and its owner makes a new one."""
 
     def __init__(self, name: str, function: Any, derivative: Any) -> None:
-        self._name, self._is_derived = name, derivative is None
+        super().__init__(name, function)
+        self._is_derived = derivative is None
         self._snapshots = [Snapshot(each) for each in (function, derivative) if each is not None]
         # It reaches the derivatives of the operations that the formula calls, and so everything that is compiled.
         self._for_duals = snapshot_for_duals(for_dual_numbers(function, derivative))
         self.is_current, self.digest = self._for_duals.is_current, self._for_duals.root.digest
-        self.signature = inspect.signature(function)
-        self.names = tuple(self.signature.parameters)
-        self.defaults = function.__defaults__ or ()
-        self.required = len(self.names) - len(self.defaults)
         # Each instance has caches of its own, which end with it.
         self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)
         self.scalar = functools.cache(self._scalar)
@@ -43,16 +41,23 @@ class Formula:
         body = f"float32(f({self._with_defaults(required)}))"
         return _define(", ".join(required), [f"return {body}"], **self._scope(on_gpu))
 
+    def function(self, on_gpu: bool, slope_by: int | None) -> Function:
+        """The formula, or its partial derivative by one argument, as a function of all its parameters."""
+        names = [f"x{i}" for i in range(len(self.names))]
+        value: tuple[list[str], list[str]] = [], [f"float32(f({', '.join(names)}))"]
+        lines, (result,) = value if slope_by is None else self._slopes(names, [slope_by])
+        return _define(", ".join(names), [*lines, f"return {result}"], **self._scope(on_gpu))
+
     def _forward(self, is_array: tuple[bool, ...]) -> Mapping:
         """For a call in which these parameters are arrays, and the others numbers."""
         lines = [f"return (float32(f({', '.join(_arguments(is_array, 0))})),)"]
-        return self._mapping(self._name, lines, sum(is_array), 1, is_array.count(False))
+        return self._mapping(self.name, lines, sum(is_array), 1, is_array.count(False))
 
     def _backward(self, is_array: tuple[bool, ...]) -> Mapping:
         """From dy and then the arrays, to each array's gradient."""
         lines, slopes = self._slopes(_arguments(is_array, 1), [i for i, each in enumerate(is_array) if each])
         lines.append("return " + "".join(f"x[0] * {each}, " for each in slopes))
-        return self._mapping(f"{self._name}_backward", lines, 1 + sum(is_array), sum(is_array), is_array.count(False))
+        return self._mapping(f"{self.name}_backward", lines, 1 + sum(is_array), sum(is_array), is_array.count(False))
 
     def _slopes(self, arguments: list[str], wanted: Sequence[int]) -> tuple[list[str], list[str]]:
         """Lines of code, and then an expression for the partial derivative by each of the `wanted` arguments."""
@@ -67,7 +72,7 @@ class Formula:
     def gated(self) -> Mapping:
         """From (gate, up) to f(gate) * up."""
         lines = [f"return (float32(f({self._with_defaults(['x[0]'])})) * x[1],)"]
-        return self._mapping(f"gated_{self._name}", lines, 2, 1, 0)
+        return self._mapping(f"gated_{self.name}", lines, 2, 1, 0)
 
     @functools.cached_property
     def gated_backward(self) -> Mapping:
@@ -75,7 +80,7 @@ class Formula:
         gate = self._with_defaults(["x[1]"])
         lines, (slope,) = self._slopes(gate.split(", "), [0])
         lines.append(f"return x[0] * x[2] * {slope}, x[0] * float32(f({gate}))")
-        return self._mapping(f"gated_{self._name}_backward", lines, 3, 2, 0)
+        return self._mapping(f"gated_{self.name}_backward", lines, 3, 2, 0)
 
     def _with_defaults(self, required: Sequence[str]) -> str:
         return ", ".join([*required, *(f"defaults[{i}]" for i in range(len(self.defaults)))])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from workbench.bench._areas import attention, sampling
-from workbench.bench._areas.tensor import calls, kernels
+from workbench.bench._areas.tensor import calls, formulas, kernels
 from workbench.bench._areas.tensor.harness import Bench
 from workbench.bench._results import Result
 from workbench.device import Device
@@ -19,6 +19,10 @@ CASES = {
     "elementwise": _on_large_arrays(kernels.elementwise),
     "backward": _on_large_arrays(kernels.backward),
     "rmsnorm_training": _on_large_arrays(kernels.rmsnorm_training),
+    "layernorm": _on_large_arrays(formulas.layernorm),
+    "row_formulas": _on_large_arrays(formulas.row_formulas),
+    "derivatives": _on_large_arrays(formulas.derivatives),
+    "edit": _on_large_arrays(formulas.edit),
     "cross_entropy": _on_large_arrays(kernels.cross_entropy),
     "adamw": _on_large_arrays(kernels.adamw),
     "gemm": _on_large_arrays(kernels.gemm),

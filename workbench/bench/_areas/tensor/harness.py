@@ -10,7 +10,7 @@ import numpy as np
 from workbench import launch, tensor
 from workbench._runtime import memory
 from workbench.bench._peers import pytorch
-from workbench.bench._results import Result, require
+from workbench.bench._results import Result, require, timed
 from workbench.device import Device
 
 GPU_ELEMENTS, CPU_ELEMENTS = 1 << 27, 1 << 21
@@ -67,6 +67,14 @@ class Bench:
         elif not moved_bytes:
             yield row()
 
+    def against_own(
+        self, name: str, ours: Callable[[], Any], other_name: str, other: Callable[[], Any], bar: float
+    ) -> Iterator[Result]:
+        """Against another operation of ours."""
+        calls = {"ours": self._graphed(ours), other_name: self._graphed(other)}
+        timings = launch.measure_interleaved(calls, repeats=9, warmup=1, device=self.device)
+        yield timed(name, "µs", timings, bar=bar if self.device.is_gpu else None)
+
     def _graphed(self, call: Callable[[], Any]) -> Callable[[], Any]:
         call()
         with launch.capture(self.device) as graph:
@@ -84,7 +92,7 @@ class Bench:
 
 def ends(array: Any) -> np.ndarray:
     """The first and the last row, in float64: what the checks look at."""
-    return np.stack([tensor.to_numpy(array[row]) for row in (0, -1)]).astype(np.float64)
+    return np.stack([tensor.to_numpy(array[row, ...]) for row in (0, -1)]).astype(np.float64)
 
 
 def require_close(name: str, got: Any, wanted: np.ndarray) -> None:

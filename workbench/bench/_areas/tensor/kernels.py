@@ -65,11 +65,11 @@ def softmax(bench: Bench) -> Iterator[Result]:
     )
 
 
-def _relu2(x: float) -> float:
+def relu2(x: float) -> float:
     return max(x, 0) * max(x, 0)
 
 
-def _gelu(x: float) -> float:
+def gelu(x: float) -> float:
     return 0.5 * x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
@@ -80,7 +80,7 @@ def elementwise(bench: Bench) -> Iterator[Result]:
     require_close("SiLU", ours(), rows / (1 + np.exp(-rows)))
     others = bench.peers_of(lambda x: bench.torch.nn.functional.silu(x), x)
     yield from bench.compare(f"SiLU, {size}", ours, 2 * x.nbytes, COPY_BAR, others, NO_SLOWER)
-    for name, formula in ("squared ReLU", _relu2), ("GELU with tanh", _gelu):
+    for name, formula in ("squared ReLU", relu2), ("GELU with tanh", gelu):
         ours = functools.partial(tensor.elementwise(formula), x, out=y)
         require_close(name, ours(), np.vectorize(formula, otypes=[float])(rows))
         yield from bench.compare(f"a user's {name}, {size}", ours, 2 * x.nbytes, FORMULA_BAR)

@@ -1,0 +1,1 @@
+"""What lies behind `tensor.rowwise`: a formula is traced, differentiated, written out as kernels, and run."""
