@@ -37,6 +37,10 @@ def rms_norm(x, w):
     return F.rms_norm(x, w.shape, w, 1e-5)
 
 
+def layer_norm(x, w, b):
+    return (x - x.mean(-1, True)) * ((x - x.mean(-1, True)).square().mean(-1, True) + 1e-5).rsqrt() * w + b
+
+
 def losses(x, t):
     return F.cross_entropy(x.reshape(-1, x.shape[-1]), t.reshape(-1), reduction="none").reshape(t.shape)
 
@@ -66,6 +70,8 @@ CASES = {
     "rmsnorm_backward_with_residual": Case(
         "gxwg", lambda dy, x, w, r, **k: tensor.rmsnorm_backward(dy, x, w, residual=r, **k), _residual_gradients
     ),
+    "layernorm": Case("xww", tensor.layernorm, layer_norm),
+    "layernorm_backward": Case("gxww", tensor.layernorm.backward, gradient(layer_norm), a=1e-4),
     "softmax": Case("x", tensor.softmax, lambda x: x.softmax(-1), a=1e-9),
     "log_softmax": Case("x", tensor.log_softmax, lambda x: x.log_softmax(-1)),
     "softmax_backward": Case("gs", tensor.softmax_backward, lambda dy, p: p * (dy - (dy * p).sum(-1, True))),

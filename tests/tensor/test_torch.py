@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.tensor.cases import F, torch
@@ -77,8 +78,37 @@ def test_a_wrapped_formula_broadcasts_promotes_and_takes_numbers(device):
     assert leaky_product(x.bfloat16(), y).dtype == torch.float32
     with pytest.raises(TypeError, match=r"takes the arguments \(x, y, slope\)"):
         leaky_product(x, z=1)
-    with pytest.raises(TypeError, match="no backward pass"):
-        ours.wrap(tensor.elementwise(lambda x: x))(x).sum().backward()
+
+
+def test_any_argument_of_an_elementwise_formula_may_be_learnt(device):
+    x, y, slope = leaf((3, 8), "float32", device), leaf(8, "float32", device, 1), leaf((), "float32", device, 2)
+
+    def theirs(x, y, slope):
+        return torch.where(x > 0, x, slope * x) * y
+
+    check(leaky_product, theirs, x, y, slope)
+    assert leaky_product(x.bfloat16(), 1, slope.cpu()).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shapes", [[(8,), (3, 8), (3, 1)], [(), (), ()], [(1, 8), (3, 1), (8,)], [(5,), (1,), ()]])
+def test_learnt_parameters_broadcast_in_any_order(shapes, device):
+    leaves = [leaf(shape, "float32", device, seed) for seed, shape in enumerate(shapes)]
+    check(leaky_product, lambda x, y, slope: torch.where(x > 0, x, slope * x) * y, *leaves)
+
+
+@ours.wrap
+@tensor.rowwise
+def distance(a, b, scale=None):
+    return np.linalg.norm(a - b if scale is None else (a - b) * scale)
+
+
+def test_a_wrapped_row_formula_gives_only_the_gradients_that_are_needed(device):
+    x, weight, bias = leaf((3, 8), "float32", device), leaf(8, "float32", device, 1), leaf(8, "float32", device, 2)
+    check(ours.layernorm, lambda x, weight, bias: F.layer_norm(x, (8,), weight, bias), x, weight, bias)
+    fixed = x.detach().flip(0)
+    check(lambda b: distance(fixed, b), lambda b: (fixed.to(b) - b).norm(dim=-1), x)
+    assert ours.layernorm(x.bfloat16(), weight).dtype == torch.bfloat16
 
 
 def rotated(x, table):
@@ -110,6 +140,7 @@ class Block(torch.nn.Module):
         q, k, v = self.project(ours.rmsnorm(x, self.gain)).unflatten(-1, (6, 16)).transpose(0, 1).chunk(3)
         mixed = ours.attention(ours.rope(q, self.table), ours.rope(k, self.table), v.float())
         mixed = ours.rmsnorm(mixed.transpose(0, 1).flatten(1), self.gain)
+        mixed = leaky_product(ours.layernorm(mixed, self.gain), distance(mixed, self.gain)[:, None], self.gain[0])
         return ours.cross_entropy(leaky_product(ours.swiglu(mixed, x), mixed), targets)
 
 

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from workbench._checks import describe
 from workbench._runtime.executors import current
 from workbench._tracebacks import drop_our_frames, short_traceback
 from workbench.tensor._calls import profiled, repeatable
@@ -73,7 +74,7 @@ class Rowwise(FormulaOperation):
 
     @short_traceback
     def source(self, /, *arguments: Any, backward: bool = False, **named: Any) -> str:
-        """The text of the GPU kernel that a call with these arguments runs, or with `backward` that of its gradients."""
+        """The text of the GPU kernel for a call with these arguments, or with `backward` for its gradients."""
         formula = self._current()
         arguments = formula.bind(arguments, named)
         with Operation(self.name, arguments[0]) as op:
@@ -91,6 +92,12 @@ class Rowwise(FormulaOperation):
         current.executor.depends_on(latest.is_current)
         return latest
 
+    def _gives_rows(self, arguments: Sequence[Any]) -> bool:
+        """For arguments that need only have their shapes. PyTorch's compiler may not know the width yet."""
+        width = arguments[0].shape[-1]
+        kinds = Kind.ROWS, *map(_kind_of, arguments[1:])
+        return self._current().trace(kinds, width if type(width) is int else 2, _settings(kinds, arguments)).gives_rows
+
     def _by_value(self) -> tuple[Any, ...]:
         return (self.formula,)
 
@@ -104,8 +111,8 @@ def rowwise(formula: Function, /) -> Rowwise:
 
     Args:
         formula: A function that returns a row or one number. It may use NumPy's arithmetic, `np.where`, a row's `sum`,
-            `mean`, `max` and `min`, helper functions and `elementwise` operations, and it is worked out in float32. In a
-            call, the first argument is an array [..., D]. Each of the others has that shape and type, or is a [D] or
+            `mean`, `max` and `min`, helper functions and `elementwise` operations, and it is worked out in float32. In
+            a call, the first argument is an array [..., D]. Each of the others has that shape and type, or is a [D] or
             0-d array of that type or float32, a number, or None.
 
     >>> @tensor.rowwise
@@ -163,22 +170,30 @@ def _backward(formula: RowFormula, dy: Array, wrt: Any, *arguments: Any, out: Ar
 def _operands(op: Operation, formula: RowFormula, arguments: Sequence[Any]) -> tuple[Array, Trace, list[Any]]:
     """The first argument, the formula's trace for such arguments, and all of them, checked."""
     x = op.input(formula.names[0], arguments[0], min_rank=1)
-    kinds: list[Kind | None] = [Kind.ROWS]
-    inputs = [x]
-    for name, value in zip(formula.names[1:], arguments[1:], strict=True):
-        if value is None or isinstance(value, numbers.Real):
-            kinds.append(None if value is None else Kind.NUMBER)
-            inputs.append(None if value is None else float(value))
+    kinds, inputs = (Kind.ROWS, *map(_kind_of, arguments[1:])), [x]
+    for name, kind, value in zip(formula.names[1:], kinds[1:], arguments[1:], strict=True):
+        if kind is None or kind is Kind.NUMBER:
+            inputs.append(value)
             continue
-        shape = op.inspect(name, value).shape
-        kind = {x.shape: Kind.ROWS, x.shape[-1:]: Kind.COLUMNS, (): Kind.SINGLE}.get(shape)
-        if kind is None:
-            fitting = " or ".join(map(str, dict.fromkeys([x.shape, x.shape[-1:], ()])))
-            raise ValueError(f"{op.name}: {name} must have shape {fitting}, got {shape}")
-        kinds.append(kind)
+        shapes = x.shape, x.shape[-1:], ()
+        if not hasattr(value, "shape"):
+            raise TypeError(f"{op.name}: {name} must be an array (see tensor.array) or a number, got {describe(value)}")
+        if tuple(value.shape) not in shapes:
+            fitting = " or ".join(map(str, dict.fromkeys(shapes)))
+            raise ValueError(f"{op.name}: {name} must have shape {fitting}, got {tuple(value.shape)}")
         inputs.append(op.input(name, value, (x.dtype,) if kind is Kind.ROWS else (x.dtype, F32)))
-    settings = tuple(each for kind, each in zip(kinds, inputs, strict=True) if kind is Kind.NUMBER)
-    return x, formula.trace(tuple(kinds), x.shape[-1], settings), inputs
+    return x, formula.trace(kinds, x.shape[-1], _settings(kinds, inputs)), inputs
+
+
+def _kind_of(argument: Any) -> Kind | None:
+    if argument is None or isinstance(argument, numbers.Real):
+        return None if argument is None else Kind.NUMBER
+    rank = len(getattr(argument, "shape", ()))
+    return Kind.ROWS if rank > 1 else Kind.COLUMNS if rank else Kind.SINGLE
+
+
+def _settings(kinds: Sequence[Kind | None], arguments: Sequence[Any]) -> tuple[float, ...]:
+    return tuple([float(each) for kind, each in zip(kinds, arguments, strict=True) if kind is Kind.NUMBER])
 
 
 def _wanted(formula: RowFormula, trace: Trace, wrt: Any) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 All the blocks run at once, and a thread owns the same columns in many rows. It keeps its part of each sum in registers,
 as a [packs, vector] array, and fetches the next row while it works on this one, so each buffer has room for two rows.
-A second kernel adds the blocks' parts up. Floating-point atomics would be shorter, but would give other bits at each run.
+A second kernel adds the blocks' parts up. Floating-point atomics would give other bits at each run.
 """
 
 from typing import TypeVar
@@ -46,7 +46,7 @@ def hold(weight: Array, like: Array, row: rows.Row, packs: Index, held: Register
 
 
 def write_part(parts: Array, buffer: Array, row: rows.Row, layout: rows.Layout, packs: Index, sums: Registers) -> None:
-    """Add up the block's `sums` into its row of `parts`. The whole block must call it, once it is done with `buffer`."""
+    """Add up the block's `sums` into its row of `parts`. The whole block calls it, once it is done with `buffer`."""
     vector = ptx.vector_length(buffer)
     # Two rows of the narrowest type make room for one of float32.
     shared = ptx.view(buffer, 0, cuda.blockDim.y * layout.pitch, np.float32)

@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-
 from workbench._checks import describe
 from workbench._compile_errors import quote
 from workbench.launch import CompileError

@@ -1,7 +1,7 @@
 """The gradients of a row formula, by applying the rules of differentiation from its result back to its arguments.
 
-Each reduction in the backward pass costs a pass over the row, unless it can share one. So a gradient is kept as a sum of
-terms, each a row times a number. Its total is then a sum of the rows' totals, which need not wait for the numbers.
+Each reduction in the backward pass costs a pass over the row, unless it can share one. So a gradient is kept as a sum
+of terms, each a row times a number. Its total is then a sum of the rows' totals, which need not wait for the numbers.
 LayerNorm's backward pass has two rounds of reductions in this way, and would otherwise have four.
 """
 

@@ -1,7 +1,7 @@
 """Writing a row formula's expressions out as the Python source of a GPU kernel or a CPU loop.
 
-Either one makes a pass over the row for each round of reductions, and a last one for the results. A pass works out again
-whatever it needs of the row, so only single numbers are kept from one pass to the next.
+Either one makes a pass over the row for each round of reductions, and a last one for the results. A pass works out
+again whatever it needs of the row, so only single numbers are kept from one pass to the next.
 """
 
 import enum
@@ -15,7 +15,7 @@ from workbench.tensor._rowwise.tracing import WIDTH
 Lines = list[str]
 
 
-class Kind(enum.Enum):
+class Kind(enum.StrEnum):
     ROWS = "[rows, D]"
     COLUMNS = "[D]"  # as a result, summed over the rows
     PER_ROW = "[rows]"
@@ -251,7 +251,7 @@ class ColumnSumWriter(GpuWriter):
         self._held = of_kind(inputs, Kind.COLUMNS) if holds_columns else []
 
     def body(self) -> Lines:
-        sums = of_kind(self.results, Kind.COLUMNS)
+        sums, buffer = of_kind(self.results, Kind.COLUMNS), f"{self.inputs[0].name}_buffer"
         registers = [*(f"{each.name}_sums" for each in sums), *(f"{each.name}_held" for each in self._held)]
         one_row = [
             f"following = column_sums.following({self.like}, row, layout, {sums[0].name}_out)",
@@ -268,10 +268,7 @@ class ColumnSumWriter(GpuWriter):
             *(f"column_sums.clear({each}, packs, vector)" for each in registers),
             *(f"column_sums.hold({e.name}_in, {self.like}, row, packs, {e.name}_held)" for e in self._held),
             *_block(f"while row.number - cuda.threadIdx.y < {self.like}.shape[0]:", one_row),
-            *(
-                f"column_sums.write_part({each.name}_out, {self.inputs[0].name}_buffer, row, layout, packs, {each.name}_sums)"
-                for each in sums
-            ),
+            *(f"column_sums.write_part({e.name}_out, {buffer}, row, layout, packs, {e.name}_sums)" for e in sums),
         ]
 
     def read(self, each: Variable) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workbench import _extras, device
+from workbench._checks import describe
 from workbench._runtime import arrays, streams
 from workbench.tensor._dtypes import Array
 from workbench.tensor.storage import as_dtype
@@ -70,3 +71,20 @@ def _view(address: int, shape: Sequence[int], steps: Sequence[int], torch_dtype:
     _, size = arrays.byte_span(0, tuple(shape), strides, dtype.itemsize)
     memory = cupy.cuda.UnownedMemory(address, size, None, gpu)
     return cupy.ndarray(tuple(shape), dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+
+def check_tensors(**tensors: Any) -> None:
+    for name, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {describe(value)}")
+        if not (value.is_cuda or value.is_cpu or value.is_meta):
+            raise ValueError(f"{name} must be on the CPU or a CUDA device, got {value.device}")
+
+
+def promoted(tensors: list[Tensor]) -> list[Tensor]:
+    """As in PyTorch, a 0-d tensor does not widen the others."""
+    if all(each.dtype == tensors[0].dtype for each in tensors):
+        return tensors
+    deciding = [each for each in tensors if each.ndim] or tensors
+    dtype = functools.reduce(torch.promote_types, [each.dtype for each in deciding])
+    return [each.to(dtype) for each in tensors]

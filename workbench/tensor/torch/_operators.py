@@ -3,14 +3,10 @@
 from typing import Any
 
 from workbench import tensor
-from workbench.tensor.formulas import Elementwise
 from workbench.tensor.torch._arrays import Tensor, run, torch
 from workbench.tensor.torch._library import gradient_of, operator
 
 Context = Any  # autograd's
-
-# An operator's arguments are tensors, numbers and strings, so an elementwise operation goes by a name.
-FORMULAS: dict[str, Elementwise] = {}
 
 
 def _like(x: Tensor) -> Tensor:
@@ -42,51 +38,6 @@ def rmsnorm_backward(results: tuple[Tensor, Tensor], dy: Tensor, x: Tensor, weig
 @gradient_of(rmsnorm, _keep_two)
 def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     return *rmsnorm_backward(dy, *ctx.saved_tensors, *ctx.settings), None
-
-
-# Elementwise formulas. `is_array` tells how the arrays and the numbers take turns among the formula's arguments.
-
-
-def _arguments(arrays: Any, numbers: list[float], is_array: list[bool]) -> tuple[Any, ...]:
-    arrays, remaining = iter(arrays), iter(numbers)
-    return tuple([next(arrays if each else remaining) for each in is_array])
-
-
-def _formula(name: str) -> Elementwise:
-    if name not in FORMULAS:
-        raise ValueError(f"this program uses the elementwise operation {name!r}; define it and call wrap on it first")
-    return FORMULAS[name]
-
-
-@operator(
-    "elementwise(Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor",
-    lambda arrays, *_: _like(arrays[0]),
-)
-def elementwise(y: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]) -> None:
-    run(_formula(name), *_arguments(arrays, numbers, is_array), out=y)
-
-
-@operator(
-    "elementwise_backward(Tensor dy, Tensor[] arrays, str name, float[] numbers, bool[] is_array) -> Tensor[]",
-    lambda dy, arrays, *_: [_like(each) for each in arrays],
-)
-def elementwise_backward(
-    results: list[Tensor], dy: Tensor, arrays: list[Tensor], name: str, numbers: list[float], is_array: list[bool]
-) -> None:
-    out = tuple(results) if len(results) > 1 else results[0]
-    run(_formula(name).backward, dy, *_arguments(arrays, numbers, is_array), out=out)
-
-
-def _keep_arrays(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0])
-    ctx.settings = inputs[1:]
-
-
-@gradient_of(elementwise, _keep_arrays)
-def _(ctx: Context, dy: Tensor) -> tuple[Any, ...]:
-    name, numbers, is_array = ctx.settings
-    # Autograd takes an empty list for a list of tensors, and then wants a list of gradients for it.
-    return elementwise_backward(dy, ctx.saved_tensors, name, numbers, is_array), None, None if numbers else [], None
 
 
 # Cross-entropy
