@@ -40,6 +40,7 @@ def frames_of(call, kind):
         (lambda: axpy.tune(1, X, X.copy(), over=4, reference=lambda a, x, y: 1 / 0), ZeroDivisionError),
         (lambda: tensor.rmsnorm(X, X[:3]), ValueError),
         (lambda: tensor.elementwise(lambda x: x[0])(X), launch.CompileError),
+        (lambda: tensor.elementwise(lambda x: (1, 2)[int(x) + 5])(X), IndexError),
         (lambda: spiking.Network(dt_ms=0.1).population("a", -1), ValueError),
         (lambda: mining.Job(b"a", 1, mining.Hash(lambda prepared, nonce: nonce[0])).hash(0), launch.CompileError),
     ],

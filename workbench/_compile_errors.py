@@ -19,6 +19,7 @@ import numpy as np
 
 from workbench_kernels.compiling import compat
 from workbench_kernels.compiling.dependencies import Helper, Namespace, Snapshot
+from workbench_kernels.compiling.subscripts import quote
 
 Place = tuple[str, int]
 
@@ -95,12 +96,6 @@ def explanation(error: BaseException, snapshots: Sequence[Snapshot]) -> Explanat
 def plain_text(error: BaseException) -> str:
     """The message without its colours."""
     return re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-
-
-def quote(path: str, line: int) -> str:
-    """A line with its place. A notebook cell's file name would mean nothing to its user."""
-    place = "In a cell" if re.search(r"ipykernel_\d+|<ipython-input", path) else f'File "{path}"'
-    return f"{place}, line {line}: {linecache.getline(path, line).strip()}".removesuffix(": ")
 
 
 def _cause(error: BaseException, text: str) -> str:

@@ -8,7 +8,7 @@
 Numba's own cache watches only the file that defines a function, so it would miss an edit to a helper or a constant.
 This one is keyed on a snapshot of all the code and values that the function reaches, which also lets closures and
 notebook functions be cached. A compiled function releases the GIL, so callers bring their own threads. Division by
-zero gives what NumPy gives.
+zero gives what NumPy gives. A bad index or endless recursion raises, and Ctrl-C ends a loop (see `cpu_checks`).
 """
 
 import contextlib
@@ -27,7 +27,7 @@ import numpy as np
 from numba.core import caching, compiler, serialize, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from workbench_kernels.compiling import compat, dependencies, disk_cache
+from workbench_kernels.compiling import compat, cpu_checks, dependencies, disk_cache, subscripts
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 
@@ -110,12 +110,18 @@ def compiled(
 
 def _build(snapshot: Snapshot, options: Options) -> Any:
     inherited = options._replace(inline=True)
+    # Checks name their lines, which a digest does not cover, so checked helpers are not shared.
+    has_checks = options.boundscheck or any(
+        each.options and each.options.boundscheck for each in snapshot.helpers.values()
+    )
+    places = snapshot.locations if has_checks else ""
 
     def wrap(helper: Helper, copy: FunctionType) -> Any:
         is_entry = helper is snapshot.root
         own = options if is_entry else helper.options or inherited
         # Symbols are named after the function. Cached code from two processes must not give one name two meanings.
-        copy.__qualname__ = f"{copy.__name__}_{disk_cache.name_for((helper.digest, own, inherited))[:12]}"
+        copy.__qualname__ = f"{copy.__name__}_{disk_cache.name_for((helper.digest, own, inherited, places))[:12]}"
+        is_checked = own.boundscheck or dependencies.is_checked(copy)
         return numba.njit(
             copy,
             nogil=True,
@@ -126,9 +132,11 @@ def _build(snapshot: Snapshot, options: Options) -> Any:
             no_cpython_wrapper=not is_entry,
             no_cfunc_wrapper=True,
             _nrt=own.allocates,
+            boundscheck=is_checked,  # for an index that is itself an array
+            pipeline_class=cpu_checks.Pipeline if is_checked else compiler.Compiler,
         )
 
-    copies = _helpers.setdefault(inherited, {})
+    copies = {} if has_checks else _helpers.setdefault(inherited, {})
     if len(copies) > _MAX_HELPERS:
         copies.clear()
     dispatcher = dependencies.private_copy(snapshot.root, copies, wrap)
@@ -136,7 +144,7 @@ def _build(snapshot: Snapshot, options: Options) -> Any:
     if not numba.config.DISABLE_JIT:
         dispatcher.compile = uninterrupted()(compat.without_collections()(dispatcher.compile))
         if snapshot.is_cacheable:
-            dispatcher._cache = _DiskCache((snapshot.root.digest, options))
+            dispatcher._cache = _DiskCache((snapshot.root.digest, options, places))
     return dispatcher
 
 
@@ -179,5 +187,6 @@ def _describe_type(kind: Any) -> Any:
 
 @functools.cache
 def _toolchain() -> tuple[str, ...]:
-    text = Path(__file__).read_bytes() + Path(dependencies.__file__).read_bytes()
+    paths = __file__, cpu_checks.__file__, dependencies.__file__, subscripts.__file__
+    text = b"".join(Path(each).read_bytes() for each in paths)
     return numba.__version__, llvmlite.__version__, np.__version__, sys.version, hashlib.sha256(text).hexdigest()

@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 
 import numba
@@ -106,5 +108,52 @@ def test_bad_arguments_are_named():
         ]:
             with pytest.raises(error, match=message):
                 context.par_for(*arguments)
+
+    assert_doubles(running(action))
+
+
+@in_child
+def test_a_compiled_bodys_mistakes_raise_on_any_thread():
+    @numba.njit("int8(int64)")
+    def narrowed(n):
+        return n
+
+    @numba.njit
+    def depth(n):
+        return 0 if n == 0 else 1 + depth(n - 1)
+
+    @numba.njit
+    def body(index, y, beyond, start):
+        y[index + beyond] = narrowed(index + 256) + depth(start)
+
+    def action(context):
+        y = np.zeros(100, np.int64)
+        for _ in range(50):
+            with pytest.raises(IndexError, match=r"index 100 is out of bounds for y.*\n.*y\[index \+ beyond\]"):
+                context.par_for(len(y), body, arguments=(y, 1, 5000))
+        with pytest.raises(RecursionError, match="depth"):
+            context.par_for(len(y), body, arguments=(y, 0, -1))
+        context.par_for(len(y), body, arguments=(y, 0, 3))
+        assert y.tolist() == list(range(3, 103))
+
+    assert_doubles(running(action))
+
+
+@pytest.mark.parametrize("endless", [0, 1, 2])
+@in_child
+def test_ctrl_c_ends_a_compiled_body_on_any_thread(endless):
+    @numba.njit
+    def body(index, starts):
+        while starts[index] > 0:
+            starts[index] -= 1
+
+    def action(context):
+        starts = np.zeros(3)
+        context.par_for(3, body, arguments=(starts,))
+        starts[:], starts[endless] = 1e7, np.inf
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            context.par_for(3, body, arguments=(starts,))
 
     assert_doubles(running(action))

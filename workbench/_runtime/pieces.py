@@ -15,6 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from workbench_kernels import interrupts
 from workbench_kernels.arithmetic import ceil_div
 
 _LEAST_ELEMENTS = 1 << 17  # for less, waking a thread costs more than it saves
@@ -60,16 +61,24 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
                     return
                 results[index] = call(item)
 
-    helpers = [_pool().submit(work) for _ in range(min(thread_count(), len(items)) - 1)]
+    def help_out() -> None:
+        with interrupts.stopping(*conditions, lambda: is_abandoned):
+            work()
+
+    conditions, is_abandoned = interrupts.conditions(), False
+    helpers = [_pool().submit(help_out) for _ in range(min(thread_count(), len(items)) - 1)]
     try:
         work()
-    finally:
+        futures.wait([helper for helper in helpers if not helper.cancel()])
+    except BaseException:
         # Even after Ctrl-C, no thread may go on writing once the call has ended.
+        is_abandoned = True
         waiting.clear()
-        started = [helper for helper in helpers if not helper.cancel()]
-        futures.wait(started)
-    for helper in started:
-        helper.result()
+        futures.wait([helper for helper in helpers if not helper.cancel()])
+        raise
+    for helper in helpers:
+        if not helper.cancelled():
+            helper.result()
     return results
 
 

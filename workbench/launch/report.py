@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from workbench._compile_errors import quote
 from workbench._tracebacks import users_stacklevel
 from workbench.device import assembled_for
 from workbench.launch._call.checks import Argument
@@ -14,6 +13,7 @@ from workbench.launch._compile import doubles
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.options import LINTS, Options
 from workbench.launch.errors import LintError, LintWarning
+from workbench_kernels.compiling.subscripts import quote
 
 _MAX_LINES = 5
 # On sm_90 alone, the linker counts the driver's own kilobyte whenever a kernel has any shared memory.

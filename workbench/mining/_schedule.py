@@ -19,6 +19,7 @@ from workbench.launch import CompileError
 from workbench.mining._algorithm import PreparedJob
 from workbench.mining._workers import CAPACITY, Candidate, Worker
 from workbench.mining.results import SearchError, SearchResult, how_to_resume
+from workbench_kernels import interrupts
 from workbench_kernels.arithmetic import ceil_div
 
 _POLL_S = 0.005
@@ -40,9 +41,10 @@ class _Task:
     error: BaseException | None = None
     is_done: bool = False
 
-    def run(self, finished: queue.SimpleQueue[None]) -> None:
+    def run(self, finished: queue.SimpleQueue[None], ended: threading.Event) -> None:
         try:
-            self.result = self.call()
+            with interrupts.stopping(ended.is_set):  # a user's hash may have no end
+                self.result = self.call()
         except BaseException as error:
             self.error = error
         self.is_done = True
@@ -105,7 +107,7 @@ class Scheduler:
         unready = [worker for worker in self._workers if self._job.algorithm not in worker.sizes]
         tasks = [_Task(worker, functools.partial(self._get_ready, worker)) for worker in unready]
         for task in tasks:
-            pool.submit(task.run, self._finished)
+            pool.submit(task.run, self._finished, self._ended)
         for task in tasks:
             while not task.is_done:
                 if not self._poll() and is_cancelled():
@@ -140,7 +142,7 @@ class Scheduler:
                 end = min(self._next + size - 1, self._next | 0xFFFFFFFF, self._end)
                 call = functools.partial(worker.candidates, self._job, self._next, end - self._next + 1, self._ended)
                 batch = _Task(worker, call, end)
-                pool.submit(batch.run, self._finished)
+                pool.submit(batch.run, self._finished, self._ended)
                 self._batches.append(batch)
                 running.append(batch)
                 self._next = end + 1
@@ -164,7 +166,7 @@ class Scheduler:
         return value
 
     def _result(self, task: _Task) -> Any:
-        if isinstance(task.error, CompileError | SearchError):
+        if isinstance(task.error, CompileError | SearchError | IndexError | RecursionError):
             raise task.error
         if task.error is not None:
             raise self._error(task.worker, f"{type(task.error).__name__}: {task.error}") from task.error

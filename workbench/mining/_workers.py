@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._runtime import memory, streams
+from workbench._runtime import memory, order, streams
 from workbench.device import Device
 from workbench.mining._algorithm import BLOCK, Algorithm, PreparedJob
 from workbench_kernels.mining.search import UNSURE
@@ -153,9 +153,10 @@ class GpuWorker(Worker):
         with self._buffers() as buffers, streams.using(self._device.index, buffers.stream):
             memory.clear(buffers.counters)
             arguments = *job.search_arguments(start, count), buffers.counters, buffers.reported, *constants
-            search.launch_async(*arguments, grid=self._blocks[job.algorithm], block=BLOCK)
+            launched = search.launch_async(*arguments, grid=self._blocks[job.algorithm], block=BLOCK)
             buffers.finished.record(buffers.stream)
             buffers.finished.synchronize()
+            order.raise_failures(launched.checks)
             passed = int(buffers.counters.get()[0])
             if passed > CAPACITY:
                 return None

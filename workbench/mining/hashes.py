@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
@@ -13,11 +12,13 @@ import numpy as np
 
 from workbench import _checks
 from workbench._checks import UINT64_MAX
+from workbench._compile_errors import explanation
 from workbench.device import Device
 from workbench.launch import CompileError, Kernel, kernel
 from workbench.mining._algorithm import BLOCK, TOP_BITS, Algorithm, NonceFormat, PreparedJob
 from workbench_kernels.arithmetic import round_up
-from workbench_kernels.compiling import compat
+from workbench_kernels.compiling import compat, safety
+from workbench_kernels.compiling.dependencies import Snapshot
 from workbench_kernels.mining import search, sha256d
 from workbench_kernels.mining.search import Top, Words
 
@@ -44,6 +45,7 @@ class Hash:
             candidate, and is needed when `bits` is over 64.
         byte_order: How to read the bytes of a digest, and how to write those of a winner's `work`.
         name: For messages and stored runs. The default is the name of `top`.
+        boundscheck: Whether a bad index or endless recursion in `top` raises, and Ctrl-C ends a loop on the CPU.
 
     >>> def top(prepared, nonce):
     ...     x = (prepared[0] ^ nonce) * np.uint64(0x9E3779B97F4A7C15)
@@ -62,6 +64,7 @@ class Hash:
     digest: Callable[[bytes, int], int | bytes] | None = None
     byte_order: Literal["big", "little"] = "big"
     name: str = ""
+    boundscheck: bool = True
 
     def __post_init__(self) -> None:
         function = getattr(self.top, "py_func", self.top)
@@ -76,6 +79,7 @@ class Hash:
             bits=_checks.integer("bits", self.bits, 1, MAX_BITS),
             nonce_bits=_checks.integer("nonce_bits", self.nonce_bits, 1, 64),
             name=str(self.name or function.__name__),
+            boundscheck=_checks.flag("boundscheck", self.boundscheck),
         )
         if self.bits > TOP_BITS and self.digest is None:
             raise ValueError(f"top gives only 64 of this hash's {self.bits} bits, so digest(header, nonce) is needed")
@@ -92,6 +96,17 @@ class Hash:
         return _FromFunctions(self)
 
 
+class _Searches:
+    """What is compiled from one `top`."""
+
+    def __init__(self, top: Top) -> None:
+        self.top, self.on_cpu, self.top_on_cpu = top, search.search_on_cpu(top), search.top_on_cpu(top)
+        self.on_gpu = functools.cache(self._on_gpu)
+
+    def _on_gpu(self, words: int) -> Kernel:
+        return kernel(search.search_on_gpu(self.top, words), max_threads=BLOCK, boundscheck=False)
+
+
 class _FromFunctions(Algorithm):
     def __init__(self, definition: Hash) -> None:
         self._definition = definition
@@ -100,12 +115,18 @@ class _FromFunctions(Algorithm):
         self.functions = [each for each in (definition.top, definition.prepare, definition.digest) if each]
         if definition.digest:
             self.mismatch_advice = f"top and digest must agree on the hash's highest 64 bits. {_WIDTH_ADVICE}"
-        self._cpu_search, self._top = search.search_on_cpu(definition.top), search.top_on_cpu(definition.top)
-        self._kernels: dict[int, Kernel] = {}
+        self._latest: _Searches | None = None
         self._checked: Any = None  # the dispatcher and the number of words for which `top` is known to be sound
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._definition, "_algorithm")
+
+    @property
+    def _searches(self) -> _Searches:
+        top = safety.checked(self._definition.top) if self._definition.boundscheck else self._definition.top
+        if self._latest is None or self._latest.top is not top:
+            self._latest = _Searches(top)
+        return self._latest
 
     def prepare(self, header: bytes) -> Words:
         words = (self._definition.prepare or _header_words)(header)
@@ -133,21 +154,18 @@ class _FromFunctions(Algorithm):
 
     def search_on_cpu(self, *arguments: Any) -> int:
         with self._compiling():
-            return self._cpu_search(*arguments)
+            return self._searches.on_cpu(*arguments)
 
     def gpu_search(self, prepared: Words, device: Device) -> tuple[Kernel, tuple[Any, ...]]:
-        if (words := len(prepared)) not in self._kernels:
-            self._kernels[words] = kernel(
-                search.search_on_gpu(self._definition.top, words), max_threads=BLOCK, boundscheck=False
-            )
-        return self._kernels[words], ()
+        return self._searches.on_gpu(len(prepared)), ()
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
         try:
             yield
-        except compat.NumbaError as error:
-            raise CompileError(f"{self.name} does not compile.\n{_first_cause(error)}") from None
+        except (compat.NumbaError, AttributeError) as error:
+            cause = explanation(error, [Snapshot(getattr(self._definition.top, "py_func", self._definition.top))])
+            raise CompileError(f"{self.name} does not compile: {cause}") from None
 
     def _as_integer(self, digest: Any) -> int:
         if isinstance(digest, bytes | bytearray):
@@ -156,7 +174,7 @@ class _FromFunctions(Algorithm):
 
     def _sound_top(self, prepared: Words) -> Callable[[Words, np.uint64], int]:
         """With no digest, the reference for the compiled `top` is what Python itself makes of it."""
-        compiled = self._top.dispatcher
+        compiled = self._searches.top_on_cpu.dispatcher
         if self._checked == (compiled, len(prepared)):
             return compiled
         for nonce in map(np.uint64, (0, 1, self.nonce_format.last // 3, self.nonce_format.last)):
@@ -175,13 +193,6 @@ class _FromFunctions(Algorithm):
                 )
         self._checked = compiled, len(prepared)
         return compiled
-
-
-def _first_cause(error: Exception) -> str:
-    """Numba's reason and the user's line, without the calls that led there."""
-    text = re.sub(r"\x1b\[[0-9;]*m|Failed in nopython mode pipeline.*\n", "", str(error))
-    place = re.search(r'^File ".*", line \d+:\n(.+\n)*', text, re.MULTILINE)
-    return f"{text.strip().splitlines()[0]}\n{place[0] if place else ''}".strip()
 
 
 def _header_words(header: bytes) -> list[int]:
@@ -224,4 +235,5 @@ SHA256D = Hash(
     digest=_block_hash,
     byte_order="little",
     name="sha256d",
+    boundscheck=False,
 )

@@ -6,7 +6,7 @@ body: it takes the body's arguments from a record on the caller's stack, and lea
 """
 
 import functools
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from workbench.operators._native.api import address_of, api
+from workbench_kernels.compiling import cpu_checks, dependencies
+from workbench_kernels.compiling.dependencies import Helper, Snapshot
 
 _WORD, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 _STEP = ir.FunctionType(ir.VoidType(), [_BYTES, _WORD])
@@ -41,7 +43,38 @@ def run(context: int, total: int, batches: int, body: Any, arguments: tuple[Any,
         raise TypeError(
             f"body cannot be compiled with {option}=True: use a plain @njit, and par_for brings the threads"
         )
-    return int(_run(_parallel_for(), context, total, batches, body, arguments))
+    if body.targetoptions.get("boundscheck") is False:
+        return int(_run(_parallel_for(), context, total, batches, body, arguments))
+    try:
+        return int(_run(_parallel_for(), context, total, batches, _with_checks(body), arguments))
+    except SystemError:  # which is what Python makes of a failure whose exception was left on another thread
+        if not cpu_checks.latest_native_error:
+            raise
+        raise cpu_checks.latest_native_error[0] from None
+
+
+@functools.cache
+def _with_checks(body: Any) -> Any:
+    """A copy of the body and its helpers, each with its own options and signatures."""
+    snapshot, declared = Snapshot(body.py_func), []
+    snapshot.root.named_as = body
+
+    def wrap(helper: Helper, copy: FunctionType) -> Any:
+        given = helper.named_as if isinstance(helper.named_as, CPUDispatcher) else njit(copy)
+        if given.targetoptions.get("boundscheck") is False or given.targetoptions.get("parallel"):
+            return given
+        options = given.targetoptions | {"boundscheck": True}
+        made = CPUDispatcher(copy, given.locals, options, cpu_checks.Pipeline)
+        if not given._can_compile:
+            declared.append((made, given.nopython_signatures))
+        return made
+
+    checked = dependencies.private_copy(snapshot.root, {}, wrap)
+    for made, signatures in reversed(declared):
+        for signature in signatures:
+            made.compile(signature)
+        made.disable_compile()
+    return checked
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from workbench.operators._borrowed import Borrow
 from workbench.operators._native import guard
 from workbench.operators._native.api import ApiError, api, check, fetch
 from workbench.operators.node import Logger, Node
+from workbench_kernels.interrupts import with_native_threads
 
 _CUDA_RESOURCES = {"stream": 10000, "cudnn": 10001, "cublas": 10002}
 
@@ -118,7 +119,8 @@ class Context:
             raise TypeError(f"body must be a function that takes an index, got {body!r}")
         if not isinstance(arguments, list | tuple):
             raise TypeError(f"arguments must be a tuple, got {type(arguments).__name__}")
-        _parallel_for(self._open().value or 0, total, min(batches, total), body, tuple(arguments))
+        context = self._open().value or 0
+        with_native_threads(lambda: _parallel_for(context, total, min(batches, total), body, tuple(arguments)))
 
     def resource(self, resource: str | int, version: int = 1) -> int:
         """A CUDA provider's resource as an integer: the "stream", "cudnn" or "cublas" handle, or one by its id."""

@@ -33,9 +33,10 @@ class Elementwise(FormulaOperation):
     """
 
     @short_traceback
-    def __init__(self, formula: Function, derivative: Function | None = None) -> None:
+    def __init__(self, formula: Function, derivative: Function | None = None, boundscheck: bool = True) -> None:
         super().__init__(checked_formula("elementwise", formula))
         self.derivative = _checked_derivative(derivative, formula)
+        self._boundscheck = _checks.flag("boundscheck", boundscheck)
         self._latest: tuple[Formula, Function, Function | None] | None = None
 
     def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
@@ -114,9 +115,8 @@ class Elementwise(FormulaOperation):
         return latest[0]
 
     def _renewed(self, old: Formula | None) -> Formula:
-        found = Formula(
-            self.name, checked_formula("elementwise", self.formula), _checked_derivative(self.derivative, self.formula)
-        )
+        functions = checked_formula("elementwise", self.formula), _checked_derivative(self.derivative, self.formula)
+        found = Formula(self.name, *functions, self._boundscheck)
         if old and old.digest == found.digest:
             old.renew(found)
             return old
@@ -125,14 +125,20 @@ class Elementwise(FormulaOperation):
         return found
 
     def _by_value(self) -> tuple[Any, ...]:
-        return self.formula, self.derivative
+        return self.formula, self.derivative, self._boundscheck
 
 
 @overload
-def elementwise(formula: Function, /, *, derivative: Function | None = None) -> Elementwise: ...
+def elementwise(
+    formula: Function, /, *, derivative: Function | None = None, boundscheck: bool = True
+) -> Elementwise: ...
 @overload
-def elementwise(*, derivative: Function | None = None) -> Callable[[Function], Elementwise]: ...
-def elementwise(formula: Function | None = None, /, *, derivative: Function | None = None) -> Any:
+def elementwise(
+    *, derivative: Function | None = None, boundscheck: bool = True
+) -> Callable[[Function], Elementwise]: ...
+def elementwise(
+    formula: Function | None = None, /, *, derivative: Function | None = None, boundscheck: bool = True
+) -> Any:
     """Turn a formula for one element into an operation on arrays, compiled for the GPU and for the CPU.
 
     Args:
@@ -142,6 +148,7 @@ def elementwise(formula: Function | None = None, /, *, derivative: Function | No
             always a number.
         derivative: A function of the same parameters, to use in place of the derived derivative. It returns the partial
             derivative for each parameter that has no default, as a tuple if there are several.
+        boundscheck: Whether a bad index or endless recursion raises, and Ctrl-C ends a loop on the CPU.
 
     >>> @tensor.elementwise
     ... def relu2(x):
@@ -150,9 +157,8 @@ def elementwise(formula: Function | None = None, /, *, derivative: Function | No
     >>> tensor.to_numpy(relu2(x)), tensor.to_numpy(relu2.backward(tensor.array([1.0, 1.0]), x))
     (array([0., 9.], dtype=float32), array([0., 6.], dtype=float32))
     """
-    return (
-        functools.partial(Elementwise, derivative=derivative) if formula is None else Elementwise(formula, derivative)
-    )
+    make = functools.partial(Elementwise, derivative=derivative, boundscheck=boundscheck)
+    return make if formula is None else make(formula)
 
 
 def _is_number(value: Any) -> bool:

@@ -49,6 +49,7 @@ class Helper:
     names: dict[str, Any] = field(default_factory=dict)  # globals and closure variables, as they were
     defaults: tuple[Any, ...] | None = None
     digest: str = "recursive"
+    named_as: Any = None  # what the code names: the function, or something such as a dispatcher around it
 
 
 @dataclass(eq=False)
@@ -76,6 +77,10 @@ class Snapshot:
     def locations(self) -> str:
         codes = [helper.function.__code__ for helper in self.helpers.values()]
         return _hash([(code.co_filename, code.co_firstlineno, code.co_linetable) for code in codes])
+
+    @functools.cached_property
+    def has_checked_helpers(self) -> bool:
+        return any(map(is_checked, self.helpers))
 
     def _helper(self, function: FunctionType, inline: bool, options: Any = None) -> Helper:
         if function in self.helpers:
@@ -121,7 +126,9 @@ class Snapshot:
             return Namespace(value)
         if callable(value) and not _in_library(value):
             if unwrapped := self._unwrap(value):
-                return self._helper(*unwrapped)
+                helper = self._helper(*unwrapped)
+                helper.named_as = value
+                return helper
             if compat.extension_sources(value):
                 self.extensions.append(name)
         return value

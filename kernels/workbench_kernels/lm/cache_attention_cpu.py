@@ -37,7 +37,7 @@ def _attend(query: np.ndarray, keys: np.ndarray, values: np.ndarray, scores: np.
             out[j] += weight * values[t, j]
 
 
-@cpu.compiled(fastmath={"contract", "reassoc", "nsz"})
+@cpu.compiled(fastmath={"contract", "reassoc", "nsz"}, boundscheck=False)
 def extend_and_attend(
     first_task: int,
     stop_task: int,

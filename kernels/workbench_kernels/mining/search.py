@@ -64,7 +64,7 @@ def search_on_gpu(top: Top, words: int) -> Callable[..., None]:
 
 
 def search_on_cpu(top: Top) -> cpu.Compiled:
-    @cpu.compiled
+    @cpu.compiled(boundscheck=False)
     def search(prepared: Words, high: np.uint64, first: int, count: int, target_top: np.uint64, reported: Any) -> int:
         # LLVM takes the number of SIMD lanes from the width of what a loop stores, and many hashes have 32-bit words.
         upper, lower, passed = np.empty(_STRIP, np.uint32), np.empty(_STRIP, np.uint32), 0
@@ -84,4 +84,4 @@ def search_on_cpu(top: Top) -> cpu.Compiled:
 
 
 def top_on_cpu(top: Top) -> cpu.Compiled:
-    return cpu.compiled(lambda prepared, nonce: top(prepared, nonce))
+    return cpu.compiled(boundscheck=False)(lambda prepared, nonce: top(prepared, nonce))

@@ -54,7 +54,7 @@ def wire(wiring: Wiring, columns: Columns) -> None:
         _make_synapse(wiring, columns, i)
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def wire_on_cpu(wiring: Wiring, columns: Columns) -> None:
     for i in range(columns.sources.size):
         _make_synapse(wiring, columns, i)

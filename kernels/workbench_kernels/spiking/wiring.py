@@ -80,13 +80,13 @@ def draw_values(distribution: Distribution, first: np.int64, step: np.float64, v
         values[i] = _value(distribution, first + i, step)
 
 
-@cpu.compiled
+@cpu.compiled(boundscheck=False)
 def draw_pairs_on_cpu(wiring: Wiring, first: Count, sources: np.ndarray, targets: np.ndarray) -> None:
     for i in range(sources.size):
         sources[i], targets[i] = _pair(wiring, first + i)
 
 
-@cpu.compiled
+@cpu.compiled(boundscheck=False)
 def draw_values_on_cpu(distribution: Distribution, first: Count, step: float, values: np.ndarray) -> None:
     for i in range(values.size):
         values[i] = _value(distribution, first + i, step)

@@ -9,8 +9,8 @@ from workbench_kernels.params import Float32, Word
 
 # Loops over one piece of an array, which the caller runs on many threads. Only a `cpu_sum` may reorder its arithmetic,
 # which a sum needs for SIMD. NaN and infinity keep their meaning in both.
-cpu_loop = cpu.compiled(fastmath={"contract"})
-cpu_sum = cpu.compiled(fastmath={"contract", "reassoc"})
+cpu_loop = cpu.compiled(fastmath={"contract"}, boundscheck=False)
+cpu_sum = cpu.compiled(fastmath={"contract", "reassoc"}, boundscheck=False)
 
 # A loop whose output is its input stays scalar, so costly ones fill a buffer of this many elements and copy it.
 STRIP = 1024
@@ -21,7 +21,7 @@ _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest integer in th
 _LOWEST, _HIGHEST = np.float32(-87.6), np.float32(88.5)
 
 
-@cpu.compiled(fastmath={"contract"}, inline=True)
+@cpu.compiled(fastmath={"contract"}, inline=True, boundscheck=False)
 def exp(x: Float32) -> Float32:
     """e^x within 3e-7. Results under about 1e-38 become 0 and those over about 2e38 become inf.
 

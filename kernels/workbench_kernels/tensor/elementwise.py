@@ -102,7 +102,7 @@ def cpu_function(formula: Formula, input_count: int, output_count: int) -> Calla
                     cpu_math.copy(ys[k * STRIP :], outputs[k][row, first : first + count])
 
     # Counting references to the arrays would keep the loop scalar, so the caller brings the buffer.
-    loop = cpu.compiled(fastmath={"contract"}, allocates=False)(each_element)
+    loop = cpu.compiled(fastmath={"contract"}, allocates=False, boundscheck=False)(each_element)
     return lambda *arguments: loop(*arguments, np.empty(output_count * STRIP, np.float32))
 
 

@@ -97,7 +97,7 @@ def _sample_row(
     return token
 
 
-@cpu.compiled
+@cpu.compiled(boundscheck=False)
 def sample(
     logits: np.ndarray,
     seeds: np.ndarray,

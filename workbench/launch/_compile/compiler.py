@@ -24,7 +24,7 @@ from workbench.launch._compile.instrumentation import Checks
 from workbench.launch._compile.options import Options
 from workbench.launch.errors import CompileError
 from workbench_kernels import ptx
-from workbench_kernels.compiling import compat, dependencies, disk_cache, literals
+from workbench_kernels.compiling import compat, dependencies, disk_cache, literals, subscripts
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.interrupts import uninterrupted
 from workbench_kernels.params import Kind
@@ -98,7 +98,11 @@ class PythonSource:
         """A variant with line numbers is only read, to say where a lint comes from."""
         if debug:
             return Checks.ALL
-        return Checks.OUTSIDE_SHARED_MEMORY if self.options.boundscheck and not lineinfo else None
+        if lineinfo:
+            return None
+        if self.options.boundscheck:
+            return Checks.OUTSIDE_SHARED_MEMORY
+        return Checks.MARKED_FUNCTIONS if self.snapshot.has_checked_helpers else None
 
     def _binary_key(self, arguments: Sequence[Argument], lineinfo: bool, checks: Checks | None) -> Hashable:
         return self.key(arguments), (lineinfo or checks) and (self.snapshot.locations, lineinfo, checks, _checkers())
@@ -219,7 +223,8 @@ def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
 
 @functools.cache
 def _checkers() -> str:
-    texts = [Path(str(module.__file__)).read_bytes() for module in (gpu_checks, doubles, failures, instrumentation)]
+    modules = gpu_checks, doubles, failures, instrumentation, subscripts
+    texts = [Path(str(module.__file__)).read_bytes() for module in modules]
     return hashlib.sha256(b"".join(texts)).hexdigest()
 
 

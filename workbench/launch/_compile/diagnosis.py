@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench._compile_errors import Place, explanation, loads, plain_text, quote
+from workbench._compile_errors import Place, explanation, loads, plain_text
 from workbench.launch._call.checks import Argument
 from workbench.launch.errors import CompileError
 from workbench_kernels.compiling.dependencies import Namespace, Snapshot
+from workbench_kernels.compiling.subscripts import quote
 from workbench_kernels.params import Kind
 
 _WRITTEN_NAME = r"(?:^\s*|:\s+)(\w+)\[.*\]\s*[-+*/%&|^<>]*=(?!=)|atomic\.\w+\(\s*(\w+)"

@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from workbench._compile_errors import quote
 from workbench.launch.errors import SimulatorError
+from workbench_kernels.compiling.subscripts import out_of_bounds, quote
 
 _LENGTH_DIGITS = 6
 NEEDS_A_GPU = "Launch it on a GPU; kernel.report(...) works without one"
@@ -30,6 +30,7 @@ class Access(enum.IntEnum):
     READ = 0
     WRITE = 1
     ATOMIC = 2
+    ATOMIC_SUM = 3  # unlike a maximum or a swap, it has no use for a plain read before it
 
 
 class Site(NamedTuple):
@@ -63,8 +64,7 @@ def error_for(kernel: str, failure: Failure, site: Site, numbers: Sequence[int],
     first, second, third = map(int, numbers)
     kind: type[Exception] = IndexError
     if failure is Failure.INDEX:
-        extent = f"which has {second} elements" if third < 0 else f"whose axis {third} has length {second}"
-        cause = f"index {first} is out of bounds for {site.detail}, {extent}"
+        cause = out_of_bounds(site.detail, first, second, third)
     elif failure is Failure.SPAN:
         elements = f"index {first} is" if third == 1 else f"indices {first} to {first + third - 1} are"
         cause = f"{elements} out of bounds for {site.detail}, which has {second} elements"
@@ -82,5 +82,5 @@ def error_for(kernel: str, failure: Failure, site: Site, numbers: Sequence[int],
             Failure.TRAPPED: "the kernel reached a trap",
             Failure.NOT_IN_MASK: f"a warp function's mask, {first & 0xFFFFFFFF:#010x}, leaves out the calling lane",
         }
-        kind, cause = RuntimeError, causes[failure]
+        kind, cause = RecursionError if failure is Failure.STACK else RuntimeError, causes[failure]
     return kind(f"{kernel}: {cause}, in {who}\n{site}")

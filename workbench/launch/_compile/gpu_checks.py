@@ -27,7 +27,7 @@ _NOT_FOUND = 500  # CUDA_ERROR_NOT_FOUND
 _PATIENCE_NS = 2 * 10**9
 _PLACES = [f"%{name}.{axis}" for name in ("tid", "ctaid") for axis in "xyz"]
 # The branches and the volatile stores keep the assembler from spending registers on code that should never run.
-_FAIL = " ".join(
+_REPORT = " ".join(
     [
         "{ .reg .pred p; .reg .u64 since, now, flag; .reg .u32 place;",
         "mov.u64 now, %globaltimer; ld.volatile.global.u64 since, [$0]; setp.ne.u64 p, since, 0; @p bra LATER;",
@@ -38,31 +38,68 @@ _FAIL = " ".join(
             for i, name in enumerate(_PLACES)
         ),
         "ld.global.u64 flag, [$0 + 8]; st.volatile.global.u32 [flag], 1; bra DONE;",
-        f"LATER: sub.s64 now, now, since; setp.gt.s64 p, now, {_PATIENCE_NS}; @p exit; DONE: }}",
+        "LATER: DONE: }",
     ]
 )
+_FAIL = _REPORT.replace("LATER:", f"LATER: sub.s64 now, now, since; setp.gt.s64 p, now, {_PATIENCE_NS}; @p exit;")
 # With debug=True, the other threads end at their next loop, so that none waits for a failed one for ever.
 _POLL = "{ .reg .pred p; .reg .u64 since; ld.volatile.global.u64 since, [$0]; setp.ne.u64 p, since, 0; @p exit; }"
+# Every thread's stack has the same addresses, and grows downwards from the highest that any recursion has met.
+_STACK_TOP = "check_stack_top"
+_RECURSION_BYTES, _SPARE_STACK_BYTES = 3072, 1024  # a GPU sets a stack aside for each thread that it can hold
+_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
+_IS_DEEP = (
+    "{ .reg .pred p; .reg .u64 top; ld.volatile.global.u64 top, [$1]; setp.gt.u64 p, $2, top;"
+    f" @p red.global.max.u64 [$1], $2; sub.s64 top, top, $2; setp.gt.s64 p, top, {_RECURSION_BYTES};"
+    " selp.u32 $0, 1, 0, p; }"
+)
 
 
 def define_checks(modules: Iterable[Any]) -> None:
     """Give a body to the `check.*` functions that these LLVM modules call."""
     for module in modules:
-        if _RECORD not in module.globals:
-            record = ir.GlobalVariable(module, ir.ArrayType(_I64, _LAYOUT.size // 8), _RECORD, _GLOBAL_SPACE)
-            record.linkage, record.initializer, record.align = "weak", ir.Constant(record.value_type, None), 8
-        for name, text in (("check.fail", _FAIL), ("check.poll", _POLL)):
-            if (function := module.globals.get(name)) is None:
+        record = _variable(module, _RECORD, _LAYOUT.size)
+        for name, text in ("fail", _FAIL), ("report", _REPORT), ("poll", _POLL), ("is_deep", _IS_DEEP):
+            if (function := module.globals.get(f"check.{name}")) is None:
                 continue
             # Numba exports a helper's functions for each kernel that shares it, and NVVM refuses to export this name.
             function.linkage = "internal"
-            if function.is_declaration:
-                function.attributes.add("alwaysinline")
-                builder = ir.IRBuilder(function.append_basic_block())
-                values = [builder.ptrtoint(module.globals[_RECORD], _I64), *function.args]
+            if not function.is_declaration:
+                continue
+            function.attributes.add("alwaysinline")
+            builder = ir.IRBuilder(function.append_basic_block())
+            if name == "is_deep":
+                values = [builder.ptrtoint(_variable(module, _STACK_TOP, 8), _I64), *function.args]
+                kind = ir.FunctionType(ir.IntType(32), [_I64] * 2)
+                builder.ret(builder.trunc(builder.asm(kind, text, "=r,l,l", values, side_effect=True), ir.IntType(1)))
+            else:
+                values = [builder.ptrtoint(record, _I64), *function.args]
                 kind = ir.FunctionType(ir.VoidType(), [_I64] * len(values))
                 builder.asm(kind, text, ",".join("l" * len(values)), values, side_effect=True)
                 builder.ret_void()
+
+
+def _variable(module: Any, name: str, size: int) -> Any:
+    """One that all of a kernel's modules share."""
+    if name not in module.globals:
+        made = ir.GlobalVariable(module, ir.ArrayType(_I64, size // 8), name, _GLOBAL_SPACE)
+        made.linkage, made.initializer, made.align = "weak", ir.Constant(made.value_type, None), 8
+    return module.globals[name]
+
+
+def _address_in(module: int, name: str) -> int | None:
+    address, size = c_uint64(), c_size_t()
+    status = _driver.library().cuModuleGetGlobal_v2(byref(address), byref(size), c_void_p(module), name.encode())
+    return None if status == _NOT_FOUND else address.value
+
+
+def reserve_stack(module: int, frame_bytes: int) -> None:
+    """The driver cannot know how much stack a recursion needs, and by default gives a thread 1 KB."""
+    if _address_in(module, _STACK_TOP) is not None:
+        limit, needed = c_size_t(), _RECURSION_BYTES + _SPARE_STACK_BYTES + 2 * frame_bytes
+        _driver.call("cuCtxGetLimit", byref(limit), _STACK_SIZE)
+        if limit.value < needed:
+            _driver.call("cuCtxSetLimit", _STACK_SIZE, c_size_t(needed))
 
 
 class FailureRecord:
@@ -76,9 +113,8 @@ class FailureRecord:
     @classmethod
     def of(cls, kernel: str, device: int, module: int) -> "FailureRecord | None":
         """None for a kernel that has nothing to check."""
-        address, size = c_uint64(), c_size_t()
-        status = _driver.library().cuModuleGetGlobal_v2(byref(address), byref(size), c_void_p(module), _RECORD.encode())
-        return None if status == _NOT_FOUND else cls(kernel, device, address.value)
+        address = _address_in(module, _RECORD)
+        return None if address is None else cls(kernel, device, address)
 
     def has_failed(self) -> bool:
         return bool(self._flag[0])

@@ -9,14 +9,19 @@ calls to functions named `check.*`, which the simulator and `gpu_checks` each de
     check.access(site, address, size, how)      after each read or write of an array
     check.stack(site)                   where a thread's stack may have run out
 
-A GPU gets only the first, and with `debug=True` the second.
+A GPU gets only the first, and with `debug=True` the second. In their place it has:
+
+    check.report(kind, site, a, b, c)   like check.fail, but it never ends the thread
+    check.is_deep(address)              before a recursive call, with an address on the stack
+
+The first is for a user's function inside a built-in kernel, which `safety` has marked. Other threads may be waiting for
+this one, so a failure ends only that function, and the kernel goes on with zeros for its result.
 """
 
 import contextlib
 import enum
 import functools
 import math
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,16 +29,17 @@ from llvmlite import ir
 
 from workbench.launch._compile.failures import Access, Failure, Site
 from workbench_kernels import ptx
-from workbench_kernels.compiling import compat
+from workbench_kernels.compiling import compat, subscripts
 from workbench_kernels.compiling.compat import types
-from workbench_kernels.compiling.dependencies import Snapshot
+from workbench_kernels.compiling.dependencies import Snapshot, is_checked
+from workbench_kernels.compiling.subscripts import Subscript
 
 MAX_LOCAL_BYTES = 512 * 1024  # a GPU's limit for one thread
 _MAX_HELPERS = 1024
 _MAX_ALIGNMENT = 16
-_FAR_BEYOND = 2**63 - 1
-_BIT, _BYTE, _I64 = ir.IntType(1), ir.IntType(8), ir.IntType(64)
+_BIT, _BYTE, _I64, _VOID = ir.IntType(1), ir.IntType(8), ir.IntType(64), ir.VoidType()
 _GLOBAL_SPACE = 1
+_SUMS = "add", "sub", "inc", "dec", "xor"
 
 # Checked helpers are shared between kernels too, but they hold line numbers, which a digest does not cover.
 _helpers: dict[Hashable, dict[str, Any]] = {}
@@ -41,6 +47,7 @@ _places: dict[str, tuple[Any, ...]] = {}
 
 
 class Checks(enum.Enum):
+    MARKED_FUNCTIONS = enum.auto()  # with boundscheck=False
     # Checking shared memory would take several times as long as a tiled product itself.
     OUTSIDE_SHARED_MEMORY = enum.auto()  # a GPU's default
     ALL = enum.auto()  # debug=True, and the simulator
@@ -80,30 +87,55 @@ def checking(snapshot: Snapshot, settings: Hashable, wanted: Checks) -> Iterator
     _places.update(places)
     copies = _helpers.setdefault((settings, wanted), {})
 
+    def is_helper(function: Any) -> bool:
+        return any(function is each.py_func for each in copies.values())
+
+    def checker_for(lower: Any) -> _Checker | None:
+        function = lower.func_ir.func_id.func
+        if is_checked(function) and wanted is not Checks.ALL:
+            return _Checker(lower, False, Checks.MARKED_FUNCTIONS)
+        # Numba's own functions, and plain equivalents, are shared with kernels that have no checks.
+        is_entry = any(function.__globals__.get("body") is each for each in copies.values())
+        if wanted is not Checks.MARKED_FUNCTIONS and (is_entry or is_helper(function)):
+            return _Checker(lower, not is_helper(function), wanted)
+        return None
+
     def lower_with_checks(lower: Any, statement: Any) -> None:
         if not hasattr(lower.builder, "checks"):
-            # Numba's own functions, and plain equivalents, are shared with kernels that have no checks.
-            function = lower.func_ir.func_id.func
-            is_entry = any(function.__globals__.get("body") is each for each in copies.values())
-            is_helper = any(function is each.py_func for each in copies.values())
-            lower.builder.checks = _Checker(lower, not is_helper, wanted) if is_entry or is_helper else None
+            lower.builder.checks = checker_for(lower)
+        lower.builder.callee = subscripts.callee_in(lower, statement)
         if checks := lower.builder.checks:
             checks.lower(statement, lambda: lower_plainly(lower, statement))
         else:
             lower_plainly(lower, statement)
 
-    def raise_with_check(convention: Any, builder: Any, kind: Any, exc_args: Any = None, **keywords: Any) -> None:
+    def propagate_with_check(convention: Any, builder: Any, status: Any) -> None:
+        """After a call that has raised."""
+        checks, callee = getattr(builder, "checks", None), getattr(builder, "callee", None)
+        called = callee.dispatcher.py_func if isinstance(callee, types.Dispatcher) else None
+        if called and is_checked(called) and not (checks and checks.is_marked):
+            return
+        if checks and not is_helper(called) and not isinstance(callee, types.RecursiveCall):
+            checks.raised(ValueError, ("a call on this line refused its arguments",))
+        propagate_plainly(convention, builder, status)
+
+    def raise_with_check(
+        convention: Any, builder: Any, kind: Any, exc_args: Any = None, *rest: Any, **keywords: Any
+    ) -> None:
         if checks := getattr(builder, "checks", None):
             checks.raised(kind, exc_args or ())
-        raise_plainly(convention, builder, kind, exc_args, **keywords)
+        raise_plainly(convention, builder, kind, exc_args, *rest, **keywords)
 
     with global_compiler_lock:
         lower_plainly, Lower.lower_inst = Lower.lower_inst, lower_with_checks
         raise_plainly, MinimalCallConv.return_user_exc = MinimalCallConv.return_user_exc, raise_with_check
+        propagate_plainly = MinimalCallConv.return_status_propagate
+        MinimalCallConv.return_status_propagate = propagate_with_check
         try:
             yield copies
         finally:
             Lower.lower_inst, MinimalCallConv.return_user_exc = lower_plainly, raise_plainly
+            MinimalCallConv.return_status_propagate = propagate_plainly
 
 
 def _item_bytes(context: Any, array_type: Any) -> int:
@@ -116,7 +148,8 @@ class _Checker:
     def __init__(self, lower: Any, is_entry: bool, wanted: Checks) -> None:
         self._lower, self._builder, self._is_entry, self._wanted = lower, lower.builder, is_entry, wanted
         self._is_simulated = compat.target_capability() == ptx.SIMULATOR
-        self._labels = {id(block): label for label, block in lower.blocks.items()}
+        self.is_marked = wanted is Checks.MARKED_FUNCTIONS
+        self._loop_ends = subscripts.loop_ends(lower)
         self._sites: dict[Site, Any] = {}
         self._array: Any = None  # the variable that the current call may access
         self._accesses: list[list[Any]] = []
@@ -139,20 +172,11 @@ class _Checker:
 
     def _before(self, statement: Any) -> tuple[list[_Fault], Any, Any] | None:
         """For a statement that indexes an array: how that can fail, its site, and the array's data."""
-        kind = type(statement).__name__
-        value: Any = getattr(statement, "value", None)
-        operation = getattr(value, "op", None) if kind == "Assign" else None
-        if kind in ("SetItem", "StaticSetItem"):
-            index = statement.index if kind == "SetItem" else statement.index_var
-            return self._index(statement.target, index, statement.index, Access.WRITE)
-        if operation in ("getitem", "static_getitem"):
-            index = value.index if operation == "getitem" else value.index_var
-            return self._index(value.value, index, value.index, Access.READ)
-        if operation == "call":
-            return self._call(value)
-        # However the blocks are numbered, every loop has a jump that does not go to a higher number.
-        is_jump = kind in ("Jump", "Branch") and self._wanted is Checks.ALL
-        if is_jump and min(statement.get_targets()) <= self._labels[id(self._lower._cur_ir_block)]:
+        if subscript := subscripts.subscript_in(statement):
+            return self._index(subscript, Access.WRITE if subscript.is_written else Access.READ)
+        if subscripts.callee_in(self._lower, statement):
+            return self._call(statement.value)
+        if self._wanted is Checks.ALL and id(statement) in self._loop_ends:
             self._emit("poll")
         return None
 
@@ -200,7 +224,15 @@ class _Checker:
                         index, length, _ = numbers
                         condition = builder.icmp_unsigned(">=", builder.add(index, length), builder.add(length, length))
                     with builder.if_then(builder.and_(is_watched, condition)):
-                        self._emit("fail", kind, site, *numbers)
+                        self._fail(kind, site, *numbers)
+            if self.is_marked:
+                self._leave()
+
+    def _fail(self, *numbers: Any) -> None:
+        self._emit("report" if self.is_marked else "fail", *numbers)
+
+    def _leave(self) -> None:
+        self._lower.call_conv.return_exc(self._builder)
 
     def _is_shared(self, pointer: Any) -> Any:
         """The compiler nearly always knows the answer, and then leaves no trace of the check."""
@@ -227,13 +259,17 @@ class _Checker:
     def raised(self, kind: type | None, arguments: Sequence[Any]) -> None:
         """For a `raise`, and for Numba's own, as for an index beyond a tuple. Unchecked, the thread ends in silence."""
         site = self._site(": ".join([(kind or RuntimeError).__name__, *map(str, arguments[:1])]))
-        self._emit("fail", _I64(int(Failure.RAISED)), site, *[_I64(0)] * 3)
+        self._fail(_I64(int(Failure.RAISED)), site, *[_I64(0)] * 3)
 
     def wide_access(
         self, array_type: Any, array: Any, index: Any, pointer: Any, size: int, written: bool, access: Callable[[], Any]
     ) -> Any:
         """Called by the loads and stores of `ptx`, whose index counts elements in memory from the first."""
-        builder, context, site = self._builder, self._lower.context, self._site(self._name(self._array))
+        builder, context, site = (
+            self._builder,
+            self._lower.context,
+            self._site(subscripts.name_of(self._lower, self._array)),
+        )
         count = max(1, size // _item_bytes(context, array_type))
         before, length = self._reach(array_type, array)
         first = builder.add(index, before)
@@ -273,9 +309,12 @@ class _Checker:
         callee, kind = self._callee(call), self._lower.typeof(call.func.name)
         self._array = call.args[0] if call.args else None
         if callee == "atomic.compare_and_swap":
-            return self._index(call.args[0], None, 0, Access.ATOMIC)
+            return self._index(Subscript(call.args[0], None, 0, True), Access.ATOMIC)
         if callee.startswith("atomic.") and len(call.args) > 2:
-            return self._index(call.args[0], call.args[1], None, Access.ATOMIC)
+            access = Access.ATOMIC_SUM if callee.removeprefix("atomic.") in _SUMS else Access.ATOMIC
+            return self._index(Subscript(call.args[0], call.args[1], None, True), access)
+        if not self._is_simulated and isinstance(kind, types.RecursiveCall):
+            self._check_depth()
         if not self._is_simulated or isinstance(kind, types.NumberClass):
             return None
         if isinstance(kind, types.RecursiveCall):
@@ -286,54 +325,31 @@ class _Checker:
             self._emit("at", self._site())
         return None
 
-    def _index(
-        self, variable: Any, index_variable: Any, constant: Any, access: Access
-    ) -> tuple[list[_Fault], Any, Any] | None:
+    def _check_depth(self) -> None:
+        from numba.cuda import cgutils
+
+        builder = self._builder
+        address = builder.ptrtoint(cgutils.alloca_once(builder, _I64), _I64)
+        with builder.if_then(self._emit("is_deep", address, result=_BIT), likely=False):
+            self._fail(_I64(int(Failure.STACK)), self._site(), *[_I64(0)] * 3)
+            self._leave()
+
+    def _index(self, subscript: Subscript, access: Access) -> tuple[list[_Fault], Any, Any] | None:
         lower, builder, context = self._lower, self._builder, self._lower.context
-        array_type = lower.typeof(variable.name)
-        is_flat = isinstance(array_type, types.NumpyFlatType)
-        if not (is_flat or isinstance(array_type, types.Array)):
+        if not (bounds := subscripts.bounds(lower, subscript)):
             return None
-        if index_variable is not None:
-            indices = self._unpack(lower.typeof(index_variable.name), lower.loadvar(index_variable.name))
-        else:
-            items = constant if isinstance(constant, tuple) else (constant,)
-            indices = [(types.int64, _I64(each)) if isinstance(each, int) else (types.Any, None) for each in items]
-        value, site = lower.loadvar(variable.name), self._site(self._name(variable))
-        if is_flat:
-            length = context.get_function(len, types.intp(array_type))(builder, [value])
-            return [self._within(*indices[0], length, axis=-1)[1]], site, None
-        array = context.make_array(array_type)(context, builder, value)
-        indices = [each for each in indices if each[0] is not types.none]
-        offset, faults = _I64(0), []
-        for axis, (kind, index) in enumerate(indices):
-            if isinstance(kind, types.Integer):
-                if any(earlier is types.ellipsis for earlier, _ in indices[:axis]):
-                    axis += array_type.ndim - len(indices)
-                length, stride = (builder.extract_value(each, axis) for each in (array.shape, array.strides))
-                wrapped, fault = self._within(kind, index, length, axis if array_type.ndim > 1 else -1)
-                offset = builder.add(offset, builder.mul(wrapped, stride))
-                faults.append(fault)
+        kind, site = _I64(int(Failure.INDEX)), self._site(subscripts.name_of(lower, subscript.variable))
+        faults = [_Fault(each.is_outside, kind, each.index, each.length, _I64(each.axis)) for each in bounds]
+        if bounds[0].offset is None:
+            return faults, site, None
+        array_type = lower.typeof(subscript.variable.name)
+        array = context.make_array(array_type)(context, builder, lower.loadvar(subscript.variable.name))
         if self._is_simulated and len(faults) == array_type.ndim:
-            address = builder.add(builder.ptrtoint(array.data, _I64), offset)
+            address = functools.reduce(
+                builder.add, [each.offset for each in bounds], builder.ptrtoint(array.data, _I64)
+            )
             self._accesses.append([site, address, array.itemsize, _I64(int(access))])
         return faults, site, array.data
-
-    def _unpack(self, kind: Any, value: Any) -> Sequence[tuple[Any, Any]]:
-        if not isinstance(kind, types.BaseTuple):
-            return [(kind, value)]
-        return [(each, self._builder.extract_value(value, i)) for i, each in enumerate(kind)]
-
-    def _within(self, kind: Any, index: Any, length: Any, axis: int) -> tuple[Any, _Fault]:
-        """The index, with a negative one counted from the end as Numba does, and the fault if it is outside."""
-        builder = self._builder
-        index = wrapped = self._lower.context.cast(builder, index, kind, types.int64)
-        if kind.signed:
-            wrapped = builder.select(builder.icmp_signed("<", index, _I64(0)), builder.add(index, length), index)
-        else:  # so that a huge one is not taken for a negative one when it is reported
-            index = builder.select(builder.icmp_signed("<", index, _I64(0)), _I64(_FAR_BEYOND), index)
-        is_outside = builder.icmp_unsigned(">=", wrapped, length)
-        return wrapped, _Fault(is_outside, _I64(int(Failure.INDEX)), index, length, _I64(axis))
 
     def _poison(self, variable: Any, shape: Any) -> None:
         """Fill a new local array with ones, which is NaN in every float type. `shape` is the type of a literal."""
@@ -348,23 +364,6 @@ class _Checker:
         array = context.make_array(array_type)(context, self._builder, lower.loadvar(variable.name))
         cgutils.memset(self._builder, array.data, _I64(size), 0xFF)
 
-    def _name(self, variable: Any) -> str:
-        """What the source calls this variable. Numba adds a prefix when it inlines, and numbers each assignment."""
-        if variable is None:
-            return "an array"
-        definitions = self._lower.func_ir._definitions.get(variable.name, [])
-        name = re.sub(r"^.*_v\d+_|\.\d+$", "", variable.name)
-        if name.isidentifier() and not re.match(r"_?v(\d|phi)", name):
-            return name
-        definition: Any = definitions[0] if definitions else None
-        if getattr(definition, "op", None) == "getattr":
-            return f"{self._name(definition.value)}.{definition.attr}"
-        if getattr(definition, "op", None) in ("getitem", "static_getitem"):
-            return f"{self._name(definition.value)}[...]"
-        if type(definition).__name__ == "Var":
-            return self._name(definition)
-        return str(definition.name) if definition and type(definition).__name__ in ("Global", "FreeVar") else "an array"
-
     def _site(self, detail: str = "") -> Any:
         """The address of a `Site`, which travels in the compiled code."""
         site = Site(str(self._lower.loc.filename), self._lower.loc.line, detail)
@@ -378,6 +377,7 @@ class _Checker:
             self._sites[site] = stored
         return self._builder.ptrtoint(self._sites[site], _I64)
 
-    def _emit(self, name: str, *numbers: Any) -> None:
-        module, kind = self._builder.module, ir.FunctionType(ir.VoidType(), [_I64] * len(numbers))
-        self._builder.call(module.globals.get(f"check.{name}") or ir.Function(module, kind, f"check.{name}"), numbers)
+    def _emit(self, name: str, *numbers: Any, result: Any = _VOID) -> Any:
+        module, kind = self._builder.module, ir.FunctionType(result, [_I64] * len(numbers))
+        function = module.globals.get(f"check.{name}") or ir.Function(module, kind, f"check.{name}")
+        return self._builder.call(function, numbers)

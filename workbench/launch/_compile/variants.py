@@ -14,7 +14,7 @@ from workbench import _driver
 from workbench._tracebacks import users_stacklevel
 from workbench.device import Device
 from workbench.launch._compile.binary import Binary
-from workbench.launch._compile.gpu_checks import FailureRecord
+from workbench.launch._compile.gpu_checks import FailureRecord, reserve_stack
 from workbench.launch.errors import RecompileWarning
 from workbench.launch.report import Report
 
@@ -44,6 +44,7 @@ class Variant:
         self.function = c_void_p(int(self._function))
         record = FailureRecord.of(report.name, device.index, int(module))
         self._checks = (record,) if record else ()
+        reserve_stack(int(module), self._attribute("LOCAL_SIZE_BYTES"))
         self.max_threads = self._attribute("MAX_THREADS_PER_BLOCK")
         self._static_shared = self._attribute("SHARED_SIZE_BYTES")
         self._dynamic_shared = min(_SHARED_WITHOUT_OPT_IN, device.max_shared_bytes) - self._static_shared

@@ -61,7 +61,7 @@ class History(NamedTuple):
         )
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def search(events: np.ndarray, history: History) -> bool:
     """Go on through these events. True if there is a race, whose cure the events after it help to choose."""
     now, threads = history.now[0], history.threads

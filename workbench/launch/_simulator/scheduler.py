@@ -61,7 +61,7 @@ def _store(typing_context: Any, address: Any, word: Any) -> Any:
     return types.none(types.int64, types.int64), generate
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def run_blocks(workers: np.ndarray, threads: np.ndarray, shared: np.ndarray) -> int:
     """Go on with the blocks from `worker.block` to `worker.stop_block`, for a while. Gives an `Outcome`."""
     worker, arena, work = workers[0], np.int64(workers.ctypes.data), 0

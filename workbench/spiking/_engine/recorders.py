@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._runtime import memory, pieces, streams
+from workbench._runtime import memory, order, pieces, streams
 from workbench.launch import kernel
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
@@ -144,6 +144,7 @@ class GpuRecorder:
         except RuntimeError:
             memory.synchronize()  # raises the same fault, with the names of the kernels in flight
             raise
+        order.raise_failures()  # such as a bad index in a user's model
         results = [
             self._store.read(array) if place.on_host is None else place.on_host.copy()
             for array, place in zip(outputs[1:], stage.results[1:], strict=True)

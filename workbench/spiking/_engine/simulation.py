@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.device import Device
+from workbench.launch import CompileError
 from workbench.spiking import _limits as limits
 from workbench.spiking import _values as values
 from workbench.spiking._engine.circuit import Circuit
@@ -14,6 +15,7 @@ from workbench.spiking._engine.store import Store
 from workbench.spiking._inputs import InputQueue
 from workbench.spiking._parts import Projection
 from workbench.spiking.errors import NeuronError
+from workbench_kernels.interrupts import Stopped
 from workbench_kernels.spiking import model as models
 from workbench_kernels.spiking.record import NO_FAILURE
 
@@ -73,12 +75,15 @@ class Simulation(ABC):
         # The steps done and the first failure. They live with the state, so no interrupt can part them from it.
         self.status = self.store.zeros(2, np.int64)
         self._known_status: list[int] | None = None
+        self._is_torn = False  # by an exception in the middle of a step
 
     def progress(self) -> tuple[int, Exception | None]:
         """The steps done, and the error that ended the simulation if one did."""
         if self._known_status is None:
             self._known_status = self.store.read(self.status).tolist()
         clock, failure = self._known_status
+        if self._is_torn:
+            return clock, RuntimeError("the last run ended in the middle of a step; call reset() to start again")
         if failure == NO_FAILURE:
             return clock, None
         error = self._error(failure)
@@ -87,7 +92,11 @@ class Simulation(ABC):
     def take(self, run: Run, step: int, most: int) -> Outcome:
         """Do from one to `most` steps, and wait for them."""
         self._known_status = None
-        outcome, status = self._take(run, step, most)
+        try:
+            outcome, status = self._take(run, step, most)
+        except (Exception, Stopped) as error:
+            self._is_torn = not isinstance(error, CompileError | MemoryError)
+            raise
         self._known_status = status.tolist()
         return outcome
 
@@ -141,7 +150,7 @@ class Simulation(ABC):
             parameters, _ = models.declarations(population.model)
             self._parameters[name] = {key: saved.values[name][key] for key in parameters}
         self._restore(saved)
-        self._known_status = None
+        self._known_status, self._is_torn = None, False
         self.store.write(self.status, np.array([saved.step, NO_FAILURE]))
 
     def weights(self, projection: Projection) -> np.ndarray:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from workbench._compile_errors import explanation, plain_text, quote
+from workbench._compile_errors import explanation, plain_text
 from workbench.launch import CompileError
 from workbench_kernels.compiling.dependencies import Snapshot
+from workbench_kernels.compiling.subscripts import quote
 
 
 def explained(name: str, error: Exception, snapshots: Sequence[Snapshot], partials: int) -> CompileError:

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.tensor._derivatives import duals
 from workbench_kernels import cpu, ptx
-from workbench_kernels.compiling import dependencies, literals
+from workbench_kernels.compiling import dependencies, literals, safety
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.params import Float32
 from workbench_kernels.tensor import cpu_math, gpu_math
@@ -61,15 +61,19 @@ def quick_forms_for(on_gpu: bool) -> ModuleType:
     return gpu_math if on_gpu else cpu_math
 
 
-def converted(snapshot: Snapshot, quick_forms: ModuleType, *, takes_duals: bool = False) -> Function:
+def converted(
+    snapshot: Snapshot, quick_forms: ModuleType, *, takes_duals: bool = False, boundscheck: bool = True
+) -> Function:
     """A copy of a function and its helpers for one device. Later edits do not reach it."""
-    replacements = _replacements(quick_forms)
+    replacements, is_checked = _replacements(quick_forms), boundscheck and safety.needs_checks(snapshot)
 
     def wrap(helper: Helper, copy: FunctionType) -> Function:
         if takes_duals:
             duals.mark(copy)
         if helper.options is not None:
             return cpu.Compiled(copy, helper.options)
+        if is_checked:
+            safety.mark(copy)
         literals.mark(copy, np.float32, fast_division=True)
         return ptx.inline(copy) if helper.inline and helper is not snapshot.root else copy
 

@@ -19,9 +19,9 @@ Function = Callable[..., Any]
 class Formula(Parameters):
     """It is never updated: after an edit `is_current()` is False, and its owner makes a new one."""
 
-    def __init__(self, name: str, function: Any, derivative: Any) -> None:
+    def __init__(self, name: str, function: Any, derivative: Any, boundscheck: bool) -> None:
         super().__init__(name, function)
-        self._is_derived = derivative is None
+        self._is_derived, self._boundscheck = derivative is None, boundscheck
         self._snapshots = [Snapshot(each) for each in (function, derivative) if each is not None]
         # It reaches the derivatives of the operations that the formula calls, and so everything that is compiled.
         self._for_duals = snapshot_for_duals(for_dual_numbers(function, derivative))
@@ -93,9 +93,10 @@ class Formula(Parameters):
 
     def _make_scope(self, on_gpu: bool) -> dict[str, Any]:
         quick_forms = fast_math.quick_forms_for(on_gpu)
-        functions = [fast_math.converted(each, quick_forms) for each in self._snapshots]
+        converted = functools.partial(fast_math.converted, quick_forms=quick_forms, boundscheck=self._boundscheck)
+        functions = map(converted, self._snapshots)
         scope = dict(zip(("f", "df"), functions, strict=False), defaults=tuple(map(np.float32, self.defaults)))
-        return scope | {"dual_f": fast_math.converted(self._for_duals, quick_forms, takes_duals=True)}
+        return scope | {"dual_f": converted(self._for_duals, takes_duals=True)}
 
 
 def snapshot_for_duals(function: Any) -> Snapshot:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from workbench._checks import describe
-from workbench._compile_errors import quote
 from workbench.launch import CompileError
 from workbench.tensor._derivatives import expressions
 from workbench.tensor._derivatives.expressions import Expression
@@ -18,6 +17,7 @@ from workbench.tensor._rowwise.gradients import gradients
 from workbench.tensor._rowwise.programs import Program
 from workbench.tensor._rowwise.source import Kind, Variable
 from workbench_kernels.compiling.dependencies import Namespace
+from workbench_kernels.compiling.subscripts import quote
 
 _MAX_STEPS = 1000  # which take about a minute to compile
 _REMEMBERED = 256

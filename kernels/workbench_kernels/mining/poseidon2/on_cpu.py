@@ -105,7 +105,7 @@ def _partial_round(state: np.ndarray, number: int) -> None:
         state[lane] = _reduce(*_multiply_add(state[lane], DIAGONAL[lane], low, high))
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def permute(state: np.ndarray) -> None:
     for layer in range(2 * OUTER_ROUNDS + 1):
         if layer:
@@ -119,7 +119,7 @@ def permute(state: np.ndarray) -> None:
                 state[lane] = add(state[lane], TERMINAL_CONSTANTS[0, lane])
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def absorb(state: np.ndarray, words: np.ndarray, rate: int) -> None:
     """Add uint32 `words` to the state, and permute after each whole block. They may end inside a block."""
     for i in range(words.size):
@@ -135,7 +135,7 @@ def _squeeze(state: np.ndarray, digest: np.ndarray) -> None:
         digest[lane] = canonical(state[lane % 4])
 
 
-@cpu.compiled
+@cpu.compiled(boundscheck=False)
 def sponge(words: np.ndarray, rate: int, digests: np.ndarray) -> None:
     """From padded uint32[messages, blocks * rate] to uint64[messages, 8]."""
     for row in range(len(words)):
@@ -144,7 +144,7 @@ def sponge(words: np.ndarray, rate: int, digests: np.ndarray) -> None:
         _squeeze(state, digests[row])
 
 
-@cpu.compiled
+@cpu.compiled(boundscheck=False)
 def search(midstate: Words, first: int, count: int, target_top: np.uint64, reported: np.ndarray, legacy: bool) -> int:
     """The filter that `workbench_kernels.mining.search` describes. Returns how many nonces passed it."""
     rate = 4 if legacy else 8

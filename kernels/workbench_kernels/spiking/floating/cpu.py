@@ -26,7 +26,7 @@ def _wrapped(state: State, position: Index) -> Index:
     return np.uint64(position & (state.history.shape[2] - 1))
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def is_crowded(lengths: Array, room: int, step: int, longest_delay: int, tile_size: int) -> bool:
     """Whether the spikes of this step could overwrite some that are still in flight."""
     for trial in range(lengths.shape[0]):
@@ -148,7 +148,7 @@ def _send(
     state.lengths[trial, now % state.lengths.shape[1], tile] = tables.stamped(start, listed)
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def advance(
     models: int,
     layout: Layout,
@@ -184,7 +184,7 @@ def advance(
             turns.open_next_step(counters, stops)
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def draw_line_counts(noise: Noise, first_cell: int, trial: Index, first_step: int, counts: np.ndarray) -> None:
     """The spikes [steps, lines] of a Poisson input, as either device draws them while it runs."""
     for step in range(counts.shape[0]):

@@ -17,7 +17,7 @@ _PARAMETERS = _FLOATS, types.int64, types.int64, types.int64[::1], types.int32[:
 
 
 def specialise(step_cell: Callable[..., tuple[int, bool]]) -> cpu.Compiled:
-    @cpu.compiled(allocates=False)
+    @cpu.compiled(allocates=False, boundscheck=False)
     def step_tile(
         values: np.ndarray,
         stride: int,

@@ -106,7 +106,7 @@ def restart_plastic(words: In[np.uint32], synapses: Out[np.uint32]) -> None:
         _restart(words, synapses, i // len(words), i % len(words))
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def count_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
     for i in range(piece.sources.size):
         packed.starts[_locate(layout, piece, i)[0]] += np.uint32(1)
@@ -114,7 +114,7 @@ def count_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
             packed.incoming_starts[piece.first_target + piece.targets[i]] += np.uint32(1)
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def place_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
     for i in range(piece.sources.size):
         segment, target = _locate(layout, piece, i)[0], piece.first_target + piece.targets[i]

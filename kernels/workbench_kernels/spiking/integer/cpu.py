@@ -140,7 +140,7 @@ def _finish_step(
 
 
 # With reference counting, each call of a helper would count some thirty arrays up and down, atomically.
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def advance(
     layout: Layout,
     synapses: Synapses,

@@ -64,14 +64,14 @@ def place(layout: Layout, piece: Piece, starts: Atomic[Offset], words: Out[Word]
         words[np.int64(cuda.atomic.sub(starts, segment, 1)) - 1] = word
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def count_on_cpu(layout: Layout, piece: Piece, starts: np.ndarray, total_weight: np.ndarray) -> None:
     for i in range(piece.sources.size):
         starts[_locate(layout, piece, i)[0]] += np.uint32(1)
         total_weight[piece.first_target + piece.targets[i]] += abs(piece.weights[i])
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def place_on_cpu(layout: Layout, piece: Piece, starts: np.ndarray, words: np.ndarray) -> None:
     for i in range(piece.sources.size):
         segment, word = _locate(layout, piece, i)

@@ -25,7 +25,10 @@ def cpu_loop_for_views(*outputs: str) -> Callable[[Callable[..., None]], Callabl
     """Like `cpu.compiled`, which would compile again for each mix of contiguous, strided and read-only arguments."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        loop, names = cpu.compiled(fastmath={"contract"})(function), tuple(inspect.signature(function).parameters)
+        loop, names = (
+            cpu.compiled(fastmath={"contract"}, boundscheck=False)(function),
+            tuple(inspect.signature(function).parameters),
+        )
 
         entries: WeakKeyDictionary[Any, Callable[..., None]] = WeakKeyDictionary()  # an edit brings a new dispatcher
 
@@ -80,7 +83,7 @@ def _multiply_block(typing_context: Any, c: Any, a: Any, b: Any, row: Any, colum
     return types.none(c, a, b, types.intp, types.intp, types.boolean), generate
 
 
-@cpu.compiled(allocates=False)
+@cpu.compiled(allocates=False, boundscheck=False)
 def multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, columns: int, add: bool) -> None:
     """c = a @ b, or c += a @ b, in the first `columns` columns and as far as `a` reaches; all are float32.
 

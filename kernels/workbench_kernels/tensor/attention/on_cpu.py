@@ -17,7 +17,7 @@ from workbench_kernels.tensor.cpu_math import exp
 
 QUERIES = 32
 # LLVM optimises a helper again in each of its callers, so the two loops are long functions with only small helpers.
-_helper = cpu.compiled(fastmath={"contract"}, allocates=False)
+_helper = cpu.compiled(fastmath={"contract"}, allocates=False, boundscheck=False)
 
 
 @_helper
