@@ -263,3 +263,12 @@ def test_ctrl_c_ends_a_hashs_threads(ctrl_c_soon):
         if thread.name.startswith("miner"):
             thread.join(30)
             assert not thread.is_alive()
+
+
+def test_an_error_inside_one_of_numbas_functions_does_not_end_a_thread_in_silence(device):
+    @kernel
+    def largest(y: Out[np.float32], count: np.int64):
+        y[0] = y[:count].max()
+
+    with pytest.raises(ValueError, match=r"largest: .*\n.*max\(\)"):
+        largest.launch(np.zeros(2, np.float32), 0, over=1, device=device)
