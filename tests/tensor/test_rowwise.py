@@ -239,6 +239,7 @@ TABLE = np.ones(4, np.float32)
         (lambda x: np.cumsum(x), r"cannot use np\.cumsum"),
         (lambda x: x.argmax(), r"cannot use \.argmax"),
         (lambda x: x.sum(axis=1), "axis must be -1"),
+        (lambda x: tensor.softmax(x), "only those that elementwise or rowwise has made"),
         (lambda x: x * TABLE, "Make the array an argument"),
         (lambda x: (x, x), "must return a row or one number"),
     ],

@@ -32,7 +32,7 @@ def edited_files(title):
             text = text.replace(old, new)
         files[path] = text
     if title == "Adding an operation":
-        files["workbench/tensor/ops/layernorm.py"] = blocks(title, "python")[0]
+        files["workbench/tensor/ops/l2norm.py"] = blocks(title, "python")[0]
     return files
 
 

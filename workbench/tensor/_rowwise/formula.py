@@ -4,6 +4,7 @@ import functools
 import re
 import traceback
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
 from workbench._checks import describe
@@ -74,7 +75,7 @@ class RowFormula(Parameters):
             frames = traceback.walk_tb(refusal.__traceback__)
             lines = [quote(frame.f_code.co_filename, line) for frame, line in frames if frame.f_code in self._codes]
             raise CompileError("\n".join([f"{self.name} does not compile: {refusal}", *lines[-1:]])) from None
-        if not isinstance(returned, tracing.Traced | int | float):
+        if not isinstance(returned, tracing.Traced | Real):
             raise CompileError(f"{self.name}: the formula must return a row or one number, got {describe(returned)}")
         result = expressions.as_float(tracing.expression_of(returned))
         if (steps := len(expressions.in_order([result]))) > _MAX_STEPS:

@@ -160,6 +160,8 @@ class Traced(NDArrayOperatorsMixin):
     __setitem__ = __getitem__
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name == "__cuda_array_interface__":  # an operation is asking where the array lies
+            raise Refusal("of the operations, a row formula can call only those that elementwise or rowwise has made")
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a row has no attribute {name!r}")
         _refuse(f".{name}")
@@ -239,6 +241,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "positive": as_float,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
+    "expit": lambda x: 1 / (1 + np.exp(-x)),
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, math.nan))),
     "logical_not": lambda x: as_condition(x) ^ as_condition(1),
     "isnan": lambda x: x != x,
