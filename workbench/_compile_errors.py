@@ -134,7 +134,8 @@ def _places(error: BaseException, text: str, helpers: Sequence[Helper]) -> list[
     named = [(path, int(line)) for path, line in re.findall(r"(?: at|Raised from) (.+?) \((\d+)\)", text)]
     innermost: dict[Helper, Place] = {}
     for place in (*_compiler_places(error), *named):
-        if place in owners and place[1] != owners[place].function.__code__.co_firstlineno:
+        code = owners[place].function.__code__ if place in owners else None
+        if code and (place[1] != code.co_firstlineno or code.co_name == "<lambda>"):  # a def's line says nothing
             innermost.setdefault(owners[place], place)
     places = [place for helper, place in innermost.items() if not _is_ours(helper)]
     return (places or [*innermost.values()])[:_MAX_PLACES]

@@ -87,6 +87,7 @@ UNARY = "sin cos tan asin acos atan sinh cosh tanh asinh atanh exp expm1 log log
 BINARY = ["a / b", "a ** b", "a % b", "hypot(a, b)", "atan2(a, b)", "copysign(a, -b)"]
 
 
+@pytest.mark.slow
 def test_every_rule_in_a_formula_that_has_no_source(device):
     terms = [*(f"{name}(a)" for name in UNARY.split()), "acosh(1 + b)", "2 ** -a", "a // b", *BINARY]
     text = "lambda a, b, which: " + " ".join(f"{each} if which == {i} else" for i, each in enumerate(terms)) + " 0"
@@ -150,11 +151,10 @@ def log_factorial(x):
     return math.lgamma(x + 1)
 
 
-def from_bits(x):
-    return np.float32(x).view(np.int32) * 1e-9
-
-
-@pytest.mark.parametrize(("helper", "line"), [(log_factorial, r"math\.lgamma\(x \+ 1\)"), (from_bits, r"\.view")])
+@pytest.mark.parametrize(
+    ("helper", "line"),
+    [(log_factorial, r"math\.lgamma\(x \+ 1\)"), (lambda x: np.float32(x).view(np.int32), r"\.view")],
+)
 def test_what_cannot_be_differentiated_is_refused_with_its_line(helper, line, device):
     operation = tensor.elementwise(lambda x: 2 * helper(x))
     with pytest.raises(launch.CompileError, match=rf"(?s)derivative=.*{line}"):

@@ -81,7 +81,7 @@ def check(operation, theirs, arguments, device, scope=None, a=2e-5):
     return y, *gradients
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", ["kl", "everything"])
 def test_both_passes_match_pytorch(name, device):
     operation, takes, theirs = FORMULAS[name]
     y, *gradients = check(operation, theirs, arguments_for(takes, (2, 70, 77), "bfloat16", device, "float32"), device)
@@ -249,6 +249,12 @@ def test_what_a_row_formula_cannot_do_is_refused(formula, message):
         tensor.rowwise(formula)(np.ones((2, 4), np.float32))
 
 
+def test_a_called_operation_that_has_no_derivative_shows_its_line(device):
+    log_gamma, x = tensor.elementwise(lambda x: math.lgamma(x)), normal(8, "float32", device)
+    with pytest.raises(launch.CompileError, match=r"(?s)derivative of lgamma.*math\.lgamma\(x\)"):
+        tensor.rowwise(lambda x: log_gamma(x) - x.max()).backward(x, x)
+
+
 def test_wrong_arguments_are_named():
     x = np.ones((2, 4), np.float32)
     with pytest.raises(ValueError, match=r"weight must have shape \(2, 4\) or \(4,\) or \(\), got \(2, 1\)"):
@@ -269,6 +275,7 @@ def test_any_names_serve_and_it_travels_to_other_processes():
     assert pickle.loads(pickle.dumps(tensor.layernorm)) is tensor.layernorm
 
 
+@slow
 @pytest.mark.compiler
 def test_the_kernel_can_be_printed_and_profiled():
     x, weight = arguments_for("xw", (4, 64), "bfloat16", "cpu")

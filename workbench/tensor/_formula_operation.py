@@ -18,7 +18,7 @@ _KEYWORDS = "out", "stream"
 class FormulaOperation:
     def __init__(self, formula: Function) -> None:
         self.formula, self.name = formula, formula.__name__.strip("<>")
-        functools.update_wrapper(self, formula, ("__module__", "__name__", "__qualname__", "__doc__"), ())
+        functools.update_wrapper(self, formula, ("__module__", "__name__", "__qualname__", "__doc__"), ())  # type: ignore[arg-type]
         parameters = [each.replace(annotation=each.empty) for each in inspect.signature(formula).parameters.values()]
         keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _KEYWORDS]
         self.__signature__ = inspect.Signature([*parameters, *keywords])

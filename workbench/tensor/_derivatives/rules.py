@@ -26,7 +26,7 @@ def _sign(x: Any) -> Expression:
 def _extreme(y: Any, *operands: Any) -> tuple[Expression, ...]:
     """The operands that tie for a maximum or a minimum share the slope equally."""
     if len(operands) == 2:
-        share = where(operands[0] == operands[1], 0.5, 1)
+        share: Any = where(operands[0] == operands[1], 0.5, 1)
     else:
         share = 1 / sum(as_float(each == y) for each in operands)
     return tuple(where(each == y, share, 0) for each in operands)
@@ -135,7 +135,7 @@ def _names() -> dict[Any, str]:
     names: dict[Any, str] = {function: name for name, (_, function) in OPERATORS.items()}
     for name in RULES:
         names |= {each: name for each in (getattr(np, name, None), math_function(name)) if each is not None}
-    spellings = {
+    spellings: dict[str, list[Any]] = {
         "add": [operator.iadd],
         "subtract": [operator.isub],
         "multiply": [operator.imul],

@@ -22,7 +22,7 @@ class Formula(Parameters):
     def __init__(self, name: str, function: Any, derivative: Any, boundscheck: bool) -> None:
         super().__init__(name, function)
         self._is_derived, self._boundscheck = derivative is None, boundscheck
-        self._snapshots = [Snapshot(each) for each in (function, derivative) if each is not None]
+        self.snapshots = [Snapshot(each) for each in (function, derivative) if each is not None]
         # It reaches the derivatives of the operations that the formula calls, and so everything that is compiled.
         self._for_duals = snapshot_for_duals(for_dual_numbers(function, derivative))
         self.is_current, self.digest = self._for_duals.is_current, self._for_duals.root.digest
@@ -86,7 +86,7 @@ class Formula(Parameters):
         return ", ".join([*required, *(f"defaults[{i}]" for i in range(len(self.defaults)))])
 
     def _mapping(self, name: str, lines: Sequence[str], inputs: int, outputs: int, numbers: int) -> Mapping:
-        explain = functools.partial(errors.explained, name, snapshots=self._snapshots, partials=self.required)
+        explain = functools.partial(errors.explained, name, snapshots=self.snapshots, partials=self.required)
         return Mapping(
             name, lambda on_gpu: _define("x, n", lines, **self._scope(on_gpu)), inputs, outputs, numbers, explain
         )
@@ -94,7 +94,7 @@ class Formula(Parameters):
     def _make_scope(self, on_gpu: bool) -> dict[str, Any]:
         quick_forms = fast_math.quick_forms_for(on_gpu)
         converted = functools.partial(fast_math.converted, quick_forms=quick_forms, boundscheck=self._boundscheck)
-        functions = map(converted, self._snapshots)
+        functions = map(converted, self.snapshots)
         scope = dict(zip(("f", "df"), functions, strict=False), defaults=tuple(map(np.float32, self.defaults)))
         return scope | {"dual_f": converted(self._for_duals, takes_duals=True)}
 

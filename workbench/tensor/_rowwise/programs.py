@@ -15,6 +15,7 @@ from workbench.tensor import _column_sums
 from workbench.tensor._derivatives import expressions, rules
 from workbench.tensor._derivatives.expressions import REDUCTIONS, Expression
 from workbench.tensor._dtypes import F32, Array
+from workbench.tensor._elementwise import errors
 from workbench.tensor._rowwise.source import (
     ColumnSumWriter,
     CpuWriter,
@@ -27,6 +28,7 @@ from workbench.tensor._rowwise.source import (
 from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.rows import RowKernel
 from workbench_kernels import cpu, params, ptx
+from workbench_kernels.compiling.compat import NumbaError
 from workbench_kernels.tensor import column_sums, cpu_math, gpu_math, row_formulas, rows
 
 # Large formulas may spill, and the other two come from the slow paths that sin, cos and ** keep for huge arguments.
@@ -127,7 +129,12 @@ class Program:
         split += [results[each.name] for each in of_kind(self._results, Kind.ROWS, Kind.PER_ROW)]
         shared = [inputs[each.name] for each in of_kind(self._inputs, Kind.COLUMNS, Kind.SINGLE)]
         shared += [np.float32(inputs[each.name]) for each in of_kind(self._inputs, Kind.NUMBER)]
-        op.in_pieces(self._loop, split, *shared, finish=finish)
+        try:
+            op.in_pieces(self._loop, split, *shared, finish=finish)
+        except NumbaError as error:  # in an elementwise operation that the formula calls
+            calls = Writer(self._name, self._inputs, self._results).calls
+            snapshots = [each for formula, _ in calls for each in formula.snapshots]
+            raise errors.explained(self._name, error, snapshots, partials=1) from None
 
     @functools.cached_property
     def _loop(self) -> cpu.Compiled:
