@@ -8,6 +8,7 @@ import contextlib
 import numpy as np
 import pytest
 
+from tests.tensor.test_on_the_simulator import OPERATIONS, Inputs
 from workbench import device, launch, lm, spiking, tensor
 from workbench._runtime import memory, streams
 from workbench._runtime.executors import current
@@ -92,6 +93,12 @@ def test_a_decoding_step_whose_attention_is_split_between_blocks(launched):
     assert sampler.positions.tolist() == [701, 21] and np.array_equal(sampler.tokens, sampler.logits.argmax(1))
     assert launched() >= {"store_prompts", "extend_and_attend", "project", "project_swiglu", "add_projection"}
     assert launched() >= {"embed", "penalise_repeats", "advance"}
+
+
+@pytest.mark.parametrize("name", ["softmax", "add_rmsnorm", "rmsnorm_backward", "fused_cross_entropy", "sample"])
+def test_rows_that_are_too_wide_for_a_blocks_registers(launched, name):
+    OPERATIONS[name][0](Inputs("float32", 70_001))
+    assert launched() and ("row_sums" in launched()) == (name == "rmsnorm_backward")
 
 
 def test_a_strided_copy(launched):

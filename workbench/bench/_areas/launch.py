@@ -164,6 +164,7 @@ def _report_first_launch() -> None:
 
 
 def simulator(device: Device) -> Iterator[Result]:
+    """A first launch is watched for races, so it only checks the result."""
     if device.is_gpu:
         return
     x, y = _data(SIMULATED_THREADS)
@@ -178,6 +179,8 @@ def simulator(device: Device) -> Iterator[Result]:
     again()
     require(np.array_equal(sums, x.reshape(-1, THREADS).sum(axis=1)), "simulator: wrong sums")
     yield _simulated_rate("simulated reduction in shared memory", again, x.size, 1e6)
+    again = block_sums.bind(x, sums, over=x.size, block=THREADS, device=device, debug=True)
+    yield _simulated_rate("simulated reduction, watched for races", again, x.size, 0.5e6)
 
 
 def _simulated_rate(name: str, again: Callable[[], Any], threads: int, target: float) -> Result:
