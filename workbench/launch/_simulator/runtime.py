@@ -122,8 +122,9 @@ define void @check.at(i64 %site) alwaysinline {
   ret void
 }
 define void @check.from(i64 %site) alwaysinline {
-  call void @set(i64 thread.site, i64 %site)
-  call void @set(i64 thread.caller, i64 %site)
+  %record = call ptr @in_thread(i64 0)
+  call void @put(ptr %record, i64 thread.site, i64 %site)
+  call void @put(ptr %record, i64 thread.caller, i64 %site)
   ret void
 }
 define void @pause() noinline cold {
