@@ -142,6 +142,9 @@ def mistaken(x: InOut[np.float32], out: InOut[np.float32], which: int):
         place = out[0]
         x[i] = place
         out[0] = place + 1
+    elif which == 10:
+        x[i] = out[0]
+        cuda.atomic.add(out, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +160,7 @@ def mistaken(x: InOut[np.float32], out: InOut[np.float32], which: int):
         (7, f"between blocks: .*{ATOMIC}"),
         (8, "between blocks: .* writes .* writes.*an element of its own"),
         (9, f"in block 0: .*place \\+ 1.*place = out.*{ATOMIC}"),
+        (10, "in block 0: thread 0 atomically changes .* thread 1 reads.*the value that the atomic returns"),
     ],
 )
 def test_device_memory(which, message):
@@ -352,6 +356,9 @@ def test_a_watched_launch_gives_the_same_bits_as_the_next():
         i, own = cuda.grid(1), cuda.local.array(1, np.float32)
         own[0] = x[i] * math.log(x[i])
         y[i] = (own[0] - x[0]) * (x[i] * x[1] + x[2]) * (x[i] * x[1] - x[3])
+        a, b = y[i], x[0]
+        y[i] = a * a
+        y[i] += b
 
     x, first, second = np.random.default_rng(0).random(256, np.float32), floats(256), floats(256)
     for y in (first, second):

@@ -161,14 +161,24 @@ end:
 
 # `check.access` is defined only once the kernel is optimised. So the watched and the plain code differ in nothing but
 # these calls, fuse the same products with sums, and give the same bits.
-WATCHED_ACCESS = """
+_WATCHED_ACCESS = """
 declare void @log_access(i64, i64, i64, i64)
 define void @check.access(i64 %site, i64 %address, i64 %size, i64 %kind) alwaysinline {
   call void @log_access(i64 %site, i64 %address, i64 %size, i64 %kind)
   ret void
 }
 """
-IGNORED_ACCESS = "define void @check.access(i64, i64, i64, i64) alwaysinline { ret void }"
+_IGNORED_ACCESS = """
+define void @check.access(i64 %site, i64 %address, i64 %size, i64 %kind) alwaysinline {
+  %is_write = icmp eq i64 %kind, Event.WRITE
+  br i1 %is_write, label %keep, label %end
+keep: ; a store that was dropped could leave its product free to be fused
+  call void asm sideeffect "", "~{memory}"()
+  br label %end
+end:
+  ret void
+}
+"""
 
 _LOG = """
 declare void @check.access(i64, i64, i64, i64) nounwind willreturn memory(read, inaccessiblemem: readwrite)
@@ -361,8 +371,15 @@ def text(kernel_part: str) -> str:
     reads |= {f"tid.{axis}": f"@get(i64 thread.tid_{axis})" for axis in "xyz"}
     reads |= {"laneid": "@get(i64 thread.laneid)", "dynamic_smem_size": "@of_worker(i64 worker.dynamic_shared_bytes)"}
     parts += [_REGISTER.replace("NAME", name).replace("READ", read) for name, read in reads.items()]
-    names = r"\b(worker|thread|event|state|State|Event|WarpCall|Failure)\.(\w+)"
-    return re.sub(names, _number, "".join(parts)) + kernel_part
+    return _with_numbers("".join(parts)) + kernel_part
+
+
+def access_text(*, is_watched: bool) -> str:
+    return _with_numbers(_WATCHED_ACCESS if is_watched else _IGNORED_ACCESS)
+
+
+def _with_numbers(text: str) -> str:
+    return re.sub(r"\b(worker|thread|event|state|State|Event|WarpCall|Failure)\.(\w+)", _number, text)
 
 
 def _number(found: re.Match[str]) -> str:

@@ -76,8 +76,8 @@ def translate(lowered: compat.Lowered) -> Translation:
     linked.verify()
     _optimise(linked)
     prints, is_wide = (any(mark in text for text in texts) for mark in ('@"vprintf"', " x i32>"))
-    codes = (_emit(linked.clone(), access) for access in (runtime.IGNORED_ACCESS, runtime.WATCHED_ACCESS))
-    return Translation(*codes, translator.static_bytes, translator.dynamic_offset, prints, is_wide)
+    plain, watched = (_emit(linked.clone(), runtime.access_text(is_watched=each)) for each in (False, True))
+    return Translation(plain, watched, translator.static_bytes, translator.dynamic_offset, prints, is_wide)
 
 
 def _emit(module: Any, access: str) -> bytes:

@@ -66,9 +66,8 @@ class Watch:
             where = f"in {blocks[0]}"
         else:
             where, threads = "between blocks", [" of ".join(each) for each in zip(threads, blocks, strict=True)]
-        memory, array = (
-            ("shared", sites[0].detail) if span == races.SHARED_SPAN else ("device", self._spans[span - 1][0])
-        )
+        memory = "shared" if span == races.SHARED_SPAN else "device"
+        array = sites[0].detail if span == races.SHARED_SPAN else self._spans[span - 1].name
         return (
             f"{self._kernel}: a race in {memory} memory, {where}: {threads[0]} {verbs[0]} an element of {array} that "
             f"{threads[1]} {verbs[1]}.\n{sites[0]}   ({threads[0]})\n{sites[1]}   ({threads[1]})\n"
@@ -80,13 +79,15 @@ class Watch:
         now = self._history.now[0]
         kinds = {Event(each["kind"]) for each in self._history.race}
         has_atomic = not kinds.isdisjoint({Event.ATOMIC, Event.ATOMIC_SUM})
-        fence = (
-            " If an atomic hands the data over, call cuda.threadfence() before it." if now["race_lacks_fence"] else ""
-        )
+        hint = ""
+        if now["race_lacks_fence"]:
+            hint = " If an atomic hands the data over, call cuda.threadfence() before it."
         if now["race_is_update"]:
-            return f"Both update it, so one update can be lost: use an atomic, such as cuda.atomic.add.{fence}"
+            return f"Both update it, so one update can be lost: use an atomic, such as cuda.atomic.add.{hint}"
         if is_one_line and Event.READ not in kinds and not has_atomic:
             return "Either value may be left: give each thread an element of its own, or use an atomic."
+        if Event.ATOMIC_SUM in kinds and Event.READ in kinds:
+            hint += " To take a place in a list, use the value that the atomic returns."
         barrier = "Put a barrier, cuda.syncthreads(), between them."
         if is_one_line:
             barrier += " Where one line reads and writes, read into a variable first."
@@ -96,7 +97,7 @@ class Watch:
         if math.prod(self._shape.grid) == 1:
             return barrier if has_atomic else f"{barrier} Or write to a second array."
         cure = "do the two steps in separate launches" if has_atomic else "write to a second array, or split the launch"
-        return f"Blocks run in any order, and a barrier holds only within one: {cure}.{fence}"
+        return f"Blocks run in any order, and a barrier holds only within one: {cure}.{hint}"
 
 
 def _position(number: int, lengths: tuple[int, ...]) -> str:
