@@ -11,6 +11,7 @@ from tests.launch.unlinted import unlinted  # noqa: F401
 from workbench import launch
 from workbench.launch import In, InOut, Out, Strided, intrinsics, kernel
 from workbench.launch._simulator import watch
+from workbench_kernels.mining import search
 
 BARRIER, ATOMIC, SECOND_ARRAY = r"Put a barrier, cuda\.syncthreads", "use an atomic", "write to a second array"
 
@@ -319,6 +320,16 @@ def test_a_race_that_is_meant_is_allowed_except_under_debug():
     assert counts[0] > 0
     with races("device.*without debug=True"):
         meant.launch(ints(8), counts, grid=1, block=8, device="cpu", debug=True)
+
+
+def test_a_race_inside_one_of_our_helpers_shows_the_users_calls():
+    @kernel
+    def reports(counters: InOut[np.uint64], reported: Out[np.uint64]):
+        counters[0] = 0
+        search.report(counters, reported, 0, 0)  # the call
+
+    with races(r"device.*search.py.*cuda.atomic.add.*the call   \(thread 0 of block 0\).*counters\[0\] = 0"):
+        reports.launch(np.zeros(1, np.uint64), np.zeros((1, 2), np.uint64), grid=2, block=1, device="cpu")
 
 
 def test_bound_launches_and_graphs_are_watched_when_they_run():

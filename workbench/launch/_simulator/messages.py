@@ -46,9 +46,14 @@ def error(kernel: str, outcome: Outcome, worker: Any, threads: np.ndarray) -> Ex
         site = site._replace(detail=_site(thread["mask"]).detail)
     numbers = thread["mask"], thread["value"], thread["argument"]
     found = error_for(kernel, failure, site, numbers, f"{_name(thread)} of {block}")
-    if _is_ours(site) and not _is_ours(caller := _site(thread["caller"])):
-        found.args = (f"{found.args[0]}\n{caller}",)
+    found.args = ("\n".join([found.args[0], *map(str, sites_of(thread)[1:])]),)
     return found
+
+
+def sites_of(record: Any) -> list[Site]:
+    """The record's site and, if that is in one of our helpers, the user's call."""
+    site, caller = _site(record["site"]), _site(record["caller"])
+    return [site, caller] if _is_ours(site) and caller.path and not _is_ours(caller) else [site]
 
 
 def _site(address: int) -> Site:

@@ -16,7 +16,9 @@ import numpy as np
 from workbench.launch._simulator.state import WARP, Event, words
 from workbench_kernels import cpu
 
-ACCESS = np.dtype([("clock", "i8"), ("site", "i8"), ("block", "u4"), ("thread", "i2"), ("kind", "i2")], align=True)
+ACCESS = np.dtype(
+    [("clock", "i8"), ("site", "i8"), ("caller", "i8"), ("block", "u4"), ("thread", "i2"), ("kind", "i2")], align=True
+)
 _ELEMENT = np.dtype([("address", "i8"), ("next", "i4"), ("value", "u4"), ("is_polled", "?")], align=True)
 _THREAD = np.dtype([("acquired", "i8"), ("updated", "i8"), ("has_fenced", "?")], align=True)
 _NOW = words(
@@ -187,7 +189,7 @@ def _find(history: History, address: int) -> int:
 
 
 def _note(access: Any, now: Any, event: Any, kind: int) -> None:
-    access.clock, access.block = now.clock, now.block
+    access.clock, access.block, access.caller = now.clock, now.block, event.caller
     access.site, access.thread, access.kind = event.site, event.thread, kind
 
 

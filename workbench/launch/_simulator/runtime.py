@@ -206,6 +206,8 @@ append:
   call void @put(ptr %entry, i64 event.address, i64 %address)
   call void @put(ptr %entry, i64 event.size, i64 %size)
   call void @put(ptr %entry, i64 event.site, i64 %site)
+  %caller = call i64 @get(i64 thread.caller)
+  call void @put(ptr %entry, i64 event.caller, i64 %caller)
   %is_write = icmp eq i64 %kind, Event.WRITE
   br i1 %is_write, label %copy, label %count
 copy:

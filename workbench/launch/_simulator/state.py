@@ -76,4 +76,4 @@ THREAD = words(
     "operation mask value argument result "  # what it asks of the scheduler, and the answer
     "unused"
 )
-EVENT = words("kind thread address size site low high")  # the last two are the first 16 bytes that were stored
+EVENT = words("kind thread address size site caller low high")  # the last two are the first 16 bytes that were stored

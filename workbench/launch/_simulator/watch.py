@@ -1,6 +1,5 @@
 """Watching one launch for races: how much of it is watched, and what is said of a race."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.launch._call.geometry import Geometry
-from workbench.launch._compile.failures import Site, position
-from workbench.launch._simulator import races
+from workbench.launch._compile.failures import position
+from workbench.launch._simulator import messages, races
 from workbench.launch._simulator.state import EVENT, LOG_BUDGET, WARP, Event
 
-# Without debug=True, these keep the watch to about a second and about 150 MB.
+# Without debug=True, these keep the watch to about a second and about 200 MB.
 MAX_THREADS, MAX_EVENTS, MAX_ELEMENTS = 1 << 18, 1 << 22, 1 << 20
 MAX_DEBUG_ELEMENTS = 1 << 23
 _EVENTS_PER_SEARCH = 1 << 14
@@ -58,7 +57,7 @@ class Watch:
 
     def _message(self) -> str:
         span, accesses = int(self._history.now[0]["race_span"]), self._history.race
-        sites = [Site.at(int(each["site"]), ctypes.string_at) for each in accesses]
+        sites = [messages.sites_of(each) for each in accesses]
         threads = [f"thread {_position(each['thread'], self._shape.block)}" for each in accesses]
         blocks = [f"block {_position(each['block'], self._shape.grid)}" for each in accesses]
         verbs = [_VERBS.get(Event(each["kind"]), "writes") for each in accesses]
@@ -67,13 +66,15 @@ class Watch:
         else:
             where, threads = "between blocks", [" of ".join(each) for each in zip(threads, blocks, strict=True)]
         memory = "shared" if span == races.SHARED_SPAN else "device"
-        array = sites[0].detail if span == races.SHARED_SPAN else self._spans[span - 1].name
-        return (
+        array = sites[0][0].detail if span == races.SHARED_SPAN else self._spans[span - 1].name
+        lines = [
             f"{self._kernel}: a race in {memory} memory, {where}: {threads[0]} {verbs[0]} an element of {array} that "
-            f"{threads[1]} {verbs[1]}.\n{sites[0]}   ({threads[0]})\n{sites[1]}   ({threads[1]})\n"
-            f"{self._cure(sites[0][:2] == sites[1][:2])} For a race that is meant, use @kernel(racecheck=False)"
-            f"{', and launch without debug=True' if self._debug else ''}."
-        )
+            f"{threads[1]} {verbs[1]}.",
+            *(f"{site}   ({thread})" for own, thread in zip(sites, threads, strict=True) for site in own),
+            f"{self._cure(sites[0][-1][:2] == sites[1][-1][:2])} For a race that is meant, use @kernel(racecheck=False)"
+            f"{', and launch without debug=True' if self._debug else ''}.",
+        ]
+        return "\n".join(lines)
 
     def _cure(self, is_one_line: bool) -> str:
         now = self._history.now[0]
