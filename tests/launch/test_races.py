@@ -293,6 +293,22 @@ def test_views_race_only_where_they_share_an_element():
     run(a[::2], a[::2], allow_aliasing=True)
 
 
+def test_the_fields_of_a_record_are_watched_one_by_one():
+    body = np.dtype([("x", np.float32), ("v", np.float64)], align=True)
+
+    @kernel
+    def move(bodies: InOut[body]):
+        if cuda.threadIdx.x == 0:
+            bodies[0].x += 1
+        else:
+            bodies[0]["v"] += 1
+
+    move.launch(np.zeros(1, body), grid=1, block=2, device="cpu")
+    for shape in ({"grid": 2, "block": 1}, {"grid": 1, "block": 3}):
+        with races(f"device memory.* of bodies .*{ATOMIC}"):
+            move.launch(np.zeros(1, body), **shape, device="cpu")
+
+
 def test_only_the_first_launch_of_a_geometry_to_succeed_is_watched():
     fresh, distinct, equal = kernel(count), np.arange(8, dtype=np.int32), ints(8)
 

@@ -219,7 +219,7 @@ class _Checker:
         with builder.if_then(functools.reduce(builder.or_, [each.is_bad for each in unreported]), likely=False):
             for _, is_watched, faults, site in unreported:
                 for condition, kind, *numbers in faults:
-                    if kind.constant == Failure.INDEX:
+                    if kind.constant == Failure.INDEX and not self._is_simulated:
                         # The same test in other words, or the usual path would have to keep each result for this one.
                         index, length, _ = numbers
                         condition = builder.icmp_unsigned(">=", builder.add(index, length), builder.add(length, length))
@@ -227,6 +227,8 @@ class _Checker:
                         self._fail(kind, site, *numbers)
             if self.is_marked:
                 self._leave()
+            elif self._is_simulated:  # where a failure never returns
+                builder.unreachable()
 
     def _fail(self, *numbers: Any) -> None:
         self._emit("report" if self.is_marked else "fail", *numbers)
@@ -249,7 +251,27 @@ class _Checker:
         self._builder.store(zeros, spare)
         return self._builder.addrspacecast(spare, pointer_type)
 
+    def _note_field(self, statement: Any) -> None:
+        """For `record.name` and `record["name"]`."""
+        lower, kind = self._lower, type(statement).__name__
+        if kind == "Assign":
+            node, kind = statement.value, getattr(statement.value, "op", "")
+        if kind in ("SetAttr", "StaticSetItem"):
+            node, variable, access = statement, statement.target, Access.WRITE
+        elif kind in ("getattr", "static_getitem"):
+            variable, access = node.value, Access.READ
+        else:
+            return
+        record, name = lower.typeof(variable.name), node.attr if kind in ("SetAttr", "getattr") else node.index
+        if isinstance(record, types.Record) and name in record.fields and record.typeof(name) in types.number_domain:
+            start = self._builder.ptrtoint(lower.loadvar(variable.name), _I64)
+            address, size = self._builder.add(start, _I64(record.offset(name))), record.typeof(name).bitwidth // 8
+            site = self._site(subscripts.name_of(lower, variable))
+            self._accesses.append([site, address, _I64(size), _I64(int(access))])
+
     def _after(self, statement: Any) -> None:
+        if self._is_simulated:
+            self._note_field(statement)
         while self._accesses:
             self._emit("access", *self._accesses.pop())
         call = statement.value if type(statement).__name__ == "Assign" else None
@@ -344,7 +366,9 @@ class _Checker:
             return faults, site, None
         array_type = lower.typeof(subscript.variable.name)
         array = context.make_array(array_type)(context, builder, lower.loadvar(subscript.variable.name))
-        if self._is_simulated and len(faults) == array_type.ndim:
+        # Taking a record from an array only works out its address.
+        is_accessed = access is not Access.READ or not isinstance(array_type.dtype, types.Record)
+        if self._is_simulated and is_accessed and len(faults) == array_type.ndim:
             address = functools.reduce(
                 builder.add, [each.offset for each in bounds], builder.ptrtoint(array.data, _I64)
             )
