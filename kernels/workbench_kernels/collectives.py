@@ -1,7 +1,7 @@
 """Sums, maxima, scans and barriers over the threads of a warp, a block, a cluster of blocks or the whole grid.
 
-Every thread of the group must make the call. Sums and maxima are float32, and give every thread the same bits. Scans
-are in int64 for integers, in float64 for float64, and in float32 for other floats.
+Every thread of the group must make the call. Sums and maxima give every thread the same bits. Over a warp or a block,
+the arithmetic is int64 for integers, float64 for float64, and float32 for other floats.
 """
 
 from collections.abc import Callable
@@ -55,19 +55,31 @@ _add_release = ptx.instruction(
 # Within a warp
 
 
-def warp_sum(value: Float32) -> Float32:
+@intrinsic
+def _widened(typing_context: Any, value: Any) -> Any:
+    """The number in the type that it is reduced in."""
+    if isinstance(value, types.Integer | types.Boolean):
+        wide = types.int64
+    elif isinstance(value, types.Number) and not isinstance(value, types.Complex):
+        wide = types.float64 if value == types.float64 else types.float32
+    else:
+        return None
+    return wide(value), lambda context, builder, signature, values: context.cast(builder, values[0], value, wide)
+
+
+def warp_sum(value: Number) -> Number:
     """The sum of `value` over the 32 threads of a warp."""
-    total = np.float32(value)
+    total = _widened(value)
     for step in ptx.unrolled(5):
-        total += ptx.shuffle_xor(total, 16 >> step)
+        total += cuda.shfl_xor_sync(ptx.FULL_WARP, total, 16 >> step)
     return total
 
 
-def warp_max(value: Float32) -> Float32:
+def warp_max(value: Number) -> Number:
     """The largest `value` in a warp that is not NaN."""
-    largest = np.float32(value)
+    largest = _widened(value)
     for step in ptx.unrolled(5):
-        largest = ptx.maximum(largest, ptx.shuffle_xor(largest, 16 >> step))
+        largest = max(largest, cuda.shfl_xor_sync(ptx.FULL_WARP, largest, 16 >> step))
     return largest
 
 
@@ -116,18 +128,6 @@ def subwarp_max(value: Float32, lanes: Index) -> Float32:
     return _butterfly(_larger, value, lanes)
 
 
-@intrinsic
-def _widened(typing_context: Any, value: Any) -> Any:
-    """The number in the type that a scan adds it in."""
-    if isinstance(value, types.Integer | types.Boolean):
-        wide = types.int64
-    elif isinstance(value, types.Number) and not isinstance(value, types.Complex):
-        wide = types.float64 if value == types.float64 else types.float32
-    else:
-        return None
-    return wide(value), lambda context, builder, signature, values: context.cast(builder, values[0], value, wide)
-
-
 def subwarp_max_or_nan(value: Float32, lanes: Index) -> Float32:
     return _butterfly(_larger_or_nan, value, lanes)
 
@@ -154,8 +154,8 @@ def warp_scan(value: Number) -> Number:
 # Within a block or a cluster
 
 
-def _one_from_each_warp(value: Float32, neutral: Float32) -> Float32:
-    partials = cuda.shared.array(WARP, np.float32)
+def _one_from_each_warp(value: Number, neutral: Number) -> Number:
+    partials = cuda.shared.array(WARP, type(value))
     lane = cuda.threadIdx.x & 31
     if lane == 0:
         partials[cuda.threadIdx.x >> 5] = value
@@ -166,14 +166,16 @@ def _one_from_each_warp(value: Float32, neutral: Float32) -> Float32:
     return mine
 
 
-def block_sum(value: Float32) -> Float32:
+def block_sum(value: Number) -> Number:
     """The sum of `value` over a one-dimensional block of whole warps."""
-    return warp_sum(_one_from_each_warp(warp_sum(value), np.float32(0)))
+    in_warp = warp_sum(value)
+    return warp_sum(_one_from_each_warp(in_warp, type(in_warp)(0)))
 
 
-def block_max(value: Float32) -> Float32:
+def block_max(value: Number) -> Number:
     """The largest `value` that is not NaN in a one-dimensional block of whole warps."""
-    return warp_max(_one_from_each_warp(warp_max(value), np.float32(-np.inf)))
+    in_warp = warp_max(value)
+    return warp_max(_one_from_each_warp(in_warp, in_warp))
 
 
 def _from_lane_before(value: Number) -> Number:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from workbench import tensor
+from workbench import launch, tensor
 from workbench.launch import Atomic, In, InOut, Out, kernel
 from workbench_kernels import collectives, ptx
 
@@ -57,3 +57,18 @@ def test_the_grid_barrier_keeps_blocks_in_step():
     ring = tensor.array(np.arange(20), "int64", "cuda")
     pass_along.launch(tensor.zeros(1, "uint64", "cuda"), ring, 1007, grid=20, block=64)
     np.testing.assert_array_equal(tensor.to_numpy(ring), np.roll(np.arange(20), -1007))
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.int32, 2**30), (np.int64, -(2**50)), (np.float64, 2.0**40)])
+def test_sums_and_maxima_lose_none_of_a_wide_types_digits(device, dtype, large):
+    wide = np.float64 if dtype is np.float64 else np.int64
+
+    @launch.kernel
+    def reduce(x: launch.In[dtype], out: launch.Out[wide]):
+        value = x[cuda.threadIdx.x]
+        out[0, cuda.threadIdx.x] = launch.intrinsics.block_sum(value)
+        out[1, cuda.threadIdx.x] = launch.intrinsics.block_max(value)
+
+    x, out = (large + np.arange(96)).astype(dtype), np.zeros((2, 96), wide)
+    reduce.launch(x, out, grid=1, block=96, device=device)
+    assert out.tolist() == [[x.sum(dtype=wide)] * 96, [x.max()] * 96]

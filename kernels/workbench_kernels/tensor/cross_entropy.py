@@ -39,7 +39,7 @@ def count_targets(targets: In[Id], vocabulary: int, ignored: int, count: Out[np.
         strays += (target != ignored) & ((target < 0) | (target >= vocabulary))
     if strays:
         flag[0] = 1
-    total = block_sum(counted)
+    total = np.float32(block_sum(counted))
     if cuda.threadIdx.x == 0:
         count[0] = total
 
