@@ -93,3 +93,27 @@ def test_an_instruction_with_no_equivalent_is_refused_on_older_cards():
         least.report(np.zeros(1, np.uint32), arch="sm_75")
     with pytest.raises(ValueError, match=r"operand types are .*, not i32"):
         intrinsics.instruction("mov.u32 $0, 1;", "i32")
+
+
+@kernel
+def swap_packs(x: In[np.float32], y: Out[np.float32], first: int, has_barrier: bool):
+    tile, t = cuda.shared.array(8, np.float32, alignment=16), cuda.threadIdx.x
+    intrinsics.copy_async(tile, 4 * t, x, first + 4 * t)
+    intrinsics.await_copies()
+    if has_barrier:
+        cuda.syncthreads()
+    intrinsics.store_words(y, 4 * t, intrinsics.load_words(tile, 4 - 4 * t, 4))
+
+
+def test_an_asynchronous_copy_has_its_indices_checked(device):
+    x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
+    with pytest.raises(IndexError, match="indices 8 to 11"):
+        swap_packs.launch(x, y, 4, True, grid=1, block=2, device=device)
+    swap_packs.launch(x, y, 0, True, grid=1, block=2, device=device)
+    assert y.tolist() == [4, 5, 6, 7, 0, 1, 2, 3]
+
+
+def test_an_asynchronous_copy_is_watched_for_races():
+    x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
+    with pytest.raises(RuntimeError, match="a race in shared memory"):
+        swap_packs.launch(x, y, 0, False, grid=1, block=2, device="cpu", debug=True)

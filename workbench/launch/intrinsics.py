@@ -1,6 +1,6 @@
 """The functions that make the built-in kernels fast, for use inside your own. They run on the simulator too."""
 
-from workbench_kernels import hopper
+from workbench_kernels import hopper, mma
 from workbench_kernels.collectives import (
     block_max,
     block_scan,
@@ -46,6 +46,7 @@ __all__ = [
     "instruction",
     "load_floats",
     "load_words",
+    "mma",
     "pack_bf16",
     "release_next_kernel",
     "rolled",

@@ -207,13 +207,14 @@ def without_collections() -> Iterator[None]:
 @contextlib.contextmanager
 def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
     """Changes to numba-cuda for the length of one compilation. Only `reshape` changes the code that it makes."""
-    from numba.cuda import dispatcher, lowering
+    from numba.cuda import cudaimpl, dispatcher, lowering
     from numba.cuda.core import base, inline_closurecall, ir, targetconfig
 
-    find_line, inline, measure = (
+    find_line, inline, measure, allocate = (
         lowering.get_func_def_lineno,
         inline_closurecall.InlineWorker.inline_function,
         base.BaseContext.get_abi_sizeof,
+        cudaimpl._generic_array,
     )
 
     find_function = base.BaseContext.get_function
@@ -243,6 +244,11 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
             _type_sizes[text] = measure(context, kind)
         return _type_sizes[text]
 
+    def allocate_bfloat16_too(*arguments: Any, **keywords: Any) -> Any:
+        """The list of the types that a shared or a local array may have lacks bfloat16."""
+        with _replaced(cuda.types, "number_domain", cuda.types.number_domain | {cuda.types.bfloat16}):
+            return allocate(*arguments, **keywords)
+
     with (
         # Device functions ask for the current device even when the architecture is given.
         _replaced(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=cc)),
@@ -250,6 +256,7 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         _replaced(inline_closurecall.InlineWorker, "inline_function", inline_uncopied),
         _replaced(base.BaseContext, "get_abi_sizeof", size_of),
         _replaced(base.BaseContext, "get_function", function_for),
+        _replaced(cudaimpl, "_generic_array", allocate_bfloat16_too),
         # Every look-up of an overload compares the compiler's flags, property by property.
         _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(flags.__class__) | flags._values),
     ):

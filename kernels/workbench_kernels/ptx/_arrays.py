@@ -22,6 +22,7 @@ from workbench_kernels.ptx._ir import (
     items,
 )
 
+_BIT = ir.IntType(1)
 _SHARED_SPACE = 3
 _VECTOR_BYTES = 16
 
@@ -48,6 +49,21 @@ def checked_access(
 
 
 @intrinsic
+def may_copy(typing_context: Context, array: NumbaType, index: NumbaType) -> Typed:
+    """Check an access to 16 bytes that an instruction is to make. False if it is bad, and must be skipped."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
+        return checked_access(context, builder, array, values, _VECTOR_BYTES, lambda pointer: _BIT(1))
+
+    return types.boolean(array, types.int64), generate
+
+
+@intrinsic
+def is_simulated(typing_context: Context) -> Typed:
+    return types.boolean(), lambda *_: _BIT(compat.target_capability() == SIMULATOR)
+
+
+@intrinsic
 def address(typing_context: Context, array: NumbaType, index: NumbaType) -> Typed:
     """The 64-bit address of element `index` of an array in device memory, for an `instruction`."""
 
@@ -66,6 +82,20 @@ def shared_address(typing_context: Context, array: NumbaType, index: NumbaType) 
         return builder.ptrtoint(builder.addrspacecast(pointer, ir.PointerType(BYTE, _SHARED_SPACE)), I32)
 
     return types.uint32(array, types.int64), generate
+
+
+@intrinsic
+def is_shared(typing_context: Context, array: NumbaType) -> Typed:
+    """Whether an array is in a GPU's shared memory, which the compiler nearly always knows. False on the simulator."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, values: Sequence[Value]) -> Value:
+        if compat.target_capability() == SIMULATOR:
+            return _BIT(0)
+        kind, name = ir.FunctionType(_BIT, [BYTE.as_pointer()]), "llvm.nvvm.isspacep.shared"
+        pointer = builder.bitcast(_pointer(context, builder, array, values[0], I64(0)), BYTE.as_pointer())
+        return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), [pointer])
+
+    return types.boolean(array), generate
 
 
 @intrinsic

@@ -9,7 +9,9 @@ from workbench_kernels.ptx._arrays import (
     address,
     at_address,
     at_shared_address,
+    is_simulated,
     load_words,
+    may_copy,
     shared_address,
     store_words,
 )
@@ -112,4 +114,7 @@ def copy_async(shared: Array, shared_index: Index, array: Array, index: Index) -
     >>> y.tolist()
     [4.0, 0.0, 0.0, 0.0]
     """
-    start_copy(shared_address(shared, shared_index), address(array, index))
+    if is_simulated():  # where ordinary accesses are also watched for races
+        store_words(shared, shared_index, load_words(array, index, 4))
+    elif may_copy(array, index) and may_copy(shared, shared_index):
+        start_copy(shared_address(shared, shared_index), address(array, index))

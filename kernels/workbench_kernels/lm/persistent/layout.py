@@ -70,12 +70,6 @@ class Block(NamedTuple):
 sync_warps = ptx.instruction(f"bar.sync 1, {THREADS};", memory=True)
 """A barrier for the warps that compute."""
 
-_MMA = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.TYPE.TYPE.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, "
-    "{$10, $11, $12, $13};"
-)
-_mma_f16 = ptx.instruction(_MMA.replace("TYPE", "f16"), "f32 " * 4, "u32 " * 6 + "f32 " * 4, volatile=True)
-_mma_bf16 = ptx.instruction(_MMA.replace("TYPE", "bf16"), "f32 " * 4, "u32 " * 6 + "f32 " * 4, volatile=True)
 _LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {$0, $1, $2, $3}, [$4];"
 load_matrices = ptx.instruction(_LDMATRIX.replace("FORM", ""), "u32 " * 4, "u32", memory=True)
 load_transposed = ptx.instruction(_LDMATRIX.replace("FORM", ".trans"), "u32 " * 4, "u32", memory=True)
@@ -85,8 +79,8 @@ Sums = tuple[Float32, Float32, Float32, Float32]
 
 def mma(dims: Dims, a: tuple[Word, ...], b0: Word, b1: Word, c: Sums) -> Sums:
     if dims.is_bfloat16:
-        return _mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
-    return _mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
+        return ptx.mma_bf16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
+    return ptx.mma_f16(a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3])
 
 
 def lane_index() -> Index:
