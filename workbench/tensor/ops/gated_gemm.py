@@ -14,7 +14,17 @@ from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.gemm import backward_to_weights, gemm, gemm_backward
 from workbench.tensor.ops.swiglu import packed_swiglu, packed_swiglu_backward, silu
 from workbench_kernels.tensor import gated_gemm as kernels
-from workbench_kernels.tensor.gated_gemm import COLUMNS, DEPTH, GATES, PART_COLUMNS, ROWS
+from workbench_kernels.tensor.gated_gemm import GATES
+from workbench_kernels.tensor.hopper_matmul import (
+    A_BOX,
+    B_BOX,
+    COLUMNS,
+    DEPTH,
+    PART_COLUMNS,
+    SHARED_BYTES,
+    THREADS,
+    tile_count,
+)
 
 # Smaller products would take long to repay the compiling. In deeper ones the gate is too small a share of the time.
 LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 2048
@@ -95,7 +105,7 @@ def swiglu_gemm_backward(
                 gate_up = op.input("gate_up", gate_up, (dc.dtype,), (*dc.shape[:-1], 2 * width))
                 d_gate_up = op.output("d_gate_up", d_gate_up, gate_up.shape, dc.dtype, may_be=[gate_up])
                 db = backward_to_weights(op, as_rows(dc), as_rows(hidden), db, d_bias, accumulate, tf32=False)
-                _launch(op, chosen, dc, tensor_map(b, (DEPTH, 64), swizzle=128), gate_up, d_gate_up, COLUMNS)
+                _launch(op, chosen, dc, tensor_map(b, B_BOX, swizzle=128), gate_up, d_gate_up, COLUMNS)
                 return op.result(d_gate_up), op.result(db)
     d_hidden, db = gemm_backward(
         dc, hidden, b, d_bias=d_bias, accumulate=accumulate, out=(workspace, db), stream=stream
@@ -128,7 +138,7 @@ def _kernel(make: Callable[[Any], Callable[..., None]], mapping: Mapping) -> Ker
         lints = {"double-precision": "allow", "local-memory": "allow", "register-spills": "allow"}
         function = make(mapping._formula(True))
         _compiled[mapping] = kernel(
-            function, arch="sm_90a", max_threads=kernels.THREADS, min_blocks=1, lints=lints, boundscheck=False
+            function, arch="sm_90a", max_threads=THREADS, min_blocks=1, lints=lints, boundscheck=False
         )
     return _compiled[mapping]
 
@@ -137,6 +147,6 @@ def _launch(
     op: Operation, chosen: Kernel, left: Array, right: Any, packed: Array, result: Array, tile_width: int
 ) -> None:
     left, packed, result = as_rows(left), as_rows(packed), as_rows(result)
-    blocks = min(kernels.tile_count(len(left), packed.shape[1] // 2, tile_width), op.device.processors)
-    arguments = tensor_map(left, (ROWS, DEPTH), swizzle=128), right, packed, result, left.shape[1], kernels.SHARED_BYTES
-    chosen.launch_async(*arguments, grid=blocks, block=kernels.THREADS, allow_aliasing=True)
+    blocks = min(tile_count(len(left), packed.shape[1] // 2, tile_width), op.device.processors)
+    arguments = tensor_map(left, A_BOX, swizzle=128), right, packed, result, left.shape[1], SHARED_BYTES
+    chosen.launch_async(*arguments, grid=blocks, block=THREADS, allow_aliasing=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from workbench.bench._areas import attention, sampling
-from workbench.bench._areas.tensor import calls, formulas, kernels
+from workbench.bench._areas.tensor import calls, formulas, hopper_matmul, kernels
 from workbench.bench._areas.tensor.harness import Bench
 from workbench.bench._results import Result
 from workbench.device import Device
@@ -26,6 +26,7 @@ CASES = {
     "cross_entropy": _on_large_arrays(kernels.cross_entropy),
     "adamw": _on_large_arrays(kernels.adamw),
     "gemm": _on_large_arrays(kernels.gemm),
+    "hopper_matmul": hopper_matmul.beside_cublas,
     "calls": calls.small_arrays,
     "torch": calls.from_pytorch,
     **attention.CASES,
