@@ -330,5 +330,6 @@ def descriptor(address: SharedAddress, box_bytes: Count = 16) -> Word64:
     16 n bytes on.
     """
     eight_rows, swizzle_128 = 8 * BOX_ROW_BYTES, 1
-    low = np.uint32(np.uint32(address) >> 4 | (box_bytes >> 4) << 16)
+    # In a cluster, the upper bits of an address hold the block's rank.
+    low = np.uint32(np.uint32(address) >> 4 & 0x3FFF | (box_bytes >> 4) << 16)
     return np.uint64(low) | np.uint64((eight_rows >> 4) << 32 | swizzle_128 << 62)

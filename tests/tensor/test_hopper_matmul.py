@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tests.tensor.reference import host
-from workbench import tensor
+from workbench import launch, tensor
 from workbench.bench._areas.tensor.hopper_matmul import THREADS, arguments, kernel
 from workbench.device import Device
+from workbench_kernels.tensor.hopper_matmul import matmul
 
 
 @pytest.mark.gpu
@@ -28,6 +29,16 @@ def test_small_integers_multiply_exactly_and_nothing_else_is_written(dtype, rows
     kernel.launch(*arguments(a, b, padded[:-1]), grid=blocks, block=THREADS)
     np.testing.assert_array_equal(host(padded[:-1]), host((host(a) @ host(b)).astype(tensor.as_dtype(dtype))))
     assert (host(padded[-1]) == 0.5).all()
+
+
+@pytest.mark.gpu
+def test_descriptors_are_right_in_every_block_of_a_cluster():
+    if not kernel.runs_on("cuda"):
+        pytest.skip("needs sm_90")
+    in_pairs = launch.kernel(matmul, arch="sm_90a", max_threads=THREADS, min_blocks=1, cluster=2, boundscheck=False)
+    a, b, c = (tensor.array(x, "float16", "cuda") for x in np.random.default_rng(0).integers(-2, 3, (3, 256, 256)))
+    in_pairs.launch(*arguments(a, b, c), grid=2, block=THREADS)
+    np.testing.assert_array_equal(host(c), host(a) @ host(b))
 
 
 @pytest.mark.compiler
