@@ -13,6 +13,7 @@ from workbench.device import Device
 from workbench_kernels.tensor.hopper_matmul import A_BOX, B_BOX, SHARED_BYTES, THREADS, matmul
 
 SIZE, BAR = 4096, 0.9
+REPEATS = 61  # an H200 soon lowers its clock under this load, and the median must lie well after that
 
 kernel = launch.kernel(matmul, arch="sm_90a", max_threads=THREADS, min_blocks=1, boundscheck=False)
 
@@ -37,7 +38,7 @@ def beside_cublas(device: Device) -> Iterator[Result]:
     require(np.allclose(got.astype(np.float32), wanted, rtol=2**-8, atol=0.01), "the product differs from cuBLAS's")
     if torch := pytorch.torch(device):
         calls["PyTorch eager"] = functools.partial(torch.mm, *map(pytorch.as_torch, (a, b)))
-    timings = launch.measure_interleaved(calls, repeats=15, device=device)
+    timings = launch.measure_interleaved(calls, repeats=REPEATS, device=device)
     ours = timings.pop("ours")
     peer, baseline = min(timings.items(), key=lambda item: item[1].median_s)
     name, note = f"wgmma product, {SIZE}³ bf16", f"{2 * SIZE**3 / ours.median_s / 1e12:.0f} TFLOP/s"
