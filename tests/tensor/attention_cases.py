@@ -32,20 +32,22 @@ def inputs(batch, heads, groups, queries, keys, width, dtype, device, scale=1.0)
     return [normal(shapes[i], dtype, device, scale=scales[i], seed=i) for i in range(4)]
 
 
-def expected(q, k, v, d_out, *, causal=True, window=None, lengths=None, adjust=None):
-    """(out, dq, dk, dv), a sequence at a time."""
+def expected(q, k, v, d_out, *, causal=True, window=None, lengths=None, scale=None, modify=None):
+    """(out, dq, dk, dv), a sequence at a time. `modify` is a score_mod on tensors, which may give -inf."""
     torch = pytest.importorskip("torch")
     q, k, v = (exact(each, grad=True) for each in (q, k, v))
     out, group_size = torch.zeros_like(q), q.shape[1] // k.shape[1]
     for b, keys in enumerate(lengths or [k.shape[2]] * len(k)):
-        queries = min(q.shape[2], keys) if causal or window or not keys else q.shape[2]
+        queries = min(q.shape[2], keys) if causal or window or modify or not keys else q.shape[2]
         position, key = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
         hidden = (causal & (key > position)) | ((position - key).abs() >= (window or np.inf))
         own_k, own_v = (each[b, :, :keys].repeat_interleave(group_size, 0) for each in (k, v))
-        scores = q[b, :, :queries] @ own_k.mT / q.shape[-1] ** 0.5
-        if adjust:
-            scores = adjust(scores, torch.arange(q.shape[1])[:, None, None], position, key)
-        out[b, :, :queries] = scores.masked_fill(hidden, -np.inf).softmax(-1) @ own_v
+        scores = q[b, :, :queries] @ own_k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        if modify:
+            scores = modify(scores, b, torch.arange(q.shape[1])[:, None, None], position, key)
+        scores = scores.masked_fill(hidden, -np.inf)
+        sees_nothing = (scores == -np.inf).all(-1, keepdim=True)
+        out[b, :, :queries] = scores.masked_fill(sees_nothing, 0).softmax(-1) * ~sees_nothing @ own_v
     return out, *torch.autograd.grad(out, (q, k, v), exact(d_out))
 
 

@@ -1,5 +1,7 @@
 """With no GPU: which of attention's methods each card gets, that they compile cleanly, and their simulated results."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -53,7 +55,7 @@ def test_the_method_for_each_card(arch, dtype, queries, width, module):
     ("dtype", "queries", "width"), [("bfloat16", 2000, 64), slow("float16", 50, 128), slow("bfloat16", 50, 256)]
 )
 def test_hopper_kernels_neither_spill_nor_serialise(dtype, queries, width):
-    if not hopper.attend.variant(width, queries)[0].runs_on(Device("cuda:0", "", 0, 1, 90)):
+    if not hopper.attend.variant(width, queries)[0].plain.runs_on(Device("cuda:0", "", 0, 1, 90)):
         pytest.skip("needs ptxas")
     for report in (each.report() for each in launches("sm_90", dtype, queries, width)):
         assert not report.lints and not report.unknown
@@ -75,6 +77,31 @@ def test_other_cards_kernels_spill_little_and_have_no_other_lint(arch, dtype, qu
     for report in (each.report() for each in launches(arch, dtype, queries, width)):
         assert set(report.lints) <= {"register-spills", "local-memory"} and not report.unknown
         assert report.spill_bytes < (256 if width <= 64 else 1024)
+
+
+@pytest.mark.slow
+def test_a_variant_gets_the_quick_instructions_and_is_kept_on_disk():
+    def modify(score, batch, head, query, key, slopes):
+        return 30 * math.tanh(score / 30) - slopes[head] * (query - key + 1)
+
+    x = tensor.zeros((1, 2, 100, 32), "float16", "cpu")
+    with launch.dry_run("sm_80") as made:
+        tensor.attention(x, x, x, score_mod=modify, score_args=(np.ones(2, np.float32),))
+    code = made[0].report().ptx
+    assert "tanh.approx" in code and "f32.s64" not in code and ".f64" not in code
+    assert made[0].kernel._source.snapshot.is_cacheable
+
+
+@pytest.mark.slow
+def test_a_mask_that_ignores_the_head_is_searched_once_and_hidden_tiles_are_never_read():
+    q, k, v, _ = inputs(1, 4, 2, 64, 640, 8, "float32", "cpu")
+    keywords = {"mask_mod": lambda batch, head, query, key: key >= 576}
+    wanted = tensor.attention(q, k[:, :, 576:], v[:, :, 576:])
+    v[:, :, :576] = np.nan
+    assert_all_close([tensor.attention(q, k, v, **keywords)], [host(wanted)])
+    with launch.dry_run() as made:
+        tensor.attention(q, k, v, **keywords)
+    assert made[0].grid == (1, 1, 1)
 
 
 def test_rope_compiles_cleanly():

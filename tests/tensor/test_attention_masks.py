@@ -1,6 +1,4 @@
-"""`causal`, `window`, `lengths` and a changed score, through every method."""
-
-import math
+"""`causal`, `window` and `lengths`, through every method."""
 
 import numpy as np
 import pytest
@@ -8,7 +6,6 @@ import pytest
 from tests.tensor.attention_cases import METHODS, assert_all_close, both_passes, expected, inputs, use_method
 from tests.tensor.reference import host
 from workbench import launch, tensor
-from workbench_kernels.tensor.attention import scores
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -69,28 +66,6 @@ def test_a_graph_reads_the_lengths_at_each_replay_and_clamps_them(device, dtype)
         tensor.copy(tensor.array(given, "int32", device), lengths)
         graph.replay()
         assert_all_close([out], expected(q, k, v, d_out, lengths=meant)[:1])
-
-
-def capped_with_a_bias(score, head, query, key):
-    squashed = math.tanh(score * np.float32(0.5))
-    bias = np.float32(0.01) * np.float32((head + 1) * (key - query)) + np.float32(query & key & 1)
-    return np.float32(2) * squashed + bias, np.float32(1) - squashed * squashed
-
-
-@every_method
-@pytest.mark.slow
-def test_a_changed_score_reaches_both_passes(method, monkeypatch):
-    def in_pytorch(score, head, query, key):
-        return 2 * (score / 2).tanh() + 0.01 * (head + 1) * (key - query) + (query & key & 1)
-
-    device = use_method(method, monkeypatch)
-    arrays = inputs(2, 4, 2, query_count(method, 150), 201, 64, "float16", device)
-    plain = expected(*arrays)
-    assert_all_close(both_passes(*arrays, device), plain)
-    with monkeypatch.context() as changed:
-        changed.setattr(scores, "adjust", capped_with_a_bias)
-        assert_all_close(both_passes(*arrays, device), expected(*arrays, adjust=in_pytorch))
-    assert_all_close(both_passes(*arrays, device), plain)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,10 @@ def bounds(lower: Any, subscript: Subscript) -> list[Bound]:
     if not isinstance(array_type, types.Buffer | types.NumpyFlatType):
         return []
     indices = [each for each in _indices(lower, subscript) if each[0] is not types.none]
+    if getattr(array_type, "checks_own_indices", False):  # when it is read at one element
+        is_integer = [isinstance(kind, types.Integer) for kind, _ in _indices(lower, subscript)]
+        if is_integer == [True] * array_type.ndim:
+            return []
     value = lower.loadvar(subscript.variable.name)
     if isinstance(array_type, types.NumpyFlatType):
         length = context.get_function(len, types.intp(array_type))(builder, [value])

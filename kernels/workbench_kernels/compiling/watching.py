@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 _OURS = "workbench.", "workbench_kernels."
-_ASSIGNED_BY_USERS = "workbench_kernels.tensor.attention.scores"
 
 
 class _Cells:
@@ -74,8 +73,7 @@ class Watch:
 
     def of(self, module: dict[str, Any]) -> Bindings:
         """Where to add what belongs to the module with these globals."""
-        name = str(module.get("__name__"))
-        if not name.startswith(_OURS) or name == _ASSIGNED_BY_USERS:
+        if not str(module.get("__name__")).startswith(_OURS):
             return self._always
         if "__spec__" in module:  # `importlib.reload` gives a module a new one
             self._always.name(module, "__spec__")

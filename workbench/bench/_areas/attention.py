@@ -63,7 +63,7 @@ def _attention(device: Device, shape: Shape) -> Iterator[Result]:
     query_shape = shape.sequences, shape.heads, 1 if shape.one_query else shape.keys, shape.width
     key_shape = shape.sequences, shape.groups, shape.keys, shape.width
     shapes = query_shape, key_shape, key_shape, query_shape
-    q, k, v, d_out = (_normal(each, dtype, device, seed) for seed, each in enumerate(shapes))
+    q, k, v, d_out = (normal(each, dtype, device, seed) for seed, each in enumerate(shapes))
     out, dq, dk, dv = (tensor.zeros(like.shape, dtype, device) for like in (q, q, k, v))
     saved = tensor.zeros(q.shape[:-1], "float32", device)
 
@@ -85,22 +85,22 @@ def _attention(device: Device, shape: Shape) -> Iterator[Result]:
 
     wanted_out, wanted_dq = _last_query(*(_last_head(each) for each in (q, k, v, d_out)))
     forward()
-    _require_close("last output", _last_head(out)[-1], wanted_out)
+    require_close("last output", _last_head(out)[-1], wanted_out)
     if peer_forward:
-        _require_close("output", pytorch.as_torch(out).float(), peer_forward().detach().float())
+        require_close("output", pytorch.as_torch(out).float(), peer_forward().detach().float())
     name = "attention of one query" if shape.one_query else "attention"
     yield _compare(f"{name}, {shape}", device, forward, peer_forward, shape.forward_bar)
     if shape.one_query:
         return
     both_passes()
-    _require_close("last dq", _last_head(dq)[-1], wanted_dq)
+    require_close("last dq", _last_head(dq)[-1], wanted_dq)
     if peer_both is not None:
         for name, ours, theirs in zip(("dq", "dk", "dv"), (dq, dk, dv), peer_both(), strict=True):
-            _require_close(name, pytorch.as_torch(ours).float(), theirs.float())
+            require_close(name, pytorch.as_torch(ours).float(), theirs.float())
     yield _compare(f"attention and its backward, {shape}", device, both_passes, peer_both, shape.both_passes_bar)
 
 
-def _normal(shape: tuple[int, ...], dtype: str, device: Device, seed: int) -> Any:
+def normal(shape: tuple[int, ...], dtype: str, device: Device, seed: int) -> Any:
     values = tensor.array(np.random.default_rng(seed).standard_normal(_RANDOM_VALUES, np.float32), dtype, "cpu")
     return tensor.array(np.resize(values, shape), dtype, device)
 
@@ -148,7 +148,7 @@ def _last_query(q: np.ndarray, k: np.ndarray, v: np.ndarray, d_out: np.ndarray) 
     return p @ v, p * (d_p - p @ d_p) @ k * scale
 
 
-def _require_close(name: str, got: Any, wanted: Any) -> None:
+def require_close(name: str, got: Any, wanted: Any) -> None:
     """For NumPy arrays or PyTorch tensors."""
     require(((got - wanted) ** 2).sum() < 0.02**2 * (wanted**2).sum(), f"attention's {name}")
 

@@ -14,7 +14,7 @@ from workbench._checks import describe
 from workbench.tensor.formulas import Elementwise
 from workbench.tensor.ops.cross_entropy import Reduction
 from workbench.tensor.row_formulas import Rowwise
-from workbench.tensor.torch import _formulas, _operators
+from workbench.tensor.torch import _attention, _formulas, _operators
 from workbench.tensor.torch._arrays import Tensor, check_tensors, promoted
 from workbench.tensor.torch._arrays import torch as _torch
 
@@ -52,17 +52,37 @@ def cross_entropy(
     return _operators.cross_entropy(logits, targets, ignore_index, reduction, check)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True, window: int | None = None) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    lengths: Tensor | None = None,
+    documents: Tensor | None = None,
+    scale: float | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    score_args: tuple[Any, ...] = (),
+    mask_mod: Callable[..., Any] | None = None,
+    mask_args: tuple[Any, ...] = (),
+) -> Tensor:
     """`workbench.tensor.attention` of q [..., H, Tq, d], and k and v [..., G, Tk, d].
 
     It stands for `scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)`, except that the queries
     are the last Tq positions, not the first. A query sees at most `window` keys. Under autocast it takes that type.
+    Only q, k and v get gradients. Define `score_mod` and `mask_mod` outside the code that `torch.compile` traces.
     """
     check_tensors(q=q, k=k, v=v)
     kind = q.device.type
     is_autocast = kind != "meta" and _torch.is_autocast_enabled(kind)
     q, k, v = (each.to(_torch.get_autocast_dtype(kind)) for each in (q, k, v)) if is_autocast else promoted([q, k, v])
-    return _operators.attention(q, k, v, causal, window)[0]
+    has_functions = score_mod is not None or mask_mod is not None or score_args or mask_args
+    if not has_functions and lengths is None and documents is None and scale is None:
+        return _operators.attention(q, k, v, causal, window)[0]
+    check_tensors(**{name: each for name, each in (("lengths", lengths), ("documents", documents)) if each is not None})
+    score, mask = (score_mod, score_args), (mask_mod, mask_args)
+    return _attention.attention([q, k, v], score, mask, lengths, documents, causal, window, scale)
 
 
 def rope(x: Tensor, table: Tensor, *, start: int = 0) -> Tensor:

@@ -1,7 +1,7 @@
 """Attention's kernels. Every method computes, for each sequence and query head h,
 
-    scores = adjust(q[h] @ k[g].T / sqrt(d))        # g = h // (H / G); `adjust` is in scores.py
-    scores[~visible] = -inf                         # masks.py
+    scores = score_mod(q[h] @ k[g].T * scale)       # g = h // (H / G); variants.py
+    scores[~visible] = -inf                         # masks.py, and mask_mod through tile_lists.py
     log_sum_exp[h] = log(exp(scores).sum(axis=1))
     p = exp(scores - log_sum_exp[h][:, None])
     out[h] = p @ v[g]
@@ -9,7 +9,7 @@
 and backwards, summing dk and dv over the heads that share them,
 
     delta = (d_out[h] * out[h]).sum(axis=1)
-    ds = p * (d_out[h] @ v[g].T - delta[:, None]) * slope / sqrt(d)
+    ds = p * (d_out[h] @ v[g].T - delta[:, None]) * slope * scale
     dq[h] = ds @ k[g];  dk[g] += ds.T @ q[h];  dv[g] += p.T @ d_out[h]
 
 q and out are [B, H, Tq, d], k and v [B, G, Tk, d], and log_sum_exp is float32 [B, H, Tq].

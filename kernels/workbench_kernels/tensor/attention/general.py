@@ -15,9 +15,10 @@ from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import sum_over_lanes
 from workbench_kernels.params import Array, Float32, In, Index, Out, Registers
-from workbench_kernels.tensor.attention import masks, scores
+from workbench_kernels.tensor.attention import masks, variants
 from workbench_kernels.tensor.attention.heads import Heads, HeadsIn, HeadsOut, T, block_place, quotient, row_start
-from workbench_kernels.tensor.attention.masks import Mask
+from workbench_kernels.tensor.attention.masks import Band, Mask
+from workbench_kernels.tensor.attention.variants import Place, Variant
 
 TILE, THREADS = 64, 256
 _PITCH = TILE + 4
@@ -132,6 +133,7 @@ def attend(
     log_sum_exp: Out[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
 ) -> None:
     """An empty `log_sum_exp` is not written."""
@@ -142,18 +144,20 @@ def attend(
     _clear(sums)
     for i in ptx.unrolled(4):
         row_max[i], row_sum[i] = -np.inf, 0
-    start, stop = masks.columns_seen(band, first, TILE)
-    for first_key in range(start, stop, TILE):
+    start, stop = masks.columns_visited(variant.documents, band, b, first, TILE)
+    tile_list = variants.list_for(variant.tile_lists, b, h, first, TILE)
+    first_step, stop_step = variants.steps_between(tile_list, start, stop, TILE)
+    for step in range(first_step, stop_step, TILE):
+        first_key, is_cut = variants.tile_at(tile_list, step, TILE)
         _dot_products(p, Rows(q, b, h, first, band.rows), Rows(k, b, group, first_key, stop))
         for i in ptx.unrolled(4):
             new_max, query = row_max[i], np.int32(first + _row(i))
             for j in ptx.unrolled(4):
-                key = np.int32(first_key + _other_row(j))
-                score, _ = scores.adjust(_scaled(p[i, j], scale), h, masks.position_of(band, query), key)
-                p[i, j] = np.float32(score) if masks.sees(band, query, key) else np.float32(-np.inf)
+                place = b, h, query, np.int32(first_key + _other_row(j))
+                p[i, j] = variants.score_of(variant, band, place, is_cut, _scaled(p[i, j], scale))
                 new_max = ptx.maximum(new_max, p[i, j])
-            for step in ptx.unrolled(4):
-                new_max = ptx.maximum(new_max, ptx.shuffle_xor(new_max, 1 << step))
+            for bit in ptx.unrolled(4):
+                new_max = ptx.maximum(new_max, ptx.shuffle_xor(new_max, 1 << bit))
             shift = new_max if new_max > np.float32(-np.inf) else np.float32(0)
             rescale = math.exp(row_max[i] - shift)
             row_max[i], row_sum[i] = new_max, row_sum[i] * rescale
@@ -163,13 +167,24 @@ def attend(
                 row_sum[i] += p[i, j]
         _add_weighted_rows(sums, p, Rows(v, b, group, first_key, stop))
     for i in ptx.unrolled(4):
-        whole = _sum_along_row(row_sum[i])
+        shift, whole = variants.finished_row(variant, row_max[i], _sum_along_row(row_sum[i]))
         for j in ptx.unrolled(4):
             sums[i, j] *= ptx.reciprocal(whole)
         if log_sum_exp.size and first + _row(i) < band.rows and _other_row(0) == 0 and cuda.blockIdx.y == 0:
             index = (b * q.shape[1] + h) * q.shape[2] + first + _row(i)
-            ptx.store_floats(log_sum_exp, index, (row_max[i] + math.log(whole),))
+            ptx.store_floats(log_sum_exp, index, (shift + math.log(whole),))
     _store(sums, np.float32(1), Rows(out, b, h, first, band.rows))
+
+
+def _weight_and_gradient(
+    variant: Variant, band: Band, place: Place, is_cut: bool, score: Float32, shift: Float32, centred_dp: Float32
+) -> tuple[Float32, Float32]:
+    """p and ds of one score."""
+    if not variants.sees(variant, band, place, is_cut):
+        return np.float32(0), np.float32(0)
+    score, slope = variants.modified(variant, band, place, score)
+    p = math.exp(score - shift)
+    return p, p * centred_dp * slope
 
 
 def query_gradient(
@@ -183,6 +198,7 @@ def query_gradient(
     dq: HeadsOut[T],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
 ) -> None:
     """Also leaves `deltas` [B, H, Tq] for the other kernel."""
@@ -204,17 +220,19 @@ def query_gradient(
     sums = cuda.local.array(_ENTRIES, np.float32)
     products, ds = cuda.local.array(_ENTRIES, np.float32), cuda.local.array(_ENTRIES, np.float32)
     _clear(sums)
-    start, stop = masks.columns_seen(band, first, TILE)
-    for first_key in range(start, stop, TILE):
+    start, stop = masks.columns_visited(variant.documents, band, b, first, TILE)
+    tile_list = variants.list_for(variant.tile_lists, b, h, first, TILE)
+    first_step, stop_step = variants.steps_between(tile_list, start, stop, TILE)
+    for step in range(first_step, stop_step, TILE):
+        first_key, is_cut = variants.tile_at(tile_list, step, TILE)
         keys = Rows(k, b, group, first_key, stop)
         _dot_products(products, Rows(q, b, h, first, band.rows), keys)
         _dot_products(ds, Rows(d_out, b, h, first, band.rows), Rows(v, b, group, first_key, stop))
         for i in ptx.unrolled(4):
             for j in ptx.unrolled(4):
-                query, key = np.int32(first + _row(i)), np.int32(first_key + _other_row(j))
-                score, slope = scores.adjust(_scaled(products[i, j], scale), h, masks.position_of(band, query), key)
-                p = math.exp(np.float32(score) - shift[i])
-                ds[i, j] = p * (ds[i, j] - delta[i]) * slope if masks.sees(band, query, key) else np.float32(0)
+                place = b, h, np.int32(first + _row(i)), np.int32(first_key + _other_row(j))
+                score = _scaled(products[i, j], scale)
+                _, ds[i, j] = _weight_and_gradient(variant, band, place, is_cut, score, shift[i], ds[i, j] - delta[i])
         _add_weighted_rows(sums, ds, keys)
     _store(sums, scale, Rows(dq, b, h, first, band.rows))
 
@@ -230,6 +248,7 @@ def key_value_gradients(
     dv: HeadsOut[T],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
 ) -> None:
     """Scores are [key, query] here."""
@@ -240,22 +259,24 @@ def key_value_gradients(
     p, ds = cuda.local.array(_ENTRIES, np.float32), cuda.local.array(_ENTRIES, np.float32)
     _clear(dk_sums)
     _clear(dv_sums)
-    start, stop = masks.columns_seen(masks.transposed(band), first, TILE)
+    start, stop = masks.columns_visited(variant.documents, masks.transposed(band), b, first, TILE)
+    tile_list = variants.list_for(variant.tile_lists, b, group, first, TILE)
+    first_step, stop_step = variants.steps_between(tile_list, start, stop, TILE)
     for h in range(group * group_size, (group + 1) * group_size):
-        for first_query in range(start, stop, TILE):
+        for step in range(first_step, stop_step, TILE):
+            first_query, is_cut = variants.tile_at(tile_list, step, TILE)
             queries, d_outs = Rows(q, b, h, first_query, stop), Rows(d_out, b, h, first_query, stop)
             _dot_products(p, Rows(k, b, group, first, band.columns), queries)
             _dot_products(ds, Rows(v, b, group, first, band.columns), d_outs)
             for j in ptx.unrolled(4):
                 query = np.int32(first_query + _other_row(j))
-                index = (b * q.shape[1] + h) * q.shape[2] + min(query, stop - 1)
+                index = (b * q.shape[1] + h) * q.shape[2] + max(min(query, stop - 1), 0)
                 shift, delta = ptx.load_floats(log_sum_exp, index, 1)[0], ptx.load_floats(deltas, index, 1)[0]
                 for i in ptx.unrolled(4):
-                    key = np.int32(first + _row(i))
-                    score, slope = scores.adjust(_scaled(p[i, j], scale), h, masks.position_of(band, query), key)
-                    is_seen = masks.sees(band, query, key)
-                    p[i, j] = math.exp(np.float32(score) - shift) if is_seen else np.float32(0)
-                    ds[i, j] = p[i, j] * (ds[i, j] - delta) * slope if is_seen else np.float32(0)
+                    place, score = (b, h, query, np.int32(first + _row(i))), _scaled(p[i, j], scale)
+                    p[i, j], ds[i, j] = _weight_and_gradient(
+                        variant, band, place, is_cut, score, shift, ds[i, j] - delta
+                    )
             _add_weighted_rows(dv_sums, p, d_outs)
             _add_weighted_rows(dk_sums, ds, queries)
     _store(dk_sums, scale, Rows(dk, b, group, first, band.columns))

@@ -2,6 +2,9 @@
 
 In `query_gradient` a consumer owns 64 queries, and keys and values stream past. In `key_value_gradients` it owns 64
 keys, the queries of every head that shares them stream past, and all its matrices are the formulas' transposes.
+
+The exponentials are taken while the product for ds runs. With a `score_mod` that product is finished first, so that
+each slope can go straight into it and needs no register.
 """
 
 import numpy as np
@@ -9,10 +12,11 @@ from numba import cuda
 
 from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES
-from workbench_kernels.params import Atomic, Const, In, Out
+from workbench_kernels.params import Atomic, Const, In, Index, Out, Registers
+from workbench_kernels.rings import Ring
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
-from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import masks, quads, score_tiles, variants
 from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, quotient
 from workbench_kernels.tensor.attention.hopper_pipeline import (
     CONSUMER_ROWS,
@@ -22,7 +26,15 @@ from workbench_kernels.tensor.attention.hopper_pipeline import (
     Tiles,
     Tiling,
 )
-from workbench_kernels.tensor.attention.quads import LOG2_E
+from workbench_kernels.tensor.attention.variants import Variant
+
+
+def _finish_query_ds(ds: Registers, delta: Registers, streamed: Ring, n: Index) -> None:
+    hopper.wgmma_wait(0)
+    hopper.pin(ds)
+    rings.release(streamed, n + 1)
+    for i in ptx.unrolled(ds.size):
+        ds[i] -= delta[quads.half_of(i)]
 
 
 def query_gradient(
@@ -37,6 +49,7 @@ def query_gradient(
     dq: HeadsOut[T],
     rope_table: In[np.float32],
     lengths: In[np.int32],
+    variant: Variant,
     taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
@@ -50,11 +63,13 @@ def query_gradient(
     consumer = pipeline.consumer_number()
     if consumer < 0:
         owned_maps, also_read = (q, d_out_map), (out, log_sum_exp)
-        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), owned_maps, (k, v), NO_FLOATS, also_read)
+        pipeline.produce(
+            t, problem, lengths, variant, taken_jobs, (owned, streamed), owned_maps, (k, v), NO_FLOATS, also_read
+        )
         return
     pipeline.become_consumer(t)
     sums, weights = hopper.accumulator(width), hopper.fragments(step)
-    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
+    p, ds = hopper.accumulator(step), hopper.accumulator(step)
     shift, delta = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
 
     jobs, n = np.int32(0), np.int32(0)  # streamed item n is a tile of keys, and n + 1 has their values
@@ -66,29 +81,31 @@ def query_gradient(
         head_start = (job.b * problem.heads + job.head) * problem.queries
         for half in ptx.unrolled(2):
             query = max(tiles.thread_rows(job)[half], 0)
-            shift[half] = ptx.load_floats(log_sum_exp, head_start + query, 1)[0] * LOG2_E
+            shift[half] = score_tiles.shift_of(variant, ptx.load_floats(log_sum_exp, head_start + query, 1)[0])
             delta[half] = quads.row_dot(t.width, d_out, out, job.b, job.head, query)
         for half in ptx.unrolled(2):
             if tiles.thread_rows(job)[half] >= 0 and quads.first_column() == 0:
                 ptx.store_floats(deltas, head_start + tiles.thread_rows(job)[half], (delta[half],))
         quads.clear(sums, width)
 
-        key, steps = pipeline.streamed_steps(t, job)
-        last_n = np.int32(n + 2 * steps)
+        key, steps, tile_list = pipeline.streamed_steps(t, job, variant)
+        rows, last_n = tiles.own_rows(job, variant), np.int32(n + 2 * steps)
         while n != last_n:
+            tile = tiles.tile_at(t, rows, job.head, tile_list, key)
             keys = rings.await_tile(streamed, n)
             tiles.start_dot_products(t, p, queries, keys, dq)
             tiles.start_dot_products(t, ds, queries + pipeline.owned_bytes(t), rings.await_tile(streamed, n + 1), dq)
             hopper.wgmma_wait(1)
             hopper.pin(p)
-            tiles.adjust_and_mask(t, p, slopes, job, job.head, key, scale)
+            if variants.has_score_mod(variant):
+                _finish_query_ds(ds, delta, streamed, n)
+            score_tiles.modify_and_mask(p, ds, tile, variant, scale)
             for i in ptx.unrolled(p.size):
-                p[i] = ptx.exp2(p[i] * (scale * LOG2_E) - shift[quads.half_of(i)]) * slopes[i]
-            hopper.wgmma_wait(0)
-            hopper.pin(ds)
-            rings.release(streamed, n + 1)
+                p[i] = score_tiles.weight(variant, p[i], scale, shift[quads.half_of(i)])
+            if not variants.has_score_mod(variant):
+                _finish_query_ds(ds, delta, streamed, n)
             for i in ptx.unrolled(p.size):
-                p[i] *= ds[i] - delta[quads.half_of(i)]
+                p[i] *= ds[i]
             tiles.round_to_weights(weights, p, dq)
             tiles.start_weighted_rows(t, sums, weights, keys, dq)
             hopper.wgmma_wait(0)
@@ -105,6 +122,15 @@ def query_gradient(
         jobs = np.int32(jobs + 1)
 
 
+def _finish_key_ds(ds: Registers, streamed: Ring, n: Index) -> None:
+    hopper.wgmma_wait(0)
+    hopper.pin(ds)
+    for i in ptx.unrolled(ds.size // 4):
+        delta = quads.load_shared_pair(rings.notes_of(streamed, n + 1) + 4 * (8 * i + quads.first_column()))
+        for e in ptx.unrolled(4):
+            ds[4 * i + e] -= delta[e & 1]
+
+
 def key_value_gradients(
     k: HeadsMap,
     v: HeadsMap,
@@ -116,6 +142,7 @@ def key_value_gradients(
     dv: HeadsOut[T],
     rope_table: In[np.float32],
     lengths: In[np.int32],
+    variant: Variant,
     taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
@@ -131,11 +158,11 @@ def key_value_gradients(
     consumer = pipeline.consumer_number()
     if consumer < 0:
         floats = ptx.address(log_sum_exp, 0), ptx.address(deltas, 0)
-        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), (k, v), (q, d_out), floats, None)
+        pipeline.produce(t, problem, lengths, variant, taken_jobs, (owned, streamed), (k, v), (q, d_out), floats, None)
         return
     pipeline.become_consumer(t)
     dk_sums, dv_sums = hopper.accumulator(width), hopper.accumulator(width)
-    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
+    p, ds = hopper.accumulator(step), hopper.accumulator(step)
     p_weights, ds_weights = hopper.fragments(step), hopper.fragments(step)
     group_size = np.int32(quotient(problem.heads, problem.groups))
 
@@ -148,9 +175,11 @@ def key_value_gradients(
         quads.clear(dk_sums, width)
         quads.clear(dv_sums, width)
 
-        first_query, steps = pipeline.streamed_steps(t, job)
+        first_query, steps, tile_list = pipeline.streamed_steps(t, job, variant)
+        rows = tiles.own_rows(job, variant)
         head, query, last_n = np.int32(job.head * group_size), first_query, np.int32(n + 2 * steps * group_size)
         while n != last_n:
+            tile = tiles.tile_at(t, rows, head, tile_list, query)
             queries = rings.await_tile(streamed, n)
             tiles.start_dot_products(t, p, keys, queries, dk)
             d_outs = rings.await_tile(streamed, n + 1)
@@ -160,18 +189,20 @@ def key_value_gradients(
             else:
                 hopper.wgmma_wait(0)
             hopper.pin(p)
-            tiles.adjust_and_mask(t, p, slopes, job, head, query, scale)
+            if makes_dk and variants.has_score_mod(variant):
+                _finish_key_ds(ds, streamed, n)
+            score_tiles.modify_and_mask(p, ds, tile, variant, scale)
             for i in ptx.unrolled(p.size // 4):
                 shifts = quads.load_shared_pair(rings.notes_of(streamed, n) + 4 * (8 * i + quads.first_column()))
                 for e in ptx.unrolled(4):
-                    p[4 * i + e] = ptx.exp2(p[4 * i + e] * (scale * LOG2_E) - shifts[e & 1] * LOG2_E)
+                    p[4 * i + e] = score_tiles.weight(
+                        variant, p[4 * i + e], scale, score_tiles.shift_of(variant, shifts[e & 1])
+                    )
             if makes_dk:
-                hopper.wgmma_wait(0)
-                hopper.pin(ds)
-                for i in ptx.unrolled(p.size // 4):
-                    delta = quads.load_shared_pair(rings.notes_of(streamed, n + 1) + 4 * (8 * i + quads.first_column()))
-                    for e in ptx.unrolled(4):
-                        ds[4 * i + e] = p[4 * i + e] * slopes[4 * i + e] * (ds[4 * i + e] - delta[e & 1])
+                if not variants.has_score_mod(variant):
+                    _finish_key_ds(ds, streamed, n)
+                for i in ptx.unrolled(p.size):
+                    ds[i] = p[i] * ds[i]
                 tiles.round_to_weights(ds_weights, ds, dk)
             if makes_dv:
                 tiles.round_to_weights(p_weights, p, dk)

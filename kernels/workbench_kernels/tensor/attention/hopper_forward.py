@@ -24,7 +24,7 @@ from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
 from workbench_kernels.params import Atomic, Const, Float32, In, Index, Out, Registers
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
-from workbench_kernels.tensor.attention import quads
+from workbench_kernels.tensor.attention import quads, score_tiles, variants
 from workbench_kernels.tensor.attention.heads import HeadsOut, T
 from workbench_kernels.tensor.attention.hopper_pipeline import (
     CONSUMER_ROWS,
@@ -35,6 +35,7 @@ from workbench_kernels.tensor.attention.hopper_pipeline import (
     Tiling,
 )
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+from workbench_kernels.tensor.attention.variants import Variant
 
 # Up to here, rounding an exponent's shift changes a weight by less than 16 bits can show.
 _LARGEST_SHIFT = np.float32(2048)
@@ -81,6 +82,7 @@ def attend(
     out: HeadsOut[T],
     log_sum_exp: Out[np.float32],
     lengths: In[np.int32],
+    variant: Variant,
     taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
@@ -93,11 +95,11 @@ def attend(
     owned, streamed = pipeline.make_rings(t, shared)
     consumer = pipeline.consumer_number()
     if consumer < 0:
-        pipeline.produce(t, problem, lengths, taken_jobs, (owned, streamed), (q,), (k, v), NO_FLOATS, None)
+        pipeline.produce(t, problem, lengths, variant, taken_jobs, (owned, streamed), (q,), (k, v), NO_FLOATS, None)
         return
     pipeline.become_consumer(t)
     sums, scores, weights = hopper.accumulator(width), hopper.accumulator(step), hopper.fragments(step)
-    unused_slopes = hopper.accumulator(step)
+    softmax_scale = score_tiles.softmax_scale(variant, scale)
     row_max, row_sum, rescale = (
         cuda.local.array(2, np.float32),
         cuda.local.array(2, np.float32),
@@ -112,23 +114,25 @@ def attend(
         if job.b < 0:
             break
         queries = rings.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
-        key, steps = pipeline.streamed_steps(t, job)
-        last_n = np.int32(n + 2 * (steps - 1))
+        key, steps, tile_list = pipeline.streamed_steps(t, job, variant)
+        rows, last_n = tiles.own_rows(job, variant), np.int32(n + 2 * (steps - 1))
 
         # The first tile's scores, with no earlier product to overlap.
         tiles.start_dot_products(t, scores, queries, rings.await_tile(streamed, n), out)
+        tile = tiles.tile_at(t, rows, job.head, tile_list, key)
         quads.clear(sums, width)
         row_max[0], row_max[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
         hopper.wgmma_wait(0)
         hopper.pin(scores)
         rings.release(streamed, n)
-        tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-        _softmax_step(scores, row_max, row_sum, rescale, scale)
+        score_tiles.modify_and_mask(scores, None, tile, variant, scale)
+        _softmax_step(scores, row_max, row_sum, rescale, softmax_scale)
         tiles.round_to_weights(weights, scores, out)
 
         # Each turn starts the next scores and the last tile's values, and takes the softmax while the values run.
         while n != last_n:
             key, n = np.int32(key - t.step), np.int32(n + 2)
+            tile = tiles.tile_at(t, rows, job.head, tile_list, key)
             keys = rings.await_tile(streamed, n)
             _await_turn(consumer)
             tiles.start_dot_products(t, scores, queries, keys, out)
@@ -137,8 +141,8 @@ def attend(
             hopper.wgmma_wait(1)
             hopper.pin(scores)
             rings.release(streamed, n)
-            tiles.adjust_and_mask(t, scores, unused_slopes, job, job.head, key, scale)
-            _softmax_step(scores, row_max, row_sum, rescale, scale)
+            score_tiles.modify_and_mask(scores, None, tile, variant, scale)
+            _softmax_step(scores, row_max, row_sum, rescale, softmax_scale)
             hopper.wgmma_wait(0)
             hopper.pin(sums)
             rings.release(streamed, n - 1)
@@ -151,10 +155,11 @@ def attend(
         tiles.start_weighted_rows(t, sums, weights, rings.await_tile(streamed, n + 1), out)
         rings.release_as_thread(owned, jobs)
         for half in ptx.unrolled(2):
-            row_sum[half], query = quads.total(row_sum[half]), tiles.thread_rows(job)[half]
+            shift, row_sum[half] = variants.finished_row(variant, row_max[half], quads.total(row_sum[half]))
+            query = tiles.thread_rows(job)[half]
             if log_sum_exp.size and query >= 0 and quads.first_column() == 0:
                 index = (job.b * problem.heads + job.head) * problem.queries + query
-                ptx.store_floats(log_sum_exp, index, (row_max[half] * scale + math.log(row_sum[half]),))
+                ptx.store_floats(log_sum_exp, index, (shift * softmax_scale + math.log(row_sum[half]),))
         hopper.wgmma_wait(0)
         hopper.pin(sums)
         rings.release(streamed, n + 1)

@@ -18,9 +18,10 @@ from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES, WARPGROUP
 from workbench_kernels.params import Address, Aligned, Array, Count, In, Index, Shared, SharedAddress, TensorMap
 from workbench_kernels.rings import SLOT_BARRIER_BYTES, Ring
-from workbench_kernels.tensor.attention import masks
+from workbench_kernels.tensor.attention import masks, variants
 from workbench_kernels.tensor.attention.heads import Heads, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Band, Mask
+from workbench_kernels.tensor.attention.variants import TileList, Variant
 
 HeadsMap: TypeAlias = In[TensorMap]
 Tiles: TypeAlias = Annotated[Shared[np.uint8], Aligned(1024)]
@@ -45,7 +46,6 @@ class Tiling(NamedTuple):
     streamed_slots: int
     owned_arrays: int = 1  # q alone; q and d_out; or k and v
     owns_keys: bool = False
-    adjusts: bool = False  # whether `scores.adjust` changes anything
 
 
 class Problem(NamedTuple):
@@ -112,10 +112,12 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
     return owned, streamed
 
 
-def streamed_steps(t: Tiling, job: Job) -> tuple[Index, Count]:
-    """Where the job's first streamed tile starts, and how many it has from each head. They go backwards."""
-    start, stop = masks.columns_seen(job.band, job.first_row, owned_rows(t))
-    return np.int32(stop - t.step), np.int32(quotient(max(stop - start, 0) + t.step - 1, t.step))
+def streamed_steps(t: Tiling, job: Job, variant: Variant) -> tuple[Index, Count, TileList]:
+    """Where the job's first step starts, how many it has for each head, and its list. The steps go backwards."""
+    start, stop = masks.columns_visited(variant.documents, job.band, job.b, job.first_row, owned_rows(t))
+    tile_list = variants.list_for(variant.tile_lists, job.b, job.head, job.first_row, owned_rows(t))
+    start, stop = variants.steps_between(tile_list, start, stop, t.step)
+    return np.int32(stop - t.step), np.int32(quotient(max(stop - start, 0) + t.step - 1, t.step)), tile_list
 
 
 # The consumers' side
@@ -225,6 +227,7 @@ def produce(
     t: Tiling,
     problem: Problem,
     lengths: Array[np.int32],
+    variant: Variant,
     taken_jobs: Array[np.int32],
     both_rings: tuple[Ring, Ring],
     owned_maps: tuple[Address, ...],
@@ -254,15 +257,16 @@ def produce(
             sent_jobs = np.int32(sent_jobs + 1)
             if also_read is not None:
                 _prefetch_rows(t, job, also_read[0], also_read[1])
-            first_column, steps = streamed_steps(t, job)
+            first_column, steps, tile_list = streamed_steps(t, job, variant)
             first_head = job.head * group_size if t.owns_keys else quotient(job.head, group_size)
             head, stop_head = np.int32(first_head), np.int32(first_head + (group_size if t.owns_keys else 1))
             while head < stop_head:
                 offset = np.uint64(4 * (job.b * problem.heads + head) * problem.queries)
                 column, last_n = first_column, np.int32(n + 2 * steps)
                 while n != last_n:
-                    _send_tile(t, streamed, n, streamed_maps[0], (job.b, head, column), floats[0] + offset)
-                    _send_tile(t, streamed, n + 1, streamed_maps[1], (job.b, head, column), floats[1] + offset)
+                    place = job.b, head, variants.tile_at(tile_list, column, t.step)[0]
+                    _send_tile(t, streamed, n, streamed_maps[0], place, floats[0] + offset)
+                    _send_tile(t, streamed, n + 1, streamed_maps[1], place, floats[1] + offset)
                     _finish_floats(t, streamed, n)
                     column, n = np.int32(column - t.step), np.int32(n + 2)
                 head = np.int32(head + 1)

@@ -6,24 +6,24 @@ from numba import cuda
 from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES
 from workbench_kernels.params import Float32, Index, Registers, SharedAddress
-from workbench_kernels.tensor.attention import quads
+from workbench_kernels.tensor.attention import quads, score_tiles, variants
 from workbench_kernels.tensor.attention.heads import Heads, row_start
 from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, Job, Tiling, owned_rows
+from workbench_kernels.tensor.attention.variants import TileList, Variant
 
 
 def thread_rows(job: Job) -> tuple[Index, Index]:
     return quads.thread_rows(job.first_row + 16 * (cuda.threadIdx.x >> 5) - CONSUMER_ROWS)
 
 
-def adjust_and_mask(
-    t: Tiling, products: Registers, slopes: Registers, job: Job, head: Index, first_column: Index, scale: Float32
-) -> None:
-    tile = quads.Tile(job.band, (head, head), thread_rows(job), first_column, t.step)
-    for i in ptx.unrolled(slopes.size):
-        slopes[i] = 1
-    if t.adjusts:
-        quads.adjust(products, slopes, tile, scale, t.owns_keys)
-    quads.hide_masked(products, tile)
+def own_rows(job: Job, variant: Variant) -> score_tiles.Rows:
+    return score_tiles.rows_of(variant, job.band, job.b, thread_rows(job))
+
+
+def tile_at(t: Tiling, rows: score_tiles.Rows, head: Index, tile_list: TileList, column: Index) -> score_tiles.Tile:
+    """Call this before waiting for the tile's products, which then hides the time that the list takes to read."""
+    start, is_cut = variants.tile_at(tile_list, column, t.step)
+    return score_tiles.Tile(rows, (head, head), start, t.step, is_cut, t.owns_keys)
 
 
 def start_dot_products(t: Tiling, sums: Registers, owned: SharedAddress, streamed: SharedAddress, like: Heads) -> None:

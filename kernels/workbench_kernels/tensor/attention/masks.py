@@ -1,4 +1,7 @@
-"""Which keys a query sees. Causal masks, windows and lengths all leave a diagonal band of the scores visible."""
+"""Which keys a query sees. Causal masks, windows and lengths all leave a diagonal band of the scores visible.
+
+Documents narrow each row of the band to the columns of its own document.
+"""
 
 from typing import NamedTuple, TypeAlias
 
@@ -11,8 +14,11 @@ from workbench_kernels.tensor.attention.heads import HeadsOut, T, row_start
 
 MAX_LENGTH = 2**30  # so that the sum of two positions fits in 32 bits
 UNLIMITED = MAX_LENGTH
+_EVERYTHING = np.int32(-(2**31)), np.int32(2**31 - 1)  # a document whose limits compile to nothing
 
 Lengths: TypeAlias = Array[np.int32] | np.ndarray
+Documents: TypeAlias = Array[np.int32] | None  # as in `variants.Variant`
+Document: TypeAlias = tuple[Index, Index]  # its first and last columns
 
 
 class Mask(NamedTuple):
@@ -56,6 +62,38 @@ def columns_seen(band: Band, first_row: Index, count: Count) -> tuple[Index, Ind
     """The start and stop of the columns that any of `count` rows sees. There are none unless start < stop."""
     first, stop = max(first_row, 0), min(first_row + count, band.rows)
     return np.int32(max(first + band.low, 0)), np.int32(min(stop + band.high, band.columns) if first < stop else 0)
+
+
+def columns_visited(documents: Documents, band: Band, b: Index, first_row: Index, count: Count) -> tuple[Index, Index]:
+    """`columns_seen`, less those outside the rows' documents."""
+    start, stop = columns_seen(band, first_row, count)
+    if documents is None:
+        return start, stop
+    first, last = document_of(documents, band, b, first_row), document_of(documents, band, b, first_row + count - 1)
+    return max(start, first[0]), np.int32(min(stop, last[1] + 1))
+
+
+def document_of(documents: Documents, band: Band, b: Index, row: Index) -> Document:
+    """Of the nearest row in the band. There are no more queries than keys, so the shorter side is the one to shift."""
+    if documents is None:
+        return _EVERYTHING
+    position = np.uint32(max(min(row, band.rows - 1), 0) + max(band.columns - band.rows, 0))
+    first_position = max(band.rows - band.columns, 0)
+    return np.int32(documents[b, position, 0] - first_position), np.int32(documents[b, position, 1] - first_position)
+
+
+def first_seen(band: Band, row: Index, document: Document) -> Index:
+    return max(max(np.int32(row + band.low), np.int32(0)), document[0])
+
+
+def last_seen(band: Band, row: Index, document: Document) -> Index:
+    return min(np.int32(min(np.int64(row) + band.high, band.columns - 1)), document[1])
+
+
+def nearest_seen(band: Band, row: Index, column: Index) -> tuple[Index, Index]:
+    """A row and a column that see each other: these two, if they do."""
+    row = np.int32(min(max(row, -band.high, 0), band.rows - 1))
+    return row, min(max(column, first_seen(band, row, _EVERYTHING)), last_seen(band, row, _EVERYTHING))
 
 
 def sees(band: Band, row: Index, column: Index) -> bool:

@@ -10,12 +10,12 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Array, Const, Count, In, Index, Out, Shared, SharedAddress
-from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import masks, quads, score_tiles, variants
 from workbench_kernels.tensor.attention import mma_tiles as tiles
 from workbench_kernels.tensor.attention.heads import Heads, HeadsIn, HeadsOut, T, block_place, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Mask
 from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
-from workbench_kernels.tensor.attention.quads import LOG2_E
+from workbench_kernels.tensor.attention.variants import Variant
 
 
 def _stage_bytes(t: Tiling) -> Count:
@@ -39,6 +39,7 @@ def query_gradient(
     rope_table: In[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
     shared: Shared[np.uint8],
     t: Const[Tiling],
@@ -50,7 +51,10 @@ def query_gradient(
     if block_first >= band.rows:
         return
     first = np.int32(block_first + tiles.warp_row())
-    key, block_stop = masks.columns_seen(band, block_first, tiles.owned_rows(t))
+    block_start, block_stop = masks.columns_visited(variant.documents, band, b, block_first, tiles.owned_rows(t))
+    tile_list = variants.list_for(variant.tile_lists, b, h, block_first, tiles.owned_rows(t))
+    at, stop_at = variants.steps_between(tile_list, block_start, block_stop, t.tile_rows)
+    key, _ = variants.tile_at(tile_list, at, t.tile_rows)
     warp_stop = masks.columns_seen(band, first, WARP_ROWS)[1]
 
     pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
@@ -69,12 +73,13 @@ def query_gradient(
     head_start, rows = (b * q.shape[1] + h) * q.shape[2], quads.thread_rows(first)
     for half in ptx.unrolled(2):
         query = min(rows[half], band.rows - 1)
-        shift[half] = ptx.load_floats(log_sum_exp, head_start + query, 1)[0] * LOG2_E
+        shift[half] = score_tiles.shift_of(variant, ptx.load_floats(log_sum_exp, head_start + query, 1)[0])
         minus_delta[half] = -quads.row_dot(t.width, d_out, out, b, h, query)
     for half in ptx.unrolled(2):
         if rows[half] < band.rows and quads.first_column() == 0:
             ptx.store_floats(minus_deltas, head_start + rows[half], (minus_delta[half],))
     sums, slopes = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
+    own_rows = score_tiles.rows_of(variant, band, b, rows)
     scores, ds = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
     q_rows, d_out_rows = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(FRAGMENTS, np.uint32)
     quads.clear(sums, t.width)
@@ -84,8 +89,10 @@ def query_gradient(
 
     stage = np.int32(0)
     while True:
-        next_key, next_stage = np.int32(key + t.tile_rows), np.int32(_stage_bytes(t) - stage)
-        if next_key < block_stop:
+        key, is_cut = variants.tile_at(tile_list, at, t.tile_rows)
+        next_at, next_stage = np.int32(at + t.tile_rows), np.int32(_stage_bytes(t) - stage)
+        if next_at < stop_at:
+            next_key, _ = variants.tile_at(tile_list, next_at, t.tile_rows)
             tiles.start_copy(t, streamed + next_stage, k_source, next_key, t.tile_rows)
             tiles.start_copy(t, streamed + next_stage + tile_bytes, v_source, next_key, t.tile_rows)
         for step in ptx.rolled(t.tile_rows // t.step_rows):
@@ -93,19 +100,20 @@ def query_gradient(
             if step_key < warp_stop:
                 quads.clear(scores, t.step_rows)
                 tiles.add_dot_products(t, scores, q_rows, owned, k_step)
-                tiles.adjust_and_mask(
-                    t, scores, slopes, quads.Tile(band, (h, h), rows, step_key, t.step_rows), scale, False
-                )
+                tile = score_tiles.Tile(own_rows, (h, h), step_key, t.step_rows, is_cut, False)
+                for i in ptx.unrolled(t.step_rows // 2):
+                    slopes[i] = 1
+                score_tiles.modify_and_mask(scores, slopes, tile, variant, scale)
                 for i in ptx.unrolled(t.step_rows // 2):
                     ds[i] = minus_delta[quads.half_of(i)]
                 tiles.add_dot_products(t, ds, d_out_rows, owned + owned_bytes, k_step + tile_bytes)
                 for i in ptx.unrolled(t.step_rows // 2):
-                    ds[i] *= ptx.exp2(scores[i] * (scale * LOG2_E) - shift[quads.half_of(i)]) * slopes[i]
+                    ds[i] *= score_tiles.weight(variant, scores[i], scale, shift[quads.half_of(i)]) * slopes[i]
                 tiles.add_weighted_rows(t, sums, ds, k_step, k)
-        if next_key >= block_stop:
+        if next_at >= stop_at:
             break
         tiles.finish_copies()
-        key, stage = next_key, next_stage
+        at, stage = next_at, next_stage
 
     if rope_table.size:
         for half in ptx.unrolled(2):
@@ -145,6 +153,7 @@ def key_value_gradients(
     rope_table: In[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
     makes_dk: Const[bool],
     makes_dv: Const[bool],
@@ -158,7 +167,10 @@ def key_value_gradients(
     if block_first >= band.rows:
         return
     first = np.int32(block_first + tiles.warp_row())
-    block_start, block_stop = masks.columns_seen(band, block_first, tiles.owned_rows(t))
+    block_start, block_stop = masks.columns_visited(variant.documents, band, b, block_first, tiles.owned_rows(t))
+    tile_list = variants.list_for(variant.tile_lists, b, group, block_first, tiles.owned_rows(t))
+    start_at, stop_at = variants.steps_between(tile_list, block_start, block_stop, t.tile_rows)
+    query, _ = variants.tile_at(tile_list, start_at, t.tile_rows)
     warp_start = np.int32(first + band.low)
 
     pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
@@ -171,11 +183,11 @@ def key_value_gradients(
     tiles.start_copy(
         t, k_tile + owned_bytes, tiles.source_of(t, v, b, group, band.rows), block_first, tiles.owned_rows(t)
     )
-    _start_query_copies(t, streamed, query_arrays, b, h, block_start, block_stop)
+    _start_query_copies(t, streamed, query_arrays, b, h, query, block_stop)
 
     dk_sums, dv_sums = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
     p, ds = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
-    slopes = cuda.local.array(SUMS, np.float32)
+    slopes, rows = cuda.local.array(SUMS, np.float32), score_tiles.rows_of(variant, band, b, quads.thread_rows(first))
     k_rows, v_rows = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(FRAGMENTS, np.uint32)
     quads.clear(dk_sums, t.width)
     quads.clear(dv_sums, t.width)
@@ -183,12 +195,14 @@ def key_value_gradients(
     tiles.hold_rows(t, k_rows, owned)
     tiles.hold_rows(t, v_rows, owned + owned_bytes)
 
-    query, stage = block_start, np.int32(0)
+    at, stage = start_at, np.int32(0)
     while True:
-        next_query, next_h, next_stage = np.int32(query + t.tile_rows), h, np.int32(_stage_bytes(t) - stage)
-        if next_query >= block_stop:
-            next_query, next_h = block_start, np.int32(h + 1)
+        query, is_cut = variants.tile_at(tile_list, at, t.tile_rows)
+        next_at, next_h, next_stage = np.int32(at + t.tile_rows), h, np.int32(_stage_bytes(t) - stage)
+        if next_at >= stop_at:
+            next_at, next_h = start_at, np.int32(h + 1)
         if next_h <= last_h:
+            next_query, _ = variants.tile_at(tile_list, next_at, t.tile_rows)
             _start_query_copies(t, streamed + next_stage, query_arrays, b, next_h, next_query, block_stop)
         for step in ptx.rolled(t.tile_rows // t.step_rows):
             step_query, q_step = np.int32(query + step * t.step_rows), streamed + stage + step * t.step_rows * pitch
@@ -196,13 +210,17 @@ def key_value_gradients(
             if np.int32(step_query + t.step_rows) > warp_start:
                 quads.clear(p, t.step_rows)
                 tiles.add_dot_products(t, p, k_rows, owned, q_step)
-                tile = quads.Tile(band, (h, h), quads.thread_rows(first), step_query, t.step_rows)
-                tiles.adjust_and_mask(t, p, slopes, tile, scale, True)
+                for i in ptx.unrolled(t.step_rows // 2):
+                    slopes[i] = 1
+                tile = score_tiles.Tile(rows, (h, h), step_query, t.step_rows, is_cut, True)
+                score_tiles.modify_and_mask(p, slopes, tile, variant, scale)
                 for n in ptx.unrolled(t.step_rows // 8):
                     shift = quads.load_shared_pair(row_values + 32 * n)
                     minus_delta = quads.load_shared_pair(row_values + 32 * n + 4 * t.tile_rows)
                     for e in ptx.unrolled(4):
-                        p[4 * n + e] = ptx.exp2(p[4 * n + e] * (scale * LOG2_E) - shift[e & 1] * LOG2_E)
+                        p[4 * n + e] = score_tiles.weight(
+                            variant, p[4 * n + e], scale, score_tiles.shift_of(variant, shift[e & 1])
+                        )
                         ds[4 * n + e] = minus_delta[e & 1]
                 if makes_dk:
                     tiles.add_dot_products(t, ds, v_rows, owned + owned_bytes, q_step + tile_bytes)
@@ -215,7 +233,7 @@ def key_value_gradients(
         if next_h > last_h:
             break
         tiles.finish_copies()
-        query, h, stage = next_query, next_h, next_stage
+        at, h, stage = next_at, next_h, next_stage
 
     count = band.rows - first
     if makes_dv:

@@ -12,12 +12,13 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Const, Float32, In, Out, Registers, Shared
-from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import masks, quads, score_tiles, variants
 from workbench_kernels.tensor.attention import mma_tiles as tiles
 from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, block_place, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Mask
 from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+from workbench_kernels.tensor.attention.variants import Variant
 
 # Weights are exp(score - shift), so they stay under e^4, far inside float16's range.
 _MOST_EXCESS = np.float32(4)
@@ -63,6 +64,7 @@ def attend(
     log_sum_exp: Out[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
     shared: Shared[np.uint8],
     t: Const[Tiling],
@@ -74,7 +76,10 @@ def attend(
     if block_first >= band.rows:
         return
     first = np.int32(block_first + tiles.warp_row())
-    key, block_stop = masks.columns_seen(band, block_first, tiles.owned_rows(t))
+    block_start, block_stop = masks.columns_visited(variant.documents, band, b, block_first, tiles.owned_rows(t))
+    tile_list = variants.list_for(variant.tile_lists, b, h, block_first, tiles.owned_rows(t))
+    at, stop_at = variants.steps_between(tile_list, block_start, block_stop, t.tile_rows)
+    key, _ = variants.tile_at(tile_list, at, t.tile_rows)
     warp_stop = masks.columns_seen(band, first, WARP_ROWS)[1]
 
     pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
@@ -89,7 +94,8 @@ def attend(
 
     sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
     shifts, row_sum = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
-    q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
+    q_rows, softmax_scale = cuda.local.array(FRAGMENTS, np.uint32), score_tiles.softmax_scale(variant, scale)
+    rows = score_tiles.rows_of(variant, band, b, quads.thread_rows(first))
     quads.clear(sums, t.width)
     shifts[0], shifts[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
     tiles.finish_copies()
@@ -97,8 +103,10 @@ def attend(
 
     stage = np.int32(0)
     while True:
-        next_key, next_stage = np.int32(key + t.tile_rows), np.int32(2 * tile_bytes - stage)
-        if next_key < block_stop:
+        key, is_cut = variants.tile_at(tile_list, at, t.tile_rows)
+        next_at, next_stage = np.int32(at + t.tile_rows), np.int32(2 * tile_bytes - stage)
+        if next_at < stop_at:
+            next_key, _ = variants.tile_at(tile_list, next_at, t.tile_rows)
             tiles.start_copy(t, streamed + next_stage, k_source, next_key, t.tile_rows)
             tiles.start_copy(t, streamed + next_stage + tile_bytes, v_source, next_key, t.tile_rows)
         for step in ptx.rolled(t.tile_rows // t.step_rows):
@@ -106,22 +114,22 @@ def attend(
             if step_key < warp_stop:
                 quads.clear(scores, t.step_rows)
                 tiles.add_dot_products(t, scores, q_rows, owned, k_step)
-                tile = quads.Tile(band, (h, h), quads.thread_rows(first), step_key, t.step_rows)
-                tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
-                softmax_step(t, scores, sums, shifts, row_sum, scale)
+                tile = score_tiles.Tile(rows, (h, h), step_key, t.step_rows, is_cut, False)
+                score_tiles.modify_and_mask(scores, None, tile, variant, scale)
+                softmax_step(t, scores, sums, shifts, row_sum, softmax_scale)
                 tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
-        if next_key >= block_stop:
+        if next_at >= stop_at:
             break
         tiles.finish_copies()
-        key, stage = next_key, next_stage
+        at, stage = next_at, next_stage
 
     for half in ptx.unrolled(2):
-        whole, query = quads.total(row_sum[half]), quads.thread_rows(first)[half]
-        inverse = ptx.reciprocal(whole)
+        shift, whole = variants.finished_row(variant, shifts[half], quads.total(row_sum[half]))
+        inverse, query = ptx.reciprocal(whole), quads.thread_rows(first)[half]
         for n in ptx.unrolled(t.width // 8):
             sums[4 * n + 2 * half] *= inverse
             sums[4 * n + 2 * half + 1] *= inverse
         if log_sum_exp.size and query < band.rows and quads.first_column() == 0:
             index = (b * q.shape[1] + h) * q.shape[2] + query
-            ptx.store_floats(log_sum_exp, index, (shifts[half] * scale + math.log(whole),))
+            ptx.store_floats(log_sum_exp, index, (shift * softmax_scale + math.log(whole),))
     tiles.store_rows(t, sums, np.float32(1), owned, out, row_start(out, b, h, first), band.rows - first)

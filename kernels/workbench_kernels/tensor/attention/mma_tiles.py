@@ -26,7 +26,6 @@ class Tiling(NamedTuple):
     tile_rows: int  # streamed between two barriers
     step_rows: int  # of those, how many a warp multiplies at a time
     holds_rows: bool  # whether owned rows stay in registers, or are read from shared memory at each step
-    adjusts: bool = False  # whether `scores.adjust` changes anything
     is_memory_bound: bool = False  # streamed rows are read only once, and little is done with them
 
 
@@ -177,16 +176,6 @@ def add_weighted_rows(t: Tiling, sums: Registers, weights: Registers, streamed: 
             b = ptx.load_transposed(_square(t, streamed, k, n))
             ptx.accumulate(t.is_bfloat16, sums, 2 * n, a, b[0], b[1])
             ptx.accumulate(t.is_bfloat16, sums, 2 * n + 1, a, b[2], b[3])
-
-
-def adjust_and_mask(
-    t: Tiling, products: Registers, slopes: Registers, tile: quads.Tile, scale: Float32, owns_keys: bool
-) -> None:
-    for i in ptx.unrolled(t.step_rows // 2):
-        slopes[i] = 1
-    if t.adjusts:
-        quads.adjust(products, slopes, tile, scale, owns_keys)
-    quads.hide_masked(products, tile)
 
 
 def store_rows(

@@ -5,17 +5,13 @@ A thread holds parts of two rows, eight apart, which are its *halves*. Its sum i
 N / 2 sums of N columns.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import sum_over_lanes
 from workbench_kernels.params import Array, Count, Float32, Index, Pack, Registers, Word
-from workbench_kernels.tensor.attention import scores
 from workbench_kernels.tensor.attention.heads import Heads, row_start
-from workbench_kernels.tensor.attention.masks import Band
 
 LOG2_E = np.float32(1.4426950408889634)
 # A row's first maximum is finite, so that a run of -inf scores gives weights of 0 and not NaN.
@@ -43,16 +39,6 @@ load_shared_pair = ptx.instruction(
 )
 
 
-class Tile(NamedTuple):
-    """Where a thread's scores lie in their sequence's band."""
-
-    band: Band
-    heads: tuple[Index, Index]  # the query head of each half
-    rows: tuple[Index, Index]
-    start: Index  # the tile's first column
-    columns: Count  # a constant
-
-
 def half_of(i: Index) -> Index:
     return i >> 1 & 1
 
@@ -74,40 +60,6 @@ def thread_rows(warp_row: Index) -> tuple[Index, Index]:
 def clear(sums: Registers, columns: Count) -> None:
     for i in ptx.unrolled(columns // 2):
         sums[i] = 0
-
-
-def adjust(products: Registers, slopes: Registers, tile: Tile, scale: Float32, owns_keys: bool) -> None:
-    """Apply `scores.adjust`. The products stay unscaled, since the scale costs nothing as part of the exponential."""
-    band = tile.band
-    first_position = band.rows - band.columns if owns_keys else band.columns - band.rows
-    for i in ptx.unrolled(tile.columns // 2):
-        row, column = tile.rows[half_of(i)], np.int32(tile.start + first_column() + column_offset(i))
-        query, key = (column, row) if owns_keys else (row, column)
-        score, slope = scores.adjust(products[i] * scale, tile.heads[half_of(i)], np.int32(query + first_position), key)
-        products[i], slopes[i] = np.float32(score) * (np.float32(1) / scale), slope
-
-
-def hide_masked(products: Registers, tile: Tile) -> None:
-    """Set what lies outside the band to -inf. Most tiles lie wholly inside, and skip both loops."""
-    band, column = tile.band, np.int32(tile.start + first_column())
-    last, also_last = _last_seen(band, tile.rows[0]), _last_seen(band, tile.rows[1])
-    if any_in_warp(np.int32(tile.start + tile.columns - 1) > min(last, also_last)):
-        for i in ptx.unrolled(tile.columns // 2):
-            if np.int32(column_offset(i)) > np.int32((also_last if half_of(i) else last) - column):
-                products[i] = -np.inf
-    first, also_first = _first_seen(band, tile.rows[0]), _first_seen(band, tile.rows[1])
-    if any_in_warp(tile.start < max(first, also_first)):
-        for i in ptx.unrolled(tile.columns // 2):
-            if np.int32(column_offset(i)) < np.int32((also_first if half_of(i) else first) - column):
-                products[i] = -np.inf
-
-
-def _first_seen(band: Band, row: Index) -> Index:
-    return max(np.int32(row + band.low), np.int32(0))
-
-
-def _last_seen(band: Band, row: Index) -> Index:
-    return np.int32(min(np.int64(row) + band.high, band.columns - 1))
 
 
 def total(value: Float32) -> Float32:

@@ -18,13 +18,14 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.arithmetic import round_up
 from workbench_kernels.params import Array, Const, Count, Float32, In, Index, Out, Pack, Shared, SharedAddress
-from workbench_kernels.tensor.attention import masks, quads
+from workbench_kernels.tensor.attention import masks, quads, score_tiles, variants
 from workbench_kernels.tensor.attention import mma_tiles as tiles
 from workbench_kernels.tensor.attention.heads import Heads, HeadsIn, HeadsOut, T, block_place, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Mask
 from workbench_kernels.tensor.attention.mma_forward import softmax_step
 from workbench_kernels.tensor.attention.mma_tiles import FRAGMENTS, SUMS, WARP_ROWS, Tiling
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+from workbench_kernels.tensor.attention.variants import TileList, Variant
 
 # A part is a row of float32: the sums, the shift, the row sum, and two spare ones that keep rows aligned.
 PART_EXTRA = 4
@@ -66,6 +67,7 @@ def _store_result(
     is_padding: bool,
 ) -> None:
     (b, h, query), (sums, shift, row_sum), zero = place, whole, np.float32(0)
+    is_padding |= row_sum == 0  # a query that sees no key
     inverse = ptx.reciprocal(row_sum)
     values = sums[0] * inverse, sums[1] * inverse, sums[2] * inverse, sums[3] * inverse
     ptx.store_floats(out, row_start(out, b, h, query) + column, (zero, zero, zero, zero) if is_padding else values)
@@ -80,8 +82,11 @@ def _place_of(row: Index, group: Index, group_size: Count) -> tuple[Index, Index
     return np.int32(group * group_size + row - query * group_size), np.int32(query)
 
 
-def _start_stage(t: Tiling, stage: SharedAddress, k: tiles.Source, v: tiles.Source, key: Index) -> None:
-    if key < k.stop:
+def _start_stage(
+    t: Tiling, stage: SharedAddress, k: tiles.Source, v: tiles.Source, tile_list: TileList, at: Index, stop_at: Index
+) -> None:
+    if at < stop_at:
+        key, _ = variants.tile_at(tile_list, at, t.tile_rows)
         tiles.start_copy(t, stage, k, key, t.tile_rows)
         tiles.start_copy(t, stage + t.tile_rows * tiles.pitch_bytes(t), v, key, t.tile_rows)
     ptx.commit_copies()
@@ -105,6 +110,7 @@ def attend(
     parts: Out[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
     shared: Shared[np.uint8],
     t: Const[Tiling],
@@ -116,10 +122,14 @@ def attend(
     b, group, number = block_place(k)
     band = masks.band_of(mask, lengths, b, q.shape[2], k.shape[2])
     group_size, first_row = quotient(q.shape[1], k.shape[1]), number * WARP_ROWS
-    start, stop = masks.columns_seen(band, 0, band.rows)
-    share = round_up(quotient(max(stop - start, 0) + cuda.gridDim.y - 1, cuda.gridDim.y), t.step_rows)
-    key = np.int32(start + cuda.blockIdx.y * share)
-    stop = np.int32(min(stop, key + share))
+    start, stop = masks.columns_visited(variant.documents, band, b, 0, band.rows)
+    tile_list = variants.list_for(variant.tile_lists, b, group, 0, q.shape[2])
+    at, stop_at = variants.steps_between(tile_list, start, stop, t.tile_rows)
+    share = quotient(max(stop_at - at, 0) + cuda.gridDim.y - 1, cuda.gridDim.y)
+    share = round_up(share, t.tile_rows if variants.has_mask_mod(variant) else t.step_rows)
+    at = np.int32(at + cuda.blockIdx.y * share)
+    stop_at = np.int32(min(stop_at, at + share))
+    stop = stop if variants.has_mask_mod(variant) else stop_at
 
     pitch, tile_bytes = tiles.pitch_bytes(t), t.tile_rows * tiles.pitch_bytes(t)
     streamed = ptx.shared_address(shared, 0)
@@ -131,32 +141,34 @@ def attend(
         address = ptx.address(q, row_start(q, b, h, query) + 8 * column)
         tiles.copy_16_bytes(q_tile + row * pitch + 16 * column, address, query, band.rows)
     for i in ptx.unrolled(stages - 1):
-        _start_stage(t, streamed + 2 * i * tile_bytes, k_source, v_source, key + i * t.tile_rows)
+        _start_stage(t, streamed + 2 * i * tile_bytes, k_source, v_source, tile_list, at + i * t.tile_rows, stop_at)
 
     sums, scores = cuda.local.array(SUMS, np.float32), cuda.local.array(SUMS, np.float32)
     shifts, row_sum = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
-    q_rows, unused_slopes = cuda.local.array(FRAGMENTS, np.uint32), cuda.local.array(SUMS, np.float32)
+    q_rows, softmax_scale = cuda.local.array(FRAGMENTS, np.uint32), score_tiles.softmax_scale(variant, scale)
     quads.clear(sums, t.width)
     shifts[0], shifts[1], row_sum[0], row_sum[1] = LOWEST, LOWEST, 0, 0
     rows = quads.thread_rows(first_row)
     upper, lower = _place_of(rows[0], group, group_size), _place_of(rows[1], group, group_size)
+    own_rows = score_tiles.rows_of(variant, band, b, (upper[1], lower[1]))
     _await_stage(stages)
     tiles.hold_rows(t, q_rows, q_tile)
 
     stage, step_row = np.int32(0), (cuda.threadIdx.x >> 5) * t.step_rows
     last_stage = free_stage = np.int32(2 * (stages - 1) * tile_bytes)
-    while key < stop:
-        _start_stage(t, streamed + free_stage, k_source, v_source, key + (stages - 1) * t.tile_rows)
+    while at < stop_at:
+        _start_stage(t, streamed + free_stage, k_source, v_source, tile_list, at + (stages - 1) * t.tile_rows, stop_at)
+        key, is_cut = variants.tile_at(tile_list, at, t.tile_rows)
         step_key, k_step = np.int32(key + step_row), streamed + stage + step_row * pitch
         if step_key < stop:
             quads.clear(scores, t.step_rows)
             tiles.add_dot_products(t, scores, q_rows, q_tile, k_step)
-            tile = quads.Tile(band, (upper[0], lower[0]), (upper[1], lower[1]), step_key, t.step_rows)
-            tiles.adjust_and_mask(t, scores, unused_slopes, tile, scale, False)
-            softmax_step(t, scores, sums, shifts, row_sum, scale)
+            tile = score_tiles.Tile(own_rows, (upper[0], lower[0]), step_key, t.step_rows, is_cut, False)
+            score_tiles.modify_and_mask(scores, None, tile, variant, scale)
+            softmax_step(t, scores, sums, shifts, row_sum, softmax_scale)
             tiles.add_weighted_rows(t, sums, scores, k_step + tile_bytes, v)
         _await_stage(stages)
-        key, free_stage = np.int32(key + t.tile_rows), stage
+        at, free_stage = np.int32(at + t.tile_rows), stage
         stage = np.int32(0 if stage == last_stage else stage + 2 * tile_bytes)
 
     # The warps' parts meet in the memory that the tiles were in.
@@ -168,7 +180,7 @@ def attend(
             ptx.store_floats(warp_parts, part + 8 * n + quads.first_column(), ptx.take(sums, 4 * n + 2 * half, 2))
         whole = quads.total(row_sum[half])
         if quads.first_column() == 0:
-            ptx.store_floats(warp_parts, part + t.width, (shifts[half] * scale, whole))
+            ptx.store_floats(warp_parts, part + t.width, (shifts[half] * softmax_scale, whole))
     cuda.syncthreads()
     for piece in range(
         cuda.threadIdx.x, min(WARP_ROWS, group_size * q.shape[2] - first_row) * t.width // 4, 32 * t.warps

@@ -10,10 +10,11 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.collectives import WARP, warp_sum
 from workbench_kernels.params import Const, In, Out
-from workbench_kernels.tensor.attention import masks, scores
+from workbench_kernels.tensor.attention import masks, variants
 from workbench_kernels.tensor.attention.heads import HeadsIn, T, quotient, row_start
 from workbench_kernels.tensor.attention.masks import Mask
 from workbench_kernels.tensor.attention.quads import LOG2_E, LOWEST
+from workbench_kernels.tensor.attention.variants import Variant
 
 WARPS, WARP_COLUMNS, MAX_PACKS = 4, 4 * WARP, 4
 _STEP_KEYS = 4  # loaded together, so that their latencies overlap
@@ -26,6 +27,7 @@ def attend(
     parts: Out[np.float32],
     lengths: In[np.int32],
     mask: Mask,
+    variant: Variant,
     scale: np.float32,
     packs: Const[int],
 ) -> None:
@@ -35,7 +37,7 @@ def attend(
     b, query = quotient(head, heads), cuda.blockIdx.x - head * queries
     h, share, shares = head - b * heads, cuda.blockIdx.y * WARPS + cuda.threadIdx.y, parts.shape[3]
     group, band = quotient(h, quotient(heads, k.shape[1])), masks.band_of(mask, lengths, b, queries, k.shape[2])
-    start, stop = masks.columns_seen(band, query, 1)
+    start, stop = masks.columns_visited(variant.documents, band, b, query, 1)
     share_keys = quotient(max(stop - start, 0) + shares - 1, shares)
     first_key, last_key = start + share * share_keys, min(stop, start + (share + 1) * share_keys) - 1
 
@@ -49,7 +51,14 @@ def attend(
         for c in ptx.unrolled(4):
             own[pack, c], sums[pack, c] = values[c], 0
     shift, row_sum = LOWEST, np.float32(0)
+    is_seen, position = cuda.local.array(_STEP_KEYS, np.bool_), masks.position_of(band, query)
     for key in range(first_key, last_key + 1, _STEP_KEYS):
+        sees_any = False
+        for i in ptx.unrolled(_STEP_KEYS):
+            is_seen[i] = key + i <= last_key and variants.mask_mod(b, h, position, key + i, variant.mask_args)
+            sees_any |= is_seen[i]
+        if variants.has_mask_mod(variant) and not sees_any:
+            continue
         new_max = shift
         for i in ptx.unrolled(_STEP_KEYS):
             dot, row = np.float32(0), row_start(k, b, group, min(key + i, last_key))
@@ -58,8 +67,8 @@ def attend(
                 if WARP_COLUMNS * pack + 4 * cuda.threadIdx.x < width:
                     for c in ptx.unrolled(4):
                         dot += own[pack, c] * values[c]
-            score, _ = scores.adjust(warp_sum(dot) * scale, h, masks.position_of(band, query), np.int32(key + i))
-            step_scores[i] = np.float32(score) if key + i <= last_key else np.float32(-np.inf)
+            score, _ = variants.modified(variant, band, (b, h, query, min(key + i, last_key)), warp_sum(dot) * scale)
+            step_scores[i] = score if is_seen[i] else np.float32(-np.inf)
             new_max = ptx.maximum(new_max, step_scores[i])
         rescale, shift = ptx.exp2((shift - new_max) * LOG2_E), new_max
         row_sum *= rescale

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from workbench.bench._areas import attention, sampling
+from workbench.bench._areas import attention, attention_variants, sampling
 from workbench.bench._areas.tensor import calls, formulas, hopper_matmul, kernels
 from workbench.bench._areas.tensor.harness import Bench
 from workbench.bench._results import Result
@@ -30,5 +30,6 @@ CASES = {
     "calls": calls.small_arrays,
     "torch": calls.from_pytorch,
     **attention.CASES,
+    **attention_variants.CASES,
     **sampling.CASES,
 }

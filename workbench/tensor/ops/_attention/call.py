@@ -1,14 +1,14 @@
 """One call's arrays, as every method gets them: checked, not empty, and with the axes [B, heads, T, d]."""
 
-import math
 from typing import NamedTuple
 
 from workbench.tensor._dtypes import Array
 from workbench.tensor.operation import Operation
+from workbench.tensor.ops._attention.mods import Mods
 from workbench.tensor.ops.rope import queue_rotation
 from workbench_kernels.arithmetic import ceil_div
-from workbench_kernels.tensor.attention import scores
 from workbench_kernels.tensor.attention.masks import Mask
+from workbench_kernels.tensor.attention.variants import Variant
 
 
 class Call(NamedTuple):
@@ -20,10 +20,9 @@ class Call(NamedTuple):
     log_sum_exp: Array  # [B, H, Tq]; on a GPU it is empty when nobody wants it
     lengths: Array  # [B], or empty
     mask: Mask
-
-    @property
-    def scale(self) -> float:
-        return 1 / math.sqrt(self.q.shape[-1])
+    scale: float
+    variant: Variant  # with no lists yet, since those depend on the kernel
+    mods: Mods | None
 
 
 class Gradients(NamedTuple):
@@ -35,10 +34,6 @@ class Gradients(NamedTuple):
     dv: Array
     workspace: Array  # like log_sum_exp
     rope_table: Array  # or empty
-
-
-def adjusts_scores() -> bool:
-    return scores.adjust is not scores.unchanged
 
 
 def tile_count(owned: Array, rows: int) -> int:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from workbench.launch import Kernel, kernel
 from workbench.tensor._dtypes import Array
 from workbench.tensor.ops._attention.call import Call, Gradients, rotate_back, tile_count
+from workbench.tensor.ops._attention.mods import KernelTemplate
+from workbench.tensor.ops._attention.variants import with_lists
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.tensor.attention import general
 from workbench_kernels.tensor.attention.general import THREADS, TILE
 
-attend = kernel(general.attend, max_threads=THREADS, min_blocks=2, boundscheck=False)
-query_gradient = kernel(general.query_gradient, max_threads=THREADS, min_blocks=1, boundscheck=False)
-key_value_gradients = kernel(general.key_value_gradients, max_threads=THREADS, min_blocks=1, boundscheck=False)
+attend = KernelTemplate(general.attend, max_threads=THREADS, min_blocks=2)
+query_gradient = KernelTemplate(general.query_gradient, max_threads=THREADS, min_blocks=1)
+key_value_gradients = KernelTemplate(general.key_value_gradients, max_threads=THREADS, min_blocks=1)
 
 
 def forward(call: Call) -> None:
@@ -25,6 +26,8 @@ def backward(call: Call, gradients: Gradients) -> None:
     rotate_back(call, gradients)
 
 
-def _launch(chosen: Kernel, call: Call, owned: Array, *arrays: Any) -> None:
+def _launch(template: KernelTemplate, call: Call, owned: Array, *arrays: Any) -> None:
     grid = tile_count(owned, TILE), ceil_div(owned.shape[-1], TILE)
-    chosen.launch_async(*arrays, call.lengths, call.mask, call.scale, grid=grid, block=THREADS, allow_aliasing=True)
+    variant = with_lists(call, owned.shape[1], TILE, TILE, owns_keys=template is key_value_gradients)
+    settings = call.lengths, call.mask, variant, call.scale
+    template.of(call.mods).launch_async(*arrays, *settings, grid=grid, block=THREADS, allow_aliasing=True)

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 
 from workbench.device import Device
-from workbench.launch import Kernel, kernel, tensor_map
+from workbench.launch import tensor_map
 from workbench.tensor._copying import copy, fill_zeros
 from workbench.tensor._dtypes import F32, I32, Array
-from workbench.tensor.ops._attention.call import Call, Gradients, adjusts_scores, tile_count
+from workbench.tensor.ops._attention.call import Call, Gradients, tile_count
 from workbench.tensor.ops._attention.mma import key_passes
+from workbench.tensor.ops._attention.mods import KernelTemplate
+from workbench.tensor.ops._attention.variants import with_lists
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.hopper import WARPGROUP
 from workbench_kernels.tensor.attention import hopper_backward, hopper_forward
 from workbench_kernels.tensor.attention.hopper_pipeline import BOX_COLUMNS, Problem, Tiling, owned_rows, shared_bytes
 
-_WIDTHS, _LEAST_STEP = (64, 128, 256), 32
+_WIDTHS = 64, 128, 256
 _CACHED_BYTES = 32 * 2**20  # of the L2 cache's 50 MB; smaller sections start their longest jobs too late
 _LEAST_SECTION_GROUPS = 16  # with so few, the blocks that run together share enough of their reads in any case
 
@@ -27,28 +29,26 @@ class TunedKernel:
     def __init__(self, function: Callable[..., None], *tilings: tuple[int, Tiling]) -> None:
         self.tilings = tilings
         self._kernels = {
-            consumers: kernel(
+            consumers: KernelTemplate(
                 function,
                 arch="sm_90a",
                 max_threads=(1 + consumers) * WARPGROUP,
                 min_blocks=1,
                 early_start=True,
-                boundscheck=False,
             )
             for consumers in {t.consumers for _, t in tilings}
         }
 
-    def variant(self, width: int, positions: int) -> tuple[Kernel, Tiling]:
+    def variant(self, width: int, positions: int) -> tuple[KernelTemplate, Tiling]:
         t = next(t for least, t in reversed(self.tilings) if t.width == width and least <= positions)
-        if adjusts_scores():  # half a step leaves registers for the slopes
-            t = t._replace(adjusts=True, step=max(t.step // 2, _LEAST_STEP))
         return self._kernels[t.consumers], t
 
     def launch(
         self, call: Call, owned: list[Array], streamed: list[Array], arrays: list[Array], *constants: bool
     ) -> None:
         (batch, heads, queries, width), (_, groups, keys, _) = call.q.shape, call.k.shape
-        chosen, t = self.variant(width, queries)
+        template, t = self.variant(width, queries)
+        variant = with_lists(call, owned[0].shape[1], owned_rows(t), t.step, t.owns_keys, from_end=True)
         maps = [_mapped(call, each, owned_rows(t)) for each in owned]
         maps += [_mapped(call, each, t.step) for each in streamed]
         section_groups = _section_groups(streamed[0], batch * groups)
@@ -57,12 +57,14 @@ class TunedKernel:
         jobs, processors = tile_count(owned[0], owned_rows(t)), call.op.device.processors
         taken_jobs = call.op.empty((0,), I32)
         # Clearing a counter takes a microsecond or two, so jobs that come in order of length are dealt without one.
-        if jobs > processors and (section_groups < batch * groups or call.lengths.size):
+        is_uneven = call.lengths.size or variant.documents is not None or variant.tile_lists is not None
+        if jobs > processors and (section_groups < batch * groups or is_uneven):
             taken_jobs = call.op.empty((1,), I32)
             fill_zeros(taken_jobs)
-        work, layout = (call.lengths, taken_jobs, problem, call.scale), (shared_bytes(t), t.width, t.step, t)
+        work, layout = (call.lengths, variant, taken_jobs, problem, call.scale), (shared_bytes(t), t.width, t.step, t)
         grid, block = min(jobs, processors), (1 + t.consumers) * WARPGROUP
-        chosen.launch_async(*maps, *arrays, *work, *constants, *layout, grid=grid, block=block, allow_aliasing=True)
+        arguments = *maps, *arrays, *work, *constants, *layout
+        template.of(call.mods).launch_async(*arguments, grid=grid, block=block, allow_aliasing=True)
 
 
 attend = TunedKernel(
@@ -89,7 +91,7 @@ key_value_gradients = TunedKernel(
 
 def suits(device: Device, q: Array, k: Array) -> bool:
     width = q.shape[-1]
-    return bool(q.dtype != F32 and width in _WIDTHS and attend.variant(width, 0)[0].runs_on(device))
+    return bool(q.dtype != F32 and width in _WIDTHS and attend.variant(width, 0)[0].plain.runs_on(device))
 
 
 def forward(call: Call) -> None:

@@ -1,6 +1,7 @@
 """The table that chooses a method of attention for a device and a shape: the first row that suits is used."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from workbench.device import Device
@@ -39,7 +40,8 @@ _CLEARING_BLOCK, _ROWS_PER_CLEARING_BLOCK, _MOST_CLEARING_BLOCKS = (32, 8), 128,
 
 def forward(call: Call) -> None:
     method = next(each for each in METHODS if each.suits(call.op.device, call.q, call.k))
-    method.forward(call)
+    with _explaining(call):
+        method.forward(call)
     if call.lengths.size and not method.clears_padding:
         _clear_padding(call, call.out, of_keys=False)
         _clear_padding(call, call.log_sum_exp[..., None], of_keys=False)
@@ -48,11 +50,16 @@ def forward(call: Call) -> None:
 def backward(call: Call, gradients: Gradients) -> None:
     method = next(each for each in METHODS if each.backward and each.suits(call.op.device, call.q, call.k))
     assert method.backward is not None
-    method.backward(call, gradients)
+    with _explaining(call):
+        method.backward(call, gradients)
     if call.lengths.size and not method.clears_padding:
         _clear_padding(call, gradients.dq, of_keys=False)
         _clear_padding(call, gradients.dk, of_keys=True)
         _clear_padding(call, gradients.dv, of_keys=True)
+
+
+def _explaining(call: Call) -> AbstractContextManager[None]:
+    return call.mods.explaining() if call.mods else nullcontext()
 
 
 def _clear_padding(call: Call, array: Array, *, of_keys: bool) -> None:

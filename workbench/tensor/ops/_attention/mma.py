@@ -1,14 +1,15 @@
 """Launching the mma.sync kernels, with tiles that fit the card's shared memory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench.device import Device
-from workbench.launch import Kernel, kernel
 from workbench.tensor._dtypes import BF16, F16, Array
-from workbench.tensor.ops._attention.call import Call, Gradients, adjusts_scores, tile_count
+from workbench.tensor.ops._attention.call import Call, Gradients, tile_count
+from workbench.tensor.ops._attention.mods import KernelTemplate
+from workbench.tensor.ops._attention.variants import with_lists
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor.attention import mma_backward, mma_forward
 from workbench_kernels.tensor.attention.mma_tiles import MAX_WIDTH, Tiling, owned_rows
@@ -34,17 +35,15 @@ class TunedKernel:
     ) -> None:
         self._shared_bytes, self._tunings = shared_bytes, tunings
         self._kernels = {
-            width: kernel(
-                function, max_threads=WARPS * WARP, min_blocks=tuning.blocks, lints=MAY_SPILL, boundscheck=False
-            )
+            width: KernelTemplate(function, max_threads=WARPS * WARP, min_blocks=tuning.blocks, lints=MAY_SPILL)
             for width, tuning in tunings.items()
         }
 
-    def variant(self, dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[Kernel, int, Tiling]:
+    def variant(self, dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[KernelTemplate, int, Tiling]:
         """The kernel and its last two arguments. The tiles shrink until they fit, or can shrink no more."""
         widest = min(each for each in self._tunings if each >= width)
         _, tile_rows, step_rows, holds_rows = self._tunings[widest]
-        t = Tiling(dtype == BF16, width, WARPS, tile_rows, step_rows, holds_rows, adjusts_scores())
+        t = Tiling(dtype == BF16, width, WARPS, tile_rows, step_rows, holds_rows)
         while self._shared_bytes(t) > max_shared_bytes and t.tile_rows > _LEAST_TILE_ROWS:
             t = t._replace(tile_rows=t.tile_rows // 2, step_rows=min(t.step_rows, t.tile_rows // 2))
         if self._shared_bytes(t) > max_shared_bytes:
@@ -57,10 +56,13 @@ class TunedKernel:
             and self.variant(q.dtype, q.shape[-1], device.max_shared_bytes)[1] <= device.max_shared_bytes
         )
 
-    def launch(self, call: Call, owned: Array, *arguments: Any) -> None:
-        chosen, shared_bytes, t = self.variant(owned.dtype, owned.shape[-1], call.op.device.max_shared_bytes)
+    def launch(self, call: Call, owned: Array, arrays: list[Array], *makes: bool) -> None:
+        """Only the kernel that owns keys is told which gradients it `makes`."""
+        template, shared_bytes, t = self.variant(owned.dtype, owned.shape[-1], call.op.device.max_shared_bytes)
+        variant = with_lists(call, owned.shape[1], owned_rows(t), t.tile_rows, owns_keys=bool(makes))
+        arguments = *arrays, call.lengths, call.mask, variant, call.scale, *makes, shared_bytes, t
         grid = tile_count(owned, owned_rows(t))
-        chosen.launch_async(*arguments, shared_bytes, t, grid=grid, block=t.warps * WARP, allow_aliasing=True)
+        template.of(call.mods).launch_async(*arguments, grid=grid, block=t.warps * WARP, allow_aliasing=True)
 
 
 attend = TunedKernel(
@@ -104,12 +106,12 @@ def key_passes(width: int) -> list[tuple[bool, bool]]:
 
 
 def forward(call: Call) -> None:
-    attend.launch(call, call.q, call.q, call.k, call.v, call.out, call.log_sum_exp, call.lengths, call.mask, call.scale)
+    attend.launch(call, call.q, [call.q, call.k, call.v, call.out, call.log_sum_exp])
 
 
 def backward(call: Call, gradients: Gradients) -> None:
     inputs, row_values = (gradients.d_out, call.q, call.k, call.v), (call.log_sum_exp, gradients.workspace)
-    settings = gradients.rope_table, call.lengths, call.mask, call.scale
-    query_gradient.launch(call, call.q, *inputs, call.out, *row_values, gradients.dq, *settings)
+    dq, dk, dv, table = gradients.dq, gradients.dk, gradients.dv, gradients.rope_table
+    query_gradient.launch(call, call.q, [*inputs, call.out, *row_values, dq, table])
     for makes in key_passes(call.q.shape[-1]):
-        key_value_gradients.launch(call, call.k, *inputs, *row_values, gradients.dk, gradients.dv, *settings, *makes)
+        key_value_gradients.launch(call, call.k, [*inputs, *row_values, dk, dv, table], *makes)

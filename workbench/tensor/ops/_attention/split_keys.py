@@ -6,7 +6,9 @@ from workbench.device import Device
 from workbench.launch import kernel
 from workbench.tensor._dtypes import ALIGNMENT, BF16, F32, Array
 from workbench.tensor.ops._attention import mma
-from workbench.tensor.ops._attention.call import Call, adjusts_scores
+from workbench.tensor.ops._attention.call import Call
+from workbench.tensor.ops._attention.mods import KernelTemplate
+from workbench.tensor.ops._attention.variants import with_lists
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor.attention import split_keys, split_keys_general
@@ -21,14 +23,9 @@ _STAGES = 3
 _LEAST_SHARE = 256  # keys; fewer take less time than merging them would
 _MOST_GENERAL_QUERIES, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE = 8, 8, 64
 
-general_attend = kernel(split_keys_general.attend, max_threads=split_keys_general.WARPS * WARP, boundscheck=False)
-attend = kernel(
-    split_keys.attend,
-    max_threads=mma.WARPS * WARP,
-    min_blocks=2,
-    lints=mma.MAY_SPILL,
-    early_start=True,
-    boundscheck=False,
+general_attend = KernelTemplate(split_keys_general.attend, max_threads=split_keys_general.WARPS * WARP)
+attend = KernelTemplate(
+    split_keys.attend, max_threads=mma.WARPS * WARP, min_blocks=2, lints=mma.MAY_SPILL, early_start=True
 )
 merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True, boundscheck=False)
 
@@ -36,7 +33,7 @@ merge = kernel(split_keys.merge, max_threads=MERGE_THREADS, early_start=True, bo
 def tiling(dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[int, Tiling, int]:
     """The kernel's last three arguments. Each warp takes one step of a tile."""
     rows, holds_rows = mma.WARPS * _STEP_ROWS, width <= 128
-    t = Tiling(dtype == BF16, width, mma.WARPS, rows, _STEP_ROWS, holds_rows, adjusts_scores(), is_memory_bound=True)
+    t = Tiling(dtype == BF16, width, mma.WARPS, rows, _STEP_ROWS, holds_rows, is_memory_bound=True)
     stages = _STAGES if split_keys.shared_bytes(t, _STAGES) <= max_shared_bytes else 2
     while split_keys.shared_bytes(t, stages) > max_shared_bytes:
         t = t._replace(warps=t.warps // 2, tile_rows=t.tile_rows // 2)
@@ -54,9 +51,12 @@ def forward(call: Call) -> None:
     blocks = batch * groups * ceil_div(heads // groups * queries, WARP_ROWS)
     shares = _shares(call, blocks, ceil_div(_COLUMNS_PER_PROCESSOR, width), _LEAST_SHARE)
     parts = call.op.empty((batch, heads, queries, shares if shares > 1 else 0, width + PART_EXTRA), F32)
-    results, visible = (call.out, call.log_sum_exp), (call.lengths, call.mask)
+    results, visible = (
+        (call.out, call.log_sum_exp),
+        (call.lengths, call.mask, with_lists(call, groups, queries, t.tile_rows)),
+    )
     arguments = call.q, call.k, call.v, *results, parts, *visible, call.scale, shared_bytes, t, stages
-    attend.launch_async(*arguments, grid=(blocks, shares), block=t.warps * WARP, allow_aliasing=True)
+    attend.of(call.mods).launch_async(*arguments, grid=(blocks, shares), block=t.warps * WARP, allow_aliasing=True)
     if shares > 1:
         _merge(call, parts)
 
@@ -71,8 +71,9 @@ def general_forward(call: Call) -> None:
     rows = batch * heads * queries
     blocks = _shares(call, rows, _GENERAL_BLOCKS_PER_PROCESSOR, _LEAST_GENERAL_SHARE)
     parts = call.op.empty((batch, heads, queries, blocks * warps, width + PART_EXTRA), F32)
-    arguments = call.q, call.k, call.v, parts, call.lengths, call.mask, call.scale, ceil_div(width, WARP_COLUMNS)
-    general_attend.launch_async(*arguments, grid=(rows, blocks), block=(WARP, warps), allow_aliasing=True)
+    arguments = call.q, call.k, call.v, parts, call.lengths, call.mask, call.variant, call.scale
+    chosen, packs = general_attend.of(call.mods), ceil_div(width, WARP_COLUMNS)
+    chosen.launch_async(*arguments, packs, grid=(rows, blocks), block=(WARP, warps), allow_aliasing=True)
     _merge(call, parts)
 
 
