@@ -87,7 +87,7 @@ RULES: dict[str, Rule] = {
     "arctan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
     "sinh": lambda y, x: (np.cosh(x),),
     "cosh": lambda y, x: (np.sinh(x),),
-    "tanh": lambda y, x: (1 - y * y,),
+    **dict.fromkeys(("tanh", "coarse_tanh"), lambda y, x: (1 - y * y,)),
     "arcsinh": lambda y, x: (1 / np.hypot(x, 1),),
     "arccosh": lambda y, x: (1 / np.sqrt(x * x - 1),),
     "arctanh": lambda y, x: (1 / (1 - x * x),),
@@ -102,6 +102,8 @@ RULES: dict[str, Rule] = {
 # Any other function has a slope of 0 or infinity somewhere, and there a zero must win over the other factor of the
 # chain rule. 1 / (1 + exp(-x)) at x = -100 and sqrt(max(x, 0)) at x = -1 would otherwise have the slope 0 * inf.
 POLYNOMIALS = {"add", "subtract", "multiply", "positive", "negative", "square"}
+# A soft cap on attention's scores cannot spare the two instructions. It gives NaN there, as PyTorch does.
+_UNGUARDED = {*POLYNOMIALS, "coarse_tanh"}
 
 
 def chained(name: str, slope: Any, factor: Any) -> Expression:
@@ -116,7 +118,7 @@ def chained(name: str, slope: Any, factor: Any) -> Expression:
                 0 if side.is_constant(0) else chained(name, *pair) for side, pair in zip(sides, pairs, strict=True)
             ]
             return where(condition, *products)
-    if name in POLYNOMIALS or slope.is_constant() or factor.is_constant():
+    if name in _UNGUARDED or slope.is_constant() or factor.is_constant():
         return as_float(slope * factor)
     scaled = factor
     if name == "divide" and slope.name == "multiply":  # -y / b alone underflows in exp(x) / np.exp(x).sum()

@@ -47,7 +47,8 @@ def _replacements(quick_forms: ModuleType) -> dict[int, Any]:
     """By the id of what they replace. NumPy's functions would be slow, or not compile at all, for single numbers."""
     found: dict[Any, Any] = {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.abs: abs}
     for name in "exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "cos":
-        function = _of_float32(name, getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
+        rule = getattr(quick_forms, "RULES", {}).get(name, name)
+        function = _of_float32(rule, getattr(quick_forms, name)) if hasattr(quick_forms, name) else getattr(math, name)
         found |= {getattr(library, name): function for library in (math, np) if hasattr(library, name)}
     replacements: dict[int, Any] = {id(old): new for old, new in found.items()}
     for library in math, np:

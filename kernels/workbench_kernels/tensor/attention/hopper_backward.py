@@ -2,9 +2,6 @@
 
 In `query_gradient` a consumer owns 64 queries, and keys and values stream past. In `key_value_gradients` it owns 64
 keys, the queries of every head that shares them stream past, and all its matrices are the formulas' transposes.
-
-The exponentials are taken while the product for ds runs. With a `score_mod` that product is finished first, so that
-each slope can go straight into it and needs no register.
 """
 
 import numpy as np
@@ -27,14 +24,6 @@ from workbench_kernels.tensor.attention.hopper_pipeline import (
     Tiling,
 )
 from workbench_kernels.tensor.attention.variants import Variant
-
-
-def _finish_query_ds(ds: Registers, delta: Registers, streamed: Ring, n: Index) -> None:
-    hopper.wgmma_wait(0)
-    hopper.pin(ds)
-    rings.release(streamed, n + 1)
-    for i in ptx.unrolled(ds.size):
-        ds[i] -= delta[quads.half_of(i)]
 
 
 def query_gradient(
@@ -69,7 +58,7 @@ def query_gradient(
         return
     pipeline.become_consumer(t)
     sums, weights = hopper.accumulator(width), hopper.fragments(step)
-    p, ds = hopper.accumulator(step), hopper.accumulator(step)
+    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
     shift, delta = cuda.local.array(2, np.float32), cuda.local.array(2, np.float32)
 
     jobs, n = np.int32(0), np.int32(0)  # streamed item n is a tile of keys, and n + 1 has their values
@@ -97,15 +86,15 @@ def query_gradient(
             tiles.start_dot_products(t, ds, queries + pipeline.owned_bytes(t), rings.await_tile(streamed, n + 1), dq)
             hopper.wgmma_wait(1)
             hopper.pin(p)
-            if variants.has_score_mod(variant):
-                _finish_query_ds(ds, delta, streamed, n)
-            score_tiles.modify_and_mask(p, ds, tile, variant, scale)
+            score_tiles.set_to_one(slopes, t.step)
+            score_tiles.modify_and_mask(p, slopes, tile, variant, scale)
             for i in ptx.unrolled(p.size):
-                p[i] = score_tiles.weight(variant, p[i], scale, shift[quads.half_of(i)])
-            if not variants.has_score_mod(variant):
-                _finish_query_ds(ds, delta, streamed, n)
+                p[i] = score_tiles.weight(variant, p[i], scale, shift[quads.half_of(i)]) * slopes[i]
+            hopper.wgmma_wait(0)
+            hopper.pin(ds)
+            rings.release(streamed, n + 1)
             for i in ptx.unrolled(p.size):
-                p[i] *= ds[i]
+                p[i] *= ds[i] - delta[quads.half_of(i)]
             tiles.round_to_weights(weights, p, dq)
             tiles.start_weighted_rows(t, sums, weights, keys, dq)
             hopper.wgmma_wait(0)
@@ -122,7 +111,7 @@ def query_gradient(
         jobs = np.int32(jobs + 1)
 
 
-def _finish_key_ds(ds: Registers, streamed: Ring, n: Index) -> None:
+def _finish_ds(ds: Registers, streamed: Ring, n: Index) -> None:
     hopper.wgmma_wait(0)
     hopper.pin(ds)
     for i in ptx.unrolled(ds.size // 4):
@@ -162,9 +151,11 @@ def key_value_gradients(
         return
     pipeline.become_consumer(t)
     dk_sums, dv_sums = hopper.accumulator(width), hopper.accumulator(width)
-    p, ds = hopper.accumulator(step), hopper.accumulator(step)
+    p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
     p_weights, ds_weights = hopper.fragments(step), hopper.fragments(step)
     group_size = np.int32(quotient(problem.heads, problem.groups))
+    # With two wide gradients no registers are left for slopes, so ds is finished first, and they go straight into it.
+    is_ds_first = variants.has_score_mod(variant) and makes_dk and makes_dv and t.width > 64
 
     jobs, n = np.int32(0), np.int32(0)  # item n is queries with their log_sum_exp, and n + 1 their d_out and deltas
     while True:
@@ -189,20 +180,22 @@ def key_value_gradients(
             else:
                 hopper.wgmma_wait(0)
             hopper.pin(p)
-            if makes_dk and variants.has_score_mod(variant):
-                _finish_key_ds(ds, streamed, n)
-            score_tiles.modify_and_mask(p, ds, tile, variant, scale)
+            score_tiles.set_to_one(slopes, t.step)
+            if is_ds_first:
+                _finish_ds(ds, streamed, n)
+                score_tiles.modify_and_mask(p, ds, tile, variant, scale)
+            else:
+                score_tiles.modify_and_mask(p, slopes, tile, variant, scale)
             for i in ptx.unrolled(p.size // 4):
                 shifts = quads.load_shared_pair(rings.notes_of(streamed, n) + 4 * (8 * i + quads.first_column()))
                 for e in ptx.unrolled(4):
-                    p[4 * i + e] = score_tiles.weight(
-                        variant, p[4 * i + e], scale, score_tiles.shift_of(variant, shifts[e & 1])
-                    )
+                    shift = score_tiles.shift_of(variant, shifts[e & 1])
+                    p[4 * i + e] = score_tiles.weight(variant, p[4 * i + e], scale, shift)
             if makes_dk:
-                if not variants.has_score_mod(variant):
-                    _finish_key_ds(ds, streamed, n)
+                if not is_ds_first:
+                    _finish_ds(ds, streamed, n)
                 for i in ptx.unrolled(p.size):
-                    ds[i] = p[i] * ds[i]
+                    ds[i] = p[i] * slopes[i] * ds[i]
                 tiles.round_to_weights(ds_weights, ds, dk)
             if makes_dv:
                 tiles.round_to_weights(p_weights, p, dk)

@@ -101,8 +101,7 @@ def query_gradient(
                 quads.clear(scores, t.step_rows)
                 tiles.add_dot_products(t, scores, q_rows, owned, k_step)
                 tile = score_tiles.Tile(own_rows, (h, h), step_key, t.step_rows, is_cut, False)
-                for i in ptx.unrolled(t.step_rows // 2):
-                    slopes[i] = 1
+                score_tiles.set_to_one(slopes, t.step_rows)
                 score_tiles.modify_and_mask(scores, slopes, tile, variant, scale)
                 for i in ptx.unrolled(t.step_rows // 2):
                     ds[i] = minus_delta[quads.half_of(i)]
@@ -210,8 +209,7 @@ def key_value_gradients(
             if np.int32(step_query + t.step_rows) > warp_start:
                 quads.clear(p, t.step_rows)
                 tiles.add_dot_products(t, p, k_rows, owned, q_step)
-                for i in ptx.unrolled(t.step_rows // 2):
-                    slopes[i] = 1
+                score_tiles.set_to_one(slopes, t.step_rows)
                 tile = score_tiles.Tile(rows, (h, h), step_query, t.step_rows, is_cut, True)
                 score_tiles.modify_and_mask(p, slopes, tile, variant, scale)
                 for n in ptx.unrolled(t.step_rows // 8):

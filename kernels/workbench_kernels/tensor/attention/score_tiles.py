@@ -58,8 +58,13 @@ def weight(variant: Variant, score: Float32, scale: Float32, shift: Float32) -> 
     return ptx.exp2((score - shift) * LOG2_E if variants.has_score_mod(variant) else score * (scale * LOG2_E) - shift)
 
 
+def set_to_one(slopes: Registers, columns: Count) -> None:
+    for i in ptx.unrolled(columns // 2):
+        slopes[i] = 1
+
+
 def modify_and_mask(products: Registers, ds: Registers | None, tile: Tile, variant: Variant, scale: Float32) -> None:
-    """Apply `score_mod`, multiply `ds`, if there is one, by its slopes, and set what is masked to -inf."""
+    """Apply `score_mod`, multiply `ds` (or ones, to collect them) by its slopes, and set what is masked to -inf."""
     allowed = _allowed_bits(tile, variant.mask_args) if tile.is_cut else _ALL_BITS
     if variants.has_score_mod(variant):
         _modify(products, ds, tile, allowed, variant.score_args, scale)

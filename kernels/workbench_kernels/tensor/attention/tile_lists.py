@@ -18,6 +18,7 @@ from workbench_kernels.tensor.attention import masks, variants
 from workbench_kernels.tensor.attention.heads import T
 from workbench_kernels.tensor.attention.masks import Band, Lengths, Mask
 from workbench_kernels.tensor.attention.variants import Place, Variant
+from workbench_kernels.tensor.attention.watched import watched
 
 WARPS = 16
 
@@ -102,11 +103,15 @@ def list_tiles(lists: Out[np.int32], lengths: In[np.int32], mask: Mask, variant:
     b, owner = divmod(head, lists.shape[1])
     band, lane, warp = masks.band_of(mask, lengths, b, t.queries, t.keys), cuda.threadIdx.x, cuda.threadIdx.y
     first_row, first_column, steps = _extent(t, variant, band, b, number)
+    is_bad = cuda.local.array(1, np.int32)
+    is_bad[0], quick = 0, Variant(variant.documents, None, None, watched(variant.mask_args, is_bad))
     is_listed, count = cuda.shared.array(WARPS, np.bool_), 0
     for first_step in range(0, steps, WARPS):
         column, allows, hides = first_column + (first_step + warp) * t.step, False, False
         if first_step + warp < steps:
-            allows, hides = _survey(t, variant, band, (b, owner, first_row, column), lane, WARP)
+            allows, hides = _survey(t, quick, band, (b, owner, first_row, column), lane, WARP)
+            if is_bad[0]:  # the ordinary checks then say where
+                _survey(t, variant, band, (b, owner, first_row, column), lane, WARP)
         allows, hides = cuda.ballot_sync(ptx.FULL_WARP, allows) != 0, cuda.ballot_sync(ptx.FULL_WARP, hides) != 0
         if lane == 0:
             is_listed[warp] = allows

@@ -18,7 +18,7 @@ from workbench_kernels.hopper import WARPGROUP
 from workbench_kernels.tensor.attention import hopper_backward, hopper_forward
 from workbench_kernels.tensor.attention.hopper_pipeline import BOX_COLUMNS, Problem, Tiling, owned_rows, shared_bytes
 
-_WIDTHS = 64, 128, 256
+_WIDTHS, _MOST_SLOPES = (64, 128, 256), 64
 _CACHED_BYTES = 32 * 2**20  # of the L2 cache's 50 MB; smaller sections start their longest jobs too late
 _LEAST_SECTION_GROUPS = 16  # with so few, the blocks that run together share enough of their reads in any case
 
@@ -48,6 +48,8 @@ class TunedKernel:
     ) -> None:
         (batch, heads, queries, width), (_, groups, keys, _) = call.q.shape, call.k.shape
         template, t = self.variant(width, queries)
+        if call.variant.score_args is not None and t.owned_arrays == 2:  # the backward pass needs registers for slopes
+            t = t._replace(step=min(t.step, _MOST_SLOPES))
         variant = with_lists(call, owned[0].shape[1], owned_rows(t), t.step, t.owns_keys, from_end=True)
         maps = [_mapped(call, each, owned_rows(t)) for each in owned]
         maps += [_mapped(call, each, t.step) for each in streamed]
