@@ -8,7 +8,7 @@ from workbench.tensor.ops import gated_gemm
 torch = pytest.importorskip("torch")
 
 
-@tensor.elementwise(derivative=lambda x: 2 * max(x, 0))
+@tensor.elementwise
 def relu2(x):
     return max(x, 0) * max(x, 0)
 

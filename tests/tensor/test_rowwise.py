@@ -113,6 +113,7 @@ def test_any_shape_with_the_same_bits_each_time(name, dtype, shapes, device):
     [
         ("layernorm", (37, 200), "bfloat16"),
         pytest.param("layernorm", (3, 20001), "float32", marks=slow),
+        pytest.param("layernorm", (3, 2048), "bfloat16", marks=slow),
         pytest.param("kl", (5, 1003), "float16", marks=slow),
         pytest.param("everything", (300, 45), "float32", marks=slow),
     ],
@@ -280,5 +281,5 @@ def test_any_names_serve_and_it_travels_to_other_processes():
 def test_the_kernel_can_be_printed_and_profiled():
     x, weight = arguments_for("xw", (4, 64), "bfloat16", "cpu")
     text = tensor.layernorm.source(x, weight, weight, backward=True)
-    assert text.count("rows.total") == 2, "the backward pass should need only two rounds of reductions"
+    assert text.count("totals(") == 2, "the backward pass should need only two rounds of reductions"
     assert "layernorm" in launch.profile(lambda: tensor.layernorm(x, weight, weight))["kernel"].tolist()

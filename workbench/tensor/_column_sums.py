@@ -29,6 +29,7 @@ _add_all = kernel(kernels.add_all, max_threads=WARP * WARP, boundscheck=False)
 class Tiling(NamedTuple):
     packs: int  # per thread
     columns: int  # per thread
+    is_full: bool  # whether every thread has that many in every round, so that a kernel need not test for it
     layout: Layout
     block: tuple[int, int]  # threads per row, and rows
     blocks_per_row: int
@@ -92,6 +93,7 @@ def tiling(device: Device, rows: int, width: int, itemsize: int, inputs: int, su
     return Tiling(
         packs=packs,
         columns=packs * vector,
+        is_full=blocks_per_row * threads * packs * vector == width and rows % block_rows == 0,
         layout=make_layout(blocks_per_row, threads, segment, pitch, unaligned=unaligned, buffered=True),
         block=(threads, block_rows),
         blocks_per_row=blocks_per_row,

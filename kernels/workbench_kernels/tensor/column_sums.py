@@ -30,6 +30,13 @@ def following(array: Array, row: rows.Row, layout: rows.Layout, parts: Array) ->
     return rows.further(array, row, parts.shape[0] * cuda.blockDim.y, both_places - row.in_buffer)
 
 
+def fetch(array: Array, buffer: Array, row: rows.Row, packs: Index) -> None:
+    """`rows.fetch` with its loop unrolled, for a thread that has at most `packs` packs."""
+    for pack in ptx.unrolled(packs):
+        if pack < row.packs:
+            rows.fetch_pack(array, buffer, row, pack)
+
+
 def clear(sums: Registers, packs: Index, vector: Index) -> None:
     for pack in ptx.unrolled(packs):
         for i in ptx.unrolled(vector):
@@ -41,6 +48,15 @@ def hold(weight: Array, like: Array, row: rows.Row, packs: Index, held: Register
     for pack in ptx.unrolled(packs):
         if pack < row.packs:
             loaded = rows.read_columns(weight, like, row, pack)
+            for i in ptx.unrolled(len(loaded)):
+                held[pack, i] = loaded[i]
+
+
+def hold_row(array: Array, buffer: Array, row: rows.Row, packs: Index, busy: Index, held: Registers) -> None:
+    """Load this thread's `busy` packs of a fetched row, so that the passes need not each unpack them."""
+    for pack in ptx.unrolled(packs):
+        if pack < busy:
+            loaded = rows.read(array, buffer, row, pack, _ZERO)
             for i in ptx.unrolled(len(loaded)):
                 held[pack, i] = loaded[i]
 

@@ -101,9 +101,10 @@ RULES: dict[str, Rule] = {
 
 # Any other function has a slope of 0 or infinity somewhere, and there a zero must win over the other factor of the
 # chain rule. 1 / (1 + exp(-x)) at x = -100 and sqrt(max(x, 0)) at x = -1 would otherwise have the slope 0 * inf.
-POLYNOMIALS = {"add", "subtract", "multiply", "positive", "negative", "square"}
-# A soft cap on attention's scores cannot spare the two instructions. It gives NaN there, as PyTorch does.
-_UNGUARDED = {*POLYNOMIALS, "coarse_tanh"}
+_POLYNOMIALS = {"add", "subtract", "multiply", "positive", "negative", "square"}
+# A soft cap on attention's scores cannot spare the instruction. It gives NaN there, as PyTorch does.
+_UNGUARDED = {*_POLYNOMIALS, "coarse_tanh"}
+_NEVER_STEEP = {"tanh", "erf", "erfc", "arctan", "softplus"}
 
 
 def chained(name: str, slope: Any, factor: Any) -> Expression:
@@ -123,7 +124,9 @@ def chained(name: str, slope: Any, factor: Any) -> Expression:
     scaled = factor
     if name == "divide" and slope.name == "multiply":  # -y / b alone underflows in exp(x) / np.exp(x).sum()
         slope, scaled = slope.operands[0], factor * slope.operands[1]
-    return where((slope == 0) | (factor == 0), 0, slope * scaled)
+    # In this form the tests disappear where the compiler finds that the factor is 1.
+    product = slope * scaled if name in _NEVER_STEEP else where(factor == 0, factor, slope * scaled)
+    return where(slope == 0, slope, product)
 
 
 def math_function(name: str) -> Callable[..., Any] | None:

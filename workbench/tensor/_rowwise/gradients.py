@@ -96,4 +96,6 @@ def _product(row: Expression, number: Expression) -> Expression:
 
 
 def _added(terms: list[Term]) -> Expression:
-    return functools.reduce(operator.add, [_product(*each) for each in terms], as_float(0))
+    """A plain number goes first, so that each other term is one fused multiply-add."""
+    products = sorted((_product(*each) for each in terms), key=lambda each: each.is_row)
+    return functools.reduce(operator.add, products, as_float(0))

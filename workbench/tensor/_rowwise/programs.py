@@ -37,7 +37,7 @@ _OPTIONS: dict[str, Any] = {
     "boundscheck": False,
 }
 _PACKS_PER_THREAD = 5
-_HELD_REGISTERS = 72  # for sums and [D] inputs together, of a thread's 128
+_HELD_REGISTERS = 80  # for sums and inputs together, of a thread's 128
 _QUICK = "exp", "expm1", "log", "log1p", "tanh", "erf"
 
 
@@ -65,7 +65,7 @@ class Program:
     def source(self) -> str:
         """That of the GPU's kernel, for rows that are not very wide."""
         if self._sums:
-            return ColumnSumWriter(self._name, self._inputs, self._results, holds_columns=True).source()
+            return ColumnSumWriter(self._name, self._inputs, self._results, held=()).source()
         return GpuWriter(self._name, self._inputs, self._results).source()
 
     def _queue(self, op: Operation, inputs: Mapping[str, Any], results: Mapping[str, Array]) -> None:
@@ -83,10 +83,15 @@ class Program:
             return
         parts = {each.name: op.empty((tiling.parts, width), F32) for each in self._sums}
         written = [parts.get(each.name, results[each.name]) for each in self._results]
-        held = (len(self._sums) + len(of_kind(self._inputs, Kind.COLUMNS))) * tiling.columns
-        chosen = self._column_sum_kernel(held <= _HELD_REGISTERS)
+        chosen = self._column_sum_kernel(self._held(tiling.columns))
         chosen.launch_async(
-            *given, *written, tiling.packs, tiling.layout, *[tiling.buffer_length] * buffers, **tiling.shape
+            *given,
+            *written,
+            tiling.packs,
+            tiling.is_full,
+            tiling.layout,
+            *[tiling.buffer_length] * buffers,
+            **tiling.shape,
         )
         for name, each in parts.items():
             _column_sums.add_parts(each, results[name])
@@ -96,8 +101,14 @@ class Program:
         function = _defined(GpuWriter(self._name, self._inputs, self._results), on_gpu=True)
         return RowKernel(function, _PACKS_PER_THREAD, **_OPTIONS)
 
-    def _make_column_sum_kernel(self, holds_columns: bool) -> Kernel:
-        function = _defined(ColumnSumWriter(self._name, self._inputs, self._results, holds_columns), on_gpu=True)
+    def _held(self, columns: int) -> tuple[Kind, ...]:
+        """The kinds of input that fit into the registers of a thread with this many columns."""
+        choices = (Kind.COLUMNS, Kind.ROWS), (Kind.COLUMNS,)
+        counts = {kinds: len(self._sums) + len(of_kind(self._inputs, *kinds)) for kinds in choices}
+        return next((kinds for kinds, count in counts.items() if count * columns <= _HELD_REGISTERS), ())
+
+    def _make_column_sum_kernel(self, held: tuple[Kind, ...]) -> Kernel:
+        function = _defined(ColumnSumWriter(self._name, self._inputs, self._results, held), on_gpu=True)
         return kernel(function, max_threads=_column_sums.MAX_THREADS, min_blocks=1, **_OPTIONS)
 
     @functools.cached_property

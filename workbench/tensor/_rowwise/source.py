@@ -5,7 +5,8 @@ again whatever it needs of the row, so only single numbers are kept from one pas
 """
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from workbench.tensor._derivatives import expressions
@@ -84,8 +85,8 @@ class Writer:
             return f" {OPERATORS[step.name][0]} ".join(operands)
         if step.name == "negative":
             return f"-{operands[0]}"
-        if step.name == "divide" and step.operands[1] is WIDTH:  # exact, so that the mean of equal numbers is theirs
-            return " / ".join(operands)
+        if step.name == "divide" and step.operands[1] is WIDTH:
+            return f"per_column({', '.join(operands)})"
         if step.name == "clip":
             return "minimum(maximum({}, {}), {})".format(*operands)
         function = f"call{list(self.calls).index(step.detail)}" if step.name == "call" else step.name
@@ -148,6 +149,8 @@ class GpuWriter(Writer):
 
     pack_loop: tuple[str, ...] = ("for pack in ptx.rolled(row.packs):",)
     tuning_parameters: tuple[str, ...] = ()
+    fetch = "rows.fetch({0}_in, {0}_buffer, {1})"
+    cluster = "np.uint32(1 << layout.log2_blocks)"  # the blocks that share a row's reductions
 
     def __init__(self, name: str, inputs: Sequence[Variable], results: Sequence[Variable]) -> None:
         super().__init__(name, inputs, results)
@@ -173,6 +176,7 @@ class GpuWriter(Writer):
             "ptx.release_next_kernel()",
             *self.fetches("row"),
             f"vector, width = ptx.vector_length({self.like}), float32({self.like}.shape[1])",
+            f"blocks, turn = {self.cluster}, 0",
             *(f"{each.name}_ = ptx.load_floats({each.name}_in, 0, 1)[0]" for each in of_kind(self.inputs, Kind.SINGLE)),
             *(f"{each.name}_results = cuda.local.array(vector, float32)" for each in of_kind(self.results, Kind.ROWS)),
         ]
@@ -183,7 +187,7 @@ class GpuWriter(Writer):
         return [*self.read_numbers(), "rows.wait()", *self.passes()]
 
     def fetches(self, row: str) -> Lines:
-        return [f"rows.fetch({each.name}_in, {each.name}_buffer, {row})" for each in of_kind(self.inputs, Kind.ROWS)]
+        return [self.fetch.format(each.name, row) for each in of_kind(self.inputs, Kind.ROWS)]
 
     def read_numbers(self) -> Lines:
         return [f"{each.name}_ = rows.read_number({each.name}_in, row)" for each in of_kind(self.inputs, Kind.PER_ROW)]
@@ -201,15 +205,17 @@ class GpuWriter(Writer):
 
     def reduce(self, reductions: list[Expression]) -> Lines:
         starts, updates, ends = [], [], []
-        for name, neutral, update, one, two in (
-            ("sum", "ZERO", "{0} += {1}", "total", "totals"),
-            ("max", "MINUS_INFINITY", "{0} = maximum({0}, {1})", "largest", "two_largest"),
+        for name, neutral, update, across_threads in (
+            ("sum", "ZERO", "{0} += {1}", "totals"),
+            ("max", "MINUS_INFINITY", "{0} = maximum({0}, {1})", "maxima"),
         ):
             pairs = [(self.names[each], self.names[each.operands[0]]) for each in reductions if each.name == name]
-            starts += [f"{so_far} = {neutral}" for so_far, _ in pairs]
+            totals = [so_far for so_far, _ in pairs]
+            starts += [f"{each} = {neutral}" for each in totals]
             updates += [update.format(so_far, f"rows.inside(row, pack, i, {new}, {neutral})") for so_far, new in pairs]
-            for group in _in_twos([so_far for so_far, _ in pairs]):
-                ends.append(f"{', '.join(group)} = rows.{two if len(group) == 2 else one}(row, {', '.join(group)})")
+            for first, second in itertools.zip_longest(totals[::2], totals[1::2]):
+                call = f"{across_threads}({first}, {second or neutral}, blocks, turn)"
+                ends += [f"{first}, {second or '_'} = {call}", "turn ^= 1"]
         return [*starts, *self._loop([each.operands[0] for each in reductions], updates, []), *ends]
 
     def write_columns(self, results: list[Variable]) -> Lines:
@@ -242,23 +248,30 @@ class ColumnSumWriter(GpuWriter):
     It has the shape of RMSNorm's backward kernel; see `workbench_kernels.tensor.column_sums`.
     """
 
-    pack_loop = "for pack in ptx.unrolled(packs):", "if pack < row.packs:"
-    tuning_parameters = ("packs: Const[int]",)
+    pack_loop = "for pack in ptx.unrolled(packs):", "if pack < busy:"
+    tuning_parameters = "packs: Const[int]", "is_full: Const[bool]"
+    fetch = "column_sums.fetch({0}_in, {0}_buffer, {1}, packs)"
+    cluster = "np.uint32(1)"
 
-    def __init__(self, name: str, inputs: Sequence[Variable], results: Sequence[Variable], holds_columns: bool) -> None:
-        """With `holds_columns` the [D] inputs are kept in registers too."""
+    def __init__(
+        self, name: str, inputs: Sequence[Variable], results: Sequence[Variable], held: Sequence[Kind]
+    ) -> None:
+        """The inputs of the `held` kinds are kept in registers too."""
         super().__init__(name, inputs, results)
-        self._held = of_kind(inputs, Kind.COLUMNS) if holds_columns else []
+        self._held = of_kind(inputs, *held)
 
     def body(self) -> Lines:
         sums, buffer = of_kind(self.results, Kind.COLUMNS), f"{self.inputs[0].name}_buffer"
         registers = [*(f"{each.name}_sums" for each in sums), *(f"{each.name}_held" for each in self._held)]
+        held = {kind: [each.name for each in of_kind(self._held, kind)] for kind in Kind}
         one_row = [
             f"following = column_sums.following({self.like}, row, layout, {sums[0].name}_out)",
             *self.fetches("following"),
             "ptx.commit_copies()",
             *self.read_numbers(),
+            "busy = packs if is_full else row.packs",
             "ptx.await_older_copies()",
+            *(f"column_sums.hold_row({e}_in, {e}_buffer, row, packs, busy, {e}_held)" for e in held[Kind.ROWS]),
             *self.passes(),
             "row = following",
         ]
@@ -266,7 +279,7 @@ class ColumnSumWriter(GpuWriter):
             "ptx.commit_copies()",
             *(f"{each} = cuda.local.array((packs, vector), float32)" for each in registers),
             *(f"column_sums.clear({each}, packs, vector)" for each in registers),
-            *(f"column_sums.hold({e.name}_in, {self.like}, row, packs, {e.name}_held)" for e in self._held),
+            *(f"column_sums.hold({e}_in, {self.like}, row, packs, {e}_held)" for e in held[Kind.COLUMNS]),
             *_block(f"while row.number - cuda.threadIdx.y < {self.like}.shape[0]:", one_row),
             *(f"column_sums.write_part({e.name}_out, {buffer}, row, layout, packs, {e.name}_sums)" for e in sums),
         ]
@@ -286,7 +299,3 @@ def _literal(value: float) -> str:
 
 def _block(head: str, *parts: Lines) -> Lines:
     return [head, *(f"    {line}" for part in parts for line in part)]
-
-
-def _in_twos(names: list[str]) -> Iterator[list[str]]:
-    return (names[start : start + 2] for start in range(0, len(names), 2))

@@ -135,6 +135,6 @@ def edit(bench: Bench) -> Iterator[Result]:
         require_close("the edited formula", y, np.stack([norm.formula(row, weights, weights) for row in ends(x)]))
         return seconds
 
-    _, *waits = (wait_s() for _ in range(4))  # the first is no edit, and also compiles the helpers
+    _, *waits = (wait_s() for _ in range(3))  # the first is no edit, and also compiles the helpers
     name, spread = "an edited row formula, to its result and gradient", max(waits) - min(waits)
     yield Result(name, float(np.median(waits)), "s", "lower", spread, "target", EDIT_TARGET_S, 1.0)
