@@ -94,8 +94,7 @@ def sum_over_lanes(value: Float32, nearest: Index, stop: Index) -> Float32:
     return value
 
 
-def butterfly(merge: Callable[[Float32, Float32], Float32], value: Float32, lanes: Index) -> Float32:
-    """Merge the values of each run of `lanes` threads in a warp."""
+def _butterfly(merge: Callable[[Float32, Float32], Float32], value: Float32, lanes: Index) -> Float32:
     if lanes >= WARP:
         for step in ptx.unrolled(5):
             value = merge(value, ptx.shuffle_xor(value, 1 << step))
@@ -115,14 +114,22 @@ def _larger(a: Float32, b: Float32) -> Float32:
     return ptx.maximum(a, b)
 
 
+def _larger_or_nan(a: Float32, b: Float32) -> Float32:
+    return ptx.maximum_or_nan(a, b)
+
+
 def subwarp_sum(value: Float32, lanes: Index) -> Float32:
     """The sum over each run of `lanes` threads in a warp; `lanes` is a power of two, and need not be a constant."""
-    return butterfly(_add, value, lanes)
+    return _butterfly(_add, value, lanes)
 
 
 def subwarp_max(value: Float32, lanes: Index) -> Float32:
     """Like `subwarp_sum`, for the largest value that is not NaN."""
-    return butterfly(_larger, value, lanes)
+    return _butterfly(_larger, value, lanes)
+
+
+def subwarp_max_or_nan(value: Float32, lanes: Index) -> Float32:
+    return _butterfly(_larger_or_nan, value, lanes)
 
 
 def warp_scan(value: Number) -> Number:
@@ -209,6 +216,7 @@ def reduce_pair(in_warp: Callable[[Pair, Index], Pair], pair: Pair, neutral: Pai
     power of two up to a warp, and then each `threadIdx.y` has its own result, or it is a whole number of warps.
     """
     of_warps = cuda.shared.array((WARP, 2), np.float32, alignment=8)
+    of_blocks = cuda.shared.array((MAX_CLUSTER, 2), np.float32, alignment=8)
     thread, warps = cuda.threadIdx.x, np.uint32(cuda.blockDim.x >> 5)
     lane = thread & (WARP - 1)
     pair = in_warp(pair, np.uint32(cuda.blockDim.x))
@@ -219,13 +227,6 @@ def reduce_pair(in_warp: Callable[[Pair, Index], Pair], pair: Pair, neutral: Pai
             ptx.store_floats(of_warps, 2 * (thread >> 5), pair)
         cuda.syncthreads()
         pair = in_warp(ptx.load_floats(of_warps, 2 * lane, 2) if lane < warps else neutral, np.uint32(WARP))
-    return reduce_over_cluster(in_warp, pair, blocks)
-
-
-def reduce_over_cluster(in_warp: Callable[[Pair, Index], Pair], pair: Pair, blocks: Index) -> Pair:
-    """The last step of `reduce_pair`, for a `pair` that all the threads of a block agree on."""
-    of_blocks = cuda.shared.array((MAX_CLUSTER, 2), np.float32, alignment=8)
-    thread = cuda.threadIdx.x
     if blocks > 1:
         # It also shows that the other blocks have started, without which their memory must not be written.
         _cluster_arrival()

@@ -5,14 +5,15 @@ as a [packs, vector] array, and fetches the next row while it works on this one,
 A second kernel adds the blocks' parts up. Floating-point atomics would give other bits at each run.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.collectives import WARP, block_sum, warp_sum
-from workbench_kernels.params import Array, In, Index, Out, Registers
+from workbench_kernels.collectives import WARP, Pair, block_sum, warp_sum
+from workbench_kernels.params import Array, Float32, In, Index, Out, Registers
 from workbench_kernels.tensor import rows
 
 T = TypeVar("T")
@@ -59,6 +60,38 @@ def hold_row(array: Array, buffer: Array, row: rows.Row, packs: Index, busy: Ind
             loaded = rows.read(array, buffer, row, pack, _ZERO)
             for i in ptx.unrolled(len(loaded)):
                 held[pack, i] = loaded[i]
+
+
+def _reduction(merge: Callable[[Float32, Float32], Float32], neutral: Float32) -> Callable[..., Pair]:
+    """Like `rows.totals` within one block, with half the shuffles and one barrier: few warps are here to hide them.
+
+    The even lanes take the first value and the odd lanes the second. `turn` must be 0 and 1 in turns, so that a warp
+    that runs ahead does not overwrite what another has yet to read. A row has from 2 threads to 16 warps.
+    """
+
+    def reduce(first: Float32, second: Float32, turn: Index) -> Pair:
+        of_warps = cuda.shared.array((2, WARP), np.float32)
+        threads, thread = np.uint32(cuda.blockDim.x), np.uint32(cuda.threadIdx.x)
+        is_odd, lane = thread & 1 == 1, np.uint32(thread & (WARP - 1))
+        mine = merge(second if is_odd else first, ptx.shuffle_xor(first if is_odd else second, 1))
+        for step in ptx.unrolled(4):
+            merged = merge(mine, ptx.shuffle_xor(mine, 2 << step))
+            mine = merged if threads > 2 << step else mine
+        if threads > WARP:
+            if lane < 2:
+                of_warps[turn, np.uint32(2 * (thread >> 5) + lane)] = mine
+            cuda.syncthreads()
+            mine = of_warps[turn, lane] if lane < threads >> 4 else neutral
+            for step in ptx.unrolled(4):
+                mine = merge(mine, ptx.shuffle_xor(mine, 2 << step))
+        other = ptx.shuffle_xor(mine, 1)
+        return (other, mine) if is_odd else (mine, other)
+
+    return reduce
+
+
+totals = _reduction(lambda a, b: a + b, _ZERO)
+maxima = _reduction(lambda a, b: ptx.maximum_or_nan(a, b), np.float32(-np.inf))
 
 
 def write_part(parts: Array, buffer: Array, row: rows.Row, layout: rows.Layout, packs: Index, sums: Registers) -> None:

@@ -24,7 +24,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import collectives, ptx
-from workbench_kernels.collectives import Pair, subwarp_max, subwarp_sum
+from workbench_kernels.collectives import Pair, subwarp_max, subwarp_max_or_nan, subwarp_sum
 from workbench_kernels.params import Array, Const, Float32, Index, Pack, Registers
 
 _ZERO, _MINUS_INFINITY = np.float32(0), np.float32(-np.inf)
@@ -207,6 +207,14 @@ def _max_first(pair: Pair, lanes: Index) -> Pair:
     return subwarp_max(pair[0], lanes), _ZERO
 
 
+def _max_or_nan_first(pair: Pair, lanes: Index) -> Pair:
+    return subwarp_max_or_nan(pair[0], lanes), _ZERO
+
+
+def _max_or_nan_both(pair: Pair, lanes: Index) -> Pair:
+    return subwarp_max_or_nan(pair[0], lanes), subwarp_max_or_nan(pair[1], lanes)
+
+
 def total(row: Row, value: Float32) -> Float32:
     return reduce(row, _sum_first, (np.float32(value), _ZERO), (_ZERO, _ZERO))[0]
 
@@ -219,3 +227,12 @@ def totals(row: Row, first: Float32, second: Float32) -> Pair:
 def maximum(row: Row, value: Float32) -> Float32:
     """The largest value that is not NaN."""
     return reduce(row, _max_first, (np.float32(value), _ZERO), (_MINUS_INFINITY, _ZERO))[0]
+
+
+def largest(row: Row, value: Float32) -> Float32:
+    """The maximum as NumPy has it: NaN if any value is."""
+    return reduce(row, _max_or_nan_first, (value, _ZERO), (_MINUS_INFINITY, _ZERO))[0]
+
+
+def two_largest(row: Row, first: Float32, second: Float32) -> Pair:
+    return reduce(row, _max_or_nan_both, (first, second), (_MINUS_INFINITY, _MINUS_INFINITY))

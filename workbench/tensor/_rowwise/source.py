@@ -5,7 +5,6 @@ again whatever it needs of the row, so only single numbers are kept from one pas
 """
 
 import enum
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -150,7 +149,6 @@ class GpuWriter(Writer):
     pack_loop: tuple[str, ...] = ("for pack in ptx.rolled(row.packs):",)
     tuning_parameters: tuple[str, ...] = ()
     fetch = "rows.fetch({0}_in, {0}_buffer, {1})"
-    cluster = "np.uint32(1 << layout.log2_blocks)"  # the blocks that share a row's reductions
 
     def __init__(self, name: str, inputs: Sequence[Variable], results: Sequence[Variable]) -> None:
         super().__init__(name, inputs, results)
@@ -176,7 +174,6 @@ class GpuWriter(Writer):
             "ptx.release_next_kernel()",
             *self.fetches("row"),
             f"vector, width = ptx.vector_length({self.like}), float32({self.like}.shape[1])",
-            f"blocks, turn = {self.cluster}, 0",
             *(f"{each.name}_ = ptx.load_floats({each.name}_in, 0, 1)[0]" for each in of_kind(self.inputs, Kind.SINGLE)),
             *(f"{each.name}_results = cuda.local.array(vector, float32)" for each in of_kind(self.results, Kind.ROWS)),
         ]
@@ -205,17 +202,16 @@ class GpuWriter(Writer):
 
     def reduce(self, reductions: list[Expression]) -> Lines:
         starts, updates, ends = [], [], []
-        for name, neutral, update, across_threads in (
-            ("sum", "ZERO", "{0} += {1}", "totals"),
-            ("max", "MINUS_INFINITY", "{0} = maximum({0}, {1})", "maxima"),
+        for name, neutral, update in (
+            ("sum", "ZERO", "{0} += {1}"),
+            ("max", "MINUS_INFINITY", "{0} = maximum({0}, {1})"),
         ):
             pairs = [(self.names[each], self.names[each.operands[0]]) for each in reductions if each.name == name]
             totals = [so_far for so_far, _ in pairs]
             starts += [f"{each} = {neutral}" for each in totals]
             updates += [update.format(so_far, f"rows.inside(row, pack, i, {new}, {neutral})") for so_far, new in pairs]
-            for first, second in itertools.zip_longest(totals[::2], totals[1::2]):
-                call = f"{across_threads}({first}, {second or neutral}, blocks, turn)"
-                ends += [f"{first}, {second or '_'} = {call}", "turn ^= 1"]
+            for start in range(0, len(totals), 2):
+                ends += self.across_threads(name, totals[start : start + 2])
         return [*starts, *self._loop([each.operands[0] for each in reductions], updates, []), *ends]
 
     def write_columns(self, results: list[Variable]) -> Lines:
@@ -229,6 +225,11 @@ class GpuWriter(Writer):
 
     def write_number(self, result: Variable) -> Lines:
         return _block("if rows.is_leader(row):", [f"{result.name}_out[row.number] = {self.names[result.expression]}"])
+
+    def across_threads(self, name: str, values: list[str]) -> Lines:
+        """Finish one or two reductions of this name."""
+        function = {"sum": ("total", "totals"), "max": ("largest", "two_largest")}[name][len(values) - 1]
+        return [f"{', '.join(values)} = rows.{function}(row, {', '.join(values)})"]
 
     def each_pack(self, lines: Lines) -> Lines:
         for head in reversed(self.pack_loop):
@@ -251,7 +252,6 @@ class ColumnSumWriter(GpuWriter):
     pack_loop = "for pack in ptx.unrolled(packs):", "if pack < busy:"
     tuning_parameters = "packs: Const[int]", "is_full: Const[bool]"
     fetch = "column_sums.fetch({0}_in, {0}_buffer, {1}, packs)"
-    cluster = "np.uint32(1)"
 
     def __init__(
         self, name: str, inputs: Sequence[Variable], results: Sequence[Variable], held: Sequence[Kind]
@@ -277,12 +277,17 @@ class ColumnSumWriter(GpuWriter):
         ]
         return [
             "ptx.commit_copies()",
+            "turn = 0",
             *(f"{each} = cuda.local.array((packs, vector), float32)" for each in registers),
             *(f"column_sums.clear({each}, packs, vector)" for each in registers),
             *(f"column_sums.hold({e}_in, {self.like}, row, packs, {e}_held)" for e in held[Kind.COLUMNS]),
             *_block(f"while row.number - cuda.threadIdx.y < {self.like}.shape[0]:", one_row),
             *(f"column_sums.write_part({e.name}_out, {buffer}, row, layout, packs, {e.name}_sums)" for e in sums),
         ]
+
+    def across_threads(self, name: str, values: list[str]) -> Lines:
+        call = f"column_sums.{'totals' if name == 'sum' else 'maxima'}({values[0]}, {values[-1]}, turn)"
+        return [f"{values[0]}, {values[1] if values[1:] else '_'} = {call}", "turn ^= 1"]
 
     def read(self, each: Variable) -> str:
         is_held = any(each is held for held in self._held)
