@@ -59,6 +59,11 @@ def is_gpu_tensor(value: Any) -> bool:
     return _is_plain_tensor(value) and value.is_cuda
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor of any kind. Never imports PyTorch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def _is_plain_tensor(value: Any) -> bool:
     kind: type = type(value)
     is_dense = _is_tensor_type(kind) and (value.is_cuda or value.is_cpu) and not value.is_sparse
@@ -112,6 +117,8 @@ def as_array(value: Any) -> Any:
         if value.numel():
             return _from_gpu_tensor(value, dtype)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
+        if is_tensor(value) and value.is_neg():  # DLPack would drop the sign
+            raise TypeError("this tensor is a negated view, whose memory does not hold its values; call resolve_neg()")
         # PyTorch does not export a tensor that autograd tracks.
         value = value.detach() if getattr(value, "requires_grad", False) else value
         if _dlpack_gpu(value) is not None:

@@ -5,6 +5,7 @@ for the length of a `with` block, and passes on to the one behind it whatever it
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
@@ -51,6 +52,13 @@ class Executor:
     def postpones(self, variant: Hashable, size: Callable[[], int], compile_it: Action) -> bool:
         """Whether a launch is to be left out, so that its variant can be compiled later, beside others."""
         return self.outer is not None and self.outer.postpones(variant, size, compile_it)
+
+    def writes_tensor(self, tensor: Any) -> None:
+        """Raise a PyTorch tensor's version, so that autograd refuses to use a value of it that it saved earlier."""
+        if self.outer:
+            self.outer.writes_tensor(tensor)
+        else:
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
 
     # The rest only tell the executor what is happening.
 

@@ -27,7 +27,10 @@ class Graph:
 
     def replay(self, stream: Any = None) -> Handle:
         """Queue the recorded work on `stream` or the current one, in order with other launches on the same arrays."""
-        return self._recorded.replay(stream)
+        recorded = self._recorded
+        for each in recorded.written_tensors:
+            current.executor.writes_tensor(each)
+        return recorded.replay(stream)
 
     def is_current(self) -> bool:
         """False once a kernel or formula that was recorded has been edited. Record the graph again to get the edit."""

@@ -137,6 +137,8 @@ class Operation:
         array, is_direct = self._checked(name, value, (np.dtype(dtype),), shape, usable)
         if not _layouts.is_writable(value, array):
             raise ValueError(f"{self.name}: {name} must be writable, got a read-only or broadcast array")
+        if value is not array and arrays.is_tensor(value):
+            current.executor.writes_tensor(value)
         span = _layouts.span(array)
         for other in self._written:
             if _layouts.overlap(array, span, other.array, other.span):

@@ -74,6 +74,7 @@ class Launcher:
         self.name = self.signature.kernel
         kinds = [each.kind for each in self.signature.parameters]
         self._arrays = [position for position, kind in enumerate(kinds) if kind in ARRAYS]
+        self._written = [position for position, kind in enumerate(kinds) if kind in WRITTEN]
         self._arrays_and_lengths = picker([i for i, kind in enumerate(kinds) if kind in (*ARRAYS, Kind.SHARED)])
         self._constants = [position for position, kind in enumerate(kinds) if kind is Kind.CONST]
         self.plans: PlanCache[Plan] = PlanCache()
@@ -85,6 +86,7 @@ class Launcher:
             layout = self._layout(flat, settings)
             if handle := self._repeat(layout, flat, stream):
                 return handle
+        self._note_writes(flat)
         target = self.choose_device(flat, settings.device)
         if not target.is_gpu or current.executor.pretended_gpu:
             return self._prepare_on_cpu(flat, settings, stream)()
@@ -106,6 +108,20 @@ class Launcher:
             return order.submit(plan, chosen, call, values_of(call))
 
     def bind(self, flat: Sequence[Any], settings: Settings, stream: Any) -> Callable[[], Handle]:
+        bound = self._bind(flat, settings, stream)
+
+        def noted() -> Handle:
+            self._note_writes(flat)
+            return bound()
+
+        return noted if any(arrays.is_tensor(_unmapped(flat[each])) for each in self._written) else bound
+
+    def _note_writes(self, flat: Sequence[Any]) -> None:
+        for position in self._written:
+            if arrays.is_tensor(value := _unmapped(flat[position])):
+                current.executor.writes_tensor(value)
+
+    def _bind(self, flat: Sequence[Any], settings: Settings, stream: Any) -> Callable[[], Handle]:
         target = self.choose_device(flat, settings.device)
         if not target.is_gpu or current.executor.pretended_gpu:
             return self._prepare_on_cpu(flat, settings, stream)
@@ -165,6 +181,7 @@ class Launcher:
         for number, position in enumerate(plan.address_slots):
             values[position] = layout.addresses[number]
         if layout.has_tensors:
+            self._note_writes(flat)
             streams.follow_pytorch(chosen, plan.device)
             if current.executor.is_capturing:  # a view holds the storage, even if the tensor is given another
                 keep = [*map(arrays.as_array, layout.arrays)]

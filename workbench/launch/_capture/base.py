@@ -14,6 +14,7 @@ class Capture(Executor):
 
     def __init__(self) -> None:
         self.is_empty = True
+        self.written_tensors: list[Any] = []
         self._code: set[Callable[[], bool]] = set()
 
     def replay(self, stream: Any) -> Handle:
@@ -21,6 +22,9 @@ class Capture(Executor):
 
     def is_current(self) -> bool:
         return all(is_current() for is_current in self._code)
+
+    def writes_tensor(self, tensor: Any) -> None:
+        self.written_tensors.append(tensor.detach())  # this shares its version, and keeps no history alive
 
     def before_operation(self, call: Action) -> None:
         self.is_empty = False  # although it has nothing to record if its arrays are empty
