@@ -20,7 +20,12 @@ def test_a_repeat_gives_what_the_wrapper_would(dtype):
         "gemm": lambda x, y, w: (x, y),
         "gemm_backward": lambda x, y, w: (x, y, y),
         "argmax": lambda x, y, w: (x,),
+        "rope": lambda x, y, w: (x, table),
+        "rmsnorm_rope": lambda x, y, w: (x[:, :64], w[:64], narrow_table),
+        "rmsnorm_rope_backward": lambda x, y, w: (y[:, :64], x[:, :64], w[:64], narrow_table),
+        "gemm_swiglu": lambda x, y, w: (x, y),
     }
+    table, narrow_table = (tensor.rope_table(72, width, device="cuda") for width in (72, 64))
     for seed in range(4):
         x, y, w = (normal(shape, dtype, "cuda", seed=3 * seed + i) for i, shape in enumerate([(72, 72), (72, 72), 72]))
         for name, pick in calls.items():

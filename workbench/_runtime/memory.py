@@ -11,7 +11,7 @@ import numpy as np
 from workbench import device as devices
 from workbench._runtime import arrays, order, pieces, streams
 from workbench._runtime.order import Handle
-from workbench._runtime.work import Span, Work, conflict
+from workbench._runtime.work import MovableWork, Region, Span, Work, conflict
 from workbench._tracebacks import short_traceback
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
@@ -129,7 +129,17 @@ def submit(work: Work, keep: Any, values: Sequence[Any] = (), stream: Any = None
 
 def clear(array: Any) -> Handle:
     """Queue the zeroing of a contiguous CuPy array."""
-    return ordered("zeros", lambda stream: array.data.memset_async(0, array.nbytes, stream), writes=[array])
+    return submit(_Clearing(array.data.device_id, array.nbytes), array, [array.data.ptr])
+
+
+class _Clearing(MovableWork):
+    def __init__(self, device: int, nbytes: int) -> None:
+        super().__init__("zeros", device, [Region(0, 0, nbytes, True)])
+        self._nbytes = nbytes
+
+    def queue(self, stream: Any, values: Sequence[Any]) -> None:
+        if self._nbytes:
+            streams.cupy().cuda.runtime.memsetAsync(values[0], 0, self._nbytes, stream.ptr)
 
 
 def to_device(values: Any, device: int | None, dtype: Any = None) -> Any:

@@ -28,7 +28,7 @@ class Saved(NamedTuple):
 
     before_attention: Normed
     qkv: Array
-    before_qk_norm: tuple[Array, ...]  # the queries and the keys as [B * T, heads, d], if the model norms them
+    rotated: Array | None  # the queries and keys after QK-norm and RoPE, since the backward pass needs them from before
     attended: Array
     before_mlp: Normed
     gate_up: Array
@@ -73,7 +73,7 @@ class Activations:
         arena: GradientArena | None = None,
     ) -> None:
         heads, groups, inner = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
-        normed_heads, width = (heads, groups) if config.qk_norm else (), config.hidden_size
+        width = config.hidden_size
 
         def layer(index: int) -> Saved:
             def array(*shape: int) -> Array:
@@ -82,7 +82,7 @@ class Activations:
             return Saved(
                 before_attention=Normed(array(width), array(width)),
                 qkv=array((heads + 2 * groups) * config.head_dim),
-                before_qk_norm=tuple(array(count, config.head_dim) for count in normed_heads),
+                rotated=array((heads + groups) * config.head_dim) if keep and config.qk_norm else None,
                 attended=array(heads * config.head_dim),
                 before_mlp=Normed(array(width), array(width)),
                 gate_up=array(2 * inner),
@@ -129,7 +129,7 @@ def by_head(config: Config, x: Array, sequences: int) -> Array:
 
 
 def split_heads(config: Config, qkv: Array, sequences: int) -> tuple[Array, Array, Array]:
-    """The queries [B, H, T, d], and the keys and values [B, G, T, d]."""
+    """The queries [B, H, T, d], and the keys and any values [B, G, T, d]."""
     heads, groups = config.num_attention_heads, config.num_key_value_heads
     packed = by_head(config, qkv, sequences)
     return packed[:, :heads], packed[:, heads : heads + groups], packed[:, heads + groups :]

@@ -12,20 +12,20 @@ and each addition is fused with the RMSNorm that follows it. `Backpropagation` a
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench import launch, tensor
 from workbench._runtime import memory
 from workbench.device import Device
-from workbench.lm._buffers import Activations, TrainingBuffers, by_head, queries_and_keys, split_heads
+from workbench.lm._buffers import Activations, TrainingBuffers, by_head, split_heads
 from workbench.lm._memory import Array, allocate, allocator, require_room
 from workbench.lm._weights import Weights
-from workbench.lm.config import Config, rope_frequencies
+from workbench.lm.config import rope_frequencies
 from workbench.tensor import Elementwise, add_rmsnorm, gemm, gemm_swiglu
 
-# Given a layer's number and its packed projections, applies RoPE and writes attention's output.
+# Given a layer's number and its packed projections, applies any QK-norm and RoPE, and writes attention's output.
 Attend = Callable[[int, Array, Array], None]
 _LEAST_TABLE_POSITIONS = 256
 
@@ -64,11 +64,6 @@ class Transformer:
         next_inputs = [*(saved.before_attention for saved in arrays.layers[1:]), arrays.final]
         for index, (layer, saved) in enumerate(zip(weights.layers, arrays.layers, strict=True)):
             gemm(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
-            if self.config.qk_norm:
-                heads, gains = queries_and_keys(self.config, saved.qkv), (layer.query_norm, layer.key_norm)
-                for own, before, gain in zip(heads, saved.before_qk_norm, gains, strict=True):
-                    tensor.copy(own, before)
-                    tensor.rmsnorm(before, gain, eps, out=own)
             attend(index, saved.qkv, saved.attended)
             dropout(2 * index + 1, gemm(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, layer.mlp_norm, eps, out=saved.before_mlp)
@@ -106,35 +101,43 @@ class Transformer:
 
 
 class CausalAttention:
-    """Attention within whole sequences. For a backward pass, `log_sum_exps` has a float32 [B, H, T] array per layer."""
+    """Attention within whole sequences. Queries and keys are rotated in place, unless `buffers` has room for them."""
 
-    def __init__(self, config: Config, sequences: int, table: Array, log_sum_exps: Sequence[Array] = ()) -> None:
-        self._config, self._sequences, self._table, self._log_sum_exps = config, sequences, table, log_sum_exps
+    def __init__(self, model: Transformer, sequences: int, length: int, buffers: TrainingBuffers | None = None) -> None:
+        self._config, self._layers = model.config, model.weights.layers
+        self._sequences, self._buffers, self.table = sequences, buffers, model.rotations(length)
 
     def __call__(self, layer: int, qkv: Array, attended: Array) -> None:
-        config, sequences = self._config, self._sequences
-        rotated = by_head(config, qkv, sequences)[:, : config.num_attention_heads + config.num_key_value_heads]
-        tensor.rope(rotated, self._table, out=rotated)
-        tensor.attention(
-            *split_heads(config, qkv, sequences),
-            window=config.window(layer),
-            out=by_head(config, attended, sequences),
-            log_sum_exp=self._log_sum_exps[layer] if self._log_sum_exps else None,
-        )
+        config, sequences, (q, k, v) = self._config, self._sequences, self._inputs(layer, qkv)
+        if config.qk_norm:
+            (raw_q, raw_k, _), weights = split_heads(config, qkv, sequences), self._layers[layer]
+            tensor.rmsnorm_rope(raw_q, weights.query_norm, self.table, config.rms_norm_eps, out=q)
+            tensor.rmsnorm_rope(raw_k, weights.key_norm, self.table, config.rms_norm_eps, out=k)
+        else:
+            both = by_head(config, qkv, sequences)[:, : config.num_attention_heads + config.num_key_value_heads]
+            tensor.rope(both, self.table, out=both)
+        out, saved = by_head(config, attended, sequences), self._buffers.log_sum_exps[layer] if self._buffers else None
+        tensor.attention(q, k, v, window=config.window(layer), out=out, log_sum_exp=saved)
 
     def backward(self, layer: int, buffers: TrainingBuffers) -> None:
-        """From `d_attended` to `d_qkv`, through RoPE too."""
+        """From `d_attended` to `d_qkv`, and through RoPE too unless that goes with a QK-norm."""
         config, sequences, saved = self._config, self._sequences, buffers.activations.layers[layer]
         tensor.attention_backward(
             by_head(config, buffers.d_attended, sequences),
-            *split_heads(config, saved.qkv, sequences),
+            *self._inputs(layer, saved.qkv),
             by_head(config, saved.attended, sequences),
-            self._log_sum_exps[layer],
-            window=self._config.window(layer),
+            buffers.log_sum_exps[layer],
+            window=config.window(layer),
             out=split_heads(config, buffers.d_qkv, sequences),
             workspace=buffers.attention_workspace,
-            rope_table=self._table,
+            rope_table=None if config.qk_norm else self.table,
         )
+
+    def _inputs(self, layer: int, qkv: Array) -> tuple[Array, Array, Array]:
+        q, k, v = split_heads(self._config, qkv, self._sequences)
+        if self._buffers and (rotated := self._buffers.activations.layers[layer].rotated) is not None:
+            q, k, _ = split_heads(self._config, rotated, self._sequences)
+        return q, k, v
 
 
 class ForwardPass:
@@ -142,7 +145,7 @@ class ForwardPass:
 
     def __init__(self, model: Transformer, sequences: int, length: int) -> None:
         self._model, self._arrays = model, model.scratch(sequences * length)
-        self._attention = CausalAttention(model.config, sequences, model.rotations(length))
+        self._attention = CausalAttention(model, sequences, length)
         self.ids = allocator(model.device)((sequences, length), np.int32)
 
     def __call__(self) -> None:
@@ -163,8 +166,7 @@ class Backpropagation:
 
     def __init__(self, model: Transformer, buffers: TrainingBuffers, gradients: Weights) -> None:
         self._model, self._buffers, self._gradients = model, buffers, gradients
-        table = model.rotations(buffers.length)
-        self._attention = CausalAttention(model.config, buffers.sequences, table, buffers.log_sum_exps)
+        self._attention = CausalAttention(model, buffers.sequences, buffers.length, buffers)
 
     def forward(self, ids: Array, dropout: Dropout = NO_DROPOUT) -> Array:
         """The logits, in the model's type."""
@@ -181,10 +183,15 @@ class Backpropagation:
             tensor.gemm_backward(dy, x, matrix, d_bias=d_bias, accumulate=accumulate, out=(d_input, d_matrix))
 
         def through_norm(
-            dy: Array, x: Array, gain: Array, d_input: Array, d_gain: Array, residual: Array = None
+            dy: Array,
+            x: Array,
+            gain: Array,
+            d_input: Array,
+            d_gain: Array,
+            backward: Any = tensor.rmsnorm_backward,
+            **more: Array,
         ) -> None:
-            out = d_input, None if accumulate else d_gain
-            _, own = tensor.rmsnorm_backward(dy, x, gain, eps, residual=residual, out=out)
+            _, own = backward(dy, x, gain, eps=eps, out=(d_input, None if accumulate else d_gain), **more)
             if accumulate:
                 tensor.add(d_gain, own, out=d_gain)
 
@@ -211,10 +218,12 @@ class Backpropagation:
             through_linear(d_branch, saved.attended, layer.output, d_attended, d_layer.output, d_layer.output_bias)
             self._attention.backward(index, buffers)
             if config.qk_norm:
-                d_queries, d_keys = queries_and_keys(config, buffers.d_qkv)
-                queries, keys = saved.before_qk_norm
-                through_norm(d_queries, queries, layer.query_norm, d_queries, d_layer.query_norm)
-                through_norm(d_keys, keys, layer.key_norm, d_keys, d_layer.key_norm)
+                (dq, dk, _), (q, k, _) = (
+                    split_heads(config, each, buffers.sequences) for each in (buffers.d_qkv, saved.qkv)
+                )
+                backward, table = tensor.rmsnorm_rope_backward, self._attention.table
+                through_norm(dq, q, layer.query_norm, dq, d_layer.query_norm, backward, table=table)
+                through_norm(dk, k, layer.key_norm, dk, d_layer.key_norm, backward, table=table)
             through_linear(buffers.d_qkv, saved.before_attention.h, layer.qkv, d_h, d_layer.qkv, d_layer.qkv_bias)
             through_norm(d_h, saved.before_attention.x, layer.attention_norm, d_x, d_layer.attention_norm, residual=d_x)
         tensor.embedding_backward(

@@ -19,6 +19,7 @@ from workbench.tensor.ops.gated_gemm import gemm_swiglu, swiglu_gemm_backward
 from workbench.tensor.ops.gemm import gemm, gemm_backward
 from workbench.tensor.ops.layernorm import layernorm
 from workbench.tensor.ops.rmsnorm import add_rmsnorm, rmsnorm, rmsnorm_backward
+from workbench.tensor.ops.rmsnorm_rope import rmsnorm_rope, rmsnorm_rope_backward
 from workbench.tensor.ops.rope import rope, rope_backward, rope_table
 from workbench.tensor.ops.sampling import sample
 from workbench.tensor.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
@@ -74,6 +75,8 @@ __all__ = [
     "packed_swiglu_backward",
     "rmsnorm",
     "rmsnorm_backward",
+    "rmsnorm_rope",
+    "rmsnorm_rope_backward",
     "rope",
     "rope_backward",
     "rope_table",

@@ -124,6 +124,8 @@ def _step(work: Work, values: Sequence[Any], known: list[Array]) -> _Step | None
     spans = [_span(each, each.data.ptr) for each in known]
     pointers = []
     for place in work.address_slots:
+        if not values[place]:  # an empty array
+            continue
         number = next((i for i, (start, end) in enumerate(spans) if start <= values[place] < end), None)
         if number is None:
             return None

@@ -88,11 +88,20 @@ def _hold(held: Registers, part: Index, gate_up: Array[Any], row: Index, column:
         held[8 * part + i], held[8 * part + 4 + i] = gates[i], ups[i]
 
 
-def backward_kernel(formula: Formula) -> Callable[..., None]:
+def backward_kernel(formula: Formula, forward_formula: Formula) -> Callable[..., None]:
     def swiglu_gemm_backward(
-        dc: In[TensorMap], b: In[TensorMap], gate_up: In[T], d_gate_up: Out[T], depth: int, shared: Slices
+        dc: In[TensorMap],
+        b: In[TensorMap],
+        gate_up: In[T],
+        d_gate_up: Out[T],
+        hidden: Out[T] | None,
+        depth: int,
+        shared: Slices,
     ) -> None:
-        """`d_gate_up` may be `gate_up`, since a thread reads each pack before it writes it."""
+        """`d_gate_up` may be `gate_up`, since a thread reads each pack before it writes it.
+
+        It can also make `hidden` again, for a caller that has not kept it.
+        """
         ring, rows, width = make_ring(shared), gate_up.shape[0], gate_up.shape[1] >> 1
         if hopper.warp_uniform(cuda.threadIdx.x >> 7) == 0:
             hopper.release_registers(24)
@@ -102,6 +111,7 @@ def backward_kernel(formula: Formula) -> Callable[..., None]:
         hopper.claim_registers(240)
         sums, held, n = hopper.accumulator(COLUMNS), cuda.local.array(_HELD_WORDS, np.uint32), np.int32(0)
         d_gates, d_ups = cuda.local.array(8, np.float32), cuda.local.array(8, np.float32)
+        results = cuda.local.array(8, np.float32)
         for tile in range(cuda.blockIdx.x, tile_count(rows, width, COLUMNS), cuda.gridDim.x):
             own_rows, first_column = thread_place(tile, rows, width, COLUMNS)
             # The first row's gates and ups arrive during the product, and the second's while the first's are used.
@@ -117,8 +127,12 @@ def backward_kernel(formula: Formula) -> Callable[..., None]:
                         _hold(held, part, gate_up, own_rows[1], column)
                     for i in ptx.unrolled(8):
                         d_gates[i], d_ups[i] = formula((d_hidden[i], both[i], both[8 + i]), ())
+                        if hidden is not None:
+                            results[i] = forward_formula((both[i], both[8 + i]), ())[0]
                     if row < rows and column < width:
                         ptx.store_floats(d_gate_up, 2 * row * width + column, ptx.take(d_gates, 0, 8))
                         ptx.store_floats(d_gate_up, (2 * row + 1) * width + column, ptx.take(d_ups, 0, 8))
+                        if hidden is not None:
+                            ptx.store_floats(hidden, row * width + column, ptx.take(results, 0, 8))
 
     return swiglu_gemm_backward

@@ -6,7 +6,7 @@ from workbench import tensor
 from workbench._runtime import pieces
 from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
-from workbench.lm._buffers import split_heads
+from workbench.lm._buffers import queries_and_keys, split_heads
 from workbench.lm._memory import Array, allocate
 from workbench.lm._transformer import Transformer
 from workbench.lm.config import Config
@@ -66,16 +66,19 @@ class KVCache:
         by_prompt = qkv.reshape(len(sequences), -1, qkv.shape[1])
         _store_prompts.launch_async(self._layout, by_prompt, sequences, keys, values, words, over=threads)
 
-    def attend(
-        self, positions: Array, layer: int, qkv: Array, attended: Array, qk_gains: tuple[Array, Array] = (None, None)
-    ) -> None:
+    def attend(self, positions: Array, layer: int, qkv: Array, attended: Array) -> None:
         """Apply RoPE to one new position of each sequence, add it to the cache, and attend to all that it then holds.
 
-        A recording reads `positions` anew. On a GPU, `qk_gains` asks for QK-norm first.
+        Any QK-norm comes first. A recording reads `positions` anew.
         """
         config, keys, values = self._model.config, self.keys[layer], self.values[layer]
         window = min(config.window(layer) or self.capacity, self.capacity)
+        weights = self._model.weights.layers[layer]
+        qk_gains = weights.query_norm, weights.key_norm
         if not self._model.device.is_gpu:
+            if config.qk_norm:
+                for heads, gain in zip(queries_and_keys(config, qkv), qk_gains, strict=True):
+                    tensor.rmsnorm(heads, gain, config.rms_norm_eps, out=heads)
             run_on_host(
                 functools.partial(_attend_on_cpu, qkv, self.rotations, positions, window, keys, values, attended)
             )

@@ -82,7 +82,7 @@ class MatrixVectorStep:
         _embed.launch_async(weights.embedding, tokens, x, grid=len(x), block=1024)
         for index, layer in enumerate(weights.layers):
             project(layer.attention_norm, layer.qkv, layer.qkv_bias, qkv)
-            self._cache.attend(positions, index, qkv, attended, (layer.query_norm, layer.key_norm))
+            self._cache.attend(positions, index, qkv, attended)
             add(attended, layer.output, layer.output_bias)
             project(layer.mlp_norm, layer.gate_up, layer.gate_up_bias, hidden, gated=True)
             add(hidden, layer.down, layer.down_bias)

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from workbench.launch import Kernel, kernel, tensor_map
-from workbench.tensor._calls import profiled
+from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import BF16, F16, Array, Stream
 from workbench.tensor._elementwise.mapping import Mapping
 from workbench.tensor.formulas import Elementwise
@@ -31,7 +31,7 @@ LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 2048
 _compiled: WeakKeyDictionary[Mapping, Kernel] = WeakKeyDictionary()
 
 
-@profiled
+@repeatable
 def gemm_swiglu(
     a: Array,
     b: Array,
@@ -64,17 +64,17 @@ def gemm_swiglu(
                 a, b = op.input("a", a), op.input("b", b, (a.dtype,))
                 gate_up = op.output("gate_up", gate_up, (*a.shape[:-1], 2 * width), a.dtype)
                 hidden = op.output("hidden", hidden, (*a.shape[:-1], width), a.dtype)
-                _launch(op, chosen, a, tensor_map(b, (GATES, DEPTH), swizzle=128), gate_up, hidden, GATES)
+                _launch(op, chosen, a, tensor_map(b, (GATES, DEPTH), swizzle=128), GATES, gate_up, hidden)
                 return op.result(gate_up), op.result(hidden)
     gate_up = gemm(a, b, bias=bias, out=gate_up, stream=stream)
     return gate_up, packed_swiglu(gate_up, activation=activation, out=hidden, stream=stream)
 
 
-@profiled
+@repeatable
 def swiglu_gemm_backward(
     dc: Array,
     gate_up: Array,
-    hidden: Array,
+    hidden: Array | None,
     b: Array,
     *,
     d_bias: Array = None,
@@ -88,25 +88,37 @@ def swiglu_gemm_backward(
 
     Args:
         dc: The gradient of c, [..., N].
-        gate_up, hidden: [..., 2 D] and [..., D], as `gemm_swiglu` made them with this `activation`.
+        gate_up, hidden: [..., 2 D] and [..., D], as `gemm_swiglu` made them with this `activation`. If `hidden`
+            is None it is computed again, so that it need not be kept.
         b: [N, D].
         d_bias, accumulate: As for `gemm_backward`.
         out: A pair of arrays, or None for one to allocate. The first may be `gate_up`.
-        workspace: Scratch memory like `hidden`, which spares an allocation where the two steps are separate.
+        workspace: Scratch memory like `hidden`, which spares an allocation.
         stream: The stream to queue the work on.
     """
     with Operation("swiglu_gemm_backward", dc, stream) as op:
         d_gate_up, db = op.outputs(out, "d_gate_up", "db")
         if _fuses(op, dc, b, activation) and len(b) == dc.shape[-1] and b.shape[1] % PART_COLUMNS == 0:
-            chosen, width = _kernel(kernels.backward_kernel, activation._current().gated_backward), b.shape[1]
+            formula, width = activation._current(), b.shape[1]
+            chosen = _kernel(kernels.backward_kernel, formula.gated_backward, formula.gated)
             if _pays(op, chosen, dc, width):
                 dc, b = op.input("dc", dc), op.input("b", b, (dc.dtype,))
-                hidden = op.input("hidden", hidden, (dc.dtype,), (*dc.shape[:-1], width))
+                shape, remade = (*dc.shape[:-1], width), None
+                if hidden is None:
+                    hidden = remade = op.output("workspace", workspace, shape, dc.dtype)
+                else:
+                    hidden = op.input("hidden", hidden, (dc.dtype,), shape)
                 gate_up = op.input("gate_up", gate_up, (dc.dtype,), (*dc.shape[:-1], 2 * width))
                 d_gate_up = op.output("d_gate_up", d_gate_up, gate_up.shape, dc.dtype, may_be=[gate_up])
+                arguments = dc, tensor_map(b, B_BOX, swizzle=128), COLUMNS, gate_up, d_gate_up, remade
+                if remade is not None:
+                    _launch(op, chosen, *arguments)
                 db = backward_to_weights(op, as_rows(dc), as_rows(hidden), db, d_bias, accumulate, tf32=False)
-                _launch(op, chosen, dc, tensor_map(b, B_BOX, swizzle=128), gate_up, d_gate_up, COLUMNS)
+                if remade is None:  # last if it can be, so that the next operation finds its result in the cache
+                    _launch(op, chosen, *arguments)
                 return op.result(d_gate_up), op.result(db)
+    if hidden is None:
+        hidden = packed_swiglu(gate_up, activation=activation, stream=stream)
     d_hidden, db = gemm_backward(
         dc, hidden, b, d_bias=d_bias, accumulate=accumulate, out=(workspace, db), stream=stream
     )
@@ -132,21 +144,20 @@ def _pays(op: Operation, chosen: Kernel, left: Array, width: int) -> bool:
     return bool(is_large and depth <= MOST_DEPTH and chosen.runs_on(op.device))
 
 
-def _kernel(make: Callable[[Any], Callable[..., None]], mapping: Mapping) -> Kernel:
+def _kernel(make: Callable[..., Callable[..., None]], mapping: Mapping, *others: Mapping) -> Kernel:
     if mapping not in _compiled:
         # As in `Mapping`, these come from the slow paths that sin, cos and ** keep for huge arguments.
         lints = {"double-precision": "allow", "local-memory": "allow", "register-spills": "allow"}
-        function = make(mapping._formula(True))
+        function = make(*(each._formula(True) for each in (mapping, *others)))
         _compiled[mapping] = kernel(
             function, arch="sm_90a", max_threads=THREADS, min_blocks=1, lints=lints, boundscheck=False
         )
     return _compiled[mapping]
 
 
-def _launch(
-    op: Operation, chosen: Kernel, left: Array, right: Any, packed: Array, result: Array, tile_width: int
-) -> None:
-    left, packed, result = as_rows(left), as_rows(packed), as_rows(result)
-    blocks = min(tile_count(len(left), packed.shape[1] // 2, tile_width), op.device.processors)
-    arguments = tensor_map(left, A_BOX, swizzle=128), right, packed, result, left.shape[1], SHARED_BYTES
+def _launch(op: Operation, chosen: Kernel, left: Array, right: Any, tile_width: int, *arrays: Array) -> None:
+    """The first of `arrays` is gate_up."""
+    left, rows = as_rows(left), [None if each is None else as_rows(each) for each in arrays]
+    blocks = min(tile_count(len(left), arrays[0].shape[-1] // 2, tile_width), op.device.processors)
+    arguments = tensor_map(left, A_BOX, swizzle=128), right, *rows, left.shape[1], SHARED_BYTES
     chosen.launch_async(*arguments, grid=blocks, block=THREADS, allow_aliasing=True)

@@ -10,7 +10,7 @@ from workbench._runtime.arrays import ArrayInfo
 from workbench.device import DeviceLike
 from workbench.launch import kernel
 from workbench.tensor import storage
-from workbench.tensor._calls import profiled
+from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import ALIGNMENT, F32, Array, Stream
 from workbench.tensor.operation import Operation
 from workbench_kernels.arithmetic import ceil_div
@@ -43,7 +43,7 @@ def rope_table(positions: int, head_width: int, theta: float = 10000.0, device: 
     return storage.array(np.stack([np.cos(angles), np.sin(angles)], axis=1), F32, device)
 
 
-@profiled
+@repeatable
 def rope(x: Array, table: Array, *, start: int = 0, out: Array | None = None, stream: Stream = None) -> Array:
     """Rotate each pair of elements j and j + d/2 by its angle at the row's position.
 
@@ -62,7 +62,7 @@ def rope(x: Array, table: Array, *, start: int = 0, out: Array | None = None, st
     return _rotated("rope", "x", x, table, start, 1, out, stream)
 
 
-@profiled
+@repeatable
 def rope_backward(
     d_out: Array, table: Array, *, start: int = 0, out: Array | None = None, stream: Stream = None
 ) -> Array:
