@@ -9,14 +9,14 @@ before it and add the losses up after it.
 """
 
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.collectives import block_sum
-from workbench_kernels.params import Array, Float32, In, Index, Out, Shared
+from workbench_kernels.params import Array, Const, Float32, In, Index, Out, Shared
 from workbench_kernels.tensor import cpu_math, rows, softmax
 from workbench_kernels.tensor.cpu_math import cpu_loop
 from workbench_kernels.tensor.gpu_math import exp
@@ -27,7 +27,15 @@ Id = TypeVar("Id")
 LogProb = TypeVar("LogProb")
 
 THREADS = 1024  # of the kernels with one block
-_NAN = np.float32(np.nan)
+_NAN, _ONE = np.float32(np.nan), np.float32(1)
+
+
+class Extras(NamedTuple):
+    """Each loss gains z_loss * logsumexp^2. The gradient is that of x, where logits = cap * tanh(x / cap)."""
+
+    z_loss: np.float32
+    inverse_cap: np.float32  # 0 with no cap
+    used: Const[bool]
 
 
 def count_targets(targets: In[Id], vocabulary: int, ignored: int, count: Out[np.float32], flag: Out[np.int32]) -> None:
@@ -74,6 +82,7 @@ def cross_entropy(
     log_probs: Out[LogProb] | None,
     ignored: int,
     scale: np.float32,
+    extras: Extras,
     layout: rows.Layout,
     buffer: Shared[T],
 ) -> None:
@@ -90,13 +99,18 @@ def cross_entropy(
     cuda.syncwarp()
     rows.wait()
     largest, total = softmax.statistics(logits, buffer, row)
+    share, penalty = _ONE / total, ZERO
+    if extras.used:
+        log_sum_exp = largest + math.log(total)
+        penalty = extras.z_loss * log_sum_exp * log_sum_exp
+        share *= _ONE + np.float32(2) * extras.z_loss * log_sum_exp
     if rows.is_leader(row):
         unscored = ZERO if target == ignored else _NAN
-        losses[row.number] = math.log(total) - (chosen - largest) if is_scored else unscored
+        losses[row.number] = math.log(total) - (chosen - largest) + penalty if is_scored else unscored
     if log_probs is not None:
         softmax.write_probabilities(logits, buffer, row, largest, total, True, log_probs)
     if gradient is not None:
-        _write_gradient(logits, buffer, row, largest, total, target if is_scored else -1, weight, gradient)
+        _write_gradient(logits, buffer, row, largest, share, target if is_scored else -1, weight, extras, gradient)
 
 
 def _write_gradient(
@@ -104,13 +118,13 @@ def _write_gradient(
     buffer: Array,
     row: rows.Row,
     largest: Float32,
-    total: Float32,
+    share: Float32,
     target: Index,
     weight: Float32,
+    extras: Extras,
     gradient: Array,
 ) -> None:
     results = cuda.local.array(ptx.vector_length(logits), np.float32)
-    share = np.float32(1) / total
     for pack in ptx.rolled(row.packs):
         xs = rows.read(logits, buffer, row, pack, MINUS_INFINITY)
         in_pack = np.uint32(target - row.column - rows.offset_of(row, pack))
@@ -123,7 +137,15 @@ def _write_gradient(
         else:
             for i in ptx.unrolled(len(xs)):
                 results[i] = exp(xs[i] - largest) * (share * weight)
+        if extras.used and extras.inverse_cap != 0 and target >= 0:
+            for i in ptx.unrolled(len(xs)):
+                results[i] *= _slope_of_cap(xs[i], extras.inverse_cap)
         rows.write(gradient, logits, row, pack, results)
+
+
+def _slope_of_cap(capped: Float32, inverse_cap: Float32) -> Float32:
+    tanh = capped * inverse_cap
+    return _ONE - tanh * tanh
 
 
 def count_targets_on_cpu(
@@ -141,7 +163,14 @@ def add_losses_on_cpu(losses: np.ndarray, count: np.ndarray | None, out: np.ndar
 
 @cpu_loop
 def cross_entropy_on_cpu(
-    logits: np.ndarray, targets: np.ndarray, weights: np.ndarray, losses: np.ndarray, gradient: np.ndarray, ignored: int
+    logits: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    losses: np.ndarray,
+    gradient: np.ndarray,
+    ignored: int,
+    z_loss: np.float32,
+    inverse_cap: np.float32,
 ) -> None:
     """gradient = (p - onehot) * weights, unless it has no columns."""
     results = np.empty(gradient.shape[1], np.float32)
@@ -152,10 +181,15 @@ def cross_entropy_on_cpu(
             gradient[row] = 0
             continue
         largest, total = softmax.statistics_on_cpu(xs)
-        chosen, share = xs[target] - largest, weights[row] / total
-        losses[row] = np.log(total) - chosen
+        chosen, log_sum_exp = xs[target] - largest, largest + np.log(total)
+        losses[row] = np.log(total) - chosen + z_loss * log_sum_exp * log_sum_exp
+        gain = _ONE + np.float32(2) * z_loss * log_sum_exp
+        share = gain * weights[row] / total
         for j in range(len(results)):
             results[j] = cpu_math.exp(xs[j] - largest) * share
         if len(results):
-            results[target] = (cpu_math.exp(chosen) / total - np.float32(1)) * weights[row]
+            results[target] = (gain * cpu_math.exp(chosen) / total - _ONE) * weights[row]
+        if inverse_cap:
+            for j in range(len(results)):
+                results[j] *= _slope_of_cap(xs[j], inverse_cap)
         cpu_math.copy(results, gradient[row])

@@ -1,6 +1,7 @@
 """Cross-entropy of logits and integer targets."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,15 +10,17 @@ from workbench._runtime.recording import run_on_host
 from workbench.launch import kernel
 from workbench.tensor._calls import profiled
 from workbench.tensor._dtypes import F32, IDS, Array, Stream
+from workbench.tensor.formulas import elementwise
 from workbench.tensor.operation import Operation, as_rows
 from workbench.tensor.ops.argmax import checked_logits
 from workbench.tensor.rows import MAX_WIDTH, RowKernel
 from workbench_kernels.tensor import cross_entropy as kernels
-from workbench_kernels.tensor.cross_entropy import THREADS
+from workbench_kernels.tensor.cross_entropy import THREADS, Extras
 from workbench_kernels.tensor.softmax import softmax_on_cpu
 
 Reduction = Literal["mean", "sum", "none"]
 
+_NO_EXTRAS = Extras(np.float32(0), np.float32(0), used=False)
 _cross_entropy = RowKernel(kernels.cross_entropy, boundscheck=False)
 _count_targets = kernel(kernels.count_targets, max_threads=THREADS, boundscheck=False)
 _add_losses = kernel(kernels.add_losses, max_threads=THREADS, boundscheck=False)
@@ -118,8 +121,46 @@ def fused_cross_entropy(
         return op.result(loss)
 
 
+def losses_in_place(
+    logits: Array,
+    targets: Array,
+    losses: Array,
+    d_losses: Array | None,
+    scale: float | None,
+    ignore_index: int,
+    soft_cap: float | None,
+    z_loss: float,
+) -> None:
+    """The `losses` of a strip of logits [rows, V], whose targets have been through `check_targets`.
+
+    The logits are overwritten. Given a `scale`, they become their gradient, times that and any `d_losses`.
+    """
+    if soft_cap is not None:
+        _capped(logits, soft_cap, out=logits)
+    extras = Extras(np.float32(z_loss), np.float32(1 / soft_cap if soft_cap else 0), used=bool(z_loss or soft_cap))
+    with Operation("linear_cross_entropy", logits) as op:
+        call = _Call(op, logits, targets, ignore_index, "none")
+        d_losses = None if d_losses is None else op.input("d_losses", d_losses, (F32,), call.loss_shape)
+        losses = op.output("losses", losses, call.loss_shape, F32)
+        if scale is None:
+            call.queue(losses, extras=extras)
+        else:
+            gradient = op.output("logits", logits, call.logits.shape, call.logits.dtype, may_be=[call.logits])
+            call.queue(losses, gradient=gradient, d_loss=d_losses, scale=scale, extras=extras)
+
+
+def check_targets(targets: Array, vocabulary: int, ignore_index: int, check: bool) -> None:
+    with Operation("linear_cross_entropy", targets) as op:
+        _count(op, op.input("targets", targets, IDS), vocabulary, ignore_index, check)
+
+
+@elementwise
+def _capped(x: float, cap: float = 1.0) -> float:
+    return cap * math.tanh(x / cap)
+
+
 class _Call:
-    """The checked arguments that the three forms share."""
+    """The checked arguments that all the forms share."""
 
     def __init__(self, op: Operation, logits: Array, targets: Array, ignore_index: int, reduction: Reduction) -> None:
         if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
@@ -130,45 +171,52 @@ class _Call:
         self._targets = op.input("targets", targets, IDS, self.logits.shape[:-1]).reshape(-1)
         self.loss_shape = self.logits.shape[:-1] if reduction == "none" else ()
 
-    def run(
-        self,
-        check: bool,
-        loss: Array,
-        *,
-        gradient: Array = None,
-        log_probs: Array = None,
-        d_loss: Array = None,
-        scale: float = 1.0,
-    ) -> None:
-        op, logits, targets = self._op, as_rows(self.logits), self._targets
-        gradient, log_probs = (None if each is None else as_rows(each) for each in (gradient, log_probs))
-        count = self._count(check)
+    def run(self, check: bool, loss: Array, **others: Any) -> None:
+        """`others` are for `queue`."""
+        op = self._op
+        count = _count(op, self._targets, self.logits.shape[-1], self._ignored, check)
         count = count if self._reduction == "mean" else None
         is_reduced = loss is not None and self._reduction != "none"
-        losses = op.empty(targets.shape, F32) if loss is None or is_reduced else loss.reshape(-1)
-        if targets.size and op.on_gpu:
-            operands = targets, d_loss, count, losses, gradient, log_probs
-            _cross_entropy.launch(op, logits, *operands, self._ignored, scale)
-        elif targets.size:
-            weights = op.empty(targets.shape, F32)
-            factors = np.float32(scale), 1 if d_loss is None else d_loss
-            run_on_host(lambda: np.divide(np.multiply(*factors), 1 if count is None else count, weights))
-            gradient = np.empty((targets.size, 0), F32) if gradient is None else gradient
-            op.in_pieces(kernels.cross_entropy_on_cpu, [logits, targets, weights, losses, gradient], self._ignored)
-            if log_probs is not None:
-                op.in_pieces(softmax_on_cpu, [logits, log_probs], True)
+        losses = op.empty(self._targets.shape, F32) if loss is None or is_reduced else loss.reshape(-1)
+        self.queue(losses, count, **others)
         if is_reduced and op.on_gpu:
             _add_losses.launch_async(losses, count, loss.reshape(1), grid=1, block=THREADS)
         elif is_reduced:
             op.on_cpu(kernels.add_losses_on_cpu, losses, count, loss.reshape(1))
 
-    def _count(self, check: bool) -> Array:
-        op, vocabulary = self._op, self.logits.shape[-1]
-        message = f"targets must be from 0 to {vocabulary - 1}, or ignore_index ({self._ignored}), and one is not"
-        count, flag = op.empty((1,), F32), op.error_flag(message, check)
-        if op.on_gpu:
-            _count_targets.launch_async(self._targets, vocabulary, self._ignored, count, flag, grid=1, block=THREADS)
-        else:
-            op.on_cpu(kernels.count_targets_on_cpu, self._targets, vocabulary, self._ignored, count, flag)
-        op.raise_if_flagged()
-        return count
+    def queue(
+        self,
+        losses: Array,
+        count: Array = None,
+        *,
+        gradient: Array = None,
+        log_probs: Array = None,
+        d_loss: Array = None,
+        scale: float = 1.0,
+        extras: Extras = _NO_EXTRAS,
+    ) -> None:
+        op, logits, targets = self._op, as_rows(self.logits), self._targets
+        gradient, log_probs = (None if each is None else as_rows(each) for each in (gradient, log_probs))
+        if targets.size and op.on_gpu:
+            operands = targets, d_loss, count, losses, gradient, log_probs
+            _cross_entropy.launch(op, logits, *operands, self._ignored, scale, extras)
+        elif targets.size:
+            weights = op.empty(targets.shape, F32)
+            factors = np.float32(scale), 1 if d_loss is None else d_loss
+            run_on_host(lambda: np.divide(np.multiply(*factors), 1 if count is None else count, weights))
+            gradient = np.empty((targets.size, 0), F32) if gradient is None else gradient
+            split = [logits, targets, weights, losses, gradient]
+            op.in_pieces(kernels.cross_entropy_on_cpu, split, self._ignored, extras.z_loss, extras.inverse_cap)
+            if log_probs is not None:
+                op.in_pieces(softmax_on_cpu, [logits, log_probs], True)
+
+
+def _count(op: Operation, targets: Array, vocabulary: int, ignored: int, check: bool) -> Array:
+    message = f"targets must be from 0 to {vocabulary - 1}, or ignore_index ({ignored}), and one is not"
+    count, flag = op.empty((1,), F32), op.error_flag(message, check)
+    if op.on_gpu:
+        _count_targets.launch_async(targets, vocabulary, ignored, count, flag, grid=1, block=THREADS)
+    else:
+        op.on_cpu(kernels.count_targets_on_cpu, targets, vocabulary, ignored, count, flag)
+    op.raise_if_flagged()
+    return count

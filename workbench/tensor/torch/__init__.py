@@ -6,6 +6,8 @@ leaves them, are promoted.
 """
 
 import functools
+import importlib.metadata
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -14,19 +16,57 @@ from workbench._checks import describe
 from workbench.tensor.formulas import Elementwise
 from workbench.tensor.ops.cross_entropy import Reduction
 from workbench.tensor.row_formulas import Rowwise
-from workbench.tensor.torch import _attention, _formulas, _operators
-from workbench.tensor.torch._arrays import Tensor, check_tensors, promoted
+from workbench.tensor.torch import _attention, _formulas, _norms, _operators
+from workbench.tensor.torch._arrays import Tensor, autocast, check_tensors
 from workbench.tensor.torch._arrays import torch as _torch
+from workbench.tensor.torch._linear_cross_entropy import linear_cross_entropy
+from workbench.tensor.torch._norms import add_rmsnorm, rmsnorm_rope
+from workbench.tensor.torch._products import gated_mlp
 
-__all__ = ["attention", "cross_entropy", "layernorm", "rmsnorm", "rope", "rope_table", "swiglu", "wrap"]
+__all__ = [
+    "accelerate",
+    "add_rmsnorm",
+    "attention",
+    "cross_entropy",
+    "gated_mlp",
+    "layernorm",
+    "linear_cross_entropy",
+    "rmsnorm",
+    "rmsnorm_rope",
+    "rope",
+    "rope_table",
+    "swiglu",
+    "wrap",
+]
+
+_HAS_TRANSFORMERS = bool(importlib.util.find_spec("transformers")) and not importlib.metadata.version(
+    "transformers"
+).startswith("4.")
+if _HAS_TRANSFORMERS:
+    from workbench.tensor.torch._transformers import attention as _interface
+    from workbench.tensor.torch._transformers import models as _models
+
+    _interface.register()
+
+
+def accelerate(model: Any, *, keep_logits: bool = False) -> Any:
+    """Put our kernels into this Llama, Mistral, Qwen2 or Qwen3 of transformers, and return it.
+
+    Its parameters, their names and its class stay as they are. While it trains with labels it does not compute its
+    logits all at once, and so cannot return them, unless `keep_logits` is set.
+    """
+    if not _HAS_TRANSFORMERS:
+        raise ModuleNotFoundError(
+            "accelerate needs transformers 5 or later. Install it with: pip install -U transformers"
+        )
+    _models.accelerate(model, keep_logits)
+    return model
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
     """Like `torch.nn.functional.rms_norm`, for x [..., D] and a weight [D] of any float type. The result has x's."""
     check_tensors(x=x, weight=weight)
-    if weight.dtype != x.dtype and weight.dtype in (_torch.float16, _torch.bfloat16):
-        weight = weight.float()
-    return _operators.rmsnorm(x, weight, eps)
+    return _operators.rmsnorm(x, _norms.usable_weight(weight, x), eps)
 
 
 def layernorm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -74,9 +114,7 @@ def attention(
     Only q, k and v get gradients. Define `score_mod` and `mask_mod` outside the code that `torch.compile` traces.
     """
     check_tensors(q=q, k=k, v=v)
-    kind = q.device.type
-    is_autocast = kind != "meta" and _torch.is_autocast_enabled(kind)
-    q, k, v = (each.to(_torch.get_autocast_dtype(kind)) for each in (q, k, v)) if is_autocast else promoted([q, k, v])
+    q, k, v = autocast([q, k, v])
     has_functions = score_mod is not None or mask_mod is not None or score_args or mask_args
     if not has_functions and lengths is None and documents is None and scale is None:
         return _operators.attention(q, k, v, causal, window)[0]
@@ -88,6 +126,7 @@ def attention(
 def rope(x: Tensor, table: Tensor, *, start: int = 0) -> Tensor:
     """Rotate x [..., T, d], whose row t is at position `start` + t, by a `rope_table`. Element j pairs with j + d/2."""
     check_tensors(x=x, table=table)
+    _norms.refuse_learnt_table(table)
     return _operators.rope(x, table, start, False)
 
 

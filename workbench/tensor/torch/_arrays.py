@@ -13,6 +13,8 @@ from workbench.tensor.storage import as_dtype
 torch = _extras.require("torch", "torch")
 Tensor = Any
 
+PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
 _SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
 
 
@@ -88,3 +90,16 @@ def promoted(tensors: list[Tensor]) -> list[Tensor]:
     deciding = [each for each in tensors if each.ndim] or tensors
     dtype = functools.reduce(torch.promote_types, [each.dtype for each in deciding])
     return [each.to(dtype) for each in tensors]
+
+
+def is_usable(value: Any) -> bool:
+    """Whether this is an ordinary tensor of a type that the kernels take, on a device that they run on."""
+    return type(value) in PLAIN_TENSORS and value.dtype in _FLOATS and (value.is_cuda or value.is_cpu)
+
+
+def autocast(tensors: list[Tensor]) -> list[Tensor]:
+    """The operands of a product: in autocast's type if that is on, and otherwise promoted."""
+    kind = tensors[0].device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return [each.to(torch.get_autocast_dtype(kind)) for each in tensors]
+    return promoted(tensors)

@@ -76,13 +76,13 @@ def _keywords(
     return keywords
 
 
-def _like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
+# Results lie in memory as the inputs do, so heads that are a transposed view go back to rows without a copy.
 @operator(
     f"attention_variant(Tensor[] tensors, {_SETTINGS}) -> (Tensor, Tensor)",
-    lambda tensors, *_: (_like(tensors[0]), tensors[0].new_empty(tensors[0].shape[:-1], dtype=torch.float32)),
+    lambda tensors, *_: (
+        torch.empty_like(tensors[0]),
+        tensors[0].new_empty(tensors[0].shape[:-1], dtype=torch.float32),
+    ),
 )
 def _forward(results: tuple[Tensor, Tensor], tensors: list[Tensor], *settings: Any) -> None:
     """`tensors` are q, k, v and then the functions' own."""
@@ -92,7 +92,7 @@ def _forward(results: tuple[Tensor, Tensor], tensors: list[Tensor], *settings: A
 @operator(
     f"attention_variant_backward(Tensor d_out, Tensor output, Tensor log_sum_exp, Tensor[] tensors, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor)",
-    lambda d_out, output, log_sum_exp, tensors, *_: tuple(_like(each) for each in tensors[:3]),
+    lambda d_out, output, log_sum_exp, tensors, *_: tuple(torch.empty_like(each) for each in tensors[:3]),
 )
 def _backward(results: tuple[Tensor, ...], d_out: Tensor, output: Tensor, saved: Tensor, *rest: Any) -> None:
     tensors, *settings = rest

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from workbench.tensor.torch._arrays import torch
+from workbench.tensor.torch._arrays import PLAIN_TENSORS, torch
 
 Function = Callable[..., Any]
-
-_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 class Operator:
@@ -29,7 +27,8 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """The dispatcher would cost more than all the rest of a small call, and takes forward-mode tangents for 0."""
-        if torch.compiler.is_compiling() or not _are_plain(arguments):
+        if not is_eager(arguments):
+            _refuse_tangents(arguments)
             return self.registered(*arguments)
         if self.function is None:  # a backward pass, and the registered one says that it has no derivative
             return self.registered(*arguments) if torch.is_grad_enabled() else self.run(*arguments)
@@ -57,13 +56,34 @@ def gradient_of(forward: Operator, keep: Function) -> Callable[[Function], None]
     return register
 
 
+def is_eager(arguments: Any) -> bool:
+    """Whether a call is simply to be run."""
+    return not torch.compiler.is_compiling() and _are_plain(arguments)
+
+
+def refuse_second_derivative() -> None:
+    """For the `backward` of an `autograd.Function`, whose results would otherwise pass for constants."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the workbench's operations have no second derivative, so create_graph=True cannot be used")
+
+
+def _refuse_tangents(arguments: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for each in arguments:
+        if type(each) is list:
+            _refuse_tangents(each)
+        elif isinstance(each, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError("the workbench's operations have no forward-mode derivative")
+
+
 def _are_plain(arguments: Any) -> bool:
     """Whether the tensors hold their values, and nothing is watching the call."""
     for each in arguments:
         if type(each) is list:
             if not _are_plain(each):
                 return False
-        elif isinstance(each, torch.Tensor) and (type(each) not in _PLAIN_TENSORS or each.is_meta or each.is_neg()):
+        elif isinstance(each, torch.Tensor) and (type(each) not in PLAIN_TENSORS or each.is_meta or each.is_neg()):
             return False
     return not (torch.overrides.has_torch_function(arguments) or torch.jit.is_tracing())
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench import tensor
+from workbench.tensor._calls import repeatable
 from workbench.tensor.torch._arrays import Tensor, run, torch
 from workbench.tensor.torch._library import gradient_of, operator
 
@@ -74,7 +75,7 @@ def _(ctx: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:
 # RoPE, whose backward pass is the opposite rotation
 
 
-@operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: _like(x))
+@operator("rope(Tensor x, Tensor table, SymInt start, bool opposite) -> Tensor", lambda x, *_: torch.empty_like(x))
 def rope(y: Tensor, x: Tensor, table: Tensor, start: int, opposite: bool) -> None:
     run(tensor.rope_backward if opposite else tensor.rope, x, table, start=start, out=y)
 
@@ -90,27 +91,29 @@ def _(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     return rope(dy, *ctx.saved_tensors, start, not opposite), None, None, None
 
 
-# Attention
+# Attention. With none of a user's functions or documents, its wrappers only check, allocate and launch.
+
+_attend, _attend_backward = repeatable(tensor.attention), repeatable(tensor.attention_backward)
 
 
 @operator(
     "attention(Tensor q, Tensor k, Tensor v, bool causal, int? window) -> (Tensor, Tensor)",
-    lambda q, *_: (_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
+    lambda q, *_: (torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
 )
 def attention(
     results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
 ) -> None:
-    run(tensor.attention, q, k, v, causal=causal, window=window, out=results[0], log_sum_exp=results[1])
+    run(_attend, q, k, v, causal=causal, window=window, out=results[0], log_sum_exp=results[1])
 
 
 @operator(
     "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor output, Tensor log_sum_exp, bool causal, "
     "int? window) -> (Tensor, Tensor, Tensor)",
-    lambda d_out, q, k, v, *_: (_like(q), _like(k), _like(v)),
+    lambda d_out, q, k, v, *_: tuple([torch.empty_like(each) for each in (q, k, v)]),
 )
 def attention_backward(results: tuple[Tensor, ...], *arguments: Any) -> None:
     *inputs, causal, window = arguments
-    run(tensor.attention_backward, *inputs, causal=causal, window=window, out=results)
+    run(_attend_backward, *inputs, causal=causal, window=window, out=results)
 
 
 def _keep_attention(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
