@@ -16,7 +16,7 @@ import numpy as np
 
 from workbench import launch, lm, tensor
 from workbench._runtime import streams
-from workbench.bench._areas import decoding
+from workbench.bench._areas import accelerate, decoding
 from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, h200_target, require, timed
 from workbench.device import Device
@@ -168,5 +168,6 @@ CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "peer_1b": functools.partial(large_training, LARGE, with_peers=True),
     "logits": logits,
     **decoding.CASES,
+    **accelerate.CASES,
     "first_row": first_row,
 }

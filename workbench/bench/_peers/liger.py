@@ -1,9 +1,11 @@
-"""Liger Kernel's RMSNorm as a peer, where `liger-kernel` is installed. It runs only on a GPU."""
+"""Liger Kernel as a peer, where `liger-kernel` is installed. It runs only on a GPU."""
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from workbench.device import Device
 
@@ -16,6 +18,29 @@ def rmsnorm(device: Device, eps: float) -> Norm | None:
         return None
     function = importlib.import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction
     return lambda x, weight: function.apply(x, weight, eps)
+
+
+def linear_cross_entropy() -> Callable[[Any, Any, Any], Any]:
+    loss = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
+    return lambda hidden, weight, targets: loss(weight, hidden, targets)
+
+
+def put_into(model: Any, call: Callable[[], Any]) -> Callable[[], Any]:
+    """`call`, with Liger's defaults in a model of transformers. Its patches to that library hold only meanwhile."""
+    names = vars(sys.modules[type(model).__module__])
+    apply = getattr(
+        importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{model.config.model_type}"
+    )
+    before = dict(names)
+    apply(model=model)
+    changes = {name: each for name, each in names.items() if each is not before.get(name, each)}
+    names.update(before)
+
+    def patched() -> Any:
+        with mock.patch.dict(names, changes):
+            return call()
+
+    return patched
 
 
 def both_passes(norm: Norm, x: Any, weight: Any, dy: Any) -> Callable[[], Any]:
