@@ -88,11 +88,12 @@ class _Trace:
     """Arrays are numbered: first the call's own, then those that it allocates. With no steps, it cannot be repeated."""
 
     def __init__(self, operands: list[Array], tracer: _Tracer, result: Any) -> None:
-        known = [*operands, *tracer.allocations]
+        allocations = [each for each in tracer.allocations if each.size]  # an empty one only stands for no array
+        known = [*operands, *allocations]
         numbers = {id(each): number for number, each in enumerate(known)}
         self._is_tuple = isinstance(result, tuple)
         self._results = [numbers.get(id(each), -1) for each in (result if self._is_tuple else [result])]
-        self._allocations = [(each.shape, each.dtype, each.data.device_id) for each in tracer.allocations]
+        self._allocations = [(each.shape, each.dtype, each.data.device_id) for each in allocations]
         steps = [_step(work, values, known) for work, values, _ in tracer.submissions]
         self.steps = [] if None in steps or -1 in self._results else [each for each in steps if each]
         self._cell = watching.cells.count
