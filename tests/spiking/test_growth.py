@@ -10,8 +10,7 @@ import pytest
 from tests.spiking import models
 from workbench import spiking
 from workbench.spiking._engine import recorders
-from workbench.spiking._engine.floating.history import SpikeHistory
-from workbench.spiking._engine.store import Store
+from workbench.spiking._engine.floating import history
 
 
 def test_building_takes_as_many_calls_for_each_part_however_many_there_are():
@@ -51,30 +50,20 @@ def test_long_delays_onto_a_few_neurons_take_little_memory(delays):
     )
 
 
-class GpuLayoutOnTheHost(Store):
-    def __init__(self):
-        self.gpu = 0
-
-    zeros = staticmethod(np.zeros)
-    read = staticmethod(np.asarray)
-    write = staticmethod(np.copyto)
-
-    def clear(self, array):
-        array[...] = 0
-
-
-def test_a_gpus_history_has_a_stamped_slot_for_each_step():
-    tiling = spiking.Simulator(models.counters(size=6, longest=3, shortest=3), "cpu")._simulation.tiling
-    history, spikes = (
-        SpikeHistory(tiling, 1, GpuLayoutOnTheHost()),
-        np.array([[0, 6, 4, 1], [0, 8, 2, 1], [0, 8, 9, 5]]),
-    )
-    history.write(9, spikes)
-    assert [divmod(each, 2**32) for each in history.lengths.ravel().tolist()] == [
-        (7, 0), (8, 2), (2, 0), (3, 0), (4, 0), (5, 0), (6, 1),
-    ]  # fmt: skip
-    assert history.entries[0, 1, :2].tolist() == [8 << 32 | 1 << 16 | 2, 8 << 32 | 5 << 16 | 9]
-    assert np.array_equal(history.read(9), spikes)
+@pytest.mark.parametrize("batch", [None, 2])
+def test_the_history_grows_with_the_spikes_in_flight(batch, device, monkeypatch):
+    monkeypatch.setattr(history, "_FREE_BYTES", 0)
+    net = models.network()
+    net.population("p", 3000, model=models.Counter, I_e=np.arange(3000) % 7, threshold=60)
+    net.population("few", 10, model=models.Counter, threshold=1e9)
+    net.connect("p", "few", rule=spiking.FixedInDegree(30), weights=1, delays=[3, 200] * 150)
+    sim = spiking.Simulator(net, device, batch=batch)
+    assert sim._simulation._history.entries.nbytes < 100 * 3010 * (batch or 1)
+    spikes, synapses = sim.run(500).spikes("p"), sim.synapses(0)
+    arrivals = spikes.merge(synapses, left_on="neuron", right_on="source")
+    assert len(spikes) == (batch or 1) * sum(500 // -(-60 // (i % 7)) for i in range(3000) if i % 7)
+    assert sim.potential("few").sum() == (arrivals.step + arrivals.delay < 500).sum()
+    assert sim._simulation._history.entries.nbytes < 32 * len(spikes)
 
 
 def busy(device):

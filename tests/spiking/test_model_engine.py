@@ -10,10 +10,11 @@ import pytest
 from tests.spiking import models
 from tests.spiking.models import Counter
 from tests.spiking.reference import DATA
+from tests.spiking.simulated import SimulatedLoop
 from workbench import spiking
 from workbench.device import resolve
 from workbench.spiking._engine import recorders
-from workbench.spiking._engine.floating import layout, synapses
+from workbench.spiking._engine.floating import layout, simulation, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
 
@@ -65,6 +66,18 @@ def test_delays_with_gaps_between_them(window, device, lay_out):
         net.connect("p", "p", delays=spiking.Uniform(100, 110), name=f"drawn {name}", **columns)
     lay_out(3, window, window, True, 128)
     assert_as_expected(net, 200, device)
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+@pytest.mark.parametrize(("tiles", "in_shared"), [(1, True), (3, False)])
+def test_the_gpus_loop_on_the_simulator(tiles, in_shared, monkeypatch):
+    def choose(circuit, rows, static, plastic, trials, device):
+        return layout.cut(circuit, tiles, 7, static, plastic, 3)._replace(in_shared=in_shared)
+
+    monkeypatch.setattr(layout, "choose", choose)
+    monkeypatch.setattr(simulation, "Loop", SimulatedLoop)
+    assert_as_expected(models.counters(2, 60, 70, 5, plasticity=models.RULE), 130, "cpu")
 
 
 def skip_one_tile_on_a_small_card(tiles, device):

@@ -15,27 +15,14 @@ from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, Chunk, La
 from workbench_kernels.spiking.record import NO_FAILURE, Record
 
 
-def _spike_list(lengths: Array, trial: Index, step: Index, tile: Index) -> tuple[Index, Index]:
+def _spike_list(lists: Array, trial: Index, step: Index, tile: Index) -> tuple[Index, Index]:
     """The positions in its log at which a tile's spikes of a step start and end."""
-    word = lengths[trial, step % lengths.shape[1], tile]
-    start = np.int64(word >> np.uint64(32))
-    return start, start + np.int64(np.uint32(word))
+    start, length = tables.read_list(lists[trial, step % lists.shape[1], tile])
+    return np.int64(start), np.int64(start) + np.int64(length)
 
 
 def _wrapped(state: State, position: Index) -> Index:
     return np.uint64(position & (state.history.shape[2] - 1))
-
-
-@cpu.compiled(allocates=False, boundscheck=False)
-def is_crowded(lengths: Array, room: int, step: int, longest_delay: int, tile_size: int) -> bool:
-    """Whether the spikes of this step could overwrite some that are still in flight."""
-    for trial in range(lengths.shape[0]):
-        for tile in range(lengths.shape[2]):
-            oldest, _ = _spike_list(lengths, trial, step - longest_delay, tile)
-            _, end = _spike_list(lengths, trial, step - 1, tile)
-            if np.int64(np.uint32(end - oldest)) + tile_size > room:
-                return True
-    return False
 
 
 def _deliver(
@@ -57,7 +44,7 @@ def _deliver(
         groups = layout.static.groups if lag == tables.STATIC else layout.plastic.groups
         starts = synapses.starts if lag == tables.STATIC else plastic.starts
         for sender in range(layout.tiles):
-            start, end = _spike_list(state.lengths, trial, sent, sender)
+            start, end = _spike_list(state.lists, trial, sent, sender)
             for position in range(start, end):
                 source, count = tables.read_entry(state.history[trial, sender, _wrapped(state, position)])
                 segment = tables.segment_of(layout, groups, sender * size + source, visits[visit, GROUP], tile)
@@ -89,7 +76,10 @@ def _record_step(
         for tile in range(layout.tiles):
             if failures[trial, tile] >= 0:
                 state.failure[0] = min(state.failure[0], (now * trials + trial) * cells + failures[trial, tile])
-            start, end = _spike_list(state.lengths, trial, now, tile)
+            start, end = _spike_list(state.lists, trial, now, tile)
+            oldest, _ = _spike_list(state.lists, trial, now + 1 - layout.longest_delay, tile)
+            if np.int64(np.uint32(end - oldest)) + layout.tile_size > state.history.shape[2]:
+                state.crowded[0] = 1
             for position in range(start, end):
                 local, _ = tables.read_entry(state.history[trial, tile, _wrapped(state, position)])
                 cell = tile * layout.tile_size + local
@@ -105,9 +95,8 @@ def _record_step(
             record.traces[step, trial, probe] = state.values[trial, chunk.probe_rows[probe], record.probes[probe]]
     log[-1] += neurons
     state.clock[0] = now + 1
-    if state.failure[0] != NO_FAILURE or (record.totals.size > 0 and log[-1] + trials * cells >= log.size):
-        return True
-    return is_crowded(state.lengths, state.history.shape[2], now + 1, layout.longest_delay, layout.tile_size)
+    is_full = record.totals.size > 0 and log[-1] + trials * cells >= log.size
+    return is_full or state.crowded[0] != 0 or state.failure[0] != NO_FAILURE
 
 
 def _update(
@@ -137,7 +126,7 @@ def _update(
 def _send(
     layout: Layout, plastic: Plastic, state: State, chunk: Chunk, row: Array, now: Index, trial: Index, tile: Index
 ) -> None:
-    _, start = _spike_list(state.lengths, trial, now - 1, tile)
+    _, start = _spike_list(state.lists, trial, now - 1, tile)
     first, listed = tile * layout.tile_size, 0
     for local in range(np.uint64(layout.tile_size)):
         if row[local]:
@@ -145,7 +134,7 @@ def _send(
             listed += 1
             if plastic.rules.size:
                 stdp.target_spiked(plastic, trial, np.uint32(first + local), now, chunk.learns, 0, 1)
-    state.lengths[trial, now % state.lengths.shape[1], tile] = tables.stamped(start, listed)
+    state.lists[trial, now % state.lists.shape[1], tile] = tables.list_word(now, start, listed)
 
 
 @cpu.compiled(allocates=False, boundscheck=False)

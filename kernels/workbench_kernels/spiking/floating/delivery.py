@@ -16,7 +16,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Address, Array, Count, Index, Word, Word64
+from workbench_kernels.params import Address, Array, Count, Index, SharedAddress, Word, Word64
 from workbench_kernels.spiking.floating import stdp, tables
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, STATIC, Layout, State, Synapses
@@ -24,12 +24,26 @@ from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, STATIC, L
 MAX_THREADS = 768
 BATCH_ROOM = 1024
 LANES, LOADS = 8, 2  # for the microcircuit on an H200, 8 by 4 is no faster
-_SPIKES, _BATCHES = 0, 1
+# The totals of the spikes and the batches that were queued, the end of the tile's log, and whether the block must stop.
+SPIKES, BATCHES, FIRED, STOPS = range(4)
 # About ten seconds. A kernel broken by an edit then fails, instead of holding the GPU for ever.
 _MAX_POLLS = 1 << 25
 
-load_fresh = ptx.instruction("ld.relaxed.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True)
-publish = ptx.instruction("st.relaxed.gpu.global.u64 [$0], $1;", "", "u64 u64", memory=True)
+
+def _load_plainly(address: Address) -> Word64:
+    return cuda.atomic.add(ptx.at_address(address, 1, np.uint64), 0, 0)
+
+
+def _store_plainly(address: Address, word: Word64) -> None:
+    cuda.atomic.exch(ptx.at_address(address, 1, np.uint64), 0, word)
+
+
+def _add_plainly(address: SharedAddress, amount: Count) -> None:
+    cuda.atomic.add(ptx.at_shared_address(address, 1, np.int64), 0, amount)
+
+
+load_fresh = ptx.instruction("ld.relaxed.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=_load_plainly)
+publish = ptx.instruction("st.relaxed.gpu.global.u64 [$0], $1;", "", "u64 u64", memory=True, plain=_store_plainly)
 # Shared memory has no 64-bit addition, only a loop of compare-and-swap. The carry makes two 32-bit additions exact.
 _add_in_shared = ptx.instruction(
     "{ .reg .u32 low, high, old; mov.b64 {low, high}, $1; atom.shared.add.u32 old, [$0], low;"
@@ -37,14 +51,15 @@ _add_in_shared = ptx.instruction(
     "",
     "u32 s64",
     memory=True,
+    plain=_add_plainly,
 )
 
 
 class Queues(NamedTuple):
-    """Arrays in shared memory. The two totals only ever grow, so nobody has to wait for them to be cleared."""
+    """Arrays in shared memory. The totals only ever grow, so nobody has to wait for them to be cleared."""
 
     totals: Array
-    spikes: Array  # [MAX_THREADS, 2]: the visit; the tile above the place in its list
+    spikes: Array  # [MAX_THREADS, 2]: the visit above the tile; the position in that tile's log
     batches: Array  # [BATCH_ROOM, 2]: the first synapse; a note of the lag + 1, the count of spikes, and the length
 
 
@@ -59,19 +74,24 @@ class Tile(NamedTuple):
     in_shared: bool
 
 
-def await_word(address: Address, step: Index, least: Count) -> Word64:
-    """The word of the history, once it is stamped with this step. Memory that was never written holds no spike."""
+def _await_list(address: Address, step: Index) -> Word64:
     for _ in ptx.rolled(_MAX_POLLS):
         word = load_fresh(address)
-        if np.uint32(word >> np.uint64(32)) == np.uint32(step) and np.uint32(word) >= np.uint32(least):
+        if tables.is_list_of(word, step):
             return word
     ptx.trap()
     return np.uint64(0)
 
 
-def await_spike(state: State, trial: Index, slot: Index, place: Index, step: Index) -> tuple[Index, Count]:
-    _, slots, cells = state.history.shape
-    return tables.read_entry(await_word(ptx.address(state.history, (trial * slots + slot) * cells + place), step, 1))
+def await_spike(state: State, trial: Index, tile: Index, position: Index, step: Index) -> tuple[Index, Count]:
+    """Memory that was never written has the stamp of step 0, but holds no spike."""
+    address = ptx.address(state.history, tables.log_place(state, trial, tile, position))
+    for _ in ptx.rolled(_MAX_POLLS):
+        word = load_fresh(address)
+        if np.uint32(word >> np.uint64(32)) == np.uint32(step) and np.uint32(word) != 0:
+            return tables.read_entry(word)
+    ptx.trap()
+    return np.uint32(0), np.uint32(0)
 
 
 def _add(tile: Tile, place: Index, quanta: Count) -> None:
@@ -98,17 +118,20 @@ def _queue_spikes(
 ) -> tuple[Index, Count]:
     """A box is the list of one visit and tile. Gives the box that this thread has reached, and its spikes so far."""
     step, now, slot = time
-    slots, room = np.int32(state.history.shape[1]), np.uint32(cuda.blockDim.x)
+    slots, room = np.int32(state.lists.shape[1]), np.uint32(cuda.blockDim.x)
     while box < np.uint32(len(visits) * layout.tiles):
         visit = np.uint32(box // np.uint32(layout.tiles))
         sender, age = np.uint32(box - visit * np.uint32(layout.tiles)), visits[visit, AGE]
         if tables.is_due(layout, visits, visit, step):
             index = (trial * slots + np.int64(tables.earlier_slot(slot, age, slots))) * layout.tiles + np.int64(sender)
-            length = np.uint32(await_word(ptx.address(state.lengths, index), now - age, 0))
+            word = _await_list(ptx.address(state.lists, index), now - age)
+            start, length = tables.read_list(word)
+            if np.uint32(word) & tables.IS_LAST:
+                cuda.atomic.max(queues.totals, STOPS, 1)
             if length:
-                place = _reserve(queues.totals, _SPIKES, length - taken, before)
+                place = _reserve(queues.totals, SPIKES, length - taken, before)
                 while taken < length and place < room:
-                    queues.spikes[place, 0], queues.spikes[place, 1] = visit, (sender << 16) | taken
+                    queues.spikes[place, 0], queues.spikes[place, 1] = (visit << 16) | sender, start + taken
                     taken, place = np.uint32(taken + 1), np.uint32(place + 1)
                 if taken < length:
                     break
@@ -124,15 +147,13 @@ def _find_segment(
     queues: Queues,
     trial: Index,
     now: Index,
-    slot: Index,
 ) -> tuple[Index, Index, Word]:
     """The start, the end and the note of the segment for this thread's spike."""
     thread, visits = np.uint32(cuda.threadIdx.x), synapses.visits
-    visit, where = queues.spikes[thread, 0], queues.spikes[thread, 1]
+    visit, sender = np.uint32(queues.spikes[thread, 0] >> 16), np.uint32(queues.spikes[thread, 0] & 0xFFFF)
     age, group, lag = visits[visit, AGE], visits[visit, GROUP], visits[visit, LAG]
-    first = np.int32(np.int32(where >> 16) * layout.tile_size)
-    past = tables.earlier_slot(slot, age, np.int32(state.history.shape[1]))
-    local, count = await_spike(state, trial, past, first + np.int32(where & 0xFFFF), now - age)
+    first = np.int32(np.int32(sender) * layout.tile_size)
+    local, count = await_spike(state, trial, sender, queues.spikes[thread, 1], now - age)
     groups = layout.static.groups if lag == STATIC else layout.plastic.groups
     starts = synapses.starts if lag == STATIC else plastic.starts
     segment = tables.segment_of(layout, groups, first + local, group, cuda.blockIdx.x)
@@ -143,7 +164,7 @@ def _queue_batches(queues: Queues, start: Index, end: Index, note: Word, before:
     """Gives the first synapse that found no room."""
     most = np.uint32(LANES * LOADS)
     if start < end:
-        place = _reserve(queues.totals, _BATCHES, np.uint32(end - start + most - 1) // most, before)
+        place = _reserve(queues.totals, BATCHES, np.uint32(end - start + most - 1) // most, before)
         while start < end and place < BATCH_ROOM:
             queues.batches[place, 0], queues.batches[place, 1] = start, note | min(most, np.uint32(end - start))
             start, place = np.uint32(start + most), np.uint32(place + 1)
@@ -198,15 +219,15 @@ def deliver(
     while more_spikes:
         box, taken = _queue_spikes(layout, synapses.visits, state, queues, tile.trial, time, box, taken, spikes_before)
         more_spikes = cuda.syncthreads_or(np.int32(box < np.uint32(len(synapses.visits) * layout.tiles))) != 0
-        spikes, spikes_before = np.uint32(queues.totals[_SPIKES] - spikes_before), queues.totals[_SPIKES]
+        spikes, spikes_before = np.uint32(queues.totals[SPIKES] - spikes_before), queues.totals[SPIKES]
         start, end, note, more_batches = np.uint32(0), np.uint32(0), np.uint32(0), True
         if thread < spikes:
-            start, end, note = _find_segment(layout, synapses, plastic, state, queues, tile.trial, now, time[2])
+            start, end, note = _find_segment(layout, synapses, plastic, state, queues, tile.trial, now)
         while more_batches:
             start = _queue_batches(queues, start, end, note, batches_before)
             more_batches = cuda.syncthreads_or(np.int32(start < end)) != 0
-            batches = min(np.uint32(queues.totals[_BATCHES] - batches_before), np.uint32(BATCH_ROOM))
-            batch, batches_before = np.uint32(thread // LANES), queues.totals[_BATCHES]
+            batches = min(np.uint32(queues.totals[BATCHES] - batches_before), np.uint32(BATCH_ROOM))
+            batch, batches_before = np.uint32(thread // LANES), queues.totals[BATCHES]
             while batch < batches:
                 first, about = queues.batches[batch, 0], queues.batches[batch, 1]
                 length, lane = np.uint32(about & 0xFF), np.uint32(thread & (LANES - 1))

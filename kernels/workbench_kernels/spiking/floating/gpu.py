@@ -5,6 +5,9 @@ block's width apart. Where they fit, the tile's ring and values stay in shared m
 
 There is no grid barrier. A block publishes the length of its list of spikes, and the others wait for that word only
 when they need the list, which is after the shortest delay. Noise and learning fill the time that the word is under way.
+
+A block whose log is nearly full flags its list as the last and stops. The others stop after the step in which they
+read that flag, which is before they could need a later list. The next launch takes each tile on from its own step.
 """
 
 from collections.abc import Callable
@@ -15,13 +18,12 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.params import Array, Const, Count, Float32, Index, Shared
 from workbench_kernels.spiking.floating import delivery, stdp, tables
-from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, MAX_THREADS, Queues, Tile
+from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, FIRED, MAX_THREADS, STOPS, Queues, Tile
 from workbench_kernels.spiking.floating.stdp import Plastic
 from workbench_kernels.spiking.floating.tables import Chunk, Layout, Noise, State, Synapses
 from workbench_kernels.spiking.record import Record
 
 STATIC_SHARED_BYTES = 8 * (MAX_THREADS + BATCH_ROOM) + 64
-_FIRED = 2  # its place among the queues' totals
 
 
 def _copy_rows(
@@ -73,12 +75,21 @@ def _record_state(record: Record, chunk: Chunk, tile: Tile, size: Count, step: I
 
 
 def _learn(
-    plastic: Plastic, state: State, tile: Tile, slot: Index, spikes: Count, now: Index, learns: np.bool_
+    plastic: Plastic, state: State, tile: Tile, start: Index, spikes: Count, now: Index, learns: np.bool_
 ) -> None:
     for spike in ptx.rolled(spikes):
-        local, _ = delivery.await_spike(state, tile.trial, slot, tile.first + spike, now)
+        local, _ = delivery.await_spike(state, tile.trial, cuda.blockIdx.x, start + spike, now)
         cell = np.uint32(tile.first + local)
         stdp.target_spiked(plastic, tile.trial, cell, now, learns, cuda.threadIdx.x, cuda.blockDim.x)
+
+
+def _is_crowded(state: State, trial: Index, slot: Index, end: Index, size: Count) -> bool:
+    """Whether the spikes of this step and the next could overwrite some that another block has yet to read."""
+    slots, room = state.lists.shape[1], state.history.shape[2]
+    if room >= slots * size:
+        return False
+    oldest, _ = tables.read_list(state.lists[trial, slot + 1 if slot + 1 < slots else 0, cuda.blockIdx.x])
+    return np.int64(np.uint32(end - oldest)) + 2 * size > room
 
 
 def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None]:
@@ -93,9 +104,8 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
         row: Array,
         time: tuple[Index, Index, Index],
         totals: Array,
-        fired_before: Count,
     ) -> None:
-        (step, now, slot), (trials, slots, cells) = time, state.history.shape
+        (step, now, _), (trials, _, cells) = time, state.values.shape
         local, size = np.uint32(cuda.threadIdx.x), np.uint32(layout.tile_size)
         while local < size:
             cell, excitation, inhibition = np.uint32(tile.first + local), row[local], row[np.uint32(local + size)]
@@ -106,8 +116,7 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
                     tile.values, local, tile.stride, excitation, inhibition, current, layout.dt
                 )
                 if count:
-                    place = np.uint32(cuda.atomic.add(totals, _FIRED, 1) - fired_before)
-                    index = (np.int64(tile.trial) * slots + slot) * cells + tile.first + np.int64(place)
+                    index = tables.log_place(state, tile.trial, cuda.blockIdx.x, cuda.atomic.add(totals, FIRED, 1))
                     delivery.publish(ptx.address(state.history, index), tables.spike_entry(now, local, count))
                     if tile.values[local] != np.float32(tables.LINE):
                         _record_spike(record, tile.trial, step, cell)
@@ -127,16 +136,16 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
         shared_ring: Shared[np.int64],
         shared_values: Shared[np.float32],
     ) -> None:
-        totals = cuda.shared.array(3, np.uint32)
+        totals = cuda.shared.array(4, np.uint32)
         spike_queue = cuda.shared.array((MAX_THREADS, 2), np.uint32)
         batch_queue = cuda.shared.array((BATCH_ROOM, 2), np.uint32)
         queues = Queues(totals, spike_queue, batch_queue)
-        (trials, slots, cells), rows = state.history.shape, state.values.shape[1]
+        (trials, rows, cells), slots = state.values.shape, state.lists.shape[1]
         size, first = layout.tile_size, np.int32(cuda.blockIdx.x * layout.tile_size)
         if cuda.threadIdx.x == 0:
-            totals[0], totals[1], totals[_FIRED] = 0, 0, 0
+            totals[delivery.SPIKES], totals[delivery.BATCHES] = 0, 0
             state.clock[0] = chunk.first_step + chunk.steps
-        queued, fired_before = (np.uint32(0), np.uint32(0)), np.uint32(0)
+        queued = np.uint32(0), np.uint32(0)
 
         trial = np.uint32(cuda.blockIdx.y)
         while trial < trials:
@@ -147,31 +156,45 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
                 _copy_rows(shared_ring, 0, ring, 0, 1, ring.size)
                 _copy_rows(shared_values, size, values, cells, rows, size)
                 tile = Tile(trial, first, shared_ring, shared_values, size, in_shared)
+            done = max(state.tile_clocks[trial, cuda.blockIdx.x] - chunk.first_step, 0)
+            start, fired = tables.read_list(state.lists[trial, (chunk.first_step + done - 1) % slots, cuda.blockIdx.x])
+            log_end = np.uint32(start + fired)
+            if cuda.threadIdx.x == 0:
+                totals[FIRED], totals[STOPS] = log_end, 0
             cuda.syncthreads()
 
-            slot = np.int32((chunk.first_step - chunk.refill) % slots)
-            row_start = np.int32((chunk.first_step - chunk.refill) % layout.static.window * 2 * size)
-            for step in range(-chunk.refill, chunk.steps):
+            step, stops = np.int64(done if done else -chunk.refill), np.uint32(0)
+            slot = np.int32((chunk.first_step + step) % slots)
+            row_start = np.int32((chunk.first_step + step) % layout.static.window * 2 * size)
+            while step < chunk.steps and not stops:
                 now, row = chunk.first_step + step, ptx.view(tile.ring, row_start, 2 * size, np.int64)
                 time = step, now, slot
                 if step >= 0:
                     _add_outside_spikes(noise, chunk, tile, row, step * trials + np.int64(trial), now)
+                    if cuda.threadIdx.x == cuda.blockDim.x - 1 and _is_crowded(state, trial, slot, log_end, size):
+                        cuda.atomic.max(totals, STOPS, 1)
                 queued = delivery.deliver(
                     layout, synapses, plastic, state, queues, tile, time, row_start, chunk.learns, queued
                 )
-                update(layout, state, chunk, record, tile, row, time, totals, fired_before)
+                stops = totals[STOPS]
+                update(layout, state, chunk, record, tile, row, time, totals)
                 cuda.syncthreads()
                 if step >= 0:
-                    fired, fired_before = np.uint32(totals[_FIRED] - fired_before), totals[_FIRED]
+                    start, fired, log_end = log_end, np.uint32(totals[FIRED] - log_end), totals[FIRED]
                     if cuda.threadIdx.x == 0:
                         index = (np.int64(trial) * slots + slot) * layout.tiles + cuda.blockIdx.x
-                        delivery.publish(ptx.address(state.lengths, index), tables.stamped(now, fired))
+                        word = tables.list_word(now, start, fired + stops * tables.IS_LAST)
+                        delivery.publish(ptx.address(state.lists, index), word)
                     _record_state(record, chunk, tile, size, step)
                     if plastic.rules.size:
-                        _learn(plastic, state, tile, slot, fired, now, chunk.learns)
-                slot = np.int32(slot + 1 if slot + 1 < slots else 0)
+                        _learn(plastic, state, tile, start, fired, now, chunk.learns)
+                step, slot = step + 1, np.int32(slot + 1 if slot + 1 < slots else 0)
                 row_start = np.int32(row_start + 2 * size if row_start + 2 * size < ring.size else 0)
 
+            if cuda.threadIdx.x == 0:
+                state.tile_clocks[trial, cuda.blockIdx.x] = chunk.first_step + step
+                if stops:
+                    cuda.atomic.max(state.crowded, 0, 1)
             if in_shared:
                 _copy_rows(ring, 0, shared_ring, 0, 1, ring.size)
                 _copy_rows(values, cells, shared_values, size, rows, size)

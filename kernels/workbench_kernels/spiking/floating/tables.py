@@ -10,9 +10,8 @@ apart from inhibition. The sums are 64-bit integers, so their order does not mat
 added to the ring when its spike is as old as the group's shortest delay, so the ring need not span every delay. A
 plastic synapse must act with the weight that it has on arrival, so its segment is gone through at each of its delays.
 
-On a GPU, each slot of the history has room for a spike from every cell, since blocks cannot stop together to make
-more. On the CPU the history is [B, tiles, room], a circular log for each tile that grows with the spikes in flight, and
-the upper half of a word of `lengths` is where its list starts.
+The history is a circular log for each tile, and `lists` says where each recent step's spikes lie in it. A loop stops
+before a log can overflow, and goes on once the host has made the logs longer.
 """
 
 from typing import NamedTuple
@@ -35,6 +34,10 @@ STATIC = -1
 # The rows of `Noise.settings`. A count is the sum of PARTS counts, each with this MEAN and these chances.
 PARTS, MEAN, CHANCE_OF_NONE, CHANCE_OF_SOME, WEIGHT = range(5)
 _STEP_BITS = 40
+
+# A word of `State.lists` holds, from the top: where the list starts, the low bits of its step, a flag, and its length.
+IS_LAST = 1 << 17  # the tile stops after this step
+_STAMP_SHIFT = 18
 
 
 class Grouping(NamedTuple):
@@ -67,8 +70,10 @@ class Noise(NamedTuple):
 class State(NamedTuple):
     values: InOut[np.float32]  # [B, rows, U]: each cell's state variables, and the constants that its step reads
     rings: InOut[np.int64]  # [B, tiles, window * 2 * tile_size]
-    history: InOut[np.uint64]  # [B, slots, U]: in slot step % slots, each tile lists its spikes from its first cell on
-    lengths: InOut[np.uint64]  # [B, slots, tiles]: how long those lists are
+    history: InOut[np.uint64]  # [B, tiles, room]: the room is a power of two, at which positions wrap round
+    lists: InOut[np.uint64]  # [B, slots, tiles]: a step's is in slot step % slots
+    crowded: Atomic[np.int32]  # [1]: set when the loop stopped for lack of room in the history
+    tile_clocks: InOut[np.int64]  # [B, tiles]: on a GPU, each tile's next step; they differ only after such a stop
     clock: Out[np.int64]  # [1]: the steps done, written here so that an interrupt cannot part it from the rest
     failure: Atomic[np.int64]  # [1]: the least (step * B + trial) * U + cell whose state was not finite
 
@@ -106,13 +111,29 @@ def is_due(layout: Layout, visits: Array, visit: Index, step: Index) -> bool:
     return step >= 0 or (visits[visit, LAG] == STATIC and step - visits[visit, AGE] >= -layout.longest_delay)
 
 
-def stamped(step: Index, content: Count) -> Word64:
-    """A word of the history. Its step tells a reader on a GPU that it has arrived, so no fence is needed."""
-    return (np.uint64(np.uint32(step)) << np.uint64(32)) | np.uint64(content)
+def list_word(step: Index, start: Index, length: Count) -> Word64:
+    """Its step tells a reader on a GPU that it has arrived, so no fence is needed. So does that of a spike's entry."""
+    stamp = np.uint32(np.uint32(step) << np.uint32(_STAMP_SHIFT))
+    return (np.uint64(np.uint32(start)) << np.uint64(32)) | np.uint64(stamp) | np.uint64(length)
+
+
+def is_list_of(word: Word64, step: Index) -> bool:
+    return np.uint32(np.uint32(word) ^ np.uint32(step << _STAMP_SHIFT)) < np.uint32(1 << _STAMP_SHIFT)
+
+
+def read_list(word: Word64) -> tuple[Index, Count]:
+    """Where the list starts in its tile's log, and its length."""
+    return np.uint32(word >> np.uint64(32)), np.uint32(np.uint32(word) & np.uint32(IS_LAST - 1))
+
+
+def log_place(state: State, trial: Index, tile: Index, position: Index) -> Index:
+    """As an index into the flattened history."""
+    _, tiles, room = state.history.shape
+    return (np.int64(trial) * tiles + np.int64(tile)) * room + np.int64(np.uint32(position) & np.uint32(room - 1))
 
 
 def spike_entry(step: Index, local: Index, count: Count) -> Word64:
-    return stamped(step, (np.int64(count) << 16) | np.int64(local))
+    return (np.uint64(np.uint32(step)) << np.uint64(32)) | np.uint64((np.int64(count) << 16) | np.int64(local))
 
 
 def read_entry(entry: Word64) -> tuple[Index, Count]:

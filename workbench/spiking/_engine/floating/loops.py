@@ -1,7 +1,7 @@
 """The compiled loop for a network's models, and calling it on the CPU or a GPU."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,15 +73,24 @@ class Loop:
     def most_steps(self, wanted: Wanted, steps: int) -> int:
         return self._recorder.most_steps(wanted, steps) if isinstance(self._recorder, GpuRecorder) else steps
 
-    def advance(self, chunk: Chunk, wanted: Wanted, tables: Tables) -> tuple[Outcome, np.ndarray]:
+    def advance(
+        self, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables], make_room: Callable[[], bool]
+    ) -> tuple[Outcome, np.ndarray]:
+        """`make_room` is the history's, and changes the `tables`."""
         codes, recorder, steps = tuple(each.code() for each in self._models), self._recorder, int(chunk.steps)
         try:
             if isinstance(recorder, GpuRecorder):
-                launch = functools.partial(self._launch, gpu_loop(codes), tables, chunk)
+
+                def launch(arrays: list[Any], record: Record) -> None:
+                    self._launch(gpu_loop(codes), tables(), chunk, arrays, record)
+                    while make_room():
+                        self._launch(gpu_loop(codes), tables(), chunk, arrays, record)
+
                 return recorder.run(launch, steps, chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
+            make_room()
             record, log = recorder.blank(wanted, steps)
             step_tile = cpu_loop(codes)
-            arguments = cpu_models.address_of(step_tile), *tables, chunk, record, log, self._failures
+            arguments = cpu_models.address_of(step_tile), *tables(), chunk, record, log, self._failures
             worker = functools.partial(cpu.advance.dispatcher, *arguments)
             return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
         except MemoryError:
@@ -92,10 +101,12 @@ class Loop:
             raise
 
     def _launch(self, loop: Kernel, tables: Tables, chunk: Chunk, arrays: list[Any], record: Record) -> None:
-        tiling, tiles = self._tiling, int(self._tiling.layout.tiles)
-        rows = tables.state.values.shape[1]
+        tiling, rows = self._tiling, tables.state.values.shape[1]
         shared = (tiling.ring_size, rows * int(tiling.layout.tile_size)) if tiling.in_shared else (0, 0)
-        arguments = *tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared
+        self._start(loop, (*tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared))
+
+    def _start(self, loop: Kernel, arguments: tuple[Any, ...]) -> None:
+        tiling, tiles = self._tiling, int(self._tiling.layout.tiles)
         if loop not in self._teams:
             self._teams[loop] = max(
                 1, min(self._trials, loop.resident_blocks(*arguments, block=tiling.workers) // tiles)

@@ -47,13 +47,13 @@ class FloatSimulation(Simulation):
             int(tiling.layout.tiles),
             tiling.segments(tiling.layout.static) + tiling.segments(tiling.layout.plastic),
         )
-        history = tiling.slots * (tiling.cells if device.is_gpu else tiles)
+        history = tiling.slots * tiles + 4 * tiling.cells
         per_trial = tiles * tiling.ring_size + history + len(synapses.rules) * tiling.cells
         store.require(needed + 4 * index + 8 * trials * per_trial, what)
 
         self._values = store.zeros((trials, rows, tiling.cells), np.float32)
         self._rings = store.zeros((trials, tiles, tiling.ring_size), np.int64)
-        self._history = SpikeHistory(tiling, trials, store)
+        self._history = SpikeHistory(tiling, trials, circuit.synapses, store)
         self._poisson = PoissonTables(circuit, store, tiling.cells, synapses.quanta)
         self._packed = synapses.pack(tiling, trials)
         self._clock, self._failure = self.status[:1], self.status[1:]
@@ -63,7 +63,8 @@ class FloatSimulation(Simulation):
     @property
     def tables(self) -> Tables:
         history = self._history
-        state = State(self._values, self._rings, history.entries, history.lengths, self._clock, self._failure)
+        spikes = history.entries, history.lists, history.crowded, history.tile_clocks
+        state = State(self._values, self._rings, *spikes, self._clock, self._failure)
         return Tables(self.tiling.layout, *self._packed, self._poisson.tables, state)
 
     def begin(self, steps: range, inputs: InputQueue, currents: Any) -> Currents:
@@ -145,8 +146,8 @@ class FloatSimulation(Simulation):
         )
         refill = int(self.tiling.layout.static.window) - 1 if step == self._refill_step else 0
         numbers = np.int64(step), np.int32(steps), np.int32(refill), np.bool_(run.learns)
-        self._history.make_room(step)
-        return self._loop.advance(Chunk._make([*numbers, *given, run.wanted.probe_rows]), run.wanted, self.tables)
+        chunk = Chunk._make([*numbers, *given, run.wanted.probe_rows])
+        return self._loop.advance(chunk, run.wanted, lambda: self.tables, self._history.make_room)
 
     def _error(self, failure: int) -> DivergenceError:
         return DivergenceError(*self._locate_failure(failure, self.tiling.cells))
