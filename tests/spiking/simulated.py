@@ -10,11 +10,14 @@ from workbench.spiking._engine.simulation import Outcome
 from workbench_kernels.spiking.floating.tables import AGE
 
 THREADS = 64
+_LINTS = "double-precision", "local-memory", "register-spills"
 
 
 @functools.cache
 def _uncooperative(loop):
-    return launch.kernel(loop._source.function, max_threads=THREADS, boundscheck=False)
+    return launch.kernel(
+        loop._source.function, max_threads=THREADS, boundscheck=False, lints=dict.fromkeys(_LINTS, "allow")
+    )
 
 
 class SimulatedRecorder(loops.GpuRecorder):
@@ -28,16 +31,16 @@ class SimulatedRecorder(loops.GpuRecorder):
             np.zeros(rows, np.int32),
             np.zeros((self._trials if wanted.counts else 0, self._neurons), np.int32),
             wanted.probes,
-            np.zeros((steps, self._trials, wanted.probes.size), np.float32),
+            np.zeros((-(-steps // wanted.every), self._trials, wanted.probes.size), np.float32),
         )
         launch(list(given), record)
         neurons = np.unpackbits(record.raster.view(np.uint8), axis=2, bitorder="little").nonzero()[2]
         return Outcome(steps, record.totals, neurons.astype(np.int32), record.counts, record.traces), self._status
 
 
-class SimulatedLoop(loops.Loop):
-    def __init__(self, used, tiling, trials, store, neurons, status):
-        super().__init__(used, tiling, trials, store, neurons, status)
+class SimulatedLoop(loops.GpuLoop):
+    def __init__(self, kinds, tiling, history, status, trials, neurons):
+        loops.Loop.__init__(self, kinds, tiling, history, status)
         self._recorder = SimulatedRecorder(neurons, trials, status)
 
     def most_steps(self, wanted, steps):

@@ -8,7 +8,7 @@ from workbench import spiking
 from workbench.spiking import _drawing as drawing
 from workbench.spiking._engine import recorders, store
 from workbench.spiking._engine.floating import loops as model_loops
-from workbench.spiking._engine.floating import synapses
+from workbench.spiking._engine.floating import plastic, synapses
 from workbench.spiking._engine.integer import loops as gpu
 from workbench.spiking.examples import balanced
 from workbench_kernels.spiking import model
@@ -38,16 +38,22 @@ def tables(sim, offset, word):
     return *own, Chunk(0, 1, zeros(np.int64), zeros(np.uint32)), record(np.int32)
 
 
-def model_kernel(classes, in_shared):
+def model_kernel(classes, in_shared, synapses=(), has_graded=False):
     """With its arguments."""
-    given = zeros(np.int64), zeros(np.uint32), zeros(np.int32), zeros(np.float32, 3), zeros(np.int32)
+    given = zeros(np.int64), zeros(np.uint32), zeros(np.int32), zeros(np.float32, 3), zeros(np.int64)
     own = spiking.Simulator(models.network(), "cpu")._simulation.tables
-    loop = model_loops.gpu_loop(tuple(model.describe(each).code() for each in classes))
-    return loop, *own, floating.Chunk(0, 1, 0, True, *given), record(np.float32), in_shared, 64, 64
+    events = tuple(model_loops.SynapseKind(model.describe(each), (), np.dtype(np.float32)).code() for each in synapses)
+    loop = model_loops.gpu_loop(tuple(model.describe(each).code() for each in classes), events, has_graded)
+    return loop, *own, floating.Chunk(0, 1, 0, True, 1, 0, *given), record(np.float32), in_shared, 64, 64, 64
 
 
 def test_model_kernel(arch, compiles_cleanly):
-    compiles_cleanly(*model_kernel([spiking.LIF], in_shared=arch == "sm_90"))
+    compiles_cleanly(*model_kernel([spiking.LIF], arch == "sm_90", [spiking.STDP]))
+
+
+@pytest.mark.slow
+def test_kernel_with_graded_synapses(arch, compiles_cleanly):
+    compiles_cleanly(*model_kernel([spiking.LIF], arch == "sm_90", has_graded=True), allow=["double-precision"])
 
 
 @pytest.mark.slow
@@ -70,8 +76,8 @@ def test_kernels_that_build_networks_of_models(compiles_cleanly):
     net.population("p", 2, model=spiking.LIF)
     net.connect("p", "p", rule=spiking.AllToAll(), weights=spiking.Uniform(0, 1))
     simulation, projection = spiking.Simulator(net, "cpu")._simulation, net.projections[0]
-    piece = simulation._synapses._piece(projection, 0, 4, simulation.tiling.static_places)
-    arguments = simulation.tiling.layout, piece, simulation._synapses._plastic
+    piece = simulation._packer._piece(synapses.Part(projection, -1, projection.given_weights), 0, 4, zeros(np.int32))
+    arguments = simulation.tiling.layout, piece, simulation._plastic._packed
     compiles_cleanly(
         drawing.draw_pairs, projection.pairs.wiring, 0, zeros(np.int32), zeros(np.int32), allow=["double-precision"]
     )
@@ -79,7 +85,8 @@ def test_kernels_that_build_networks_of_models(compiles_cleanly):
     compiles_cleanly(synapses.widen_range, zeros(np.float32), zeros(np.int32))
     compiles_cleanly(synapses.count_synapses, *arguments)
     compiles_cleanly(synapses.place_synapses, *arguments)
-    compiles_cleanly(synapses.restart_plastic, zeros(np.uint32, 2), zeros(np.uint32, 3))
+    for each in plastic.write_column, plastic.read_column:
+        compiles_cleanly(each, zeros(np.uint32, 3), zeros(np.uint32), 0, zeros(np.uint32, 3))
 
 
 def test_tiled_kernel(sim, compiles_cleanly):

@@ -14,7 +14,7 @@ from tests.spiking.simulated import SimulatedLoop
 from workbench import spiking
 from workbench.device import resolve
 from workbench.spiking._engine import recorders
-from workbench.spiking._engine.floating import layout, simulation, synapses
+from workbench.spiking._engine.floating import layout, loops, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
 
@@ -23,10 +23,10 @@ def lay_out(monkeypatch):
     """Makes small networks take the paths that otherwise only large ones do."""
 
     def apply(tiles, window, plastic_window, in_shared, threads):
-        def choose(circuit, rows, static, plastic, trials, device):
-            tiling = layout.cut(circuit, tiles, window, static, plastic, plastic_window)
+        def choose(circuit, needs, trials, device):
+            tiling = layout.cut(circuit, needs, tiles, window, plastic_window)
             fits = (
-                8 * tiling.ring_size + 4 * rows * tiling.layout.tile_size + STATIC_SHARED_BYTES
+                8 * tiling.ring_size + 4 * needs.rows * tiling.layout.tile_size + STATIC_SHARED_BYTES
                 <= device.max_shared_bytes
             )
             return tiling._replace(
@@ -72,11 +72,11 @@ def test_delays_with_gaps_between_them(window, device, lay_out):
 @pytest.mark.compiler
 @pytest.mark.parametrize(("tiles", "in_shared"), [(1, True), (3, False)])
 def test_the_gpus_loop_on_the_simulator(tiles, in_shared, monkeypatch):
-    def choose(circuit, rows, static, plastic, trials, device):
-        return layout.cut(circuit, tiles, 7, static, plastic, 3)._replace(in_shared=in_shared)
+    def choose(circuit, needs, trials, device):
+        return layout.cut(circuit, needs, tiles, 7, 3)._replace(in_shared=in_shared)
 
     monkeypatch.setattr(layout, "choose", choose)
-    monkeypatch.setattr(simulation, "Loop", SimulatedLoop)
+    monkeypatch.setattr(loops, "CpuLoop", SimulatedLoop)
     assert_as_expected(models.counters(2, 60, 70, 5, plasticity=models.RULE), 130, "cpu")
 
 
@@ -226,11 +226,11 @@ def test_each_trial_has_its_own_noise_and_may_have_its_own_parameters(device):
 
 def test_learning_can_be_switched_off_for_a_run(device):
     sim = spiking.Simulator(noisy(), device)
-    before = sim.synapses("qp")
+    before = sim.synapses("qp").weight
     sim.run(300, learn=False)
-    assert sim.synapses("qp").equals(before)
+    assert sim.synapses("qp").weight.equals(before)
     sim.run(300)
-    assert not sim.synapses("qp").equals(before)
+    assert not sim.synapses("qp").weight.equals(before)
 
 
 def test_each_projection_keeps_its_own_rule(device):

@@ -1,20 +1,22 @@
 """From the arguments of `Network.connect`, or the contents of a checkpoint, to a checked projection."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench.spiking import _limits as limits
+from workbench.spiking import _synapse_values as synapse_values
 from workbench.spiking import _values as values
 from workbench.spiking._drawing import Drawn, DrawnPairs, ListedPairs, Pairs, stream_key
 from workbench.spiking._parts import Projection
 from workbench.spiking.distributions import Normal, Uniform
-from workbench.spiking.plasticity import STDP
 from workbench.spiking.rules import Rule
+from workbench_kernels.spiking import model as models
+from workbench_kernels.spiking.model import WEIGHT
 
 _CHECKED_DRAWS = 1 << 16  # of a distribution of delays, at once; the simulator checks them all
-_PIECE_SYNAPSES = 1 << 22
 
 # "weights", "inhibitory", and "delays" or "delays_ms", each in any form that `connect` takes, or as `Drawn`.
 Columns = Mapping[str, Any]
@@ -30,9 +32,21 @@ class Site(NamedTuple):
     is_integer: bool
     dt_ms: float | None
     seed: int
+    sender: type | None  # the model of `pre`, unless that is an input
+    receiver: type
 
     def label(self, column: str) -> str:
         return f"{column} of {self.pre!r} -> {self.post!r}"
+
+
+class Options(NamedTuple):
+    """The other arguments of `connect`, unchecked."""
+
+    plasticity: Any = None
+    name: str | None = None
+    to: Any = None
+    sends: Any = None
+    limit: Any = None
 
 
 def chosen_pairs(site: Site, rule: Any, sources: Any, targets: Any, columns: Columns) -> Pairs:
@@ -73,39 +87,85 @@ def listed_pairs(site: Site, sources: Any, targets: Any, columns: Columns) -> Li
     )
 
 
-def projection(site: Site, pairs: Pairs, columns: Columns, plasticity: STDP | None, name: str | None) -> Projection:
+def projection(site: Site, pairs: Pairs, columns: Columns, options: Options) -> Projection:
+    plasticity, name, to, sends, limit = options
+    _check_options(site, options)
     given = {column: _evaluated(site, column, value, pairs) for column, value in columns.items()}
-    if site.is_integer and (plasticity is not None or any(isinstance(each, Drawn) for each in given.values())):
-        raise ValueError(
-            f"{site.post!r} has AltAILIF neurons, whose synapses are fixed whole numbers. Plasticity, Normal and "
-            "Uniform need a model such as spiking.LIF, in a Network(dt_ms=...)"
-        )
-    label, weights = site.label("inhibitory"), _weights(site, given["weights"], pairs.size)
+    if site.is_integer and any(isinstance(each, Drawn) for each in given.values()):
+        raise _needs_models(site, "Normal and Uniform need")
+    dtype = np.float32 if plasticity is None else models.dtype_of(type(plasticity)).type
+    label, weights = site.label("inhibitory"), _weights(site, given["weights"], pairs.size, dtype)
     inhibitory = limits.spread(label, limits.integers(label, given["inhibitory"], limits.FLAG), pairs.size)
     if not site.is_integer:
         weights, inhibitory = _signed(weights, inhibitory), np.broadcast_to(False, pairs.size)
     delays = _delays(site, given, pairs.size)
-    return Projection(site.pre, site.post, pairs, weights, delays, inhibitory, plasticity, name)
+    instance = None if plasticity is None else _checked_instance(site, plasticity, pairs)
+    label = f"{site.pre!r} -> {site.post!r}"
+    inputs = (0, 0) if site.is_integer else values.route(site.receiver, label, to, is_graded=sends is not None)
+    limit = None if limit is None else checks.positive("limit", limit)
+    described = instance, name, to, sends, limit, inputs, site.earlier
+    return Projection(site.pre, site.post, pairs, weights, delays, inhibitory, *described)
 
 
-def check_bounds(made: Projection) -> None:
-    """A weight that started outside its rule's bounds would jump to one of them at its first event."""
-    rule, given = made.plasticity, made.given_weights
-    if rule is None:
+def check_model(site: Site, made: Projection) -> None:
+    """What is left out when a checkpoint is read, so that whatever was once saved still opens."""
+    if made.plasticity is None:
         return
-    low, high = np.float32(rule.w_min), np.float32(rule.w_max)
-    if not isinstance(given, Drawn):
-        parts: Iterable[np.ndarray] = [limits.compact(given)]
-    elif rule.w_min <= given.distribution.low and given.distribution.high <= rule.w_max:
+    model, weights = models.describe(type(made.plasticity)), made.given_weights
+    model.reads_of(models.describe(site.receiver))
+    synapse_values.check_sensible(model, made.label, made.values, len(made), site.dt_ms or 0)
+    is_zero = not isinstance(weights, Drawn) and len(made) and not limits.compact(weights).any()
+    if is_zero and made.limit is None and not hasattr(model.cls, "limit"):
+        raise TypeError(f"the weights of {made.label} are all 0, so it needs limit=, the most that a synapse delivers")
+
+
+def _needs_models(site: Site, what: str) -> ValueError:
+    return ValueError(
+        f"{site.post!r} has AltAILIF neurons, whose synapses are fixed whole numbers. {what} a model such as "
+        "spiking.LIF, in a Network(dt_ms=...)"
+    )
+
+
+def _check_options(site: Site, options: Options) -> None:
+    plasticity, _, to, sends, limit = options
+    if models.is_model(plasticity, models.SYNAPSE):
+        raise TypeError(f"plasticity must be an instance of the model, as in plasticity={plasticity.__name__}(...)")
+    # A subclass needs the decorator too, or it would be called with its parent's defaults.
+    is_decorated = models.is_model(type(plasticity), models.SYNAPSE) and "__dataclass_fields__" in vars(
+        type(plasticity)
+    )
+    if plasticity is not None and not is_decorated:
+        raise TypeError(
+            "plasticity must be like spiking.STDP(...), of a class decorated with @spiking.synapse_model, got "
+            f"{checks.describe(plasticity)}"
+        )
+    if site.is_integer and any(each is not None for each in (plasticity, to, sends, limit)):
+        raise _needs_models(site, "Plasticity, to=, sends= and limit= need")
+    if sends is None:
+        if limit is not None and plasticity is None:
+            raise TypeError("limit= goes with plasticity= or sends=; a plain synapse delivers only its weight")
         return
-    else:
-        parts = (given.values(first, count, np.float32) for first, count in made.pieces(_PIECE_SYNAPSES))
-    for weights in parts:
-        if (outside := weights[(weights < low) | (weights > high)]).size:
-            raise ValueError(
-                f"{made.label} has the weight {outside[0]:g}, outside its STDP's bounds of {low:g} to {high:g}. The "
-                "bounds have signs, so those of inhibitory synapses are negative; Normal takes low= and high="
-            )
+    if plasticity is not None:
+        raise TypeError("a graded synapse has no events, so sends= cannot go with plasticity=")
+    if site.sender is None:
+        raise ValueError(f"sends= names a state variable of a population, and {site.pre!r} is an input")
+    limits.named(sends, models.declarations(site.sender).states, f"state variable of {site.sender.__name__}")
+    if limit is None:
+        raise TypeError(f"sends={sends!r} needs limit=, the largest magnitude that {sends} can have")
+
+
+def _checked_instance(site: Site, plasticity: Any, pairs: Pairs) -> Any:
+    model: type = type(plasticity)
+    instance: Any = object.__new__(model)
+    for name in (each for each in models.defaults(model) if each != WEIGHT):
+        if getattr(plasticity, name, None) is None:
+            raise TypeError(f"{model.__name__} has no default for {name}, so it needs a value")
+        label, value = site.label(name), _evaluated(site, name, getattr(plasticity, name), pairs)
+        if not isinstance(value, Drawn):
+            array = values.reals(label, value)
+            value = limits.spread(label, array, pairs.size) if array.ndim else float(array)
+        setattr(instance, name, value)
+    return instance
 
 
 def _evaluated(site: Site, column: str, value: Any, pairs: Pairs) -> Any:
@@ -129,11 +189,11 @@ def _evaluated(site: Site, column: str, value: Any, pairs: Pairs) -> Any:
     return limits.on_host(label, array)[tuple(pairs.listed())]
 
 
-def _weights(site: Site, given: Any, size: int) -> Drawn | np.ndarray:
+def _weights(site: Site, given: Any, size: int, dtype: type) -> Drawn | np.ndarray:
     if isinstance(given, Drawn):
         return given
     label = site.label("weights")
-    array = limits.integers(label, given, limits.WEIGHT) if site.is_integer else values.reals(label, given, np.float32)
+    array = limits.integers(label, given, limits.WEIGHT) if site.is_integer else values.reals(label, given, dtype)
     return limits.spread(label, array, size)
 
 

@@ -40,6 +40,7 @@ class Range(NamedTuple):
         return f"whole numbers from {self.low:,} to {self.high:,}"
 
 
+WORD = Range(0, 2**32 - 1, np.uint32)
 ANY_STEP = Range(0, MAX_STEP, np.int64)
 FLAG = Range(0, 1, np.bool_)
 WEIGHT = Range(-MAX_WEIGHT, MAX_WEIGHT, np.int32)

@@ -1,12 +1,12 @@
 """The checked parts of a network. Their arrays are read-only."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.spiking._drawing import Drawn, Pairs
-from workbench.spiking.plasticity import STDP
+from workbench_kernels.spiking.model import WEIGHT
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,13 @@ class Projection:
     given_delays: Drawn | np.ndarray = field(repr=False)
     # KNP's files keep this flag apart from the weight. With any other model, the weight already has its sign.
     inhibitory: np.ndarray = field(repr=False)
-    plasticity: STDP | None
+    plasticity: Any  # None, or an instance of a synapse model whose values are numbers, read-only arrays or recipes
     name: str | None
+    to: str | None
+    sends: str | None
+    limit: float | None
+    inputs: tuple[int, int] = field(repr=False)  # those of the target's that get positive values and negative ones
+    earlier: int = field(repr=False)  # how many projections already joined these two ends
 
     def __len__(self) -> int:
         return self.pairs.size
@@ -56,6 +61,16 @@ class Projection:
     def label(self) -> str:
         return f"{self.pre!r} -> {self.post!r}"
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """The weights, with the parameters and the other state variables of the model."""
+        return {WEIGHT: self.given_weights, **({} if self.plasticity is None else vars(self.plasticity))}
+
+    @property
+    def place(self) -> tuple[str | int, ...]:
+        """What sets its random streams apart from others."""
+        return (self.pre, self.post, self.earlier) if self.name is None else ("projection", self.name)
+
     def pieces(self, most: int) -> list[tuple[int, int]]:
         """The first synapse and the length of each piece, for working through a large projection."""
         return [(first, min(most, len(self) - first)) for first in range(0, len(self), most)]
@@ -69,6 +84,8 @@ class PoissonSource(NamedTuple):
     rates_hz: np.ndarray
     weights: np.ndarray | None
     name: str | None
+    to: str | None = None
+    inputs: tuple[int, int] = (0, 0)  # as in a projection
 
 
 class Parts(NamedTuple):

@@ -2,7 +2,7 @@
 
 import collections
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -17,10 +17,9 @@ from workbench.spiking import _values as values
 from workbench.spiking._drawing import stream_key
 from workbench.spiking._knp import writing
 from workbench.spiking._parts import Parts, PoissonSource, Population, Projection
-from workbench.spiking.plasticity import STDP
 from workbench.spiking.rules import Rule, SparseMatrix
 from workbench_kernels.spiking import model as models
-from workbench_kernels.spiking.models import AltAILIF
+from workbench_kernels.spiking.models import BUILT_IN, AltAILIF
 
 
 class Network:
@@ -102,7 +101,7 @@ class Network:
         size = checks.integer(f"size of input {name!r}", size, 0, most)
         if rate_hz is not None:
             dt_ms = self._dt_for_models("a Poisson input", "; spiking.poisson_spikes makes input for AltAILIF")
-            rates = values.rates(f"rate_hz of {name!r}", rate_hz, size, dt_ms, values.MAX_INPUT_MEAN, self._seed)
+            rates = values.rates(f"rate_hz of {name!r}", rate_hz, (size,), dt_ms, values.MAX_INPUT_MEAN, self._seed)
             key = stream_key(limits.seed(seed), "input", self._seed, name)
             self._add_poisson_source(PoissonSource(name, key, rates, None, name))
         self._inputs[name] = size
@@ -122,12 +121,20 @@ class Network:
         self._set_population(population, self._changed(population, old, parameters))
 
     def background(
-        self, population: str, *, rate_hz: Any, weight: Any, seed: int | None = None, name: str | None = None
+        self,
+        population: str,
+        *,
+        rate_hz: Any,
+        weight: Any,
+        seed: int | None = None,
+        name: str | None = None,
+        to: str | None = None,
     ) -> None:
         """Give each neuron of a population its own Poisson spikes, which are drawn on the device.
 
         `rate_hz` is the total rate onto one neuron. It and `weight` are each one value, one for each neuron, or a
-        distribution. With a `name`, `Simulator.set_state(name, rate_hz=...)` changes the rate between runs.
+        distribution. With a `name`, `Simulator.set_state(name, rate_hz=...)` changes the rate between runs. `to` is as
+        for `connect`.
         """
         size = limits.named(population, self._populations, "population").size
         if name is not None:
@@ -137,7 +144,8 @@ class Network:
         rates = self._rates(f"rate_hz of {label}", population, rate_hz)
         weights = values.for_each_neuron(f"weight of {label}", weight, size, self._seed)
         key = stream_key(limits.seed(seed), "background", self._seed, label)
-        self._add_poisson_source(PoissonSource(population, key, rates, weights, name))
+        inputs = values.route(self._populations[population].model, label, to)
+        self._add_poisson_source(PoissonSource(population, key, rates, weights, name, to, inputs))
 
     @short_traceback
     def connect(
@@ -152,8 +160,11 @@ class Network:
         inhibitory: Any = False,
         rule: Rule | None = None,
         delays_ms: Any = None,
-        plasticity: STDP | None = None,
+        plasticity: Any = None,
         name: str | None = None,
+        to: str | None = None,
+        sends: str | None = None,
+        limit: float | None = None,
     ) -> None:
         """Add synapses from `pre`, an input or a population, to the population `post`.
 
@@ -166,8 +177,14 @@ class Network:
             delays: In steps, given in the same ways. The default is one step.
             delays_ms: The delays in ms instead, which are rounded to the nearest step.
             inhibitory: Which weights count with the opposite sign.
-            plasticity: An `STDP`, by which these weights learn.
-            name: For reading the synapses back with `Simulator.synapses`.
+            plasticity: An instance of a synapse model, such as `STDP(...)` or one of your own `synapse_model`.
+            name: For reading, setting and recording these synapses in a `Simulator`.
+            to: The input of the target's `step` that gets the values. Without it, a single input gets them all, and of
+                two the first gets the positive ones and the second the negative ones.
+            sends: A state variable of `pre`. The synapses are then graded: in every step, they deliver their weight
+                times that variable, and spikes do nothing.
+            limit: The largest magnitude that a synapse with a model delivers, or that the variable in `sends` has.
+                The default is what the model states, or else 1,000 times the largest weight.
         """
         site = self._site(pre, post)
         if weights is None and isinstance(rule, SparseMatrix):
@@ -176,15 +193,13 @@ class Network:
             raise TypeError(f"connect needs weights= for {pre!r} -> {post!r}")
         if delays_ms is not None and (self._dt_ms is None or delays is not None):
             raise TypeError("delays_ms needs a Network(dt_ms=...), and takes the place of delays, which is in steps")
-        if not isinstance(plasticity, STDP | None):
-            raise TypeError(f"plasticity must be a spiking.STDP or None, got {checks.describe(plasticity)}")
         if name is not None and (not isinstance(name, str) or name in self._projection_numbers):
             raise ValueError(f"a projection's name must be a string that no other projection has, got {name!r}")
         timing = {"delays": 1 if delays is None else delays} if delays_ms is None else {"delays_ms": delays_ms}
         columns = {"weights": weights, **timing, "inhibitory": inhibitory}
         pairs = connecting.chosen_pairs(site, rule, sources, targets, columns)
-        projection = connecting.projection(site, pairs, columns, plasticity, name)
-        connecting.check_bounds(projection)
+        projection = connecting.projection(site, pairs, columns, connecting.Options(plasticity, name, to, sends, limit))
+        connecting.check_model(site, projection)
         self._add_projection(projection)
 
     def save(self, folder: PathLike) -> None:
@@ -233,15 +248,46 @@ class Network:
             limits.named(name, {**self._inputs, **self._populations}, "input or population")
         return self._inputs[name] if name in self._inputs else self._populations[name].size
 
-    def _rates(self, label: str, target: str, rate_hz: Any) -> np.ndarray:
+    def _rates(self, label: str, target: str, rate_hz: Any, batch: int | None = None) -> np.ndarray:
         """Checked, for an existing input or for a population's background."""
         most = values.MAX_INPUT_MEAN if target in self._inputs else values.MAX_BACKGROUND_MEAN
-        return values.rates(label, rate_hz, self._size(target), self._dt_for_models("a background"), most, self._seed)
+        shape = (self._size(target),) if batch is None else (batch, self._size(target))
+        return values.rates(label, rate_hz, shape, self._dt_for_models("a background"), most, self._seed)
+
+    def _projection(self, which: Any) -> Projection:
+        """By its name or its number."""
+        if checks.is_integer(which):
+            return self._projections[checks.integer("projection", which, 0, len(self._projections) - 1)]
+        return self._projections[limits.named(which, self._projection_numbers, "projection")]
+
+    def _owner(self, name: Any, variables: Iterable[str]) -> Any:
+        """The projection that a name or a number means, or else the name.
+
+        A projection may be called as a population or a Poisson source is, and then the variables decide.
+        """
+        if not (checks.is_integer(name) or (isinstance(name, str) and name in self._projection_numbers)):
+            if self._projection_numbers and not (
+                isinstance(name, str) and (name in self._populations or name in self._poisson_numbers)
+            ):
+                limits.named(name, {**self._populations, **self._projection_numbers}, "population or projection")
+            return name
+        projection, own = (
+            self._projection(name),
+            self._populations[name].parameters if name in self._populations else {},
+        )
+        if not any(each in own or (each == "rate_hz" and name in self._poisson_numbers) for each in variables):
+            return projection
+        if all(each in projection.values for each in variables):
+            raise ValueError(
+                f"a population and a projection are both named {name!r} and have these variables; rename one"
+            )
+        return name
 
     def _site(self, pre: str, post: str) -> connecting.Site:
         shape = self._size(pre), limits.named(post, self._populations, "population").size
         earlier = self._projections_between[pre, post]
-        return connecting.Site(pre, post, shape, earlier, self._is_integer, self._dt_ms, self._seed)
+        ends = self._populations[pre].model if pre in self._populations else None, self._populations[post].model
+        return connecting.Site(pre, post, shape, earlier, self._is_integer, self._dt_ms, self._seed, *ends)
 
     def _new_population(self, name: str, size: int, model: type, parameters: Mapping[str, Any]) -> Population:
         self._check_new(name)
@@ -260,6 +306,11 @@ class Network:
 
     def _set_population(self, name: str, population: Population) -> None:
         values.check_sensible(population.model, population.parameters, self._dt_ms or 0)
+        if population.model not in BUILT_IN:
+            model = models.describe(population.model)
+            values.check_rounding(
+                model, repr(name), values.prepared(model, repr(name), population.parameters, self._dt_ms or 0)
+            )
         self._populations[name] = population
 
     def _add_projection(self, projection: Projection) -> None:

@@ -67,7 +67,7 @@ class Recording:
 
     @property
     def state_variables(self) -> list[tuple[str, str]]:
-        """The population and the variable of everything that `state` can give."""
+        """The population or projection, and the variable, of everything that `state` can give."""
         return list(self._selection.probed)
 
     def spikes(self, population: str) -> "pd.DataFrame":
@@ -143,33 +143,35 @@ class Recording:
         return self._by_neuron(population, {"intervals": count, "mean": mean, "std": std, "cv": cv})
 
     def potentials(self, population: str) -> "pd.DataFrame":
-        """The potential after each step, with a column for each chosen neuron of a `population`.
+        """The potential after each recorded step, with a column for each chosen neuron of a `population`.
 
         It is indexed by `step`, or in a batch by `trial` and `step`.
         """
         return self.state(population, self._selection.potential_name)
 
     def state(self, population: str, variable: str) -> "pd.DataFrame":
-        """A `population`'s state `variable` after each step, laid out like `potentials`."""
+        """A `population`'s or a projection's state `variable` after each recorded step, laid out like `potentials`."""
         import pandas as pd
 
         selection = self._selection
-        span = limits.named(population, selection.spans, "population")
         if (population, variable) not in selection.probed:
             if variable == selection.potential_name:
+                limits.named(population, selection.spans, "population")
                 what, how = "potentials", f"potentials={{{population!r}: [0]}}"
             else:
                 what, how = f"values of {variable!r}", f"states={{{population!r}: {{{variable!r}: [0]}}}}"
             raise ValueError(f"no {what} of {population!r} were recorded; run with {how}")
-        columns, trials = selection.probed[population, variable], self.batch or 1
-        neurons = pd.Index(selection.wanted.probes[columns] - span.start, dtype=np.int64, name="neuron")
-        parts = [each.traces[..., columns] for each in self._outcomes] or [
-            np.empty((0, trials, neurons.size), np.int64)
-        ]
-        values = np.concatenate(parts, dtype=np.float32 if parts[0].dtype.kind == "f" else np.int64)
-        index = pd.MultiIndex.from_product([range(trials), self.steps], names=["trial", "step"])
-        table = values.swapaxes(0, 1).reshape(len(index), neurons.size)
-        return pd.DataFrame(table, index.droplevel("trial") if self.batch is None else index, neurons)
+        trace, trials = selection.probed[population, variable], self.batch or 1
+        parts = [each.traces[..., trace.columns] for each in self._outcomes] or [np.empty(0, trace.dtype)]
+        values = (
+            np.concatenate(parts).ravel().view(trace.dtype)
+            if trace.dtype.kind == "f"
+            else np.concatenate(parts, dtype=np.int64)
+        )
+        steps, columns = selection.probed_steps(self.steps), pd.Index(trace.indices, name=trace.element)
+        index = pd.MultiIndex.from_product([range(trials), steps], names=["trial", "step"])
+        table = values.reshape(len(steps), trials, columns.size).swapaxes(0, 1).reshape(len(index), columns.size)
+        return pd.DataFrame(table, index.droplevel("trial") if self.batch is None else index, columns)
 
     def to_neo(self, step_ms: float | None = None, units: Mapping[str, str] | None = None) -> Any:
         """A `neo.Block`, for Elephant and other tools. It needs `step_ms` if the network has no `dt_ms`.
@@ -246,17 +248,18 @@ def _neo_block(recording: Recording, step_ms: float, units: Mapping[str, str]) -
                     for neuron, times in enumerate(trains[trial * size : (trial + 1) * size])
                 ]
             )
+    steps = recording._selection.probed_steps(recording.steps)
     for name, variable in recording.state_variables:
         table = recording.state(name, variable)
-        by_trial = table.to_numpy(float).reshape(len(segments), len(recording.steps), table.shape[1])
+        by_trial = table.to_numpy(float).reshape(len(segments), len(steps), table.shape[1])
         for segment, values in zip(segments, by_trial, strict=True):
             signal = neo.AnalogSignal(
                 values,
                 units.get(variable, "dimensionless"),
-                t_start=(start_ms + step_ms) * ms,
-                sampling_period=step_ms * ms,
+                t_start=(steps.start * step_ms + step_ms) * ms,
+                sampling_period=steps.step * step_ms * ms,
                 name=variable,
-                array_annotations={"neuron": table.columns.to_numpy()},
+                array_annotations={table.columns.name: table.columns.to_numpy()},
                 population=name,
             )
             segment.analogsignals.append(signal)

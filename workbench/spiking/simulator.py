@@ -23,6 +23,7 @@ from workbench.spiking._inputs import InputQueue
 from workbench.spiking.network import Network
 from workbench.spiking.recording import Recording
 from workbench_kernels.interrupts import uninterrupted
+from workbench_kernels.spiking.model import WEIGHT, declarations
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -115,6 +116,7 @@ class Simulator:
         states: Mapping[str, Mapping[str, Any]] | None = None,
         currents: Mapping[str, Any] | None = None,
         learn: bool = True,
+        every: int = 1,
     ) -> Recording:
         """Take `steps` more steps.
 
@@ -126,19 +128,22 @@ class Simulator:
                 the simulator's start.
             record: "spikes", "counts" or None for all populations, or a dict of those by population or input.
             potentials: For each population, the neurons whose potential is kept after every step.
-            states: The same for any state variable, as in `{"e": {"w": [0, 1]}}`.
+            states: The same for any state variable, as in `{"e": {"w": [0, 1]}}`. A projection's name gives
+                the variables of its synapses, which are numbered in the order given to `connect`.
             currents: For each population, what is added to `I_e` in each step of this run: an array [step] or
                 [step, neuron], or in a batch also [trial, step, neuron].
-            learn: With False, plastic weights stay as they are. Their traces still follow the spikes.
+            learn: With False, plastic weights stay as they are. The synapses' other variables still change.
+            every: Potentials and states are kept only after each step k for which k + 1 is a multiple of this.
         """
         simulation, first = self._simulation, self._sound_step()
         span = range(first, first + checks.integer("steps", steps, 0, limits.MAX_STEP - first))
-        selection = Selection(simulation, record, potentials, states)
+        selection = Selection(simulation, record, potentials, states, every)
         queue = InputQueue.of(simulation.circuit, self.batch, span, {} if inputs is None else inputs)
         learns = checks.flag("learn", learn)
-        self._check_room(4 * len(span) * simulation.trials * selection.wanted.probes.size)
+        self._check_room(4 * len(span) // selection.every * simulation.trials * selection.wanted.probes.size)
         run = Run(span, queue, selection.wanted, simulation.begin(span, queue, currents), learns)
-        longest = max(1, _CHUNK_VALUES // (simulation.trials * (1 + selection.wanted.probes.size)))
+        every_step = 1 + selection.wanted.probes.size // selection.wanted.every
+        longest = max(1, _CHUNK_VALUES // (simulation.trials * every_step))
         outcomes: list[Outcome] = []
         recorded_bytes = 0
         step, counts = first, np.zeros((simulation.trials if selection.counted else 0, selection.neurons), np.int32)
@@ -154,7 +159,7 @@ class Simulator:
                 self._check_room(recorded_bytes)
                 with uninterrupted():
                     outcome = self._take_chunk(run, step, min(span.stop - step, longest))
-                    kept = selection.narrowed(outcome)
+                    kept = selection.narrowed(outcome, step)
                     counts = outcome.counts if step == first else np.add(counts, outcome.counts, dtype=np.int64)
                     outcomes.append(kept)
                     recorded_bytes += kept.totals.nbytes + kept.neurons.nbytes + kept.traces.nbytes
@@ -177,8 +182,11 @@ class Simulator:
 
     @_one_thread_at_a_time
     def state(self, population: str, variable: str) -> np.ndarray:
-        """A population's state `variable`, or a parameter, as it is now: [neuron], or [trial, neuron] in a batch."""
-        return self._simulation.state(population, variable)
+        """A population's state `variable`, or a parameter, as it is now: [neuron], or [trial, neuron] in a batch.
+
+        A projection's name gives those of its synapses.
+        """
+        return self._simulation.state(self._simulation.circuit.network._owner(population, [variable]), variable)
 
     @_one_thread_at_a_time
     def potential(self, population: str) -> np.ndarray:
@@ -200,33 +208,33 @@ class Simulator:
         Each value is one number, one for each neuron, or a distribution. A batch also takes [trial, neuron], or
         [trial, 1] to sweep a parameter. AltAILIF takes no distribution, and only its two potentials may differ between
         trials. A Poisson input or a named background takes `rate_hz`.
+
+        A projection's name or number takes `weight`, and the parameters and state variables of its model, for each
+        synapse in the order given to `connect`. Spikes in flight arrive with the new weights.
         """
         self._sound_step()
         with uninterrupted():
-            self._simulation.set_state(population, values)
+            self._simulation.set_state(self._simulation.circuit.network._owner(population, values), values)
 
     @_one_thread_at_a_time
     def synapses(self, projection: str | int) -> "pd.DataFrame":
         """The `source`, `target`, `weight` and `delay` (in steps) of each synapse, in the order given to `connect`.
 
         `projection` is its name, or its number in `network.projections`. Weights are signed, and are the learned ones.
-        In a batch, a plastic projection has these rows for each `trial`.
+        A synapse model adds a column for each other state variable, as the synapse's last event left it, and in a
+        batch it has these rows for each `trial`.
         """
         import pandas as pd
 
-        network = self._simulation.circuit.network
-        if checks.is_integer(projection):
-            number = checks.integer("projection", projection, 0, len(network._projections) - 1)
-        else:
-            number = limits.named(projection, network._projection_numbers, "projection")
-        chosen = network._projections[number]
+        chosen = self._simulation.circuit.network._projection(projection)
         sources, targets = chosen.pairs.listed()
-        weights = self._simulation.weights(chosen)
-        columns = {"source": sources, "target": targets, "weight": weights, "delay": chosen.delays}
-        shape = weights.shape
+        names = [WEIGHT] if chosen.plasticity is None else declarations(type(chosen.plasticity)).states
+        states = {name: self._simulation.synapse_state(chosen, name) for name in names}
+        columns = {"source": sources, "target": targets, WEIGHT: states[WEIGHT], "delay": chosen.delays} | states
+        shape = states[WEIGHT].shape
         if self.batch is not None and len(shape) == 2:
             columns = {"trial": np.arange(self.batch)[:, None]} | columns
-        kinds = {name: np.float32 if each.dtype.kind == "f" else np.int64 for name, each in columns.items()}
+        kinds = {name: each.dtype if each.dtype.kind == "f" else np.int64 for name, each in columns.items()}
         flat = {name: np.broadcast_to(each, shape).astype(kinds[name]).ravel() for name, each in columns.items()}
         return pd.DataFrame(flat, copy=False)
 
@@ -241,8 +249,8 @@ class Simulator:
     def resume(cls, path: PathLike, device: DeviceLike = "auto", *, models: Iterable[type] = ()) -> "Simulator":
         """Go on exactly where `save` left off, on any `device`.
 
-        The file at `path` holds no code, so pass as `models` any `neuron_model` classes of your own that it uses. One
-        that takes other steps than it did at the save is refused.
+        The file at `path` holds no code, so pass as `models` any neuron and synapse models of your own that it uses.
+        One that responds otherwise than it did at the save is refused.
         """
         return cls._from_saved(*checkpoint.read(path, models), device)
 

@@ -1,89 +1,165 @@
-"""`neuron_model`, which reads a user's class, and the function that takes a cell of any model through a step.
+"""`neuron_model` and `synapse_model`, which read a user's class. `floating.generated` turns it into compiled code."""
 
-In compiled code, `self` is a record of float32 fields on the stack. It is filled from the table of values, handed to
-the model's `step`, and its state variables are stored again. Once `step` is inlined, the record is only registers.
-"""
-
-import dis
+import dataclasses
 import functools
 import inspect
-import linecache
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, overload
 
-import numba
 import numpy as np
-from numba.core import cgutils
 
-from workbench_kernels.compiling import compat, literals, safety
-from workbench_kernels.spiking.floating import tables
+from workbench_kernels.compiling import literals, safety
+from workbench_kernels.spiking import bytecode
 
 State: TypeAlias = Annotated[float, "State"]
+Noise: TypeAlias = Annotated[Any, "Noise"]
+Time: TypeAlias = Annotated[float, "Time"]
 Class = TypeVar("Class", bound=type)
 
-CURRENT = "I_e"
-_NEGLIGIBLE = np.float32(1e-30)
-_RESERVED = ("name", "size", "model", "population", "self")
+CURRENT, WEIGHT = "I_e", "weight"
+NEURON, SYNAPSE = "neuron", "synapse"
+_ROLES = {"State": State, "Noise": Noise, "Time": Time}
+# The keywords and columns beside which a model's own names appear.
+_RESERVED = {
+    NEURON: ("name", "size", "model", "population", "self"),
+    SYNAPSE: ("source", "target", "delay", "trial", "weights", "delays", "inhibitory", "limit", "population", "self"),
+}
+_SYNAPSE_METHODS = {"advance": "elapsed", "on_pre": "post", "on_post": "post"}
 
 
-@dataclass(frozen=True, eq=False)
+class Called:
+    """A base that tells type checkers about the constructor which `synapse_model` writes."""
+
+    def __init__(self, *values: Any, **named: Any) -> None: ...
+
+
+class Options(NamedTuple):
+    """What a decorator was told. A subclass inherits it, but its own methods are checked."""
+
+    kind: str
+    dtype: np.dtype
+    unchecked: tuple[FunctionType, ...] = ()
+
+
+class Declarations(NamedTuple):
+    """A default of None means that the value must be given."""
+
+    parameters: dict[str, float | None]
+    states: dict[str, float | None]
+    noises: dict[str, Any]  # each one's Normal or Uniform
+    times: tuple[str, ...]
+
+
+class Shape(NamedTuple):
+    """What a model's compiled code depends on, apart from its methods."""
+
+    dtype: np.dtype
+    # Where each lies among the model's 32-bit words: the state variables, the keys of the noises, and then the rest.
+    words: tuple[tuple[str, int], ...]
+    states: tuple[str, ...]
+    noises: tuple[tuple[str, tuple[float, ...]], ...]  # with the numbers of a `random.Distribution`
+    times: tuple[str, ...]
+    inputs: int
+    own_width: int  # the words of the state variables and the keys, which no two neurons or synapses share
+    width: int
+
+
+class Code(NamedTuple):
+    shape: Shape
+    methods: tuple[tuple[str, FunctionType], ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """What `neuron_model` found in a class. A default of None means that the value must be given."""
+    """What a decorator found in a class."""
 
     cls: type
     name: str
+    dtype: np.dtype
     parameters: dict[str, float | None]
     states: dict[str, float | None]
-    constants: tuple[str, ...]  # what `prepare` works out for `step`
-    fields: tuple[str, ...]  # the rows of the table of values: the state variables, and then all else that `step` reads
-    step: FunctionType
+    noises: dict[str, Any]
+    times: tuple[str, ...]
+    constants: tuple[str, ...]  # what `prepare` works out
+    read: frozenset[str]  # by compiled code; the other parameters and constants are not stored
+    methods: dict[str, FunctionType]
     prepare: Callable[..., None] | None
 
-    def row(self, field: str) -> int:
-        return tables.FIRST_FIELD + self.fields.index(field)
+    @functools.cached_property
+    def shape(self) -> Shape:
+        size, words, width = self.dtype.itemsize // 4, [], 0
+        for name in dict.fromkeys([*self.states, *self.noises, *self.parameters, *self.constants]):
+            if name in self.states or name in self.noises or name in self.read:
+                words.append((name, width))
+                width += 2 if name in self.noises else size
+        noises = tuple((name, tuple(map(float, each._keyed(0)))) for name, each in self.noises.items())
+        own_width, inputs = size * len(self.states) + 2 * len(noises), len(input_names(self.cls))
+        return Shape(self.dtype, tuple(words), tuple(self.states), noises, self.times, inputs, own_width, width)
+
+    @property
+    def read_constants(self) -> list[str]:
+        return [name for name in self.constants if name in self.read]
+
+    @functools.cached_property
+    def words(self) -> dict[str, int]:
+        return dict(self.shape.words)
 
     @functools.cached_property
     def current_problem(self) -> str | None:
         """Why a current that is added to I_e in each step would not take full effect, or None if it would."""
-        if CURRENT not in self.parameters or CURRENT not in self.fields or not _mentions(self.step, CURRENT):
+        if CURRENT not in self.parameters or not bytecode.mentions(self.methods["step"], CURRENT):
             return f"{self.name}.step reads none"
-        if any(_mentions(each, CURRENT) for each in _prepare_methods(self.cls)):
+        if any(bytecode.mentions(each, CURRENT) for each in _prepare_methods(self.cls)):
             return f"{self.name}.prepare reads that too, and does not run in each step; read it only in step"
         return None
 
-    def code(self) -> "Code":
-        """Equal from call to call until something that `step` uses is edited."""
-        step = self.step if self.step is getattr(self.cls, "_unchecked_step", None) else safety.checked(self.step)
-        return Code(self.fields, tuple(self.states), literals.with_precision(step, np.float32))
+    def code(self) -> Code:
+        """Equal from call to call until something that a method uses is edited."""
+        unchecked = _options(self.cls).unchecked
+        methods = (
+            (name, literals.with_precision(each if each in unchecked else safety.checked(each), self.dtype))
+            for name, each in self.methods.items()
+        )
+        return Code(self.shape, tuple(methods))
 
+    def reads_of(self, target: "Model") -> tuple[str, ...]:
+        """What a synapse's methods take from `post`, where that is a neuron of this model."""
+        known, read = dict.fromkeys([*target.states, *target.parameters, *target.constants]), set()
+        for name, method in self.methods.items():
+            for attribute, _, line in bytecode.uses(method, 1) if name != "advance" else ():
+                if attribute is not None and attribute not in known:
+                    raise TypeError(
+                        f"{self.name}.{name} uses post.{attribute}, and its target is a {target.name}, which has "
+                        f"{', '.join(known) or 'no attributes'}{bytecode.place(method, line)}"
+                    )
+                read |= {attribute} if attribute else {each for each in known if bytecode.mentions(method, each)}
+        return tuple(each for each in known if each in read)
 
-class Code(NamedTuple):
-    """All of a model that shapes the compiled loop."""
-
-    fields: tuple[str, ...]
-    states: tuple[str, ...]
-    step: FunctionType
+    def also_read(self, names: Iterable[str]) -> "Model":
+        return dataclasses.replace(self, read=self.read.union(names))
 
 
 @overload
-def neuron_model(cls: Class, /, *, boundscheck: bool = ...) -> Class: ...
+def neuron_model(cls: Class, /, *, dtype: Any = ..., boundscheck: bool = ...) -> Class: ...
 @overload
-def neuron_model(*, boundscheck: bool = ...) -> Callable[[Class], Class]: ...
-def neuron_model(cls: Any = None, /, *, boundscheck: bool = True) -> Any:
+def neuron_model(*, dtype: Any = ..., boundscheck: bool = ...) -> Callable[[Class], Class]: ...
+def neuron_model(cls: Any = None, /, *, dtype: Any = None, boundscheck: bool = True) -> Any:
     """Make a class into a neuron model, which is compiled into the simulator's own loop on a GPU and on the CPU.
 
-    An attribute annotated `spiking.State` is a state variable, and any other is a parameter. Each is float32, and
-    `Network.population` takes one value for all neurons or one for each.
+    An attribute annotated `spiking.State` is a state variable. One annotated `spiking.Noise` is drawn anew in each step
+    from its `Normal` or `Uniform`, and one annotated `spiking.Time` is the step's start in ms. Any other is a
+    parameter. `Network.population` takes one value of a parameter or state variable for all neurons, or one for each.
 
     `step(self, excitation, inhibition, dt)` takes one neuron through one step of `dt` ms, and returns whether it
-    spikes. `excitation` is the sum of the positive weights that arrive, and `inhibition` that of the negative ones. It
-    may use arithmetic, `math`, loops and plain functions. An optional `prepare(self, dt)` runs on the host in float64
-    whenever parameters change, and sets further attributes for `step` to read.
+    spikes. The arguments before `dt` are its inputs, of which it may have any number: each is the sum of what arrives
+    there in this step. It may use arithmetic, `math`, loops and plain functions. An optional `prepare(self, dt)` runs
+    on the host in float64 whenever parameters change, and sets further attributes for `step` to read.
 
-    A bad index or endless recursion in `step` raises, unless the decorator is `@neuron_model(boundscheck=False)`.
+    Args:
+        dtype: "float64" for the state and the arithmetic, which are otherwise float32, or as in the parent class.
+        boundscheck: With False, a bad index or endless recursion in `step` does not raise.
 
     >>> @spiking.neuron_model
     ... class Integrator:
@@ -102,76 +178,161 @@ def neuron_model(cls: Any = None, /, *, boundscheck: bool = True) -> Any:
     [2, 4]
     """
     if cls is None:
-        return functools.partial(neuron_model, boundscheck=boundscheck)
-    if not isinstance(cls, type):
-        raise TypeError(f"neuron_model decorates a class, got {cls!r}")
-    setattr(cls, "_is_neuron_model", True)  # noqa: B010
-    step = describe(cls).step
-    setattr(cls, "_unchecked_step", None if boundscheck else step)  # noqa: B010  (a subclass's own step is checked)
+        return functools.partial(neuron_model, dtype=dtype, boundscheck=boundscheck)
+    _register(cls, NEURON, dtype, boundscheck)
     return cls
 
 
-def is_model(value: object) -> bool:
-    return isinstance(value, type) and hasattr(value, "_is_neuron_model")
+@overload
+def synapse_model(cls: Class, /, *, dtype: Any = ..., boundscheck: bool = ...) -> Class: ...
+@overload
+def synapse_model(*, dtype: Any = ..., boundscheck: bool = ...) -> Callable[[Class], Class]: ...
+def synapse_model(cls: Any = None, /, *, dtype: Any = None, boundscheck: bool = True) -> Any:
+    """Make a class into a synapse model, whose instances are passed as `Network.connect(..., plasticity=)`.
+
+    Attributes, `prepare`, `dtype` and `boundscheck` are as for `neuron_model`. The state variable `weight` starts at
+    connect's weights. The class is called with its other values: one for all, one for each synapse, or a distribution.
+
+    `on_pre(self, post)` runs when a spike arrives, and returns what the target gets. An optional `on_post(self, post)`
+    runs when the target has spiked. Both may read the target's state variables and parameters from `post`. An optional
+    `advance(self, elapsed)` runs before either, with the ms since the synapse's last event. An optional `limit(self)`
+    runs on the host, and gives the largest magnitude that `on_pre` can return.
+
+    >>> @spiking.synapse_model
+    ... class Fading:
+    ...     kept: float = 0.9
+    ...     weight: spiking.State
+    ...
+    ...     def on_pre(self, post):
+    ...         self.weight *= self.kept
+    ...         return self.weight
+    >>> net = spiking.Network(dt_ms=1.0)
+    >>> net.input("in", 1)
+    >>> net.population("p", 1, model=spiking.LIF)
+    >>> net.connect("in", "p", sources=0, targets=0, weights=8, plasticity=Fading(kept=0.5), name="fading")
+    >>> recording = spiking.Simulator(net).run(4, {"in": [[0, 0], [2, 0]]}, states={"fading": {"weight": [0]}})
+    >>> recording.state("fading", "weight")[0].tolist()
+    [8.0, 4.0, 4.0, 2.0]
+    """
+    if cls is None:
+        return functools.partial(synapse_model, dtype=dtype, boundscheck=boundscheck)
+    model, fields, has_default = _register(cls, SYNAPSE, dtype, boundscheck), [], False
+    for name, default in (model.parameters | model.states).items():
+        is_keyword = name in model.states or (default is None and has_default)
+        has_default |= default is not None
+        field = dataclasses.field(default=dataclasses.MISSING if default is None else default, kw_only=is_keyword)
+        fields += [(name, Any, field)] if name != WEIGHT else []
+    # The class itself cannot be the dataclass, since not every attribute of it is an argument.
+    made = dataclasses.make_dataclass(cls.__name__, fields, unsafe_hash=True)
+    for name in ("__init__", "__repr__", "__hash__", "__eq__", "__dataclass_fields__"):
+        setattr(cls, name, vars(made)[name])
+    return cls
+
+
+def _register(cls: Any, kind: str, dtype: Any, boundscheck: bool) -> Model:
+    if not isinstance(cls, type):
+        raise TypeError(f"{kind}_model decorates a class, got {cls!r}")
+    if dtype is None:
+        dtype = _options(cls).dtype if is_model(cls, kind) else np.float32
+    if dtype not in ("float32", "float64", np.float32, np.float64):
+        raise ValueError(f'dtype must be "float32" or "float64", got {dtype!r}')
+    cls._model_options = options = Options(kind, np.dtype(dtype))  # type: ignore[attr-defined]
+    model = describe(cls)
+    if not boundscheck:
+        cls._model_options = options._replace(unchecked=tuple(model.methods.values()))  # type: ignore[attr-defined]
+    return model
+
+
+def _options(cls: Any) -> Options:
+    return cls._model_options
+
+
+def is_model(value: object, kind: str = NEURON) -> bool:
+    return isinstance(value, type) and hasattr(value, "_model_options") and _options(value).kind == kind
+
+
+def dtype_of(cls: type) -> np.dtype:
+    return _options(cls).dtype
+
+
+def input_names(cls: type) -> tuple[str, ...]:
+    if not is_model(cls):
+        return ()
+    code = cls.step.__code__  # type: ignore[attr-defined]
+    return code.co_varnames[1 : code.co_argcount - 1]
 
 
 def describe(cls: type) -> Model:
     """The class as it is now."""
-    name, (parameters, states) = cls.__name__, declarations(cls)
-    step, prepare = getattr(cls, "step", None), getattr(cls, "prepare", None)
-    if not isinstance(step, FunctionType) or step.__code__.co_argcount != 4:
-        place = _place(step, step.__code__.co_firstlineno) if isinstance(step, FunctionType) else ""
-        raise TypeError(f"{name} needs a method step(self, excitation, inhibition, dt){place}")
-    if prepare is not None and (not isinstance(prepare, FunctionType) or prepare.__code__.co_argcount != 2):
+    name, declared, methods = cls.__name__, declarations(cls), _methods(cls)
+    prepare, varying = getattr(cls, "prepare", None), [*declared.states, *declared.noises, *declared.times]
+    if prepare is not None and not _takes(prepare, 2):
         raise TypeError(f"{name}.prepare must be a method prepare(self, dt)")
-    constants: dict[str, float | None] = {}
+    constants: dict[str, None] = {}
     for method in _prepare_methods(cls):
-        for attribute, is_stored, line in _uses_of_self(method):
-            if attribute in states:
-                raise TypeError(f"{name}.prepare cannot use the state variable {attribute!r}{_place(method, line)}")
+        for attribute, is_stored, line in bytecode.uses(method):
+            if attribute in varying:
+                what = "the state variable " * (attribute in declared.states)
+                raise TypeError(f"{name}.prepare cannot use {what}{attribute!r}{bytecode.place(method, line)}")
             if is_stored:
                 constants[attribute] = None
-    known, read = states | parameters | constants, set()
-    for attribute, is_stored, line in _uses_of_self(step):
-        if attribute is None:  # self is handed to a function, which may read anything
-            read |= set(known)
-        elif problem := _misuse(cls, attribute, is_stored, states, known):
-            raise TypeError(f"{name}.step {problem}{_place(step, line)}")
-        read.add(attribute)
-    for helper in _with_helpers(step)[1:]:
-        for store in (each for each in dis.get_instructions(helper) if each.opname == "STORE_ATTR"):
-            if store.argval in known and (problem := _misuse(cls, store.argval, True, states, known)):
-                raise TypeError(f"{name}.step calls {helper.__name__}, which {problem}{_place(helper, _line(store))}")
-    fields = tuple(each for each in known if each in states or each in read)
-    return Model(
-        cls, name, parameters, states, tuple(each for each in constants if each in fields), fields, step, prepare
-    )
+    known = list(dict.fromkeys([*varying, *declared.parameters, *constants]))
+    read = frozenset().union(*(_reads(cls, key, each, declared, known) for key, each in methods.items()))
+    return Model(cls, name, dtype_of(cls), *declared, tuple(constants), read, methods, prepare)
 
 
 def defaults(cls: type) -> dict[str, float | None]:
-    parameters, states = declarations(cls)
-    return parameters | states
+    declared = declarations(cls)
+    return declared.parameters | declared.states
 
 
-def declarations(cls: type) -> tuple[dict[str, float | None], dict[str, float | None]]:
-    """The defaults of the parameters, and those of the state variables."""
-    is_state: dict[str, bool] = {}
+def declarations(cls: type) -> Declarations:
+    kind = SYNAPSE if is_model(cls, SYNAPSE) else NEURON
+    roles: dict[str, str | None] = {WEIGHT: "State"} if kind == SYNAPSE else {}
     for base in reversed(cls.__mro__[:-1]):
         for name, annotation in inspect.get_annotations(base).items():
-            is_state[name] = annotation == State or (isinstance(annotation, str) and annotation.endswith("State"))
+            text = annotation.rpartition(".")[2] if isinstance(annotation, str) else None
+            roles[name] = next((key for key, role in _ROLES.items() if annotation == role or text == key), None)
         for name, value in vars(base).items():
             if isinstance(value, numbers.Real) and not name.startswith("_"):
-                is_state.setdefault(name, False)
-    parameters: dict[str, float | None] = {}
-    states: dict[str, float | None] = {}
-    for name, changes in is_state.items():
+                roles.setdefault(name, None)
+    if kind == SYNAPSE and roles[WEIGHT] != "State":
+        raise TypeError(f"{cls.__name__} must declare `weight: spiking.State`, which starts at connect's weights")
+    found: dict[str | None, dict[str, Any]] = {role: {} for role in (None, *_ROLES)}
+    for name, role in roles.items():
         default = getattr(cls, name, None)
-        if name in _RESERVED:
-            raise TypeError(f"{cls.__name__} cannot have an attribute {name!r}, which Network.population uses itself")
-        if not isinstance(default, numbers.Real | None):
+        if name in _RESERVED[kind]:
+            raise TypeError(f"{cls.__name__} cannot have an attribute {name!r}, a name that the network uses itself")
+        if role == "Noise" and not hasattr(default, "_keyed"):
+            raise TypeError(f"the noise {cls.__name__}.{name} needs a spiking.Normal or Uniform, got {default!r}")
+        if role != "Noise" and not isinstance(default, numbers.Real | None):
             raise TypeError(f"the default of {cls.__name__}.{name} must be one number, got {default!r}")
-        (states if changes else parameters)[name] = None if default is None else float(default)
-    return parameters, states
+        found[role][name] = float(default) if isinstance(default, numbers.Real) else default
+    return Declarations(found[None], found["State"], found["Noise"], tuple(found["Time"]))
+
+
+def _methods(cls: type) -> dict[str, FunctionType]:
+    """Those that are compiled."""
+
+    def refuse(method: Any, wanted: str) -> TypeError:
+        place = bytecode.place(method) if isinstance(method, FunctionType) else ""
+        return TypeError(f"{cls.__name__} needs a method {wanted}{place}")
+
+    if is_model(cls):
+        step: Any = getattr(cls, "step", None)
+        names = step.__code__.co_varnames[: step.__code__.co_argcount] if isinstance(step, FunctionType) else ()
+        if len(names) != 4 and (len(names) < 2 or not names[-1].lstrip("_").startswith("dt")):
+            raise refuse(step, "step(self, excitation, inhibition, dt), or one with other inputs before dt")
+        return {"step": step}
+    methods = {name: getattr(cls, name, None) for name in _SYNAPSE_METHODS}
+    for name, method in methods.items():
+        if (method is not None or name == "on_pre") and not _takes(method, 2):
+            raise refuse(method, f"{name}(self, {_SYNAPSE_METHODS[name]})")
+    return {name: method for name, method in methods.items() if method is not None}
+
+
+def _takes(method: Any, arguments: int) -> bool:
+    return isinstance(method, FunctionType) and method.__code__.co_argcount == arguments
 
 
 def _prepare_methods(cls: type) -> list[FunctionType]:
@@ -179,117 +340,34 @@ def _prepare_methods(cls: type) -> list[FunctionType]:
     return [vars(base)["prepare"] for base in reversed(cls.__mro__) if vars(base).get("prepare")]
 
 
-def _with_helpers(function: FunctionType) -> list[FunctionType]:
-    """The function, and those that it names, and so on."""
-    found = [function]
-    for each in found:
-        names = _names(each.__code__)
-        outside = [cell.cell_contents for cell in each.__closure__ or () if _is_set(cell)]
-        outside += [each.__globals__[name] for name in names if name in each.__globals__]
-        owners = [vars(value) for value in outside if isinstance(value, ModuleType | type)]
-        for value in [*outside, *(owner[name] for owner in owners for name in names if name in owner)]:
-            helper = getattr(value, "py_func", value)
-            if isinstance(helper, FunctionType) and helper not in found:
-                found.append(helper)
-    return found
+def _reads(cls: type, name: str, method: FunctionType, declared: Declarations, known: list[str]) -> set[str]:
+    """The attributes that a compiled method reads. Its mistakes are raised here."""
 
+    def refuse(problem: str, function: FunctionType, line: int) -> TypeError:
+        helper = "" if function is method else f"calls {function.__name__}, which "
+        return TypeError(f"{cls.__name__}.{name} {helper}{problem}{bytecode.place(function, line)}")
 
-def _names(code: CodeType) -> list[str]:
-    """The globals and attributes that the code uses, with those of the functions inside it."""
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
-
-
-def _is_set(cell: CellType) -> bool:
-    """The cell of a helper that is defined after the class is still empty when the class is decorated."""
-    return cell != CellType()
-
-
-def _mentions(function: FunctionType, attribute: str) -> bool:
-    return any(attribute in _names(each.__code__) for each in _with_helpers(function))
-
-
-def _line(instruction: dis.Instruction) -> int:
-    return (instruction.positions and instruction.positions.lineno) or 0
-
-
-def _uses_of_self(function: FunctionType) -> Iterator[tuple[Any, bool, int]]:
-    """Each attribute that a method takes from `self` (None for `self` as a whole), whether it stores, and the line."""
-    own_name, follows_self, line = function.__code__.co_varnames[0], False, function.__code__.co_firstlineno
-    previous_attribute = None
-    for step in dis.get_instructions(function):
-        line = _line(step) or line
-        if step.opname in ("EXTENDED_ARG", "COPY"):
-            continue
-        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
-        if follows_self:
-            yield (step.argval if is_attribute else None), step.opname == "STORE_ATTR", line
-        elif step.opname == "STORE_ATTR" and previous_attribute == "SWAP":  # as in self.v += 1
-            yield step.argval, True, line
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        follows_self = ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and names[-1] == own_name
-        previous_attribute = step.opname
-
-
-def _misuse(cls: type, attribute: str, is_stored: bool, states: dict[str, Any], known: dict[str, Any]) -> str | None:
-    if attribute not in known and callable(getattr(cls, attribute, None)):
-        return f"calls the method {attribute!r}; make it a plain function outside the class, which may be passed self"
-    if attribute not in known:
-        return f"uses self.{attribute}, which is not declared; the model has {', '.join(known) or 'no attributes'}"
-    if is_stored and attribute not in states:
-        return f"changes the parameter {attribute!r}; declare it as `{attribute}: spiking.State` to keep the change"
-    return None
-
-
-def _place(function: Any, line: int) -> str:
-    path = function.__code__.co_filename
-    return f'\n  File "{path}", line {line}\n    {linecache.getline(path, line).strip()}'.rstrip()
-
-
-def cell_stepper(codes: Sequence[Code], *, on_gpu: bool) -> Callable[..., Any]:
-    """A function that takes a cell through a step, and gives its count of spikes and whether its state is finite."""
-    scope: dict[str, Any] = {"__name__": __name__, "np": np, "flushed": _flushed}
-    lines = [
-        "def step_cell(values, cell, stride, excitation, inhibition, current, dt):",
-        f"    kind, quantum = {_element(tables.KIND)}, {_element(tables.QUANTUM)}",
-        "    arriving = np.float32(excitation) * quantum, np.float32(inhibition) * quantum",
-    ]
-    for kind, model in enumerate(codes):
-        place = {name: _element(tables.FIRST_FIELD + row) for row, name in enumerate(model.fields)}
-        scope |= {f"step{kind}": model.step, f"blank{kind}": _blank_record(model.fields, on_gpu)}
-        is_finite = " & ".join(f"(abs(self{kind}.{name}) < np.float32(np.inf))" for name in model.states) or "True"
-        body = [
-            f"self{kind} = blank{kind}()",
-            *(f"self{kind}.{name} = {place[name]}" for name in model.fields),
-            f"self{kind}.{CURRENT} += current" if CURRENT in model.fields and CURRENT not in model.states else "pass",
-            f"fires{kind} = step{kind}(self{kind}, arriving[0], arriving[1], dt)",
-            *(f"{place[name]} = flushed(self{kind}.{name})" for name in model.states),
-            f"return np.int32(0 if fires{kind} is None else 1 if fires{kind} else 0), {is_finite}",
-        ]
-        lines += [f"    if kind == np.float32({kind}):", *(f"        {line}" for line in body)]
-    lines.append("    return np.int32(excitation), True")  # an input line sends on what it was given
-    exec(compile("\n".join(lines), "<step_cell>", "exec"), scope)
-    return scope["step_cell"]
-
-
-def _flushed(value: float) -> float:
-    """A decaying current would end as a subnormal number for good, and those make a CPU several times slower."""
-    return np.float32(0) if abs(value) < _NEGLIGIBLE else value  # type: ignore[return-value]
-
-
-def _element(row: int) -> str:
-    return f"values[np.uint32({row} * stride + np.int64(cell))]"
-
-
-@functools.cache
-def _blank_record(fields: tuple[str, ...], on_gpu: bool) -> Any:
-    dtype = np.dtype([(name, np.float32) for name in fields or ("unused",)], align=True)
-    record = compat.element_type(dtype) if on_gpu else numba.from_dtype(dtype)
-
-    def blank(typing_context: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return cgutils.alloca_once(builder, context.get_data_type(record))
-
-        return record(), generate
-
-    return (compat.intrinsic if on_gpu else numba.extending.intrinsic)(blank)
+    read = set()
+    for attribute, _, line in bytecode.uses(method):
+        if attribute is not None and attribute not in known:
+            if callable(getattr(cls, attribute, None)):
+                advice = "make it a plain function outside the class, which may be passed self"
+                raise refuse(f"calls the method {attribute!r}; {advice}", method, line)
+            has = ", ".join(known) or "no attributes"
+            raise refuse(f"uses self.{attribute}, which is not declared; the model has {has}", method, line)
+        read |= {attribute} if attribute else set(known)  # a function that is handed self may read anything
+    for attribute, is_stored, line in bytecode.uses(method, 1) if name in ("on_pre", "on_post") else ():
+        if is_stored:
+            advice = "a synapse changes only itself, and what on_pre returns goes to the target's input"
+            raise refuse(f"changes post.{attribute}; {advice}", method, line)
+    for function in bytecode.with_helpers(method):
+        for attribute, line in bytecode.stores(function):
+            if attribute in known and attribute not in declared.states:
+                advice = f"declare it as `{attribute}: spiking.State` to keep the change"
+                raise refuse(f"changes the parameter {attribute!r}; {advice}", function, line)
+    for place in bytecode.random_draws(method):
+        raise TypeError(
+            f"{cls.__name__}.{name} draws random numbers of its own, which no run could repeat; declare "
+            f"`xi: spiking.Noise = spiking.Normal(0, 1)` or a Uniform, and read self.xi{place}"
+        )
+    return read

@@ -64,6 +64,22 @@ def sample(distribution: Distribution, position: Index) -> float:
                 return value
 
 
+def unit(word: Word64) -> Float32:
+    """From 0 up to, but without, 1, by the top 24 bits."""
+    return np.float32(np.int32(word >> np.uint64(40))) * np.float32(2.0**-24)
+
+
+def standard_normal(word: Word64, low: Float32, high: Float32) -> Float32:
+    """By Box and Muller's method, drawn again outside the bounds. The radius gets 40 bits, which reach 7.5."""
+    while True:
+        tail = (np.float32(np.int64(word & np.uint64(2**40 - 1))) + np.float32(0.5)) * np.float32(2.0**-40)
+        angle = np.float32(math.pi) * (unit(word) - np.float32(0.5 - 2.0**-25))
+        value = math.sqrt(np.float32(-2) * math.log(tail)) * math.sin(angle)
+        if low <= value <= high:
+            return value  # type: ignore[return-value]
+        word = bits(word, -1)
+
+
 def shuffled(key: Word64, position: Index, count: Count) -> Index:
     """The number at `position` in a random order of the numbers below `count`.
 

@@ -22,7 +22,7 @@ class Record(NamedTuple, Generic[Value]):
     totals: Atomic[np.int32]  # [steps, B]: the spikes in each row of the raster
     counts: Atomic[np.int32]  # [B, N]
     probes: In[np.int32]  # [P]: the neurons whose state is kept
-    traces: Out[Value]  # [steps, B, P]
+    traces: Out[Value]  # [steps in which they are read, B, P]
 
 
 def list_raster(raster: In[np.uint32], row_ends: In[np.int64], neurons: Out[np.int32]) -> None:

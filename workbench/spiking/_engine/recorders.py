@@ -11,7 +11,7 @@ from workbench._runtime import memory, order, pieces, streams
 from workbench.launch import kernel
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
-from workbench_kernels.arithmetic import round_up
+from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
 from workbench_kernels.spiking import turns
 from workbench_kernels.spiking.record import LANE_WORDS, Record, list_raster
@@ -52,7 +52,7 @@ class CpuRecorder:
             np.zeros((steps if wanted.spikes else 0, self._trials), np.int32),
             np.zeros((self._trials if wanted.counts else 0, self._neurons), np.int32),
             wanted.probes,
-            np.empty((steps, self._trials, wanted.probes.size), self._dtype),
+            np.empty((ceil_div(steps, wanted.every), self._trials, wanted.probes.size), self._dtype),
         )
         return Record._make(arrays), self._log
 
@@ -155,7 +155,7 @@ class GpuRecorder:
     def _stage(self, steps: int, given: Sequence[np.ndarray], wanted: Wanted) -> _Stage:
         shapes = [each.shape for each in given]
         shapes[1] = (max(_FEW_SPIKES, given[1].size),)
-        key = steps, wanted.spikes, wanted.counts, *shapes
+        key = steps, wanted.spikes, wanted.counts, wanted.every, *shapes
         if (stage := self._stages.get(key)) is not None:
             return stage
         if len(self._stages) >= _MOST_STAGES:
@@ -176,7 +176,7 @@ class GpuRecorder:
             place((*rows, self._words), np.uint32),
             place(rows, np.int32),
             place((self._trials if wanted.counts else 0, self._neurons), np.int32, _SMALL_COUNTS_BYTES),
-            place((steps, self._trials, wanted.probes.size), self._dtype),
+            place((ceil_div(steps, wanted.every), self._trials, wanted.probes.size), self._dtype),
         ]
         stage = self._stages[key] = _Stage(inputs, results, used)
         return stage

@@ -2,19 +2,30 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import _checks as checks
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.simulation import Outcome, Simulation, Wanted
 from workbench.spiking._inputs import spike_rows
+from workbench.spiking._parts import Projection
 
-_NOTHING = np.empty(0, np.int32)
+_NOTHING, _NO_ROWS = np.empty(0, np.int32), np.empty(0, np.int64)
+
+
+class Trace(NamedTuple):
+    """The record of one variable."""
+
+    columns: slice  # among the probes
+    dtype: np.dtype
+    indices: np.ndarray
+    element: str  # "neuron" or "synapse"
 
 
 class Selection:
-    def __init__(self, simulation: Simulation, record: Any, potentials: Any, states: Any) -> None:
+    def __init__(self, simulation: Simulation, record: Any, potentials: Any, states: Any, every: Any) -> None:
         circuit = simulation.circuit
         self.spans, self.neurons, self.dt_ms = circuit.populations, circuit.neurons, circuit.network.dt_ms
         self.inputs = dict(circuit.network.inputs)
@@ -29,24 +40,39 @@ class Selection:
         self.counted = {name for name, kind in kinds.items() if kind == "counts" and name in self.spans}
         self._recorded_inputs = [name for name, kind in kinds.items() if kind and name in self.inputs]
 
-        self.probed: dict[tuple[str, str], slice] = {}
-        self.potential_name = simulation.potential_name
-        probes, rows, count = [_NOTHING], [_NOTHING], 0
+        self.probed: dict[tuple[str, str], Trace] = {}
+        self.potential_name, self.every = simulation.potential_name, checks.integer("every", every, 1, limits.MAX_INDEX)
+        cells, rows, count = [_NOTHING], [_NO_ROWS], 0
         for label, name, variable, chosen in self._requests(potentials, states):
-            span = circuit.span(name)
-            limits.refuse_mask(label, chosen, "list the neurons, as in [0, 5] or range(10)")
-            indices = limits.integers(label, chosen, limits.indices_of(span.stop - span.start)).ravel()
+            owner = circuit.network._owner(name, [variable])
+            if isinstance(owner, Projection):
+                element, size = "synapse", len(owner)
+            else:
+                element, size = "neuron", circuit.span(name).stop - circuit.span(name).start
+            limits.refuse_mask(label, chosen, f"list the {element}s, as in [0, 5] or range(10)")
+            indices = limits.integers(label, chosen, limits.Range(0, size - 1, np.int64)).ravel()
             if (name, variable) in self.probed:
                 raise ValueError(f"{label} asks for what potentials[{name!r}] already records; keep one of them")
-            self.probed[name, variable] = slice(count, count + indices.size)
-            probes.append(indices + span.start)
-            rows.append(np.full(indices.size, simulation.probe_row(name, variable), np.int32))
-            count += indices.size
-        self.wanted = Wanted(bool(self.listed), bool(self.counted), np.concatenate(probes), np.concatenate(rows))
+            probes = simulation.probes(owner, variable, indices)
+            self.probed[name, variable] = Trace(slice(count, count + probes.cells.size), probes.dtype, indices, element)
+            cells.append(probes.cells.astype(np.int32))
+            rows.append(probes.rows)
+            count += probes.cells.size
+        probed = np.concatenate(cells), np.concatenate(rows), self.every if simulation.skips_steps else 1
+        self.wanted = Wanted(bool(self.listed), bool(self.counted), *probed)
 
-    def narrowed(self, outcome: Outcome) -> Outcome:
-        """Without its counts, which the caller sums, and without the spikes that were not asked for."""
-        outcome = Outcome(outcome.steps, outcome.totals, outcome.neurons, _NOTHING, outcome.traces)
+    def probed_steps(self, steps: range) -> range:
+        return steps[(-steps.start - 1) % self.every :: self.every]
+
+    def narrowed(self, outcome: Outcome, first_step: int) -> Outcome:
+        """Without its counts, which the caller sums, and without the spikes and the steps that were not asked for."""
+        traces = outcome.traces
+        if self.every > 1:
+            steps = self.probed_steps(range(first_step, first_step + outcome.steps))
+            traces = (
+                traces[: len(steps)] if self.wanted.every > 1 else traces[steps.start - first_step :: self.every].copy()
+            )
+        outcome = Outcome(outcome.steps, outcome.totals, outcome.neurons, _NOTHING, traces)
         if self.listed and len(self.listed) < len(self.spans):
             kept = self._is_listed[outcome.neurons]
             kept_by_row = np.concatenate([[0], kept.cumsum()])[outcome.totals.cumsum()]

@@ -19,14 +19,28 @@ from workbench_kernels.interrupts import Stopped
 from workbench_kernels.spiking import model as models
 from workbench_kernels.spiking.record import NO_FAILURE
 
+LAST_EVENT = "last event"  # of a plastic synapse, as a step modulo 2^32. No variable can have this name.
+
+# For some projections, values that differ from the network's own: [M] or [B, M], by the name of the variable.
+Changes = dict[Projection, dict[str, Any]]
+
 
 class Wanted(NamedTuple):
     """What a run records."""
 
     spikes: bool
     counts: bool
-    probes: np.ndarray  # the neurons whose state is kept after every step
-    probe_rows: np.ndarray  # and which variable that is
+    probes: np.ndarray  # the neurons whose state is kept, or that of a synapse onto them
+    probe_rows: np.ndarray  # and which word that is
+    every: int = 1  # in one of so many steps
+
+
+class Probes(NamedTuple):
+    """Those of one variable, as in `Wanted`. A float64 takes two in a row."""
+
+    cells: np.ndarray
+    rows: np.ndarray
+    dtype: np.dtype
 
 
 class Run(NamedTuple):
@@ -46,14 +60,7 @@ class Outcome(NamedTuple):
     totals: np.ndarray  # [steps, B]: how many of `neurons` belong to each step and trial
     neurons: np.ndarray
     counts: np.ndarray  # [B, N], or empty
-    traces: np.ndarray  # [steps, B, P]
-
-
-class Learned(NamedTuple):
-    """The state of the plastic synapses, in the kernels' words."""
-
-    synapses: np.ndarray  # [B, M, 3]: the weight, the trace and its step, in the order in which they were connected
-    post_traces: np.ndarray  # [B, R, N, 2]
+    traces: np.ndarray  # [steps in which they were read, B, P], and perhaps some rows more
 
 
 class SavedState(NamedTuple):
@@ -63,11 +70,13 @@ class SavedState(NamedTuple):
     values: dict[str, dict[str, np.ndarray]]  # each population's parameters and state variables: [n], or [B, n]
     rates_hz: list[np.ndarray]  # of each Poisson source
     spikes: np.ndarray  # sorted rows of [trial, step, source, count] that may still be in flight; see `Circuit`
-    learned: Learned | None = None
+    synapses: Changes
+    signals: np.ndarray | None = None  # [B, steps, S]: what graded synapses may still deliver; None at the start
 
 
 class Simulation(ABC):
     potential_name: str
+    skips_steps = False  # whether its loops can leave steps out of the traces
 
     def __init__(self, circuit: Circuit, device: Device, batch: int | None) -> None:
         self.circuit, self.store, self.batch, self.trials = circuit, Store(device), batch, batch or 1
@@ -116,46 +125,48 @@ class Simulation(ABC):
     @abstractmethod
     def processors_used(self) -> int: ...
 
-    @abstractmethod
-    def probe_row(self, population: str, variable: str) -> int:
-        """What the kernels call a state variable."""
+    def probes(self, owner: str | Projection, variable: str, indices: np.ndarray) -> Probes:
+        """For some neurons of a population, or some synapses of a projection."""
+        raise ValueError("only a projection with a synapse model has variables to record; sim.synapses reads any")
 
     def reset(self) -> None:
         network = self.circuit.network
         initial = {name: each.parameters for name, each in network.populations.items()}
         rates_hz = [each.rates_hz for each in network._poisson_sources]
-        self.restore(SavedState(0, initial, rates_hz, np.empty((0, 4), np.int64)))
+        self.restore(SavedState(0, initial, rates_hz, np.empty((0, 4), np.int64), {}))
 
-    def state(self, population: str, variable: str) -> np.ndarray:
-        found = limits.named(population, self.circuit.network.populations, "population")
+    def state(self, owner: str | Projection, variable: str) -> np.ndarray:
+        if isinstance(owner, Projection):
+            return self.by_trial(self.synapse_state(owner, variable))
+        found = limits.named(owner, self.circuit.network.populations, "population")
         limits.named(variable, found.parameters, f"state variable or parameter of {found.model.__name__}")
-        return self.by_trial(self._current(population, variable))
+        return self.by_trial(self._current(owner, variable))
 
-    def set_state(self, population: str, given: Mapping[str, Any]) -> None:
+    def set_state(self, owner: str | Projection, given: Mapping[str, Any]) -> None:
+        if isinstance(owner, Projection):
+            raise ValueError("the synapses of AltAILIF neurons are fixed; build a network with the new weights")
         network = self.circuit.network
-        found = limits.named(population, network.populations, "population")
+        found = limits.named(owner, network.populations, "population")
         shape = (found.size,) if self.batch is None else (self.batch, found.size)
-        self._assign(
-            population, values.parameters(found.model, population, shape, given, network.seed, self.progress()[0])
-        )
+        self._assign(owner, values.parameters(found.model, owner, shape, given, network.seed, self.progress()[0]))
 
     def saved_state(self) -> SavedState:
         step, current = self.progress()[0], {}
         for name, population in self.circuit.network.populations.items():
             current[name] = {key: self._current(name, key) for key in population.parameters}
-        return SavedState(step, current, [], np.unique(self._spikes_in_flight(step), axis=0))
+        return SavedState(step, current, [], np.unique(self._spikes_in_flight(step), axis=0), {})
 
     def restore(self, saved: SavedState) -> None:
         for name, population in self.circuit.network.populations.items():
-            parameters, _ = models.declarations(population.model)
+            parameters = models.declarations(population.model).parameters
             self._parameters[name] = {key: saved.values[name][key] for key in parameters}
         self._restore(saved)
         self._known_status, self._is_torn = None, False
         self.store.write(self.status, np.array([saved.step, NO_FAILURE]))
 
-    def weights(self, projection: Projection) -> np.ndarray:
-        """With their signs. Learned weights are [B, M]."""
-        weights = projection.weights
+    def synapse_state(self, projection: Projection, variable: str) -> np.ndarray:
+        """[M], or [B, M] where each trial has its own. Weights have their signs."""
+        weights = limits.named(variable, {models.WEIGHT: projection.weights}, f"variable of {projection.label}")
         return np.where(projection.inhibitory, -weights, weights)
 
     def drawn_spikes(self, name: str, steps: range) -> np.ndarray | None:

@@ -10,22 +10,23 @@ made for all spikes at once, with a queue in shared memory between one link and 
 When a queue is full, its writers keep the rest for another round, so no burst is too large.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Address, Array, Count, Index, SharedAddress, Word, Word64
-from workbench_kernels.spiking.floating import stdp, tables
-from workbench_kernels.spiking.floating.stdp import Plastic
-from workbench_kernels.spiking.floating.tables import AGE, GROUP, LAG, STATIC, Layout, State, Synapses
+from workbench_kernels.spiking.floating import tables
+from workbench_kernels.spiking.floating.plastic import NO_SUSPECT, Plastic, Targets, lag_of
+from workbench_kernels.spiking.floating.tables import AGE, GRADED, GROUP, LAG, STATIC, Layout, State, Synapses
 
 MAX_THREADS = 768
 BATCH_ROOM = 1024
 LANES, LOADS = 8, 2  # for the microcircuit on an H200, 8 by 4 is no faster
-# The totals of the spikes and the batches that were queued, the end of the tile's log, and whether the block must stop.
-SPIKES, BATCHES, FIRED, STOPS = range(4)
+# The totals of the spikes and the batches that were queued, the two ends of the tile's log, and whether to stop.
+SPIKES, BATCHES, FIRED, OLDEST, STOPS = range(5)
 # About ten seconds. A kernel broken by an edit then fails, instead of holding the GPU for ever.
 _MAX_POLLS = 1 << 25
 
@@ -44,6 +45,7 @@ def _add_plainly(address: SharedAddress, amount: Count) -> None:
 
 load_fresh = ptx.instruction("ld.relaxed.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=_load_plainly)
 publish = ptx.instruction("st.relaxed.gpu.global.u64 [$0], $1;", "", "u64 u64", memory=True, plain=_store_plainly)
+_prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64", plain=ptx.nothing)
 # Shared memory has no 64-bit addition, only a loop of compare-and-swap. The carry makes two 32-bit additions exact.
 _add_in_shared = ptx.instruction(
     "{ .reg .u32 low, high, old; mov.b64 {low, high}, $1; atom.shared.add.u32 old, [$0], low;"
@@ -94,7 +96,16 @@ def await_spike(state: State, trial: Index, tile: Index, position: Index, step: 
     return np.uint32(0), np.uint32(0)
 
 
-def _add(tile: Tile, place: Index, quanta: Count) -> None:
+def prefetch(plastic: Plastic, trial: Index, position: Index) -> None:
+    _prefetch(ptx.address(plastic.synapses[trial, np.uint32(position)], 0))
+
+
+def report(layout: Layout, state: State, trial: Index, now: Index, suspect: Index) -> None:
+    if suspect != NO_SUSPECT:
+        cuda.atomic.min(state.failure, 0, tables.failure_code(layout, state, trial, now, suspect))
+
+
+def add(tile: Tile, place: Index, quanta: Count) -> None:
     if tile.in_shared:
         _add_in_shared(ptx.shared_address(tile.ring, 0) + 8 * place, quanta)
     else:
@@ -115,6 +126,7 @@ def _queue_spikes(
     box: Index,
     taken: Count,
     before: Count,
+    has_graded: bool,
 ) -> tuple[Index, Count]:
     """A box is the list of one visit and tile. Gives the box that this thread has reached, and its spikes so far."""
     step, now, slot = time
@@ -128,7 +140,7 @@ def _queue_spikes(
             start, length = tables.read_list(word)
             if np.uint32(word) & tables.IS_LAST:
                 cuda.atomic.max(queues.totals, STOPS, 1)
-            if length:
+            if length and not (has_graded and visits[visit, LAG] == GRADED):
                 place = _reserve(queues.totals, SPIKES, length - taken, before)
                 while taken < length and place < room:
                     queues.spikes[place, 0], queues.spikes[place, 1] = (visit << 16) | sender, start + taken
@@ -180,63 +192,79 @@ def _add_static(synapses: Synapses, tile: Tile, row_start: Index, start: Index, 
     for load in ptx.unrolled(LOADS):
         if np.uint32(lane + load * LANES) < length:
             place = tables.ring_place(words[load, 0], row_start, tile.ring.size)
-            _add(tile, place, np.int64(stdp.as_float(words[load, 1])) * np.int64(count))
+            add(tile, place, np.int64(tables.as_float(words[load, 1])) * np.int64(count))
 
 
-def _add_plastic(
-    layout: Layout,
-    plastic: Plastic,
-    tile: Tile,
-    row_start: Index,
-    position: Index,
-    note: Word,
-    now: Index,
-    learns: np.bool_,
-) -> None:
-    if stdp.lag_of(plastic.synapses[tile.trial, position, stdp.LABEL]) == np.int32(note >> 20) - 1:
-        for _ in ptx.rolled(np.int64((note >> 8) & 0xFFF)):
-            local, weight = stdp.arrive(plastic, tile.trial, position, tile.first, now, learns)
-            quanta = np.int64(weight / tile.values[np.uint32(tables.QUANTUM * tile.stride + local)])
-            _add(tile, np.uint32(row_start + local + (layout.tile_size if weight < 0 else 0)), quanta)
+def specialise(on_pre: Callable[..., Any] | None, has_graded: bool) -> Callable[..., tuple[Count, Count]]:
+    """`on_pre` is from `plastic.specialise`, or None if no synapse has a model."""
+    has_plastic = on_pre is not None
 
+    def add_plastic(
+        layout: Layout,
+        plastic: Plastic,
+        state: State,
+        tile: Tile,
+        targets: Targets,
+        row_start: Index,
+        position: Index,
+        note: Word,
+    ) -> None:
+        label = plastic.labels[position]
+        # Where there is only one lag, the synapse need not wait for its label to be loaded.
+        if on_pre is not None and (not layout.lag_bits or lag_of(layout, label) == np.int32(note >> 20) - 1):
+            for number in ptx.rolled(np.int64((note >> 8) & 0xFFF)):
+                place, quanta, suspect = on_pre(layout, plastic, targets, position, label, number)
+                add(tile, np.uint32(row_start + place), quanta)
+                report(layout, state, tile.trial, targets.now, suspect)
 
-def deliver(
-    layout: Layout,
-    synapses: Synapses,
-    plastic: Plastic,
-    state: State,
-    queues: Queues,
-    tile: Tile,
-    time: tuple[Index, Index, Index],
-    row_start: Index,
-    learns: np.bool_,
-    queued: tuple[Count, Count],
-) -> tuple[Count, Count]:
-    """For the whole block. `time` is the step in the chunk, in the run, and as a slot. `queued` are the two totals."""
-    thread, threads, now = np.uint32(cuda.threadIdx.x), np.uint32(cuda.blockDim.x), time[1]
-    spikes_before, batches_before = queued
-    box, taken, more_spikes = thread, np.uint32(0), True
-    while more_spikes:
-        box, taken = _queue_spikes(layout, synapses.visits, state, queues, tile.trial, time, box, taken, spikes_before)
-        more_spikes = cuda.syncthreads_or(np.int32(box < np.uint32(len(synapses.visits) * layout.tiles))) != 0
-        spikes, spikes_before = np.uint32(queues.totals[SPIKES] - spikes_before), queues.totals[SPIKES]
-        start, end, note, more_batches = np.uint32(0), np.uint32(0), np.uint32(0), True
-        if thread < spikes:
-            start, end, note = _find_segment(layout, synapses, plastic, state, queues, tile.trial, now)
-        while more_batches:
-            start = _queue_batches(queues, start, end, note, batches_before)
-            more_batches = cuda.syncthreads_or(np.int32(start < end)) != 0
-            batches = min(np.uint32(queues.totals[BATCHES] - batches_before), np.uint32(BATCH_ROOM))
-            batch, batches_before = np.uint32(thread // LANES), queues.totals[BATCHES]
-            while batch < batches:
-                first, about = queues.batches[batch, 0], queues.batches[batch, 1]
-                length, lane = np.uint32(about & 0xFF), np.uint32(thread & (LANES - 1))
-                if about >> 20 == 0:
-                    _add_static(synapses, tile, row_start, first, length, np.uint32(about >> 8))
-                else:
-                    while lane < length:
-                        _add_plastic(layout, plastic, tile, row_start, np.uint32(first + lane), about, now, learns)
-                        lane = np.uint32(lane + LANES)
-                batch = np.uint32(batch + threads // LANES)
-            cuda.syncthreads()
-    return spikes_before, batches_before
+    def deliver(
+        layout: Layout,
+        synapses: Synapses,
+        plastic: Plastic,
+        state: State,
+        queues: Queues,
+        tile: Tile,
+        time: tuple[Index, Index, Index],
+        row_start: Index,
+        learns: np.bool_,
+        queued: tuple[Count, Count],
+    ) -> tuple[Count, Count]:
+        """For the whole block. `time` is the step in the chunk, in the run, and as a slot. `queued` are two totals."""
+        thread, threads, now = np.uint32(cuda.threadIdx.x), np.uint32(cuda.blockDim.x), time[1]
+        targets = Targets(tile.values, tile.stride, tile.trial, now, learns)
+        spikes_before, batches_before = queued
+        box, taken, more_spikes = thread, np.uint32(0), True
+        while more_spikes:
+            box, taken = _queue_spikes(
+                layout, synapses.visits, state, queues, tile.trial, time, box, taken, spikes_before, has_graded
+            )
+            if has_graded and thread < np.uint32(len(synapses.visits) * layout.tiles):
+                cuda.threadfence()  # so that the signals which were sent before those lists can be read
+            more_spikes = cuda.syncthreads_or(np.int32(box < np.uint32(len(synapses.visits) * layout.tiles))) != 0
+            spikes, spikes_before = np.uint32(queues.totals[SPIKES] - spikes_before), queues.totals[SPIKES]
+            start, end, note, more_batches = np.uint32(0), np.uint32(0), np.uint32(0), True
+            if thread < spikes:
+                start, end, note = _find_segment(layout, synapses, plastic, state, queues, tile.trial, now)
+            while more_batches:
+                start = _queue_batches(queues, start, end, note, batches_before)
+                more_batches = cuda.syncthreads_or(np.int32(start < end)) != 0
+                batches = min(np.uint32(queues.totals[BATCHES] - batches_before), np.uint32(BATCH_ROOM))
+                batch, batches_before = np.uint32(thread // LANES), queues.totals[BATCHES]
+                while batch < batches:
+                    first, about = queues.batches[batch, 0], queues.batches[batch, 1]
+                    length, lane = np.uint32(about & 0xFF), np.uint32(thread & (LANES - 1))
+                    if not has_plastic or about >> 20 == 0:
+                        _add_static(synapses, tile, row_start, first, length, np.uint32(about >> 8))
+                    else:
+                        for load in ptx.unrolled(LOADS):
+                            prefetch(plastic, tile.trial, first + min(lane + load * LANES, length - 1))
+                        while lane < length:
+                            add_plastic(
+                                layout, plastic, state, tile, targets, row_start, np.uint32(first + lane), about
+                            )
+                            lane = np.uint32(lane + LANES)
+                    batch = np.uint32(batch + threads // LANES)
+                cuda.syncthreads()
+        return spikes_before, batches_before
+
+    return deliver

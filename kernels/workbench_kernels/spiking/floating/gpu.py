@@ -4,23 +4,25 @@ The grid is (tiles, teams), and a team takes its trials in turn. A block owns a 
 block's width apart. Where they fit, the tile's ring and values stay in shared memory for the whole launch.
 
 There is no grid barrier. A block publishes the length of its list of spikes, and the others wait for that word only
-when they need the list, which is after the shortest delay. Noise and learning fill the time that the word is under way.
+when they need the list, which is after the shortest delay. Poisson input and learning fill the time until it comes.
 
 A block whose log is nearly full flags its list as the last and stops. The others stop after the step in which they
 read that flag, which is before they could need a later list. The next launch takes each tile on from its own step.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Array, Const, Count, Float32, Index, Shared
-from workbench_kernels.spiking.floating import delivery, stdp, tables
-from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, FIRED, MAX_THREADS, STOPS, Queues, Tile
-from workbench_kernels.spiking.floating.stdp import Plastic
-from workbench_kernels.spiking.floating.tables import Chunk, Layout, Noise, State, Synapses
+from workbench_kernels.spiking.floating import delivery, tables
+from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, FIRED, MAX_THREADS, OLDEST, STOPS, Queues, Tile
+from workbench_kernels.spiking.floating.graded import Graded, add_on_gpu, send
+from workbench_kernels.spiking.floating.plastic import TARGET_SPIKED, Plastic, Targets
+from workbench_kernels.spiking.floating.tables import Chunk, Layout, Poisson, State, Synapses
 from workbench_kernels.spiking.record import Record
 
 STATIC_SHARED_BYTES = 8 * (MAX_THREADS + BATCH_ROOM) + 64
@@ -36,8 +38,9 @@ def _copy_rows(
             i = np.uint32(i + cuda.blockDim.x)
 
 
-def _add_outside_spikes(noise: Noise, chunk: Chunk, tile: Tile, row: Array, given: Index, now: Index) -> None:
-    size, local = np.uint32(row.size >> 1), np.uint32(cuda.threadIdx.x)
+def _add_outside_spikes(
+    poisson: Poisson, chunk: Chunk, tile: Tile, row: Array, size: Count, given: Index, now: Index
+) -> None:
     if chunk.input_starts.size:
         i, end = chunk.input_starts[np.uint64(given)] + cuda.threadIdx.x, chunk.input_starts[np.uint64(given + 1)]
         while i < end:
@@ -46,9 +49,7 @@ def _add_outside_spikes(noise: Noise, chunk: Chunk, tile: Tile, row: Array, give
                 cuda.atomic.add(row, line, 1)
             i += cuda.blockDim.x
         cuda.syncthreads()
-    while noise.keys.size and local < size:
-        tables.add_noise(noise, row, size, local, np.uint32(tile.first + local), tile.trial, now)
-        local = np.uint32(local + cuda.blockDim.x)
+    tables.add_poisson(poisson, row, size, tile.first, tile.trial, now, cuda.threadIdx.x, cuda.blockDim.x)
 
 
 def _current(chunk: Chunk, cell: Index, trial: Index, step: Index) -> Float32:
@@ -65,35 +66,73 @@ def _record_spike(record: Record, trial: Index, step: Index, cell: Index) -> Non
         cuda.atomic.add(record.counts, (trial, cell), 1)
 
 
-def _record_state(record: Record, chunk: Chunk, tile: Tile, size: Count, step: Index) -> None:
-    probe = np.uint32(cuda.threadIdx.x)
+def _record_state(record: Record, chunk: Chunk, plastic: Plastic, tile: Tile, size: Count, step: Index) -> None:
+    """A synapse is read by the block that owns its target."""
+    probe, traces = np.uint32(cuda.threadIdx.x), record.traces[np.uint32(step) // np.uint32(chunk.every), tile.trial]
+    words = plastic.synapses.shape[1] * plastic.synapses.shape[2]
+    synapses = ptx.view(plastic.synapses, np.int64(tile.trial) * words, words, np.float32)
     while probe < np.uint32(record.probes.size):
         local = np.uint32(record.probes[probe] - tile.first)
         if local < np.uint32(size):
-            record.traces[step, tile.trial, probe] = tile.values[chunk.probe_rows[probe] * tile.stride + local]
+            row = chunk.probe_rows[probe]
+            traces[probe] = tile.values[row * tile.stride + local] if row >= 0 else synapses[~row]
         probe = np.uint32(probe + cuda.blockDim.x)
 
 
-def _learn(
-    plastic: Plastic, state: State, tile: Tile, start: Index, spikes: Count, now: Index, learns: np.bool_
-) -> None:
-    for spike in ptx.rolled(spikes):
-        local, _ = delivery.await_spike(state, tile.trial, cuda.blockIdx.x, start + spike, now)
-        cell = np.uint32(tile.first + local)
-        stdp.target_spiked(plastic, tile.trial, cell, now, learns, cuda.threadIdx.x, cuda.blockDim.x)
+def _check_room(state: State, totals: Array, trial: Index, slot: Index, end: Index, size: Count) -> None:
+    """Make the coming step, in `slot`, the last if the one after it could overwrite spikes that are yet to be read.
 
-
-def _is_crowded(state: State, trial: Index, slot: Index, end: Index, size: Count) -> bool:
-    """Whether the spikes of this step and the next could overwrite some that another block has yet to read."""
+    The oldest of those is looked up only once the log has reached the one that was last looked up.
+    """
     slots, room = state.lists.shape[1], state.history.shape[2]
-    if room >= slots * size:
-        return False
-    oldest, _ = tables.read_list(state.lists[trial, slot + 1 if slot + 1 < slots else 0, cuda.blockIdx.x])
-    return np.int64(np.uint32(end - oldest)) + 2 * size > room
+    if room < slots * size and np.int64(np.uint32(end - totals[OLDEST])) + 2 * size > room:
+        totals[OLDEST], _ = tables.read_list(state.lists[trial, np.uint32(slot), cuda.blockIdx.x])
+        if np.int64(np.uint32(end - totals[OLDEST])) + 2 * size > room:
+            cuda.atomic.max(totals, STOPS, 1)
 
 
-def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None]:
-    """The kernel for the models that `step_cell` takes through a step."""
+def send_on(
+    layout: Layout,
+    values: Array,
+    stride: Count,
+    row: Array,
+    size: Count,
+    local: Index,
+    current: Float32,
+    trial: Index,
+    now: Index,
+) -> tuple[Count, bool]:
+    """The step of an input line."""
+    return np.int32(row[local]), True
+
+
+def specialise(
+    step_cell: Callable[..., tuple[int, bool]],
+    inputs: int,
+    on_pre: Callable[..., Any] | None,
+    on_post: Callable[..., Any] | None,
+    has_graded: bool,
+) -> Callable[..., None]:
+    """The kernel for some models, whose functions are from `generated.by_kind` and `plastic.specialise`."""
+    deliver = delivery.specialise(on_pre, has_graded)
+
+    def learn(
+        layout: Layout, plastic: Plastic, state: State, first: Index, targets: Targets, start: Index, spikes: Count
+    ) -> None:
+        if on_post is not None:
+            for spike in ptx.rolled(spikes):
+                local, _ = delivery.await_spike(state, targets.trial, cuda.blockIdx.x, start + spike, targets.now)
+                cell = np.uint32(first + local)
+                place = np.uint32(plastic.incoming_starts[cell] + cuda.threadIdx.x)
+                end = plastic.incoming_starts[np.uint32(cell + 1)]
+                while place < end:
+                    following = np.uint32(place + cuda.blockDim.x)
+                    position, label = ptx.load_words(plastic.incoming, 2 * np.int64(place), 2)
+                    ahead = plastic.incoming[following if following < end else place, 0]
+                    delivery.prefetch(plastic, targets.trial, ahead)
+                    _, _, suspect = on_post(layout, plastic, targets, position, label, TARGET_SPIKED)
+                    delivery.report(layout, state, targets.trial, targets.now, suspect)
+                    place = following
 
     def update(
         layout: Layout,
@@ -105,38 +144,40 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
         time: tuple[Index, Index, Index],
         totals: Array,
     ) -> None:
-        (step, now, _), (trials, _, cells) = time, state.values.shape
-        local, size = np.uint32(cuda.threadIdx.x), np.uint32(layout.tile_size)
+        (step, now, _), local, size = time, np.uint32(cuda.threadIdx.x), np.uint32(layout.tile_size)
         while local < size:
-            cell, excitation, inhibition = np.uint32(tile.first + local), row[local], row[np.uint32(local + size)]
-            row[local], row[np.uint32(local + size)] = 0, 0
             if step >= 0:
+                cell, kind = np.uint32(tile.first + local), tile.values[local]
                 current = _current(chunk, cell, tile.trial, step)
                 count, is_finite = step_cell(
-                    tile.values, local, tile.stride, excitation, inhibition, current, layout.dt
+                    kind, (layout, tile.values, tile.stride, row, np.int64(size), local, current, tile.trial, now)
                 )
                 if count:
                     index = tables.log_place(state, tile.trial, cuda.blockIdx.x, cuda.atomic.add(totals, FIRED, 1))
                     delivery.publish(ptx.address(state.history, index), tables.spike_entry(now, local, count))
-                    if tile.values[local] != np.float32(tables.LINE):
+                    if kind != np.float32(tables.LINE):
                         _record_spike(record, tile.trial, step, cell)
                 if not is_finite:
-                    cuda.atomic.min(state.failure, 0, (now * trials + np.int64(tile.trial)) * cells + np.int64(cell))
+                    delivery.report(layout, state, tile.trial, now, cell)
+            for each in ptx.unrolled(inputs):
+                row[np.uint32(local + each * size)] = 0
             local = np.uint32(local + cuda.blockDim.x)
 
     def advance_models(
         layout: Layout,
         synapses: Synapses,
         plastic: Plastic,
-        noise: Noise,
+        graded: Graded,
+        poisson: Poisson,
         state: State,
         chunk: Chunk,
         record: Record,
         in_shared: Const[bool],
         shared_ring: Shared[np.int64],
         shared_values: Shared[np.float32],
+        shared_signals: Shared[np.float32],
     ) -> None:
-        totals = cuda.shared.array(4, np.uint32)
+        totals = cuda.shared.array(5, np.uint32)
         spike_queue = cuda.shared.array((MAX_THREADS, 2), np.uint32)
         batch_queue = cuda.shared.array((BATCH_ROOM, 2), np.uint32)
         queues = Queues(totals, spike_queue, batch_queue)
@@ -160,36 +201,47 @@ def specialise(step_cell: Callable[..., tuple[int, bool]]) -> Callable[..., None
             start, fired = tables.read_list(state.lists[trial, (chunk.first_step + done - 1) % slots, cuda.blockIdx.x])
             log_end = np.uint32(start + fired)
             if cuda.threadIdx.x == 0:
-                totals[FIRED], totals[STOPS] = log_end, 0
+                totals[FIRED], totals[STOPS], totals[OLDEST] = log_end, 0, log_end - state.history.shape[2]
+                _check_room(state, totals, trial, (chunk.first_step + done) % slots, log_end, size)
             cuda.syncthreads()
 
-            step, stops = np.int64(done if done else -chunk.refill), np.uint32(0)
+            step, stops = np.int32(done if done else -chunk.refill), np.uint32(0)
             slot = np.int32((chunk.first_step + step) % slots)
-            row_start = np.int32((chunk.first_step + step) % layout.static.window * 2 * size)
+            row_start = np.int32((chunk.first_step + step) % layout.static.window * inputs * size)
             while step < chunk.steps and not stops:
-                now, row = chunk.first_step + step, ptx.view(tile.ring, row_start, 2 * size, np.int64)
-                time = step, now, slot
+                now, row = chunk.first_step + step, ptx.view(tile.ring, row_start, inputs * size, np.int64)
+                time, next_slot = (step, now, slot), np.int32(slot + 1 if slot + 1 < slots else 0)
                 if step >= 0:
-                    _add_outside_spikes(noise, chunk, tile, row, step * trials + np.int64(trial), now)
-                    if cuda.threadIdx.x == cuda.blockDim.x - 1 and _is_crowded(state, trial, slot, log_end, size):
-                        cuda.atomic.max(totals, STOPS, 1)
-                queued = delivery.deliver(
-                    layout, synapses, plastic, state, queues, tile, time, row_start, chunk.learns, queued
-                )
-                stops = totals[STOPS]
+                    _add_outside_spikes(
+                        poisson, chunk, tile, row, np.uint32(size), step * trials + np.int64(trial), now
+                    )
+                queued = deliver(layout, synapses, plastic, state, queues, tile, time, row_start, chunk.learns, queued)
+                stops = totals[STOPS] if step >= 0 else np.uint32(0)
+                if has_graded and step >= 0:
+                    add_on_gpu(graded, tile, row_start, shared_signals, now)
                 update(layout, state, chunk, record, tile, row, time, totals)
+                if has_graded and step >= 0:
+                    thread, threads = cuda.threadIdx.x, cuda.blockDim.x
+                    suspect = send(graded, tile.values, tile.stride, first, size, trial, now, thread, threads)
+                    delivery.report(layout, state, trial, now, suspect)
                 cuda.syncthreads()
                 if step >= 0:
                     start, fired, log_end = log_end, np.uint32(totals[FIRED] - log_end), totals[FIRED]
                     if cuda.threadIdx.x == 0:
                         index = (np.int64(trial) * slots + slot) * layout.tiles + cuda.blockIdx.x
                         word = tables.list_word(now, start, fired + stops * tables.IS_LAST)
+                        if has_graded:
+                            cuda.threadfence()  # the signals must be there for whoever sees the list
                         delivery.publish(ptx.address(state.lists, index), word)
-                    _record_state(record, chunk, tile, size, step)
-                    if plastic.rules.size:
-                        _learn(plastic, state, tile, start, fired, now, chunk.learns)
-                step, slot = step + 1, np.int32(slot + 1 if slot + 1 < slots else 0)
-                row_start = np.int32(row_start + 2 * size if row_start + 2 * size < ring.size else 0)
+                    elif cuda.threadIdx.x == cuda.blockDim.x - 1:
+                        _check_room(state, totals, trial, next_slot, log_end, size)
+                    targets = Targets(tile.values, tile.stride, trial, now, chunk.learns)
+                    learn(layout, plastic, state, first, targets, start, fired)
+                    if tables.is_probed(chunk, step):
+                        cuda.syncthreads()
+                        _record_state(record, chunk, plastic, tile, size, step)
+                step, slot = np.int32(step + 1), next_slot
+                row_start = np.int32(row_start + row.size if row_start + row.size < ring.size else 0)
 
             if cuda.threadIdx.x == 0:
                 state.tile_clocks[trial, cuda.blockIdx.x] = chunk.first_step + step

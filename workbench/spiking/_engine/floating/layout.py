@@ -12,13 +12,15 @@ from workbench.spiking._engine.recorders import cpu_threads
 from workbench.spiking._values import MAX_DELAY
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
-from workbench_kernels.spiking.floating import gpu, stdp, tables
+from workbench_kernels.spiking.floating import gpu, tables
+from workbench_kernels.spiking.floating.graded import BUNDLE
+from workbench_kernels.spiking.floating.plastic import MAX_PROJECTIONS, MAX_WINDOW
 from workbench_kernels.spiking.floating.tables import Grouping, Layout
 
 _CELLS_PER_CPU_THREAD = 1000  # with fewer, waiting for each other costs threads more than sharing saves
 _SMALLEST_TILE = 128
 _FEWEST_THREADS = 128
-_RING_BYTES_PER_CELL = 16
+_GRADED_PER_CPU_CELL, _GRADED_PER_GPU_CELL = 8, 64  # so many graded synapses take about as long as a cell
 # An index of segments may be this long whatever the network; past that it may have an entry for each synapse.
 _FREE_SEGMENTS = 1 << 24
 # The rings may be this large whatever the network; past that they may be as large as the synapses.
@@ -27,7 +29,7 @@ _MOST_GROUPS = 16  # each is a visit to every tile's list in every step
 
 
 class Delays(NamedTuple):
-    """Of the static or the plastic synapses."""
+    """Of the static, the plastic or the graded synapses."""
 
     used: list[int]  # ascending
     synapses: int
@@ -35,6 +37,19 @@ class Delays(NamedTuple):
     @property
     def span(self) -> int:
         return self.used[-1] - self.used[0] + 1 if self.used else 0
+
+
+class Needs(NamedTuple):
+    """What the layout must hold, beside the circuit's cells."""
+
+    rows: int  # of the table of values
+    inputs: int
+    static: Delays
+    plastic: Delays
+    graded: Delays
+    plastic_projections: int
+    senders: int
+    signals: int
 
 
 class Tiling(NamedTuple):
@@ -45,6 +60,7 @@ class Tiling(NamedTuple):
     # For each delay, its group * window + its lag within the group.
     static_places: np.ndarray
     plastic_places: np.ndarray
+    staged: int = 0  # the signals that a block keeps in shared memory
 
     @property
     def cells(self) -> int:
@@ -52,55 +68,63 @@ class Tiling(NamedTuple):
 
     @property
     def ring_size(self) -> int:
-        return 2 * int(self.layout.static.window) * int(self.layout.tile_size)
+        return int(self.layout.inputs) * int(self.layout.static.window) * int(self.layout.tile_size)
+
+    @property
+    def least_age(self) -> int:
+        """At which spikes are read. A block can be ahead of another by so many steps."""
+        return int(self.visits[:, tables.AGE].min(initial=self.layout.longest_delay))
 
     @property
     def slots(self) -> int:
-        """A block can be ahead of another by the least age at which spikes are read."""
-        longest = int(self.layout.longest_delay)
-        return longest + int(self.visits[:, tables.AGE].min(initial=longest)) + 1
+        return int(self.layout.longest_delay) + self.least_age + 1
 
     def segments(self, grouping: Grouping) -> int:
         return self.cells * int(grouping.groups) * int(self.layout.tiles)
 
 
-def choose(circuit: Circuit, rows: int, static: Delays, plastic: Delays, trials: int, device: Device) -> Tiling:
+def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tiling:
     cells, fewest = circuit.sources, ceil_div(circuit.sources, tables.MAX_TILE_SIZE)
     if not device.is_gpu:
-        threads = max(1, min(cpu_threads(), device.processors, trials * cells // _CELLS_PER_CPU_THREAD))
+        work = trials * (cells + needs.graded.synapses // _GRADED_PER_CPU_CELL)
+        threads = max(1, min(cpu_threads(), device.processors, work // _CELLS_PER_CPU_THREAD))
         tiles = round_up(fewest, ceil_div(threads, trials))
-        tiling = cut(circuit, tiles, _widest_window(cells, tiles, trials, static), static, plastic)
-        return tiling._replace(workers=min(threads, tiles * trials))
+        tiling = cut(circuit, needs, tiles, _widest_window(cells, needs, tiles, trials))
+        return tiling._replace(workers=min(threads, int(tiling.layout.tiles) * trials))
     if fewest > device.processors:
         most = device.processors * tables.MAX_TILE_SIZE
         raise ValueError(f"{device} runs at most {most:,} neurons and input lines in one network, got {cells:,}")
-    wanted = max(fewest, min(device.processors // trials, cells // _SMALLEST_TILE))
+    work = max(cells, needs.graded.synapses // _GRADED_PER_GPU_CELL)
+    wanted = max(fewest, min(device.processors // trials, work // _SMALLEST_TILE))
     # More tiles make room in shared memory, at the price of running fewer trials at once.
     for tiles in range(wanted, device.processors + 1):
-        room = (device.max_shared_bytes - gpu.STATIC_SHARED_BYTES) // ceil_div(cells, tiles) - 4 * rows
-        if (window := room // _RING_BYTES_PER_CELL) >= 1:
-            tiling = cut(circuit, tiles, window, static, plastic)
+        room = (device.max_shared_bytes - gpu.STATIC_SHARED_BYTES) // ceil_div(cells, tiles) - 4 * needs.rows
+        if (window := room // (8 * needs.inputs)) >= 1:
+            tiling = cut(circuit, needs, tiles, window)
             groups, segments = tiling.layout.static.groups, tiling.segments(tiling.layout.static)
-            if groups <= 1 or (groups <= _MOST_GROUPS and segments <= max(_FREE_SEGMENTS, static.synapses)):
-                return _with_threads(tiling._replace(in_shared=True), trials, device)
-    tiling = cut(circuit, wanted, _widest_window(cells, wanted, trials, static), static, plastic)
-    return _with_threads(tiling, trials, device)
+            if groups <= 1 or (groups <= _MOST_GROUPS and segments <= max(_FREE_SEGMENTS, needs.static.synapses)):
+                return _for_blocks(tiling._replace(in_shared=True), needs, trials, device)
+    tiling = cut(circuit, needs, wanted, _widest_window(cells, needs, wanted, trials))
+    return _for_blocks(tiling, needs, trials, device)
 
 
-def _widest_window(cells: int, tiles: int, trials: int, static: Delays) -> int:
+def _widest_window(cells: int, needs: Needs, tiles: int, trials: int) -> int:
     """One group is fastest. Where its rings would be too large, they get as much memory as the index of segments."""
-    affordable = max(_FREE_RING_BYTES, 8 * static.synapses) // (_RING_BYTES_PER_CELL * cells * trials)
-    return max(1, affordable, math.isqrt(4 * tiles * static.span // (_RING_BYTES_PER_CELL * trials)))
+    cell_bytes = 8 * needs.inputs * trials
+    affordable = max(_FREE_RING_BYTES, 8 * needs.static.synapses) // (cell_bytes * cells)
+    return max(1, affordable, math.isqrt(4 * tiles * needs.static.span // cell_bytes))
 
 
-def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Delays, plastic_window: int = 0) -> Tiling:
+def cut(circuit: Circuit, needs: Needs, tiles: int, window: int, plastic_window: int = 0) -> Tiling:
     """About `tiles` tiles, with as few groups of static delays as keep a ring within `window` steps."""
-    tile_size = ceil_div(circuit.sources, tiles)
+    static, plastic, tile_size = needs.static, needs.plastic, ceil_div(circuit.sources, tiles)
     tiles = ceil_div(circuit.sources, tile_size)
     affordable = max(1, max(_FREE_SEGMENTS, 2 * plastic.synapses) // (tiles * tiles * tile_size))
-    plastic_window = plastic_window or min(ceil_div(plastic.span, affordable), stdp.MAX_WINDOW)
+    widest = min(MAX_WINDOW, MAX_PROJECTIONS >> max(needs.plastic_projections - 1, 0).bit_length())
     static_grouping, static_places = _grouped(static.used, window)
-    plastic_grouping, plastic_places = _grouped(plastic.used, plastic_window)
+    plastic_grouping, plastic_places = _grouped(
+        plastic.used, plastic_window or min(ceil_div(plastic.span, affordable), widest)
+    )
     visits = []
     for delay in static.used:
         group, lag = divmod(static_places[delay], static_grouping.window)
@@ -109,8 +133,12 @@ def cut(circuit: Circuit, tiles: int, window: int, static: Delays, plastic: Dela
     for delay in plastic.used:
         group, lag = divmod(plastic_places[delay], plastic_grouping.window)
         visits.append((delay, group, lag))
-    numbers = map(np.int32, (tiles, tile_size, max([1, *static.used, *plastic.used])))
-    layout = Layout._make([*numbers, static_grouping, plastic_grouping, np.float32(circuit.network.dt_ms)])
+    longest = max([1, *static.used, *plastic.used])
+    if needs.graded.used and not any(age <= needs.graded.used[0] for age, _, _ in visits):
+        visits.append((min(needs.graded.used[0], longest), 0, tables.GRADED))
+    numbers = map(np.int32, (tiles, tile_size, needs.inputs, longest, int(plastic_grouping.window - 1).bit_length()))
+    suspects, dt_ms = np.int64(tiles * tile_size + 2 * needs.plastic_projections + needs.senders), circuit.network.dt_ms
+    layout = Layout._make([*numbers, static_grouping, plastic_grouping, suspects, np.float32(dt_ms), np.float64(dt_ms)])
     return Tiling(layout, 1, False, np.array(visits, np.int32).reshape(-1, 3), static_places, plastic_places)
 
 
@@ -133,9 +161,13 @@ def _group_starts(delays: list[int], window: int) -> list[int]:
     return starts
 
 
-def _with_threads(tiling: Tiling, trials: int, device: Device) -> Tiling:
+def _for_blocks(tiling: Tiling, needs: Needs, trials: int, device: Device) -> Tiling:
     """A thread for each cell and, unless trials are waiting for room, enough for a step's lists and synapses."""
-    tiles, threads = int(tiling.layout.tiles), int(tiling.layout.tile_size)
+    tiles, size = int(tiling.layout.tiles), int(tiling.layout.tile_size)
+    threads, graded = size, needs.graded.synapses // tiles
     if trials * tiles <= device.processors:
-        threads = max(threads, _FEWEST_THREADS, 4 * tiles * len(tiling.visits))
-    return tiling._replace(workers=min(gpu.MAX_THREADS, round_up(threads, 2 * WARP)))
+        threads = max(threads, _FEWEST_THREADS, 4 * tiles * len(tiling.visits), graded // BUNDLE)
+    # Signals are worth copying to shared memory if a tile has a synapse for every few of them.
+    signals, used = needs.signals * needs.graded.span, (8 * tiling.ring_size + 4 * needs.rows * size) * tiling.in_shared
+    is_staged = signals <= 4 * graded and gpu.STATIC_SHARED_BYTES + used + 4 * signals <= device.max_shared_bytes
+    return tiling._replace(workers=min(gpu.MAX_THREADS, round_up(threads, 2 * WARP)), staged=signals * is_staged)

@@ -1,21 +1,24 @@
 """The compiled loop for a network's models, and calling it on the CPU or a GPU."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.launch import CompileError, InOut, Kernel, kernel
+from workbench.spiking._engine.floating.history import SpikeHistory
 from workbench.spiking._engine.floating.layout import Tiling
 from workbench.spiking._engine.recorders import CpuRecorder, GpuRecorder
 from workbench.spiking._engine.simulation import Outcome, Wanted
 from workbench.spiking._engine.store import Store
 from workbench_kernels.cpu import Compiled
-from workbench_kernels.spiking import model as models
-from workbench_kernels.spiking.floating import cpu, cpu_models, gpu
-from workbench_kernels.spiking.floating.stdp import Plastic
-from workbench_kernels.spiking.floating.tables import Chunk, Layout, Noise, State, Synapses
+from workbench_kernels.spiking.floating import cpu, cpu_models, generated, gpu, plastic
+from workbench_kernels.spiking.floating.generated import SynapseCode
+from workbench_kernels.spiking.floating.graded import Graded
+from workbench_kernels.spiking.floating.plastic import Plastic
+from workbench_kernels.spiking.floating.tables import LINE, Chunk, Layout, Poisson, State, Synapses
 from workbench_kernels.spiking.model import Code, Model
 from workbench_kernels.spiking.record import Record
 
@@ -26,89 +29,187 @@ class Tables(NamedTuple):
     layout: Layout
     synapses: Synapses
     plastic: Plastic
-    noise: Noise
+    graded: Graded
+    poisson: Poisson
     state: State
 
 
-@functools.lru_cache(maxsize=64)
-def cpu_loop(codes: tuple[Code, ...]) -> Compiled:
-    return cpu_models.specialise(models.cell_stepper(codes, on_gpu=False))
+class SynapseKind(NamedTuple):
+    """A model, with the rest of its `SynapseCode`."""
+
+    model: Model
+    post: tuple[tuple[str, int], ...]
+    post_dtype: np.dtype
+
+    def code(self) -> SynapseCode:
+        return SynapseCode(self.model.code(), self.post, self.post_dtype)
+
+
+Codes = tuple[tuple[Code, ...], tuple[SynapseCode, ...]]  # of the kinds of neurons and of synapses
+
+
+class Kinds(NamedTuple):
+    """A kind's number is its place here."""
+
+    neurons: Sequence[Model]
+    synapses: Sequence[SynapseKind]
+    stretches: np.ndarray  # as in `cpu.Models`
+
+
+def _event(codes: tuple[SynapseCode, ...], method: str, *, on_gpu: bool) -> Callable[..., Any] | None:
+    functions = {
+        kind: generated.synapse_event(code, method, on_gpu=on_gpu)
+        for kind, code in enumerate(codes)
+        if method in dict(code.own.methods)
+    }
+    return plastic.specialise(generated.by_kind(functions)) if functions else None
+
+
+@functools.lru_cache(maxsize=256)
+def cpu_loop(code: Code) -> Compiled:
+    return cpu_models.for_neurons(generated.neuron_step(code, on_gpu=False))
 
 
 @functools.lru_cache(maxsize=64)
-def gpu_loop(codes: tuple[Code, ...]) -> Kernel:
+def cpu_events(codes: tuple[SynapseCode, ...]) -> tuple[Compiled | None, Compiled | None]:
+    on_pre, on_post = (_event(codes, method, on_gpu=False) for method in ("on_pre", "on_post"))
+    return on_pre and cpu_models.for_arrivals(on_pre), on_post and cpu_models.for_spikes(on_post)
+
+
+@functools.lru_cache(maxsize=64)
+def gpu_loop(neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...] = (), has_graded: bool = False) -> Kernel:
     # A large model may spill, and math.sin uses a stack. The user cannot change this kernel's bounds, so is not told.
     lints = {"register-spills": "allow", "local-memory": "allow"}
-    function = gpu.specialise(models.cell_stepper(codes, on_gpu=True))
+    shapes = [each.shape for each in (*neurons, *(code.own for code in synapses))]
+    if has_graded or any(each.times or each.dtype == np.float64 for each in shapes):
+        lints["double-precision"] = "allow"
+    steps = {kind: generated.neuron_step(code, on_gpu=True) for kind, code in enumerate(neurons)}
+    on_pre, on_post = (_event(synapses, method, on_gpu=True) for method in ("on_pre", "on_post"))
+    inputs = max([1, *(each.inputs for each in shapes)])
+    function = gpu.specialise(generated.by_kind(steps | {LINE: gpu.send_on}), inputs, on_pre, on_post, has_graded)
     return kernel(function, max_threads=gpu.MAX_THREADS, min_blocks=1, cooperative=True, lints=lints, boundscheck=False)
 
 
-def _check_alone(model: Model) -> None:
+def _check_alone(kind: Model | SynapseKind, layout: Layout) -> None:
     """Compile only this model, as a small kernel, because a kernel's errors name their cause and the user's line."""
-    step_cell = models.cell_stepper([model.code()], on_gpu=True)
 
-    def step(values: InOut[np.float32], runs: bool) -> None:
-        if runs:
-            step_cell(values, 0, 1, 0, 0, values[0], values[0])
+    def for_neuron(function: Any) -> Callable[..., None]:
+        def run(layout: Layout, words: InOut[np.float32], row: InOut[np.int64]) -> None:
+            if row[0]:
+                function(layout, words, 1, row, 1, 0, words[0], 0, 0)
 
-    try:
-        kernel(step).launch(np.zeros(1, np.float32), False, over=1, device="cpu")
-    except CompileError as error:
-        raise CompileError(f"{model.name}.{error}") from None
+        return run
+
+    def for_synapse(function: Any) -> Callable[..., None]:
+        def run(layout: Layout, words: InOut[np.float32], row: InOut[np.int64]) -> None:
+            if row[0]:
+                function(layout, words, words, words, 1, 0, words[0], 0, 0, 0, True)
+
+        return run
+
+    if isinstance(kind, Model):
+        model, runs = kind, {"step": for_neuron(generated.neuron_step(kind.code(), on_gpu=True))}
+    else:
+        model, names = kind.model, [name for name in kind.model.methods if name != "advance"]
+        runs = {name: for_synapse(generated.synapse_event(kind.code(), name, on_gpu=True)) for name in names}
+    for name, run in runs.items():
+        run.__name__ = name
+        try:
+            small = kernel(run, lints={"double-precision": "allow", "local-memory": "allow"})
+            small.launch(layout, np.zeros(1, np.float32), np.zeros(1, np.int64), over=1, device="cpu")
+        except CompileError as error:
+            raise CompileError(f"{model.name}.{error}") from None
 
 
-class Loop:
-    def __init__(
-        self, used: Sequence[Model], tiling: Tiling, trials: int, store: Store, neurons: int, status: Any
-    ) -> None:
-        self._models, self._tiling, self._trials, self._status = used, tiling, trials, status
-        self._teams: dict[Kernel, int] = {}
-        self._failures = np.full((trials, int(tiling.layout.tiles)), -1, np.int64)
-        self._recorder: CpuRecorder | GpuRecorder
-        if store.gpu is None:
-            self._recorder = CpuRecorder(neurons, tiling.cells, trials, np.float32)
-        else:
-            self._recorder = GpuRecorder(store, neurons, trials, np.float32, status)
+class Loop(ABC):
+    def __init__(self, kinds: Kinds, tiling: Tiling, history: SpikeHistory, status: Any) -> None:
+        self._kinds, self._tiling, self._history, self._status = kinds, tiling, history, status
 
     def most_steps(self, wanted: Wanted, steps: int) -> int:
-        return self._recorder.most_steps(wanted, steps) if isinstance(self._recorder, GpuRecorder) else steps
+        return steps
 
-    def advance(
-        self, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables], make_room: Callable[[], bool]
-    ) -> tuple[Outcome, np.ndarray]:
-        """`make_room` is the history's, and changes the `tables`."""
-        codes, recorder, steps = tuple(each.code() for each in self._models), self._recorder, int(chunk.steps)
+    def advance(self, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]) -> tuple[Outcome, np.ndarray]:
+        """The `tables` change when the history grows."""
+        kinds = self._kinds
+        codes = tuple(each.code() for each in kinds.neurons), tuple(each.code() for each in kinds.synapses)
         try:
-            if isinstance(recorder, GpuRecorder):
-
-                def launch(arrays: list[Any], record: Record) -> None:
-                    self._launch(gpu_loop(codes), tables(), chunk, arrays, record)
-                    while make_room():
-                        self._launch(gpu_loop(codes), tables(), chunk, arrays, record)
-
-                return recorder.run(launch, steps, chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
-            make_room()
-            record, log = recorder.blank(wanted, steps)
-            step_tile = cpu_loop(codes)
-            arguments = cpu_models.address_of(step_tile), *tables(), chunk, record, log, self._failures
-            worker = functools.partial(cpu.advance.dispatcher, *arguments)
-            return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
-        except MemoryError:
+            return self._advance(codes, chunk, wanted, tables)
+        except (MemoryError, IndexError, RecursionError):
             raise
         except Exception:
-            for each in self._models:
-                _check_alone(each)
+            suspects: list[Model | SynapseKind] = [*kinds.neurons, *kinds.synapses]
+            for each in suspects:
+                _check_alone(each, self._tiling.layout)
             raise
 
-    def _launch(self, loop: Kernel, tables: Tables, chunk: Chunk, arrays: list[Any], record: Record) -> None:
-        tiling, rows = self._tiling, tables.state.values.shape[1]
-        shared = (tiling.ring_size, rows * int(tiling.layout.tile_size)) if tiling.in_shared else (0, 0)
-        self._start(loop, (*tables, Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared))
+    @abstractmethod
+    def _advance(
+        self, codes: Codes, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]
+    ) -> tuple[Outcome, np.ndarray]: ...
+
+
+class CpuLoop(Loop):
+    def __init__(
+        self, kinds: Kinds, tiling: Tiling, history: SpikeHistory, status: Any, trials: int, neurons: int
+    ) -> None:
+        super().__init__(kinds, tiling, history, status)
+        self._recorder = CpuRecorder(neurons, tiling.cells, trials, np.float32)
+        self._failures = np.zeros((trials, int(tiling.layout.tiles)), np.int64)
+        self._currents, self._had_currents = np.zeros((trials, tiling.cells), np.float32), False
+        self._codes: Any = None
+
+    def _advance(
+        self, codes: Codes, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]
+    ) -> tuple[Outcome, np.ndarray]:
+        if codes != self._codes:
+            self._compile(*codes)
+        if self._had_currents:
+            self._currents[...] = 0
+        self._had_currents = chunk.current_columns.size > 0
+        self._history.make_room()
+        recorder, steps = self._recorder, int(chunk.steps)
+        record, log = recorder.blank(wanted, steps)
+        worker = functools.partial(cpu.advance.dispatcher, self._models, *tables(), chunk, record, log, self._failures)
+        return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
+
+    def _compile(self, neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...]) -> None:
+        stretches, steps = self._kinds.stretches, np.zeros(len(neurons), np.int64)
+        loops, events = {kind: cpu_loop(neurons[kind]) for kind in set(stretches[:, 2].tolist())}, cpu_events(synapses)
+        for kind, loop in loops.items():
+            steps[kind] = cpu_models.address_of(loop, cpu_models.NEURON_PARAMETERS)
+        on_pre, on_post = (cpu_models.address_of(each, cpu_models.SYNAPSE_PARAMETERS) if each else 0 for each in events)
+        self._models, self._codes = cpu.Models(steps, on_pre, on_post, stretches, self._currents), (neurons, synapses)
+        self._kept_alive = loops, events
+
+
+class GpuLoop(Loop):
+    def __init__(
+        self, kinds: Kinds, tiling: Tiling, history: SpikeHistory, status: Any, trials: int, neurons: int, store: Store
+    ) -> None:
+        super().__init__(kinds, tiling, history, status)
+        self._recorder, self._trials = GpuRecorder(store, neurons, trials, np.float32, status), trials
+        self._teams: dict[Kernel, int] = {}
+
+    def most_steps(self, wanted: Wanted, steps: int) -> int:
+        return self._recorder.most_steps(wanted, steps)
+
+    def _advance(
+        self, codes: Codes, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]
+    ) -> tuple[Outcome, np.ndarray]:
+        def launch(arrays: list[Any], record: Record) -> None:
+            is_unfinished = True
+            while is_unfinished:
+                now, tiling = tables(), self._tiling
+                values = now.state.values.shape[1] * int(tiling.layout.tile_size)
+                shared = (tiling.ring_size, values) if tiling.in_shared else (0, 0)
+                given = Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared, tiling.staged
+                self._start(gpu_loop(*codes, now.graded.senders.size > 0), (*now, *given))
+                is_unfinished = self._history.make_room()
+
+        return self._recorder.run(launch, int(chunk.steps), chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
 
     def _start(self, loop: Kernel, arguments: tuple[Any, ...]) -> None:
-        tiling, tiles = self._tiling, int(self._tiling.layout.tiles)
+        tiles, threads = int(self._tiling.layout.tiles), self._tiling.workers
         if loop not in self._teams:
-            self._teams[loop] = max(
-                1, min(self._trials, loop.resident_blocks(*arguments, block=tiling.workers) // tiles)
-            )
-        loop.launch_async(*arguments, grid=(tiles, self._teams[loop]), block=tiling.workers)
+            self._teams[loop] = max(1, min(self._trials, loop.resident_blocks(*arguments, block=threads) // tiles))
+        loop.launch_async(*arguments, grid=(tiles, self._teams[loop]), block=threads)

@@ -8,8 +8,9 @@ from workbench.device import Device
 from workbench.spiking import _limits as limits
 from workbench.spiking._engine.integer import layout, loops
 from workbench.spiking._engine.integer.circuit import Bounds, IntegerCircuit
-from workbench.spiking._engine.simulation import Outcome, Run, SavedState, Simulation
+from workbench.spiking._engine.simulation import Outcome, Probes, Run, SavedState, Simulation
 from workbench.spiking._inputs import InputQueue
+from workbench.spiking._parts import Projection
 from workbench.spiking.errors import ExactnessError
 from workbench.spiking.network import Network
 from workbench_kernels.spiking.integer.tables import Chunk, Neurons, State
@@ -82,8 +83,11 @@ class IntegerSimulation(Simulation):
     def processors_used(self) -> int:
         return min(self.store.device.processors, self.trials * int(self.tiling.layout.tiles))
 
-    def probe_row(self, population: str, variable: str) -> int:
-        return limits.named(variable, {"potential": 0}, "state variable of AltAILIF that can be recorded")
+    def probes(self, owner: str | Projection, variable: str, indices: np.ndarray) -> Probes:
+        if isinstance(owner, Projection):
+            return super().probes(owner, variable, indices)
+        limits.named(variable, {"potential": 0}, "state variable of AltAILIF that can be recorded")
+        return Probes(indices + self.circuit.populations[owner].start, np.zeros_like(indices), np.dtype(np.int32))
 
     def _read(self, population: str, variable: str) -> np.ndarray:
         span = self.circuit.populations[population]
