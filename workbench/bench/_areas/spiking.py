@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench import launch, spiking
 from workbench._runtime import memory, pieces, streams
+from workbench.bench._areas import synapses
 from workbench.bench._peers import brian, nest
 from workbench.bench._results import NO_SLOWER, Result, h200_target, require
 from workbench.device import Device
@@ -106,8 +107,8 @@ def _integer_window(workload: Workload, sim: spiking.Simulator, columns: dict[st
 
 
 def _integer(busy: Workload, quiet: Workload, device: Device) -> Iterator[Result]:
-    synapses, size = busy.neurons * busy.fan_out, busy.name.partition("-")[0]
-    if synapses * _NEEDED_BYTES_PER_SYNAPSE > device.memory_bytes > 0 or not (device.is_gpu or size == "small"):
+    count, size = busy.neurons * busy.fan_out, busy.name.partition("-")[0]
+    if count * _NEEDED_BYTES_PER_SYNAPSE > device.memory_bytes > 0 or not (device.is_gpu or size == "small"):
         return
     spiking.Simulator(balanced.network(100, 4, 150, balanced.synapses(100, 10, device=device)), device).run(50)
     bytes_before = _bytes_held(device)
@@ -116,12 +117,12 @@ def _integer(busy: Workload, quiet: Workload, device: Device) -> Iterator[Result
     network = balanced.network(busy.neurons, busy.drive, busy.threshold, columns)
     sim = spiking.Simulator(network, device)
     building_s = time.perf_counter() - started
-    yield Result(f"{size}: building", building_s, "s", **(h200_target(device, 30) if synapses == _BILLION else {}))
+    yield Result(f"{size}: building", building_s, "s", **(h200_target(device, 30) if count == _BILLION else {}))
     for_peer = None if device.is_gpu else columns
     del columns
     yield _integer_window(busy, sim, for_peer)
-    if synapses == _BILLION:
-        held = (_bytes_held(device) - bytes_before) / synapses
+    if count == _BILLION:
+        held = (_bytes_held(device) - bytes_before) / count
         yield Result(f"{size}: device memory", held, "bytes per synapse", baseline_name="target", baseline=6, bar=1)
     del sim
     network.update(balanced.POPULATION, **balanced.parameters(quiet.neurons, quiet.drive, quiet.threshold))
@@ -221,4 +222,5 @@ CASES = {
     "microcircuit": full_microcircuit,
     "microcircuit-tenth": tenth_microcircuit,
     "plastic": plastic_networks,
+    **synapses.CASES,
 }

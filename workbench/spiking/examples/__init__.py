@@ -1,5 +1,5 @@
 """Well-known networks, ready to run. The experiments and the benchmarks use them."""
 
-from workbench.spiking.examples import balanced, microcircuit, plastic
+from workbench.spiking.examples import balanced, brunel, microcircuit, plastic, tsodyks, vogels, wang
 
-__all__ = ["balanced", "microcircuit", "plastic"]
+__all__ = ["balanced", "brunel", "microcircuit", "plastic", "tsodyks", "vogels", "wang"]
