@@ -14,6 +14,8 @@ from tests.tensor.cases import torch
 from tests.tensor.test_accelerate import batch, pair
 from tests.tensor.test_torch import needs_pytorch_on_the_gpu  # noqa: F401
 
+ROOT = Path(__file__).parents[2]
+
 
 def sharded(model, device):
     from torch.distributed.fsdp import fully_shard
@@ -46,20 +48,25 @@ def train(device):
                     optimizer.zero_grad()
 
 
+def torchrun(device, *program):
+    start = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    settings = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo" if sys.platform == "linux" else "lo0")
+    settings |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    command = [*start, f"--nproc-per-node={2 if device == 'cpu' else 1}", *program]
+    child = subprocess.run(command, env=os.environ | settings, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0, child.stderr[-6000:]
+
+
 @pytest.mark.slow
 def test_ddp_and_fsdp2(device):
-    start = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    program = [f"--nproc-per-node={2 if device == 'cpu' else 1}", "-m", "tests.tensor.test_distributed", device]
-    loopback = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo" if sys.platform == "linux" else "lo0")
-    child = subprocess.run(
-        [*start, *program],
-        env=os.environ | loopback,
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert child.returncode == 0, child.stderr[-6000:]
+    torchrun(device, "-m", "tests.tensor.test_distributed", device)
+
+
+@pytest.mark.slow
+def test_the_manuals_script(device, tmp_path):
+    page = (ROOT / "docs" / "pytorch.md").read_text(encoding="utf-8")
+    (script := tmp_path / "train.py").write_text(page.split("```py\n")[1].split("```")[0], encoding="utf-8")
+    torchrun(device, script)
 
 
 if __name__ == "__main__":
