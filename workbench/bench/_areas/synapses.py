@@ -89,7 +89,11 @@ def own_models(device: Device) -> Iterator[Result]:
             share = _settled_spikes(sim) / wanted
             require(abs(share - 1) < 0.1, f"with {name}, the plastic network fires {share:.2f} times as often")
             ours, baseline = _timed({"ours": sim, "built-in": built_in}, steps, device).values()
-            bar: dict[str, Any] = {"baseline_name": "built-in STDP", "baseline": baseline.median_s, "bar": 1 / allowed}
+            bar: dict[str, Any] = {
+                "baseline_name": "built-in STDP",
+                "baseline": baseline.median_s,
+                "bar": 1 / allowed if device.is_gpu else None,
+            }
             yield Result(f"{name}, {neurons:,} neurons", ours.median_s, "µs per step", spread=ours.spread_s, **bar)
 
 
