@@ -21,7 +21,7 @@ OURS, LIGER, COMPILED = "ours", "Liger", "torch.compile"
 BATCH, CONTEXT = 4, 4096
 LOSS_SHAPE = 16384, 2048, 128256  # rows, width and vocabulary
 _BAR, _AGREEMENT, _LEAST_BYTES = 1.05, 0.02, 70e9
-_REPEATS, _STEPS = 3, 3
+_REPEATS, _STEPS = 3, 6
 _LOSS_MS, _LOSS_GB = 42.4, 2.5
 _FIELDS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"
 
