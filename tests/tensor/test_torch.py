@@ -140,7 +140,8 @@ class Block(torch.nn.Module):
         q, k, v = self.project(ours.rmsnorm(x, self.gain)).unflatten(-1, (6, 16)).transpose(0, 1).chunk(3)
         mixed = ours.attention(ours.rope(q, self.table), ours.rope(k, self.table), v.float())
         mixed = ours.rmsnorm(mixed.transpose(0, 1).flatten(1), self.gain)
-        mixed = leaky_product(ours.layernorm(mixed, self.gain), distance(mixed, self.gain)[:, None], self.gain[0])
+        near_one = distance(mixed, self.gain)[:, None] / 8
+        mixed = leaky_product(ours.layernorm(mixed, self.gain), near_one, self.gain[0])
         return ours.cross_entropy(leaky_product(ours.swiglu(mixed, x), mixed), targets)
 
 

@@ -81,16 +81,17 @@ def _call_elementwise(name: str, by_rows: list[str], required: int, arguments: l
 
 
 def _call_rowwise(name: str, arguments: list[Any]) -> Tensor:
-    x, *others = [each for each in arguments if isinstance(each, torch.Tensor)]
-    x, *rows = promoted([x, *(each for each in others if each.ndim > 1)])
-    tensors = [x]
-    for each in others:
-        if each.ndim > 1:
-            tensors.append(rows.pop(0))
-        else:  # As in PyTorch, a 0-d tensor on the CPU goes with tensors on any device.
-            tensors.append(
-                each.to(each.device if each.ndim else x.device, x.dtype if each.dtype == x.dtype else torch.float32)
-            )
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    rows = [number for number, each in enumerate(tensors) if number == 0 or each.ndim > 1]
+    for number, each in zip(rows, promoted([tensors[number] for number in rows]), strict=True):
+        tensors[number] = each
+    x = tensors[0]
+    for number in range(len(tensors)):
+        if number not in rows:
+            each = tensors[number]
+            # As in PyTorch, a 0-d tensor on the CPU goes with tensors on any device.
+            device = each.device if each.ndim else x.device
+            tensors[number] = each.to(device, x.dtype if each.dtype == x.dtype else torch.float32)
     kinds = [_ARRAY if isinstance(each, torch.Tensor) else _NONE if each is None else _NUMBER for each in arguments]
     return rowwise(tensors, name, _numbers(arguments), kinds)
 
