@@ -95,7 +95,7 @@ class _Problem:
         return graph.replay
 
     def flex(self, torch: Any, variant: Variant, array: Any) -> Callable[[], Any]:
-        """Compiled with its defaults, and with its block mask made beforehand. It must agree with our results."""
+        """A graph of it, compiled with its defaults, whose block mask is made beforehand. It must agree with ours."""
         from torch.nn.attention import flex_attention
 
         own, length, score_mod = pytorch.as_torch(array), self.shape.keys, variant.score_mod
@@ -112,7 +112,7 @@ class _Problem:
 
         for name, ours, theirs in zip(("output", "dq", "dk", "dv"), self.results, both_passes(), strict=True):
             require_close(name, pytorch.as_torch(ours).float(), theirs.detach().float())
-        return both_passes
+        return pytorch.graphed(both_passes, self.device)
 
     def timed(self, name: str, calls: dict[str, Callable[[], Any]], **fields: Any) -> Result:
         timings = launch.measure_interleaved(calls, repeats=7, device=self.device)
