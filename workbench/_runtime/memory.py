@@ -16,8 +16,7 @@ from workbench._tracebacks import short_traceback
 
 # Queued work may hold this share of the card's memory before an allocation waits for some of it to end.
 _HELD_SHARE = 1 / 32
-# Smaller allocations never wait, so that the host stays well ahead. The driver queues only about a thousand launches.
-_LARGE_BYTES, _LARGE_SHARE = 1 << 20, 1 / 16384
+_LARGE_BYTES = 1 << 20
 # A large copy goes through a page-locked buffer, which several threads fill or empty. The driver would use one
 # thread, and spend most of its time on the first touch of each page.
 _BUFFER_BYTES = 64 << 20
@@ -35,9 +34,7 @@ def empty(shape: int | tuple[int, ...], dtype: Any, device: int) -> Any:
             return empty(shape, dtype, device)
     nbytes = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     if nbytes >= _LARGE_BYTES and not streams.is_capturing(cupy.cuda.get_current_stream()):
-        card_bytes = devices.gpu(device).memory_bytes
-        if nbytes >= card_bytes * _LARGE_SHARE:
-            order.limit_held_memory(int(card_bytes * _HELD_SHARE))
+        order.limit_held_memory(int(devices.gpu(device).memory_bytes * _HELD_SHARE))
     for _ in range(2):
         try:
             return cupy.ndarray(shape, dtype)
