@@ -153,3 +153,17 @@ def test_graphs_and_bound_launches_keep_the_globals_that_they_were_made_with(xp,
     again()
     graph.replay().wait()
     assert host(x)[0] == 2
+
+
+def test_an_operation_may_hand_its_new_result_to_another_in_a_capture():
+    x, results = np.ones(4, np.float32), []
+
+    def twice(x):
+        with tensor.Operation("twice", x, None) as op:
+            y = op.output("out", None, x.shape, x.dtype)
+            return op.result(tensor.add(x, x, out=y))
+
+    graph = launch.record(lambda: results.append(twice(x)), device="cpu")
+    x[:] = 3
+    graph.replay()
+    assert results[-1].tolist() == [6] * 4

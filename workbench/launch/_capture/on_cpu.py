@@ -70,6 +70,11 @@ class CpuCapture(Capture):
     def before_submit(self, submission: Submission, stream: Any) -> None:
         raise elsewhere(submission[0])
 
+    def after_allocation(self, array: Any) -> None:
+        """An operation may hand its own memory to another one before it ends."""
+        super().after_allocation(array)
+        self._note_written([array])
+
     def before_use(self, operand: object) -> None:
         """Thaw it. A view that was taken of a frozen array is read-only too, although it was never frozen itself."""
         is_frozen = False
@@ -87,16 +92,19 @@ class CpuCapture(Capture):
                     "replay would not make it again. Make a constant before the capture, and compute anything else "
                     "with a kernel or a tensor operation"
                 )
-        for owner in _owners(writes):
+        self._note_written(writes)
+        for array in (each for given in (*reads, *writes) for each in reversed(_lineage(given))):
+            if array.flags.writeable and _can_be_made_writable(array):
+                self._frozen[id(array)] = array
+                array.flags.writeable = False
+
+    def _note_written(self, arrays: Sequence[object]) -> None:
+        for owner in _owners(arrays):
             if id(owner) not in self._written:
                 self._written[id(owner)] = owner
                 self._written_bytes += owner.nbytes
                 # The forks that compile also run the steps, and must not write to memory that we share with them.
                 self._compiles_ahead &= owner.flags.owndata
-        for array in (each for given in (*reads, *writes) for each in reversed(_lineage(given))):
-            if array.flags.writeable and _can_be_made_writable(array):
-                self._frozen[id(array)] = array
-                array.flags.writeable = False
 
 
 def _lineage(value: object) -> list[np.ndarray]:
