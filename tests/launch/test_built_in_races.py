@@ -76,7 +76,8 @@ def test_building_a_network_of_neuron_models(launched):
         "count",
         "running_sum",
         "place",
-        "restart_plastic",
+        "write_column",
+        "read_column",
     }
 
 
