@@ -34,8 +34,8 @@ def test_processes_share_a_cache_and_a_later_one_compiles_nothing(empty_cache, d
     assert max(together) == ["1", "8.0"]
     assert min(together)[1] == "8.0"
     assert run_python(CHILD, WORKBENCH_DEVICE=device).split() == ["0", "8.0"]
-    # The simulator also keeps its own code for the kernel, and its scheduler.
-    assert len(list(empty_cache.iterdir())) == (3 if device == "cpu" else 1)
+    # The simulator also keeps its own code for the kernel, its scheduler and its search for races.
+    assert len(list(empty_cache.iterdir())) == (4 if device == "cpu" else 1)
 
 
 def test_the_architecture_is_part_of_the_key(empty_cache):

@@ -23,7 +23,8 @@ def tenth(x: InOut[np.float32]):
 
 def test_a_clean_kernel_has_figures_and_no_lints(compiles_cleanly):
     found = compiles_cleanly(axpy, 1, X, X)
-    assert 0 < found.registers <= 32
+    unchecked = compiles_cleanly(kernel(axpy._source.function, boundscheck=False), 1, X, X)
+    assert 0 < unchecked.registers <= min(32, found.registers)
     assert (found.spill_bytes, found.stack_bytes, found.shared_bytes) == (0, 0, 0)
     assert ".entry axpy" in found.ptx
 
