@@ -1,4 +1,4 @@
-"""What the operations that `elementwise` and `rowwise` make have in common: the parameters of their formula."""
+"""What the operations that `elementwise` and `rowwise` make have in common: their call, and its parameters."""
 
 import functools
 import inspect
@@ -9,6 +9,8 @@ from typing import Any
 
 from workbench import _checks
 from workbench._checks import describe
+from workbench._tracebacks import drop_our_frames
+from workbench.tensor._dtypes import Array, Stream
 
 Function = Callable[..., Any]
 
@@ -16,12 +18,24 @@ _KEYWORDS = "out", "stream"
 
 
 class FormulaOperation:
+    _forward: Function  # set by `_current`
+
     def __init__(self, formula: Function) -> None:
         self.formula, self.name = formula, formula.__name__.strip("<>")
         functools.update_wrapper(self, formula, ("__module__", "__name__", "__qualname__", "__doc__"), ())  # type: ignore[arg-type]
         parameters = [each.replace(annotation=each.empty) for each in inspect.signature(formula).parameters.values()]
         keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _KEYWORDS]
         self.__signature__ = inspect.Signature([*parameters, *keywords])
+
+    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
+        try:
+            formula = self._current()
+            if named or len(arguments) != len(formula.names):
+                arguments = formula.bind(arguments, named)
+            return self._forward(*arguments, out=out, stream=stream)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}{self.__signature__}>"
@@ -30,6 +44,10 @@ class FormulaOperation:
         """One that a module defines travels by name. A notebook's goes by value, without what has been compiled."""
         home = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
         return self.name if getattr(home, self.name, None) is self else (type(self), self._by_value())
+
+    def _current(self) -> "Parameters":
+        """The formula as it is now, which is made anew after an edit."""
+        raise NotImplementedError
 
     def _by_value(self) -> tuple[Any, ...]:
         """The arguments that make an equal operation."""

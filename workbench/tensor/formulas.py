@@ -9,7 +9,7 @@ from typing import Any, overload
 from workbench import _checks
 from workbench._checks import describe
 from workbench._runtime.executors import current
-from workbench._tracebacks import drop_our_frames, short_traceback
+from workbench._tracebacks import short_traceback
 from workbench.tensor._calls import repeatable
 from workbench.tensor._dtypes import Array, Stream
 from workbench.tensor._elementwise.formula import Formula, for_dual_numbers
@@ -38,16 +38,6 @@ class Elementwise(FormulaOperation):
         self.derivative = _checked_derivative(derivative, formula)
         self._boundscheck = _checks.flag("boundscheck", boundscheck)
         self._latest: tuple[Formula, Function, Function | None] | None = None
-
-    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
-        try:
-            formula = self._current()
-            if named or len(arguments) != len(formula.names):
-                arguments = formula.bind(arguments, named)
-            return self._forward(*arguments, out=out, stream=stream)
-        except Exception as error:
-            drop_our_frames(error)
-            raise
 
     def _apply(self, formula: Formula, *arguments: Any, out: Array, stream: Stream) -> Array:
         if any(isinstance(each, tracing.Traced) for each in arguments):  # inside a row formula

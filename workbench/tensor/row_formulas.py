@@ -35,16 +35,6 @@ class Rowwise(FormulaOperation):
         super().__init__(_checked_formula(formula))
         self._latest: RowFormula | None = None
 
-    def __call__(self, /, *arguments: Any, out: Array = None, stream: Stream = None, **named: Any) -> Array:
-        try:
-            formula = self._current()
-            if named or len(arguments) != len(formula.names):
-                arguments = formula.bind(arguments, named)
-            return self._forward(*arguments, out=out, stream=stream)
-        except Exception as error:
-            drop_our_frames(error)
-            raise
-
     def backward(
         self,
         dy: Array,
