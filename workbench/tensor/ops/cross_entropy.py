@@ -21,8 +21,7 @@ from workbench_kernels.tensor.softmax import softmax_on_cpu
 Reduction = Literal["mean", "sum", "none"]
 
 _NO_EXTRAS = Extras(np.float32(0), np.float32(0), used=False)
-# At an odd width a row's packs include its neighbours' ends, which they may be overwriting. `rows.read` masks those.
-_cross_entropy = RowKernel(kernels.cross_entropy, boundscheck=False, racecheck=False)
+_cross_entropy = RowKernel(kernels.cross_entropy, boundscheck=False)
 _count_targets = kernel(kernels.count_targets, max_threads=THREADS, boundscheck=False)
 _add_losses = kernel(kernels.add_losses, max_threads=THREADS, boundscheck=False)
 
