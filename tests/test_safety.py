@@ -14,7 +14,7 @@ import workbench
 import workbench_kernels
 from workbench import mining, spiking, tensor
 from workbench._runtime import pieces
-from workbench.launch import Out, kernel
+from workbench.launch import Out, SimulatorError, kernel
 from workbench_kernels import cpu
 from workbench_kernels.compiling import safety
 
@@ -116,6 +116,31 @@ def test_endless_recursion_in_a_kernel_raises():
 
 def test_integer_division_by_zero_gives_zero_as_in_numpy(device):
     assert applied(tensor.elementwise(lambda x: 7 // int(x) + 7 % int(x)), [0, 2], device) == [0, 4]
+
+
+def series(x):
+    total = 0.0
+    for k in range(3):
+        total += x * 2 ** (1 - k)
+    return total
+
+
+@pytest.mark.parametrize("formula", [series, lambda x: 2 ** -int(x)])
+def test_an_integer_to_a_negative_power_raises_as_in_numpy(formula, device):
+    with pytest.raises(ValueError, match="make the base a float"):
+        applied(tensor.elementwise(formula), [1, 2], device)
+
+
+def test_a_kernel_takes_whole_powers_and_refuses_fractions(device):
+    @kernel(lints={"double-precision": "allow"})
+    def power(n: np.int32, result: Out[np.int64]):
+        result[0] = 3**n
+
+    result = np.zeros(1, np.int64)
+    power.launch(4, result, over=1, device=device)
+    assert result[0] == 81
+    with pytest.raises((ValueError, SimulatorError), match=r"make the base a float(.|\n)*3\*\*n"):
+        power.launch(-1, result, over=1, device=device)
 
 
 def test_code_that_cannot_fail_is_left_as_it_is():

@@ -93,6 +93,9 @@ class _CheckedLower(lowering.Lower):
             self._poll()
         elif id(statement) in self._loop_ends:
             self._count_turn()
+        elif (is_fraction := subscripts.is_fractional_power(self, statement)) is not None:
+            with cgutils.if_unlikely(self.builder, is_fraction):
+                self.call_conv.return_user_exc(self.builder, ValueError, (subscripts.FRACTIONAL_POWER,))
         super().lower_inst(statement)
 
     def _check_index(self, subscript: subscripts.Subscript) -> None:

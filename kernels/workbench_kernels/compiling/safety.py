@@ -10,6 +10,7 @@ The mark is an unused constant in the function's code, so it travels with every 
 
 import dis
 import functools
+import itertools
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
@@ -66,8 +67,10 @@ _latest = functools.lru_cache(maxsize=256)(_Latest)
 
 
 def _can_fail(code: CodeType) -> bool:
-    """Whether it indexes, loops or raises."""
-    return any(
-        any(word in step.opname for word in ("SUBSCR", "BACKWARD", "RAISE")) or step.argrepr == "[]"
-        for step in dis.get_instructions(code)
-    ) or any(_can_fail(each) for each in code.co_consts if isinstance(each, CodeType))
+    """Whether it indexes, loops, raises, or takes a power with a negated exponent."""
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if any(word in step.opname for word in ("SUBSCR", "BACKWARD", "RAISE")) or step.argrepr == "[]":
+            return True
+        if before.opname == "UNARY_NEGATIVE" and step.argrepr == "**":
+            return True
+    return any(_can_fail(each) for each in code.co_consts if isinstance(each, CodeType))

@@ -4,14 +4,17 @@
 """
 
 import linecache
+import operator
 import re
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 
+FRACTIONAL_POWER = "an integer to a negative power is a fraction; make the base a float, as in 2.0 ** -n"
 _I64 = ir.IntType(64)
 _FAR_BEYOND = 2**63 - 1
+_POWERS = operator.pow, operator.ipow
 
 
 class Subscript(NamedTuple):
@@ -57,6 +60,17 @@ def loop_ends(lower: Any) -> set[int]:
     """The ids of some jumps. However the blocks are numbered, every loop has one that goes to no higher number."""
     ends = {label: block.terminator for label, block in lower.blocks.items()}
     return {id(end) for label, end in ends.items() if any(target <= label for target in end.get_targets())}
+
+
+def is_fractional_power(lower: Any, statement: Any) -> Any:
+    """For a power of integers, the test of whether its exponent is negative. Numba would give 0, and NumPy raises."""
+    if _operation(statement) not in ("binop", "inplace_binop") or statement.value.fn not in _POWERS:
+        return None
+    name, result = statement.value.rhs.name, lower.fndesc.calltypes[statement.value].return_type
+    if not isinstance(result, types.Integer) or not getattr(kind := lower.typeof(name), "signed", False):
+        return None
+    exponent = lower.context.cast(lower.builder, lower.loadvar(name), kind, types.int64)
+    return lower.builder.icmp_signed("<", exponent, _I64(0))
 
 
 def bounds(lower: Any, subscript: Subscript) -> list[Bound]:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from workbench._compile_notice import compiling
 from workbench.device import assembled_for, compiler_advice
 from workbench.launch._call.checks import SHARED_ALIGNMENT, Argument
 from workbench.launch._call.map_encoding import MAP_ALIGNMENT, MAP_BYTES
 from workbench.launch._call.signature import ARRAYS, Group, Signature
-from workbench.launch._compile import diagnosis, doubles, failures, gpu_checks, instrumentation, ptxas
+from workbench.launch._compile import diagnosis, doubles, failures, gpu_checks, instrumentation, lowering_hooks, ptxas
 from workbench.launch._compile.binary import Binary
 from workbench.launch._compile.instrumentation import Checks
 from workbench.launch._compile.options import Options
@@ -131,7 +132,7 @@ class PythonSource:
         with (
             uninterrupted(),
             _lock,
-            instrumentation.checking(snapshot, settings, checks) if checks else plain as copies,
+            lowering_hooks.checking(snapshot, settings, checks) if checks else plain as copies,
         ):
             if len(copies) > _MAX_HELPERS:
                 copies.clear()
@@ -185,7 +186,7 @@ def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) 
     if (stored := disk_cache.read(name)) is not None:
         return Binary.from_bytes(stored)
     # The compiler runs Python inside callbacks and finalisers, which would swallow a KeyboardInterrupt.
-    with uninterrupted():
+    with uninterrupted(), compiling():
         binary = build()
         source.compiles += 1
         disk_cache.write(name, binary.to_bytes())
@@ -223,7 +224,7 @@ def _with_maps_by_value(code: str, symbol: str, count: int) -> str:
 
 @functools.cache
 def _checkers() -> str:
-    modules = gpu_checks, doubles, failures, instrumentation, subscripts
+    modules = gpu_checks, doubles, failures, instrumentation, lowering_hooks, subscripts
     texts = [Path(str(module.__file__)).read_bytes() for module in modules]
     return hashlib.sha256(b"".join(texts)).hexdigest()
 

@@ -20,6 +20,7 @@ from typing import Any
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from workbench._compile_notice import compiling
 from workbench.device import resolve
 from workbench_kernels.compiling import compat, disk_cache
 
@@ -115,7 +116,7 @@ def _in_forks(work: Callable[[Path], None], count: int) -> None:
     if count < 2:
         return
     children: set[int] = set()
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as claims:
+    with compiling(), contextlib.suppress(OSError), tempfile.TemporaryDirectory() as claims:
         try:
             for _ in range(count):
                 children.add(_fork(lambda: work(Path(claims))))

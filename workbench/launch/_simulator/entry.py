@@ -21,10 +21,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from numpy.lib.array_utils import byte_bounds
 
 from workbench import device
+from workbench._compile_notice import compiling
 from workbench.launch._call.checks import Call
 from workbench.launch._call.geometry import Geometry
 from workbench.launch._call.signature import ARRAYS, WRITTEN
-from workbench.launch._compile import compiler, failures, instrumentation
+from workbench.launch._compile import compiler, failures, instrumentation, lowering_hooks
 from workbench.launch._compile.compiler import PythonSource
 from workbench.launch._compile.external import PtxSource
 from workbench.launch._compile.failures import NEEDS_A_GPU
@@ -104,9 +105,10 @@ def _program(source: PythonSource, call: Call) -> Program:
         if (stored := disk_cache.read(name)) is not None:
             translated = Translation.from_bytes(stored)
         else:
-            lowered = _lowered(source, call)
-            with global_compiler_lock:  # LLVM takes one thread at a time
-                translated = translation.translate(lowered)
+            with compiling():
+                lowered = _lowered(source, call)
+                with global_compiler_lock:  # LLVM takes one thread at a time
+                    translated = translation.translate(lowered)
             disk_cache.write(name, translated.to_bytes())
         with global_compiler_lock:
             return Program(translated)
@@ -127,7 +129,7 @@ def _lowered(source: PythonSource, call: Call) -> compat.Lowered:
 def _toolchain() -> str:
     import numba_cuda
 
-    shaping = [Path(str(module.__file__)) for module in (compat, compiler, instrumentation, failures)]
+    shaping = [Path(str(module.__file__)) for module in (compat, compiler, instrumentation, lowering_hooks, failures)]
     shaping += sorted(Path(ptx.__file__).parent.glob("*.py"))
     shaping += [Path(__file__).with_name(f"{name}.py") for name in ("library", "runtime", "state", "translation")]
     versions = [module.__version__ for module in (llvmlite, numba, numba_cuda, np)]
