@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from workbench.lab import _figures, plots
+from workbench.lab import _figures, _plot_parts, plots
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_no_data_is_an_empty_plot_and_wrong_data_is_explained(plot, ax):
 @given(st.integers(1, 30_000), st.integers(0, 99))
 def test_thinning_keeps_the_ends_and_the_extremes(length, seed):
     y = np.random.default_rng(seed).normal(size=length)
-    kept_x, kept_y = plots.thinned(np.arange(length), y)
+    kept_x, kept_y = _plot_parts.thinned(np.arange(length), y)
     assert {0, length - 1, y.argmin(), y.argmax()} <= set(kept_x)
     assert len(kept_x) <= 2002 and (kept_y == y[kept_x]).all()
 

@@ -14,7 +14,8 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from workbench.lab import _fonts, plots
+from workbench.lab import _fonts, _plot_parts
+from workbench.lab._storage.rows import axes_of
 from workbench.lab.definition import Draw, Labels, Row
 
 SIZE_INCHES = (9.0, 3.6)
@@ -34,7 +35,10 @@ class _StyledFigure(Figure):
     """Styles axes as they are added, because rcParams are shared with the user's own plots on other threads."""
 
     def add_subplot(self, *args: Any, **kwargs: Any) -> Any:
-        return plots.styled(super().add_subplot(*args, **kwargs))
+        return _plot_parts.styled(super().add_subplot(*args, **kwargs))
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, str]]:
+        return to_png(self), DISPLAY_METADATA
 
 
 def compose(draw: Draw, metrics: pd.DataFrame, latest_row: Row) -> Figure:
@@ -42,6 +46,7 @@ def compose(draw: Draw, metrics: pd.DataFrame, latest_row: Row) -> Figure:
         figure = _StyledFigure(SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained", facecolor="white")
         FigureCanvasAgg(figure)
         draw(figure, metrics, latest_row)
+        _fonts.cover(figure)
         return figure
 
 
@@ -75,14 +80,6 @@ def warm_up() -> None:
     render(plain_drawing({}), pd.DataFrame(), {})
 
 
-def axes_of(metrics: pd.DataFrame) -> tuple[str, Any, list[str]]:
-    """The name and values of the x-axis, which is the first of several numeric columns, and the others' names."""
-    numeric = list(metrics.select_dtypes(["number", "bool"]))
-    if len(numeric) > 1 and numeric[0] == metrics.columns[0]:
-        return numeric[0], metrics[numeric[0]], numeric[1:]
-    return "row", metrics.index, numeric
-
-
 def plain_drawing(labels: Labels) -> Draw:
     return functools.partial(_draw_metrics, labels=labels)
 
@@ -96,13 +93,13 @@ def _draw_metrics(figure: Figure, metrics: pd.DataFrame, latest_row: Row, labels
         return
     columns = 2 if len(names) == 4 else min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    x_label = plots.wrapped(labels.get(x_name) or x_name, _ROW_COLUMNS // columns)
+    x_label = _plot_parts.wrapped(labels.get(x_name) or x_name, _ROW_COLUMNS // columns)
     figure.set_figheight(max(SIZE_INCHES[1], 2.1 * rows) + rows * LINE_INCHES * x_label.count("\n"))
     for index, name in enumerate(names):
         ax = figure.add_subplot(rows, columns, index + 1)
-        line = plots.curve(ax, x, metrics[name], color=f"C{index}")
-        y_label = plots.wrapped(labels.get(name) or name, _TALL_COLUMNS if rows == 1 else _SHORT_COLUMNS)
-        plots.label(ax, x_label, y_label)
+        line = _plot_parts.curve(ax, x, metrics[name], color=f"C{index}")
+        y_label = _plot_parts.wrapped(labels.get(name) or name, _TALL_COLUMNS if rows == 1 else _SHORT_COLUMNS)
+        _plot_parts.label(ax, x_label, y_label)
         if not np.size(line.get_xydata()):
             ax.set(xticks=[], yticks=[])
             ax.text(0.5, 0.5, "No finite values", ha="center", color="grey", transform=ax.transAxes)

@@ -253,6 +253,9 @@ class Recording:
         try:
             if self._draws and not self._is_refused:
                 self._draw(writer, is_last=True)
+            if self.record.has_own_figure and self._latest:
+                with contextlib.suppress(OSError):  # a full disk must not cost the run
+                    writer.save_figure_data(self._latest | self.last)
         finally:
             with uninterrupted():
                 writer.close(

@@ -1,7 +1,12 @@
 """What the author of an experiment uses: the decorator, artefacts, checkpoints and status messages."""
 
+import contextlib
 import functools
+import importlib
 import inspect
+import re
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +37,7 @@ class ActiveRun(Protocol):
 
 
 current_run: ContextVar[ActiveRun | None] = ContextVar("current_run", default=None)
+_used: "weakref.WeakValueDictionary[tuple[str, str], Experiment]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,24 @@ def check_experiment(function: object) -> None:
         raise TypeError(f"experiment must be the function itself: pass {function.__name__}, not {function.__name__}()")
     if not callable(function):
         raise TypeError(f"experiment must be a generator function that yields dicts, not {function!r}")
+
+
+def remember(function: Experiment) -> None:
+    """Let `find_experiment` find a function that has no name in its module."""
+    with contextlib.suppress(TypeError):  # not every callable can be referred to weakly
+        _used[module_of(function), name_of(function)] = function
+
+
+def find_experiment(module: str, name: str) -> Experiment | None:
+    """A stored run's function, if this process has it. Only this package's modules are imported on a file's word."""
+    if re.fullmatch(r"workbench\.experiments\.[a-z]\w*", module):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    for home in (module, "__main__"):
+        found = getattr(sys.modules.get(home), name, None)
+        if callable(found) and inspect.isgeneratorfunction(inspect.unwrap(found)):
+            return found
+    return _used.get((module, name))
 
 
 def underlying(function: Experiment) -> Experiment:

@@ -1,9 +1,7 @@
 """Plots of plain data. Each takes a DataFrame or a dict of columns and an optional `ax`, and returns its Axes."""
 
-import bisect
-import itertools
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib
@@ -11,13 +9,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
-from numpy.typing import ArrayLike
 
-from workbench._checks import integer
-from workbench.lab import _fonts, _wording
+from workbench.lab import _fonts, _seeds, _wording
+from workbench.lab._plot_parts import FRAME, GRID, INK, X_LABEL_COLUMNS, curve, drawable, label, legend, styled, wrapped
+from workbench.lab._seeds import Names, Spread
 from workbench.lab._wording import printable
 from workbench_kernels.arithmetic import ceil_div
 
@@ -28,6 +25,8 @@ __all__ = [
     "label",
     "legend",
     "loss_curve",
+    "mean_curve",
+    "mean_final",
     "printable",
     "raster",
     "styled",
@@ -35,11 +34,7 @@ __all__ = [
     "wrapped",
 ]
 
-_CURVE_BINS = 1000
 _MOST_SPIKES = 100_000
-_X_LABEL_COLUMNS, _Y_LABEL_COLUMNS = 80, 36
-_MOST_DOTS = 25
-_INK, _FRAME, _GRID = "#444b54", "#aab1ba", "#e9ecf0"
 
 # A DataFrame, a dict of equal columns, or a plain sequence where the function says so.
 Data = Any
@@ -60,14 +55,14 @@ def use_style() -> None:
             "font.family": ["sans-serif", *_fonts.fallback_families()],
             "axes.spines.top": False,
             "axes.spines.right": False,
-            "axes.edgecolor": _FRAME,
+            "axes.edgecolor": FRAME,
             "axes.axisbelow": True,
             "axes.formatter.useoffset": False,
             "axes.titlesize": 11,
-            "grid.color": _GRID,
+            "grid.color": GRID,
             "legend.frameon": False,
-            **dict.fromkeys(("xtick.color", "ytick.color"), _FRAME),
-            **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), _INK),
+            **dict.fromkeys(("xtick.color", "ytick.color"), FRAME),
+            **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), INK),
             **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 9),
         }
     )
@@ -152,104 +147,81 @@ def hash_rate(metrics: Data, ax: Axes | None = None) -> Axes:
     line = curve(ax, x, rates * scaled / median)
     ax.fill_between(*line.get_data(), color=line.get_color(), alpha=0.12, linewidth=0)
     if known.size:
-        ax.axhline(scaled, color=_INK, linewidth=0.8, linestyle="--", label=f"median {scaled:.4g} {prefix}H/s")
+        ax.axhline(scaled, color=INK, linewidth=0.8, linestyle="--", label=f"median {scaled:.4g} {prefix}H/s")
         ax.set_ylim(0, 1.2 * known.max() * scaled / median)
         legend(ax, loc="lower right")
     return label(ax, "time (s)" if x_name == "seconds" else x_name, f"hash rate ({prefix}H/s)")
 
 
-def styled(ax: Axes) -> Axes:
-    """Give `ax` the laboratory's light frame and grid, and return it. The axes of a run's figure have them already."""
-    if ax.name == "rectilinear":
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.spines[["left", "bottom"]].set_color(_FRAME)
-        ax.tick_params(color=_FRAME, labelcolor=_INK, labelsize=9)
-        ax.grid(color=_GRID, linewidth=0.8)
-        ax.set_axisbelow(True)
-    return ax
+def mean_curve(
+    table: pd.DataFrame,
+    metric: str,
+    ax: Axes | None = None,
+    *,
+    by: Names | None = None,
+    over: Names = "seed",
+    spread: Spread = "std",
+) -> Axes:
+    """The mean of `metric` along the runs of a sweep's `table`, with a band for its spread over the seeds.
 
-
-def drawable(text: str) -> str:
-    """`printable(text)`, with a code such as [U+4E2D] for each letter that no installed font has.
-
-    Matplotlib would draw a box for such a letter, and warn of each one.
-
-    >>> lab.plots.drawable("Привет\\U0010fffd")
-    'Привет[U+10FFFD]'
+    Each combination of the columns in `by` gets a curve; by default these are all the parameters that vary, except
+    for those in `over`. `spread` is the standard deviation, the standard error ("sem") or the "range". A curve goes as
+    far as all its runs have finite values. Runs that did not finish are left out, as the legend says.
     """
-    return _fonts.with_codes(printable(text))
+    comparison = _seeds.Comparison(table, by, over, spread)
+    comparison.columns("table", "path")
+    found = [_seeds.curves(variant.finished["path"], metric) for variant in comparison.variants]
+    ax = _axes(ax)
+    for variant, (_, x, values) in zip(comparison.variants, found, strict=True):
+        mean, low, high = comparison.summary(values)
+        line = curve(ax, x, mean, label=variant.label(len(values)))
+        kept = np.isin(x, line.get_xdata())
+        ax.fill_between(x[kept], low[kept], high[kept], color=line.get_color(), alpha=0.2, linewidth=0)
+    x_name = next(name for name, *_ in found if name)
+    legend(ax, loc="best", title=comparison.words, title_fontsize=9, alignment="left")
+    return label(ax, comparison.labels.get(x_name, x_name), comparison.labels.get(metric, metric))
 
 
-def wrapped(text: str, columns: int, most_lines: int = 4) -> str:
-    """`drawable(text)` in lines about `columns` wide, with an ellipsis if `most_lines` do not hold it all.
+def mean_final(
+    table: pd.DataFrame,
+    metric: str,
+    ax: Axes | None = None,
+    *,
+    against: str,
+    by: Names | None = None,
+    over: Names = "seed",
+    spread: Spread = "std",
+) -> Axes:
+    """The mean of the runs' last `metric` against a parameter, with a bar for its spread and a dot for each seed.
 
-    A Chinese letter takes two columns, and a code is never cut in two.
-
-    >>> lab.plots.wrapped("the loss on text that it has never seen", 16, most_lines=2)
-    'the loss on text\\nthat it has…'
+    `against` may hold numbers or names, and the other arguments are those of `mean_curve`. Runs that did not finish,
+    or whose last value is not finite, are left out, as the legend says.
     """
-    columns, most_lines = integer("columns", columns, 1), integer("most_lines", most_lines, 1)
-    paragraphs = printable(text).expandtabs().rstrip().split("\n")
-    lines = list(itertools.islice((line for each in paragraphs for line in _lines(each, columns)), most_lines + 1))
-    return _fonts.with_codes("\n".join(lines[:most_lines]) + "…" * (len(lines) > most_lines))
-
-
-def _lines(paragraph: str, columns: int) -> Iterator[str]:
-    # textwrap would count letters, whatever their width.
-    while paragraph:
-        ends = list(itertools.accumulate(map(_fonts.columns_of, paragraph[:columns])))
-        cut = max(1, bisect.bisect_right(ends, columns))
-        if cut < len(paragraph) and (space := paragraph.rfind(" ", 1, cut + 1)) > 0:
-            cut = space
-        yield paragraph[:cut].rstrip()
-        paragraph = paragraph[cut:].lstrip()
-
-
-def label(ax: Axes, x: str, y: str) -> Axes:
-    """Label the axes of `ax` with the texts `x` and `y`, in which a dollar sign is not mathematics, and return it.
-
-    A long text is wrapped, and cut after four lines.
-    """
-    ax.set_xlabel(wrapped(str(x), _X_LABEL_COLUMNS), parse_math=False)
-    ax.set_ylabel(wrapped(str(y), _Y_LABEL_COLUMNS), parse_math=False)
-    return ax
-
-
-def legend(ax: Axes, **options: Any) -> None:
-    """A legend of the labelled lines in `ax`, with their labels as plain text. `options` go to `ax.legend`."""
-    # Named lines are passed by hand: Matplotlib would hide a user's name that begins with an underscore.
-    lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    options = {"frameon": False, "fontsize": 9, "loc": "upper right", **options}
-    box = ax.legend(lines, [" "] * len(lines), **options)
-    for text, line in zip(box.get_texts(), lines, strict=True):
-        text.set(text=drawable(str(line.get_label())), parse_math=False)
-
-
-def curve(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
-    """Draw a line in `ax` through the finite points of `x` and `y` (both [n]), and return it.
-
-    Few points get dots. Many are thinned to about 2,000, keeping the peaks. `style` goes to `ax.plot`.
-
-    >>> from matplotlib.figure import Figure
-    >>> lab.plots.curve(Figure().subplots(), [0, 1, 2], [5, np.nan, 3], color="C1").get_ydata()
-    array([5., 3.])
-    """
-    x, y = thinned(np.asarray(x, float), np.asarray(y, float))
-    style = {"marker": "o" if len(y) <= _MOST_DOTS else "", "markersize": 3.5, "linewidth": 1.5} | style
-    return ax.plot(x, y, **style)[0]
-
-
-def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The finite points; of many, the ends and each bin's lowest and highest, which draw the same picture."""
-    finite = np.isfinite(x) & np.isfinite(y)
-    x, y = x[finite], y[finite]
-    if len(y) <= 2 * _CURVE_BINS:
-        return x, y
-    width = ceil_div(len(y), _CURVE_BINS)
-    bins = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
-    starts = np.arange(0, len(y), width)
-    kept = np.unique(np.concatenate([[0, len(y) - 1], starts + bins.argmin(1), starts + bins.argmax(1)]))
-    return x[kept], y[kept]
+    comparison = _seeds.Comparison(table, by, over, spread, against)
+    comparison.columns("metric", metric)
+    if not pd.api.types.is_numeric_dtype(comparison.table[metric]):
+        raise TypeError(f"metric must be a column of numbers, but {metric!r} is not")
+    ax, x = _axes(ax), comparison.table[against]
+    is_numeric = x.dtype.kind in "iuf" and np.isfinite(x).all()
+    if not is_numeric:
+        positions, names = pd.factorize(_seeds.texts(x))
+        x = pd.Series(positions)
+        ax.set_xticks(range(len(names)), [wrapped(name, X_LABEL_COLUMNS // len(names) or 1) for name in names])
+        ax.set_xlim(-0.5, len(names) - 0.5)
+        for text in ax.get_xticklabels():
+            text.set_parse_math(False)
+    for number, variant in enumerate(comparison.variants):
+        y = variant.finished[metric].astype(float)
+        y = y[np.isfinite(y)]
+        at = x[y.index] + (0 if is_numeric else 0.5 * ((number + 0.5) / len(comparison.variants) - 0.5))
+        points = [(place, *comparison.summary(own.to_numpy())) for place, own in y.groupby(at)]
+        places, mean, low, high = np.reshape(points, (-1, 4)).T
+        style = {"marker": "o", "markersize": 5, "linestyle": "-" if is_numeric else ""}
+        color = curve(ax, places, mean, label=variant.label(*at.value_counts()), **style).get_color()
+        ax.vlines(places, low, high, color=color, linewidth=1.5)
+        ax.scatter(at, y, s=10, color=color, alpha=0.45, linewidth=0)
+    legend(ax, loc="best", title=comparison.words, title_fontsize=9, alignment="left", frameon=True)
+    return label(ax, against, comparison.labels.get(metric, metric))
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -1,6 +1,7 @@
 """Reading stored runs: one as a Run, or a folder of them as a table."""
 
 import functools
+import inspect
 import platform
 import re
 import warnings
@@ -14,13 +15,23 @@ import msgspec
 from workbench import _checks
 from workbench._files import PathLike, as_path
 from workbench.lab import _wording
-from workbench.lab._storage import artifacts, record
-from workbench.lab._storage.record import FIGURE, METRICS, OWN_FILES, RECORD
+from workbench.lab._storage import artifacts, figure_data, record
+from workbench.lab._storage.record import FIGURE, FIGURE_DATA, METRICS, OWN_FILES, RECORD
 from workbench.lab._storage.rows import RowReader, Table
 from workbench.lab._storage.writer import as_directory, has_writer, name_in_folders
-from workbench.lab.definition import Experiment, Params, Row, check_experiment, name_of
+from workbench.lab.definition import (
+    Draw,
+    Experiment,
+    Params,
+    Row,
+    check_experiment,
+    figure_of,
+    find_experiment,
+    name_of,
+)
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame, Series
 
 OWN_COLUMNS = ("experiment", "status", "error", "started", "duration_s", "ran_on", "path", "continued")
@@ -81,6 +92,53 @@ class Run:
             choices = f"choose from {', '.join(present)}" if present else "it has none"
             raise FileNotFoundError(f"{self.path} has no artefact {filename!r}; {choices}")
         return self.path / filename  # from version 1 of the format, or saved just before the run was killed
+
+    def figure(self, draw: Draw | Experiment | None = None) -> "Figure":
+        """The run's figure, drawn afresh as a Matplotlib Figure that you can restyle, or save as PDF or SVG.
+
+        A run holds data and no code, so a figure of your own is drawn by `draw`, which is a drawing function or an
+        experiment that has one. By default it is the experiment of this run's name, if that is built in or defined in
+        this process. If it is not, or needs values that the run did not store, a warning says that you get the plain
+        plots of the metrics.
+
+        >>> def fall():
+        ...     yield from ({"t": t, "h": 20 - 4.9 * t**2} for t in range(3))
+        >>> figure = lab.run(fall, progress=False, figures=False).figure()
+        >>> figure.axes[0].set_ylabel("height (m)").get_text()
+        'height (m)'
+        >>> figure.savefig("fall.pdf")
+        """
+        from workbench.lab import _figures  # Matplotlib takes a second to import
+
+        plain, latest_row = _figures.plain_drawing(self._record.labels), self._latest_row()
+        if draw is not None:
+            given: Any = draw
+            if not callable(given):
+                raise TypeError(f"draw must be an experiment or a function that draws a figure, not {given!r}")
+            is_experiment = inspect.isgeneratorfunction(inspect.unwrap(given))
+            own = figure_of(given) or (plain if is_experiment else given)
+            return _figures.compose(own, self.metrics.copy(), latest_row)
+        experiment = find_experiment(self._record.module, self.experiment)
+        reason = "is not defined here. Define or import the experiment, or pass it to figure()"
+        if found := experiment and figure_of(experiment):
+            try:
+                return _figures.compose(found, self.metrics.copy(), latest_row)
+            except Exception as error:
+                reason = f"cannot be drawn from what the run stored ({_wording.error_line(error)})"
+        if found or self._record.has_own_figure:
+            warnings.warn(f"these are the plain plots of {self.experiment}, as its own figure {reason}", stacklevel=2)
+        return _figures.compose(plain, self.metrics, {})
+
+    def _latest_row(self) -> Row:
+        path, crc32, stored = self.path / FIGURE_DATA, self._record.figure_data_crc32, {}
+        if crc32 is not None and path.is_file():
+            try:
+                if zlib.crc32(content := path.read_bytes()) != crc32:
+                    raise ValueError("it does not match its checksum")
+                stored = figure_data.decode(content)
+            except ValueError as error:
+                self._report(f"{path} is damaged or was changed: {error}")
+        return last_values(self) | stored
 
     def _read_record(self) -> record.Record:
         stored, is_whole = record.read(self.path)
@@ -221,8 +279,7 @@ def tabulate(found: list[Run], params: Iterable[Params] | None = None) -> "DataF
     import pandas as pd
 
     settings = [
-        {f"param_{name}" if name in OWN_COLUMNS else name: value for name, value in each.items()}
-        for each in params or (run.params for run in found)
+        {column_of(name): value for name, value in each.items()} for each in params or (run.params for run in found)
     ]
     setting_names = dict.fromkeys(name for each in settings for name in each)
     lasts = [last_values(run) for run in found]
@@ -247,6 +304,10 @@ def tabulate(found: list[Run], params: Iterable[Params] | None = None) -> "DataF
             "path": _column([str(run.path) for run in found]),
         }
     )
+
+
+def column_of(parameter: str) -> str:
+    return f"param_{parameter}" if parameter in OWN_COLUMNS else parameter
 
 
 def _column(values: list[Any]) -> "Series":

@@ -18,7 +18,7 @@ import msgspec
 from workbench import device
 from workbench.lab._storage import digests, values
 from workbench.lab._storage.record import FORMAT, VERSION, Record
-from workbench.lab.definition import Experiment, labels_of, module_of, name_of, underlying
+from workbench.lab.definition import Experiment, figure_of, labels_of, module_of, name_of, remember, underlying
 
 _LIBRARIES = ("workbench", "numpy", "numba", "numba_cuda", "cupy", "scipy", "pandas", "matplotlib", "torch")
 
@@ -35,6 +35,7 @@ class Request:
     @classmethod
     def of(cls, function: Experiment, *points: dict[str, Any]) -> list["Request"]:
         """A request for each dict of parameters."""
+        remember(function)
         code = underlying(function)
         if not inspect.isroutine(code):  # an object that can be called
             code = getattr(code, "__wrapped__", type(code).__call__)
@@ -55,6 +56,7 @@ class Request:
                 params={name: values.plain(value) for name, value in params.items()},
                 param_forms={name: forms[id(value)] for name, value in params.items() if forms[id(value)]},
                 labels=dict(labels_of(function)),
+                has_own_figure=figure_of(function) is not None,
                 seed=values.plain(params.get("seed")),
                 source=source,
                 code_digest=code_digest,

@@ -1,12 +1,13 @@
 """The files of a stored run, and the schema of its record.
 
-run.json       the Record; replaced whole whenever it changes
-metrics.jsonl  one JSON object per row, appended as it comes
-figure.png     the latest picture
-anything else  the experiment's artefacts
+run.json         the Record; replaced whole whenever it changes
+metrics.jsonl    one JSON object per row, appended as it comes
+figure.png       the latest picture
+figure-data.npz  for an experiment with a figure of its own, the last value of each key
+anything else    the experiment's artefacts
 
 Version 2 added labels, param_forms, artifacts and metrics_crc32. Version 3 added source, code_digest, continued,
-figure_crc32 and the record's own crc32.
+figure-data.npz, the fields about the figure and the record's own crc32.
 """
 
 import json
@@ -23,7 +24,8 @@ VERSION = 3
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 FIGURE = "figure.png"
-OWN_FILES = (RECORD, METRICS, FIGURE)
+FIGURE_DATA = "figure-data.npz"
+OWN_FILES = (RECORD, METRICS, FIGURE, FIGURE_DATA)
 SCRATCH = ".writing"  # where an artefact is made before it takes its place
 DRAFT = ".draft"  # the same for the record and the figure
 LOCK = ".lock"  # held for as long as the run's process writes
@@ -84,7 +86,9 @@ class Record(msgspec.Struct, kw_only=True):
     # These two describe the rows that had been flushed. A live or killed run may have more.
     rows: Count | None = None
     metrics_crc32: int | None = None
+    has_own_figure: bool = False
     figure_crc32: int | None = None
+    figure_data_crc32: int | None = None
     duration_s: float | None = None
     last: dict[str, Any] | None = None
     error: str | None = None

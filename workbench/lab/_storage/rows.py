@@ -111,6 +111,14 @@ class Table:
             self._pending = []
 
 
+def axes_of(metrics: "DataFrame") -> tuple[str, Any, list[str]]:
+    """The name and values of the x-axis, which is the first of several numeric columns, and the others' names."""
+    numeric = list(metrics.select_dtypes(["number", "bool"]))
+    if len(numeric) > 1 and numeric[0] == metrics.columns[0]:
+        return numeric[0], metrics[numeric[0]], numeric[1:]
+    return "row", metrics.index, numeric
+
+
 def _maybe_rounded(frame: "DataFrame") -> list[str]:
     floats = ((name, column.to_numpy()) for name, column in frame.items() if column.dtype.kind == "f")
     return [name for name, values in floats if (abs(values) >= _LARGEST_EXACT_INTEGER).any()]

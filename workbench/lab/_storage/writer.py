@@ -14,10 +14,11 @@ import filelock
 from msgspec.structs import replace
 
 from workbench._files import PathLike, as_path
-from workbench.lab._storage import artifacts
+from workbench.lab._storage import artifacts, figure_data
 from workbench.lab._storage.record import (
     DRAFT,
     FIGURE,
+    FIGURE_DATA,
     LOCK,
     METRICS,
     OWN_FILES,
@@ -95,6 +96,10 @@ class RunWriter:
 
     def save_figure(self, png: bytes) -> None:
         self._replace(FIGURE, png)
+
+    def save_figure_data(self, latest_row: Row) -> None:
+        self._replace(FIGURE_DATA, content := figure_data.encode(latest_row))
+        self.record.figure_data_crc32 = zlib.crc32(content)
 
     def save_artifact(self, artifact: Artifact) -> None:
         """Write in a folder of its own, where the path has its real name and an earlier version is out of reach."""

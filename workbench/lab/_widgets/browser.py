@@ -1,12 +1,7 @@
 """A widget for looking through stored runs: filter them, overlay their curves, and load one into a panel."""
 
-import contextlib
 import dataclasses
-import importlib
-import inspect
 import math
-import re
-import sys
 import typing
 from pathlib import Path
 
@@ -19,11 +14,12 @@ from matplotlib.transforms import offset_copy
 from workbench._files import PathLike
 from workbench.lab import _figures, _fonts, _wording, plots, stored
 from workbench.lab._storage.record import Status
+from workbench.lab._storage.rows import axes_of
 from workbench.lab._storage.writer import as_directory
 from workbench.lab._widgets import listing, markup
 from workbench.lab._widgets.cells import Origin
-from workbench.lab._widgets.panel import Panel, latest_panels
-from workbench.lab.definition import Experiment
+from workbench.lab._widgets.panel import Panel
+from workbench.lab.definition import find_experiment
 from workbench.lab.stored import Run
 
 _MOST_LISTED = 500
@@ -139,7 +135,7 @@ class Browser(widgets.VBox):
         columns, problems = {}, []
         for run in self.selected[:_MOST_OVERLAID]:
             try:
-                *_, columns[run] = _figures.axes_of(run.metrics)
+                *_, columns[run] = axes_of(run.metrics)
             except (OSError, ValueError) as error:
                 problems.append(f"Run #{self._numbers[run.path.name]} is not drawn: {error}")
         chosen = list(columns)
@@ -154,7 +150,7 @@ class Browser(widgets.VBox):
         def draw(figure: Figure, *_: object) -> None:
             ax = figure.add_subplot(yscale="log" if is_log else "linear")
             for run, y in curves.items():
-                (x_name, x, _names), labels = _figures.axes_of(run.metrics), run._record.labels
+                (x_name, x, _names), labels = axes_of(run.metrics), run._record.labels
                 entry = f"#{self._numbers[run.path.name]}  {settings[run] or listing.when(run)}"
                 if any(each.changed for each in run._record.continued):
                     entry += f", {_wording.continued(run._record.continued)}"
@@ -184,7 +180,7 @@ class Browser(widgets.VBox):
 
     def _open(self, run: Run) -> Panel | None:
         """A panel under the picture. One that is replaced is stopped, since its Stop button goes with it."""
-        if (experiment := _find_experiment(run)) is None:
+        if (experiment := find_experiment(run._record.module, run.experiment)) is None:
             return None
         if not (self._opened.children and self._opened.children[0]._experiment is experiment):
             for earlier in self._opened.children:
@@ -220,16 +216,3 @@ def _offer(dropdown: widgets.Dropdown, options: list[str]) -> None:
     chosen = dropdown.value
     dropdown.options = options
     dropdown.value = chosen if chosen in options else next(iter(options), None)
-
-
-def _find_experiment(run: Run) -> Experiment | None:
-    """A stored run names its module, but only this package's own are imported on a file's word."""
-    name = run._record.module
-    if re.fullmatch(r"workbench\.experiments\.[a-z]\w*", name):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
-    for module in (name, "__main__"):
-        found = getattr(sys.modules.get(module), run.experiment, None)
-        if callable(found) and inspect.isgeneratorfunction(inspect.unwrap(found)):
-            return found
-    return latest_panels[run.experiment]._experiment if run.experiment in latest_panels else None

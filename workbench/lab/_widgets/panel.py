@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,9 @@ from workbench.lab._widgets.cells import Origin, PanelTracker
 from workbench.lab._widgets.controls import Control
 from workbench.lab._widgets.job import Job
 from workbench.lab._widgets.urgent import UrgentButton
-from workbench.lab.definition import Experiment, Params, labels_of, summary_of
+from workbench.lab.definition import Experiment, Params, labels_of, remember, summary_of
 from workbench.lab.parameters import Signature, has_literal
 from workbench.lab.stored import Run
-
-# The newest panel of each experiment, by name, which is where the browser finds a function that is not importable.
-latest_panels: "weakref.WeakValueDictionary[str, Panel]" = weakref.WeakValueDictionary()
 
 _RECENT_RUNS = 20  # that a new panel looks through for a checkpoint
 _UNREADABLE = object()  # stands for the value of a box whose text is mistyped
@@ -89,7 +85,7 @@ class Panel(widgets.VBox):
         self.observe(self._tracker.note_view_count, "_view_count")
         self._given, self._at_first = set(params or ()), self._readings()
         self._offer_to_continue(self._newest_with_checkpoint())
-        latest_panels[signature.name] = self
+        remember(experiment)
         _signals.guard_background_runs()
         _figures.warm_up()
 
