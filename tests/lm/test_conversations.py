@@ -36,7 +36,7 @@ OPENS_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]").
 def byte_level(template=CHATML):
     """Like GPT-2's, it joins white space into one token, and a space to the word after it."""
     pytest.importorskip("tokenizers")
-    described = json.loads(ByteTokenizer()._files["tokenizer.json"])
+    described = json.loads(ByteTokenizer()._files.texts["tokenizer.json"])
     merges = [("Ċ", "Ġ"), ("Ġ", "Ġ"), ("Ġ", "y")]
     described["model"]["vocab"] |= {left + right: 256 + i for i, (left, right) in enumerate(merges)}
     described["model"]["merges"] = merges

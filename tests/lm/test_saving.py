@@ -28,7 +28,7 @@ def trainer_number(n):
 
 
 def contents(model):
-    return model.config, model.tokenizer._files, [each.tobytes() for each in model.weights().values()]
+    return model.config, model.tokenizer._files.texts, [each.tobytes() for each in model.weights().values()]
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def numbered(*names):
 
 def tokenizer_files(settings, **others):
     pytest.importorskip("tokenizers")
-    files = ByteTokenizer()._files
+    files = ByteTokenizer()._files.texts
     files["tokenizer_config.json"] = json.dumps(json.loads(files["tokenizer_config.json"]) | settings)
     return files | {name.replace("__", "."): text for name, text in others.items()}
 
@@ -213,7 +213,7 @@ def test_keywords_that_cannot_act_are_refused(keywords, reason):
     ],
 )
 def test_llamas_settings_decide_where_a_space_is_added(settings, as_written, wanted):
-    files = sentencepiece()._files
+    files = sentencepiece()._files.texts
     names = {number: name for name, number in json.loads(files["tokenizer.json"])["model"]["vocab"].items()}
     files["tokenizer_config.json"] = json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
     tokenizer = pickle.loads(pickle.dumps(Tokenizer(files, as_written=as_written)))
@@ -228,7 +228,7 @@ def test_a_long_text_gains_no_space_where_it_is_cut(monkeypatch, text):
 
 
 def test_the_start_and_end_tokens_go_round_the_whole_of_a_long_text(monkeypatch):
-    described, text = json.loads(sentencepiece()._files["tokenizer.json"]), "you say yes " * 20
+    described, text = json.loads(sentencepiece()._files.texts["tokenizer.json"]), "you say yes " * 20
     frame = {"type": "BertProcessing", "cls": ["<assistant>", 1], "sep": ["<end>", 0]}
     tokenizer = Tokenizer({"tokenizer.json": json.dumps(described | {"post_processor": frame})})
     whole = tokenizer.encode(text).tolist()

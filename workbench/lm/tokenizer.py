@@ -1,37 +1,23 @@
 """Text to token ids and back: UTF-8 bytes, or a checkpoint's own tokenizer."""
 
 import functools
-import json
 import os
 import re
-import tempfile
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench import _files
 from workbench._checks import describe, flag, integer
-from workbench._extras import require
-from workbench.lm._chat import MARK, ChatTemplate, Json, Message
+from workbench.lm._chat import MARK, ChatTemplate, Message
+from workbench.lm._tokenizer_files import BYTE_VALUES, TEMPLATE, TokenizerFiles, byte_level_files
 
-BYTE_VALUES = 256
-_MAIN, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-# Older versions of transformers kept parts of the settings in these.
-_SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-FILES = _MAIN, _SETTINGS, _SPECIAL, _ADDED, _TEMPLATE, _TOOL_TEMPLATE
-_LLAMA_CLASSES = "LlamaTokenizer", "LlamaTokenizerFast"
-_SPECIAL_NAMES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
-_TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _NOT_UTF8 = 0xFF
 _MAX_ID = 2**31 - 1
 _PART_CHARACTERS = 1 << 19
 _GAP = re.compile(r"(?<=\w) (?=\w)")
-_MAX_FILE_BYTES = 1 << 28
 _CONTEXT_CHARACTERS = 128  # no token reaches further back
 # apply_chat_template acts on these, so they must not pass as a template's variables and do nothing.
 _UNSUPPORTED_KEYWORDS = (
@@ -58,10 +44,7 @@ class Tokenizer:
     """
 
     def __init__(self, source: object, *, as_written: bool = False) -> None:
-        self._files, self._is_as_written = _files_of(source), as_written
-
-    def __getstate__(self) -> Json:
-        return {"_files": self._files, "_is_as_written": self._is_as_written}
+        self._files = TokenizerFiles(source, as_written)
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text` as int32 [T], after any start token that the tokenizer adds."""
@@ -107,26 +90,18 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         """The Jinja template that `encode_chat` uses, or None. One that you assign is saved with the model."""
-        return self._named_templates().get("default")
+        return self._files.named_templates().get("default")
 
     @chat_template.setter
     def chat_template(self, template: str) -> None:
         if not (isinstance(template, str) and template):
             raise TypeError(f"chat_template must be the text of a Jinja template, got {describe(template)}")
-        self._files[_TEMPLATE] = template
-
-    def _named_templates(self) -> dict[str, str]:
-        found = self._files.get(_TEMPLATE) or self._settings.get("chat_template")
-        if isinstance(found, list):
-            found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
-        named = found if isinstance(found, dict) else {"default": found}
-        named = named | {"tool_use": self._files[_TOOL_TEMPLATE]} if _TOOL_TEMPLATE in self._files else named
-        return {name: text for name, text in named.items() if isinstance(text, str)}
+        self._files.texts[TEMPLATE] = template
 
     def _template(self, chosen: str | None = None, *, has_tools: bool = False) -> ChatTemplate:
         if not isinstance(chosen, str | None):
             raise TypeError(f"chat_template must be the text or the name of a template, got {describe(chosen)}")
-        named = self._named_templates()
+        named = self._files.named_templates()
         usual = named.get("tool_use" if has_tools and "tool_use" in named else "default")
         if (source := usual if chosen is None else named.get(chosen, chosen)) is None:
             raise ValueError(
@@ -135,7 +110,8 @@ class Tokenizer:
             )
         if chosen == source and "{" not in source:
             raise ValueError(f"chat_template must be a Jinja template or one of {list(named)}, got {chosen!r:.60}")
-        return _chat_template(source, **{name: token["content"] for name, token in self._special_tokens.items()})
+        special = {name: token["content"] for name, token in self._files.special_tokens.items()}
+        return _chat_template(source, **special)
 
     def _encode_pair(self, prompt: str | Sequence[Message], text: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids that `generate` reads for a prompt, and those of `text` as its answer, without an end token."""
@@ -163,7 +139,7 @@ class Tokenizer:
             if joined[: len(given)].tolist() != given:
                 continue
             ids = joined[len(given) :]
-            if not self._has_decoder:
+            if not self._files.has_decoder:
                 return ids
             spelled = self._decode(context + ids.tolist())[len(before) :]
             if _letters(spelled) != _letters(text):
@@ -181,7 +157,7 @@ class Tokenizer:
         return nearest  # this tokenizer keeps no white space in any text
 
     def _as_released(self) -> "Tokenizer":
-        return _ReleasedTokenizer(self._files, as_written=True)
+        return _ReleasedTokenizer(self._files.texts, as_written=True)
 
     def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
         if len(text) <= 2 * _PART_CHARACTERS:
@@ -202,130 +178,22 @@ class Tokenizer:
         return self._ids(text[part])
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
-        return np.array(self._backend.encode(text, add_special_tokens=add_special_tokens).ids, np.int32)
+        return np.array(self._files.backend.encode(text, add_special_tokens=add_special_tokens).ids, np.int32)
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+        return str(self._files.backend.decode(ids, skip_special_tokens=False))
 
     @functools.cached_property
     def _eos_id(self) -> int | None:
-        if (token := self._special_tokens.get("eos_token")) is None:
+        if (token := self._files.special_tokens.get("eos_token")) is None:
             return None
         ids = self._encode(token["content"], add_start=False)
         return int(ids[0]) if len(ids) == 1 else None
-
-    @functools.cached_property
-    def _settings(self) -> Json:
-        settings = self._json(_SETTINGS)
-        return settings if "added_tokens_decoder" in settings else settings | self._json(_SPECIAL)
-
-    @functools.cached_property
-    def _special_tokens(self) -> dict[str, Json]:
-        found = {name: _as_token(self._settings.get(name)) for name in _SPECIAL_NAMES}
-        return {name: token for name, token in found.items() if token}
-
-    def _listed_tokens(self) -> list[Json]:
-        """The whole tokens that the files beside tokenizer.json name, in the order in which they get their ids."""
-        settings = self._settings
-        extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-        extra = extra.values() if isinstance(extra, dict) else extra
-        special = [*self._special_tokens.values(), *filter(None, map(_as_token, extra))]
-        numbered: Any = settings.get("added_tokens_decoder")
-        if numbered is None:
-            names = {token["content"] for token in special}
-            numbered = {
-                number: {"content": name, "special": name in names} for name, number in self._json(_ADDED).items()
-            }
-        return [*(numbered[number] for number in sorted(numbered, key=int)), *special]
-
-    def _json(self, name: str) -> Json:
-        return json_object(self._files.get(name, "{}"), f"this model's {name}")
-
-    @property
-    def _follows_llama_class(self) -> bool:
-        return not self._is_as_written and self._settings.get("tokenizer_class") in _LLAMA_CLASSES
-
-    @functools.cached_property
-    def _has_decoder(self) -> bool:
-        """Without one, decoding gives the tokens' names and not the text."""
-        return self._follows_llama_class or self._json(_MAIN).get("decoder") is not None
-
-    @functools.cached_property
-    def _backend(self) -> Any:
-        if _MAIN not in self._files:
-            raise ValueError("this model came without a tokenizer.json, so it takes token ids and not text")
-        tokenizers = require("tokenizers", "lm")
-        # A length limit or padding left in the file would silently change a long text.
-        described = self._json(_MAIN) | {"truncation": None, "padding": None}
-        if self._follows_llama_class and "ByteLevel" not in str(described.get("decoder")):
-            described |= _llama_rules(self._settings)
-        try:
-            loaded = tokenizers.Tokenizer.from_str(json.dumps(described))
-        except Exception as error:  # the package raises plain Exception
-            raise ValueError(f"this model's tokenizer.json cannot be read: {error}") from None
-        known = {token["content"] for token in described.get("added_tokens") or ()}
-        try:
-            for token in self._listed_tokens():
-                if token["content"] not in known:
-                    known.add(token["content"])
-                    options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
-                    loaded.add_tokens([tokenizers.AddedToken(token["content"], **options)])
-        except (TypeError, KeyError, ValueError) as error:
-            raise ValueError(f"the added tokens in this model's {_SETTINGS} cannot be read: {error!r}") from None
-        return loaded.compile() if hasattr(loaded, "compile") else loaded
-
-
-def json_object(text: str, origin: object) -> Json:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{origin} is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{origin} must hold a JSON object, got {type(found).__name__}")
-    return found
-
-
-def _files_of(source: Any) -> dict[str, str]:
-    if isinstance(source, Mapping):
-        return dict(source)
-    if hasattr(source, "save_pretrained"):
-        with tempfile.TemporaryDirectory() as folder:
-            source.save_pretrained(folder)
-            return _files_of(folder)
-    if hasattr(source, "to_str"):
-        return {_MAIN: source.to_str()}
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(
-            "a tokenizer must be the path of a tokenizer.json or of its folder, or a tokenizer of the tokenizers or "
-            f"transformers package, got {describe(source)}"
-        )
-    path = _files.as_path(source)
-    paths: dict[str, Path] = {_MAIN: path}
-    if path.is_dir():
-        paths = {name: path / name for name in FILES if name == _MAIN or (path / name).is_file()}
-    return {name: _files.read_text(each, _MAX_FILE_BYTES) for name, each in paths.items()}
 
 
 @functools.lru_cache(maxsize=8)
 def _chat_template(source: str, **special_tokens: str) -> ChatTemplate:
     return ChatTemplate(source, special_tokens)
-
-
-def _llama_rules(settings: Json) -> Json:
-    """transformers puts these in place of the file's own, which may add a space after each special token."""
-    adds_space = settings.get("add_prefix_space") is not False
-    scheme = ("always" if settings.get("legacy") else "first") if adds_space else "never"
-    decoders = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-        {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
-    ]
-    return {
-        "normalizer": None,
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
 
 
 def _letters(text: str) -> str:
@@ -335,12 +203,6 @@ def _letters(text: str) -> str:
 
 def _indentation(text: str) -> str:
     return text[: len(text) - len(text.lstrip())]
-
-
-def _as_token(given: object) -> Json | None:
-    """A special token, which the files give as its text or as a dict."""
-    token = given if isinstance(given, dict) else {"content": given}
-    return token | {"special": True} if isinstance(token.get("content"), str) and token["content"] else None
 
 
 def _plain(value: Any) -> Any:
@@ -370,9 +232,7 @@ class ByteTokenizer(Tokenizer):
 
     def __init__(self, files: Mapping[str, str] | None = None) -> None:
         """Of a saved model's `files`, only a chat template can differ from the usual ones."""
-        super().__init__(
-            _byte_level_files() | {name: text for name, text in (files or {}).items() if name == _TEMPLATE}
-        )
+        super().__init__(byte_level_files() | {name: text for name, text in (files or {}).items() if name == TEMPLATE})
 
     def _encode(self, text: str, *, add_start: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -385,22 +245,3 @@ class ByteTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(each if each < BYTE_VALUES else _NOT_UTF8 for each in ids).decode(errors="replace")
-
-
-def _byte_level_files() -> dict[str, str]:
-    """The same mapping for transformers: byte-level BPE with no merges, which names each byte by a visible letter."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = [byte for byte in range(BYTE_VALUES) if byte not in visible]
-    names = {chr(byte if byte in visible else BYTE_VALUES + hidden.index(byte)): byte for byte in range(BYTE_VALUES)}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    settings = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": names, "merges": []},
-    }
-    return {
-        _MAIN: json.dumps(settings),
-        _SETTINGS: json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}),
-    }

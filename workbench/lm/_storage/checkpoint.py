@@ -15,21 +15,20 @@ from workbench import _files
 from workbench._files import PathLike
 from workbench.device import Device
 from workbench.lm import _activation
-from workbench.lm import tokenizer as tokenizers
 from workbench.lm._activation import Activation, SavedActivation
 from workbench.lm._storage import families, hub, tensor_files
 from workbench.lm._storage.families import Settings
 from workbench.lm._storage.tensor_files import TensorFile
+from workbench.lm._tokenizer_files import BYTE_VALUES, TOKENIZER_CONFIG, TOKENIZER_FILES, TOKENIZER_JSON, json_object
 from workbench.lm._weights import EMBEDDING, HEAD, Weights, zeros_on_host
 from workbench.lm.config import Config
-from workbench.lm.tokenizer import BYTE_VALUES, ByteTokenizer, Tokenizer, json_object
+from workbench.lm.tokenizer import ByteTokenizer, Tokenizer
 
 # The version of the "workbench" entry that `write` adds to config.json.
 FORMAT_VERSION = 1
 _WEIGHTS, _INDEX, _GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
 # What an earlier model may have left in the folder, and we or transformers would take for part of the new one.
-_SUPERSEDED = *tokenizers.FILES, _INDEX, "model-*-of-*.safetensors"
-_TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_SUPERSEDED = *TOKENIZER_FILES, _INDEX, "model-*-of-*.safetensors"
 _UNREAD_TOKENIZERS = "tokenizer.model", "merges.txt"
 _MAX_JSON_BYTES = 90 << 20
 # transformers has a "relu2" and a "gelu" of its own, which a user's function of that name need not be.
@@ -63,7 +62,7 @@ def find(source: PathLike, revision: str | None = None) -> Path:
         return folder
     # A model that would be refused is refused before its weights are fetched.
     read_description(hub.download(str(source), revision, ["config.json"]))
-    return hub.download(str(source), revision, ["*config.json", *tokenizers.FILES, _INDEX, "model*.safetensors"])
+    return hub.download(str(source), revision, ["*config.json", *TOKENIZER_FILES, _INDEX, "model*.safetensors"])
 
 
 def _read_json(path: Path) -> Settings:
@@ -84,14 +83,14 @@ def read_description(folder: Path) -> Description:
     generation = _read_json(folder / _GENERATION) if (folder / _GENERATION).is_file() else {}
     if (ends := generation.get("eos_token_id")) is not None:
         settings["eos_token_id"] = ends
-    present = [name for name in tokenizers.FILES if (folder / name).is_file()]
+    present = [name for name in TOKENIZER_FILES if (folder / name).is_file()]
     files = {name: _files.read_text(folder / name, _MAX_JSON_BYTES) for name in present}
     description = from_json(settings, files, generation, path)
     unread = [folder / name for name in _UNREAD_TOKENIZERS if (folder / name).is_file()]
     if unread and isinstance(description.tokenizer, ByteTokenizer):
         raise ValueError(
             f"{unread[0]} is a tokenizer in a form that is not read, so this model would read text as bytes. "
-            f"Save that tokenizer as {_TOKENIZER}, or remove the file"
+            f"Save that tokenizer as {TOKENIZER_JSON}, or remove the file"
         )
     return description
 
@@ -107,14 +106,14 @@ def from_json(settings: Settings, files: Mapping[str, str], generation: Settings
     name, activation = settings.get("hidden_act"), None
     if name not in (None, "silu", "swish"):
         activation = SavedActivation(str(name).removeprefix(_OWN_ACTIVATION), ours.activation_values)
-    if _TOKENIZER in files:
-        _require_undamaged(files[_TOKENIZER], ours.tokenizer_checksum, path)
+    if TOKENIZER_JSON in files:
+        _require_undamaged(files[TOKENIZER_JSON], ours.tokenizer_checksum, path)
         is_bytes = _are_those_of_bytes(files, path.parent)
     else:
         is_bytes = ours.tokenizer == "bytes" or (ours.tokenizer != "files" and config.vocab_size == BYTE_VALUES)
     as_written = settings["model_type"] == "mistral"
     tokenizer = (
-        ByteTokenizer(files) if is_bytes else Tokenizer(files if _TOKENIZER in files else {}, as_written=as_written)
+        ByteTokenizer(files) if is_bytes else Tokenizer(files if TOKENIZER_JSON in files else {}, as_written=as_written)
     )
     return Description(config, tokenizer, settings["model_type"], generation, activation, ours.edited)
 
@@ -129,14 +128,14 @@ def _require_undamaged(tokenizer: str, saved: tuple[int, int] | None, config_pat
     length, crc = _checksum(tokenizer)
     if saved is not None and length == saved[0] and crc != saved[1]:
         raise ValueError(
-            f"{config_path.with_name(_TOKENIZER)} is damaged: it does not match its checksum. Copy the file again; "
+            f"{config_path.with_name(TOKENIZER_JSON)} is damaged: it does not match its checksum. Copy the file again; "
             f'or, if you changed it on purpose, remove "tokenizer_checksum" from {config_path.name}'
         )
 
 
 def _are_those_of_bytes(files: Mapping[str, str], folder: Path) -> bool:
     """The files decide, and not config.json, as a user may have put in others. Bytes need no `tokenizers` package."""
-    usual = ByteTokenizer(files)._files
+    usual = ByteTokenizer(files)._files.texts
     return all(
         text == usual.get(name) or (name in usual and json_object(text, folder / name) == json.loads(usual[name]))
         for name, text in files.items()
@@ -162,37 +161,37 @@ def require_same_code(folder: Path, saved: Description, activation: Activation |
 def _family(description: Description) -> str:
     """transformers chooses a tokenizer's rules by the family too, so some families would read text differently."""
     tokenizer, excluded = description.tokenizer, set()
-    if description.family != "qwen2" and tokenizer._files and not _tokenizer_class(tokenizer).startswith("Qwen2"):
+    if description.family != "qwen2" and tokenizer._files.texts and not _tokenizer_class(tokenizer).startswith("Qwen2"):
         excluded.add("qwen2")  # which gets Qwen2's rules, whatever the files say
-    if tokenizer._follows_llama_class:
+    if tokenizer._files.follows_llama_class:
         excluded.add("mistral")  # which gets those of tokenizer.json, and not Llama's
     return families.choose(description.config, description.family, excluded)
 
 
 def _tokenizer_class(tokenizer: Tokenizer) -> str:
-    return str(tokenizer._json(_TOKENIZER_SETTINGS).get("tokenizer_class") or "")
+    return str(tokenizer._files.parsed(TOKENIZER_CONFIG).get("tokenizer_class") or "")
 
 
 def tokenizer_files(description: Description) -> dict[str, str]:
     """Such that transformers reads text as the model does."""
-    tokenizer, files = description.tokenizer, dict(description.tokenizer._files)
+    tokenizer, files = description.tokenizer, dict(description.tokenizer._files.texts)
     family, named = _family(description), _tokenizer_class(tokenizer)
     gets_llamas_rules = named.startswith("Llama") and family != "mistral"
     if isinstance(tokenizer, ByteTokenizer) and family == "qwen2":
         # It has no way to read bytes for this family, so it gets no tokenizer instead of a wrong one.
-        del files[_TOKENIZER], files[_TOKENIZER_SETTINGS]
-    elif _TOKENIZER in files and (not named or (gets_llamas_rules and tokenizer._is_as_written)):
+        del files[TOKENIZER_JSON], files[TOKENIZER_CONFIG]
+    elif TOKENIZER_JSON in files and (not named or (gets_llamas_rules and tokenizer._files.is_as_written)):
         # Otherwise it would take only the vocabulary from tokenizer.json, and the rules from elsewhere.
-        settings = tokenizer._json(_TOKENIZER_SETTINGS) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        files[_TOKENIZER_SETTINGS] = json.dumps(settings, indent=2)
+        settings = tokenizer._files.parsed(TOKENIZER_CONFIG) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2)
     return files
 
 
 def to_json(description: Description, dtype: np.dtype) -> Settings:
     """The contents of config.json."""
     tokenizer, activation = description.tokenizer, description.activation
-    kind = "bytes" if isinstance(tokenizer, ByteTokenizer) else "files" if tokenizer._files else "none"
-    checksum = _checksum(tokenizer._files[_TOKENIZER]) if _TOKENIZER in tokenizer._files else None
+    kind = "bytes" if isinstance(tokenizer, ByteTokenizer) else "files" if tokenizer._files.texts else "none"
+    checksum = _checksum(tokenizer._files.texts[TOKENIZER_JSON]) if TOKENIZER_JSON in tokenizer._files.texts else None
     ours = _OwnEntry(FORMAT_VERSION, kind, activation.values if activation else (), checksum)
     return families.to_json(description.config, _family(description)) | {
         "hidden_act": _OWN_ACTIVATION + activation.name if activation else "silu",
