@@ -202,7 +202,8 @@ class Kernel:
                 may stand for a list.
             reference: A function that writes the right output into NumPy copies of the arguments. Without one, the
                 variants are only compared with each other, and if they disagree none is "ok".
-            tolerance: How far a float may be off, as a share of the largest value.
+            tolerance: How far a float may be off, as a share of the largest value. The default is 2, 128 or 4,096
+                units in the last place for 16, 32 or 64 bits.
             repeats: How many runs of each variant to time.
             flush_l2: Empties the GPU's L2 cache before each timed launch.
             debug: Checks each variant's indices in its first run.
@@ -249,7 +250,8 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     Args:
         function: Its parameters are annotated with number types, `In`, `Out`, `InOut`, `Atomic`, `Const` or `Shared`.
         lints: "allow", "warn" or "deny" by lint, as in {"double-precision": "deny"}.
-        configure: A function that is given each loaded variant before its first launch.
+        configure: A function that is given each loaded variant before its first launch. The variant has `report`,
+            `device`, `set_attribute(attribute, value)` and `prefer_shared_memory(percent)`.
         max_variants: How many variants stay loaded.
         fastmath: Allows approximate division, roots and transcendental functions.
         max_threads: The largest block, as in CUDA's launch bounds.

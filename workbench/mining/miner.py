@@ -99,7 +99,11 @@ class Miner:
         return Scheduler(self._present_workers(), job._prepared(), start, end, all_winners=True).winners(lambda: False)
 
     def stats(self) -> "pd.DataFrame":
-        """A row for each device, over this miner's life. Nonces evaluated past a winner or a cancel count too."""
+        """A row for each device, over this miner's life. Nonces evaluated past a winner or a cancel count too.
+
+        `hashes_per_s` is `nonces_evaluated` over `busy_s`, the time with a batch under way. `blocks` and `threads` are
+        the launch's shape, and `batch_size` is the present size of a batch.
+        """
         import pandas as pd
 
         return pd.DataFrame([worker.statistics() for worker in self._workers])

@@ -38,6 +38,10 @@ def read_spikes(
 ) -> "pd.DataFrame":
     """Read the spikes of one population or input, in the form that `Simulator.run` takes as an input.
 
+    A table's column of neurons may also be called `line`, `node_ids` or `sender`. SONATA's times are in ms unless their
+    `units` say s or µs, and its early layout with `/spikes/gids` is read too. KNP's timestamps need no `time_per_step`
+    if all are whole, unless the file notes that we wrote it with another length of step.
+
     Args:
         path: The file.
         format: "csv", "sonata" or "nest", or KNP's "hdf5", "json" or "text". It is usually told from the content.

@@ -43,6 +43,12 @@ def sample(
 ) -> Array:
     """Draw an int32 token [...] from each row of `logits` [..., V]. It depends only on its row, seed and `counter`.
 
+    V may be up to 2^23. Tokens are ranked by logit and then by lowest index, and top-k keeps exactly k of them, where
+    transformers keeps all that tie with the last. A token's weight is floor(2^40 exp((x - max x) / temperature)), so
+    sums are exact in any order. Philox4x32-10 turns the seed and the counter into a fraction of the kept weight, and
+    the result is the first kept token, by index, whose cumulative weight exceeds it. The last bit of exp differs
+    between devices, so a draw within about 1e-6 of the border between two tokens can differ too.
+
     Args:
         seeds: An unsigned 64-bit integer for each row, [...], on the host or the device.
         temperature: Divides the logits. 0 gives the argmax.

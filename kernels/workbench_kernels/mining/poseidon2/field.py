@@ -8,6 +8,8 @@ With B = 2^32, B^2 = B - 1 and B^3 = -1 (mod p), so reducing takes no division. 
 
 Everything here is exact except `reduce`, which leaves out the correction of a borrow that comes once in 2^32 products.
 It returns a *witness* word that equals ALARM whenever that happened; callers keep the largest.
+Nothing else can overflow. In the external layer a limb starts below 3 * B and a row sums to 28, so with a constant it
+stays below 2^39. In the internal layer, a constant that `is_narrow` gives a product with no w3 to borrow.
 
 Each chain is spelled so that ptxas fuses it: a product and the sum after it into one IMAD.WIDE, and two carries into
 one IADD3.X. The counts in the comments are those instructions, "wide" and "adds". `plain` has the same in Python.
