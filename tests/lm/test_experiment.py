@@ -70,6 +70,14 @@ def test_a_run_that_ctrl_c_stopped_continues_as_if_unbroken(tmp_path, monkeypatc
             run_quietly(change, tmp_path, resume=continued)
 
 
+def test_no_row_of_a_continued_run_is_the_loss_of_a_few_batches(tmp_path):
+    run_quietly({"steps": 41, "batch": 2, "context": 16, "device": "cpu"}, tmp_path)
+    steps = run_quietly({"steps": 61}, tmp_path, resume=True).metrics["step"]
+    assert steps.tolist() == [1, *range(4, 37, 4), 41, 48, 54, 61]
+    with pytest.raises(ValueError, match=r"^steps is 5, but"):
+        run_quietly({"steps": 5}, tmp_path, resume=True)
+
+
 def test_a_run_that_diverges_keeps_a_checkpoint_from_before(tmp_path):
     with pytest.raises(FloatingPointError):
         run_quietly({"lr": 3e4, "batch": 2, "context": 16, "device": "cpu"}, tmp_path)

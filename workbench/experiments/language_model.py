@@ -1,6 +1,8 @@
 """A language model learns to predict the next token of a text, and writes samples as it goes."""
 
 import math
+import re
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from workbench import _files, lab
 from workbench._checks import integer
 from workbench.device import Device, resolve
+from workbench_kernels.arithmetic import ceil_div
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -151,12 +154,13 @@ def _rows(trainer: "lm.Trainer", parameters: int, sample: Callable[[], str]) -> 
     sample_period = min(max(math.ceil(steps / _SAMPLES), _LEAST_STEPS), 500)
     has_sampled = False
     while (before := trainer.step) < steps:
-        # The first step compiles or loads the kernels, so it has a row to itself, with no rate.
-        count, started = 1 if before == first else steps_per_row - before % steps_per_row, time.perf_counter()
-        losses = trainer.run(min(count, steps - before))["loss"]
-        row = {"step": trainer.step, "loss": losses.mean(), "progress": trainer.step / steps}
-        if before != first:
-            row["tokens_per_s"] = len(losses) * tokens / (time.perf_counter() - started)
+        # The first step compiles or loads the kernels, so it is not timed. In a new run it has a row to itself.
+        losses = trainer.run(1)["loss"].tolist() if before == first else []
+        count, started = _end_of_row(before, steps_per_row, steps) - trainer.step, time.perf_counter()
+        losses += trainer.run(count)["loss"].tolist() if count else []
+        row = {"step": trainer.step, "loss": statistics.fmean(losses), "progress": trainer.step / steps}
+        if count:
+            row["tokens_per_s"] = count * tokens / (time.perf_counter() - started)
         is_last = trainer.step == steps
         if is_last or not before or trainer.step // validation_period > before // validation_period:
             row["validation_loss"] = trainer.evaluate(_VALIDATION_BATCHES)
@@ -165,6 +169,15 @@ def _rows(trainer: "lm.Trainer", parameters: int, sample: Callable[[], str]) -> 
         if is_last or (is_due and before != first):
             row["sample"], has_sampled = sample(), True
         yield row
+
+
+def _end_of_row(done: int, steps_per_row: int, steps: int) -> int:
+    """After the first, no row is shorter than half of the usual: the mean of a few batches would draw a false jump."""
+    if not done:
+        return 1
+    least = ceil_div(steps_per_row, 2)
+    end = ceil_div(done + least, steps_per_row) * steps_per_row
+    return steps if end + least > steps else end
 
 
 def read_text(path: Path | str | None) -> str:
@@ -225,7 +238,10 @@ def _resumed_trainer(
 ) -> "lm.Trainer":
     from workbench import lm
 
-    trainer = lm.Trainer.resume(saved, data, device, total_steps=given.get("total_steps"), lr=given.get("lr"))
+    try:
+        trainer = lm.Trainer.resume(saved, data, device, total_steps=given.get("total_steps"), lr=given.get("lr"))
+    except ValueError as error:  # the trainer's total_steps is this experiment's steps
+        raise ValueError(re.sub(r"^total_steps\b", "steps", str(error))) from None
     changed = [name for name, value in given.items() if value != trainer.settings[name]]
     if size != "auto" and _config(SIZES[size]) != trainer.model.config:
         changed.append("size")
