@@ -118,14 +118,19 @@ class Notebook:
         self.command("notebook:run-cell")
 
     def button(self, name):
-        return self.page.locator(".wb-card button", has_text=name)
+        return self.page.locator(".jp-Notebook .wb-card button", has_text=name)
 
     def control(self, name):
         """A panel's control: its label, box and slider."""
         return self.page.locator(".wb-control", has=self.page.get_by_label(name, exact=True))
 
-    def reload(self):
+    def type_into(self, index, code):
+        self.cell(index).locator(".cm-content").fill(code)
+
+    def save(self):
         self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+
+    def reload(self):
         self.page.goto(self.address)
 
     def restart_kernel(self):

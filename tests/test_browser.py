@@ -48,6 +48,7 @@ LONG_NOTE = """\
 def wordy():
     yield {f"a metric with quite a long name, number {n}": n for n in range(4)}
 lab.run(wordy, figures=False);"""
+SCALED = "def scaled(x=1): yield dict(y=2 * x)"
 COUNTING = PANEL.replace("endless", "counting")
 
 
@@ -102,7 +103,7 @@ def watch_the_picture_change(notebook):
 
 def press_stop(notebook):
     notebook.button("Stop").click()
-    expect(notebook.page.locator(".wb-status")).to_have_text("Stopped")
+    expect(notebook.page.locator(".jp-Notebook .wb-status")).to_have_text("Stopped")
 
 
 def test_start_shows_a_moving_raster_and_stop_stores_the_run(open_notebook, runs):
@@ -209,11 +210,63 @@ def test_a_running_job_always_has_a_stop_button(open_notebook, runs):
     wait_for_statuses(runs, "stopped", "stopped", "stopped")
 
 
+def test_a_job_whose_panel_is_gone_can_be_stopped_above_the_notebook(open_notebook, runs):
+    notebook = open_notebook("gone.ipynb", [PANEL, "panel.start()", "panel.wait();", "pass"])
+    page, reminder = notebook.page, notebook.page.locator(".wb-reminder")
+
+    def stop_above():
+        expect(reminder.locator(".wb-status")).to_have_text("Running")
+        reminder.get_by_role("button", name="Stop").click()
+        wait_until(lambda: {record["status"] for record in records(runs)} == {"stopped"})
+        expect(reminder).to_have_count(0)
+
+    notebook.run_through("panel.wait")
+    watch_the_picture_change(notebook)
+    expect(reminder).to_have_count(0)
+    notebook.reload()  # unsaved, and with a cell still running
+    stop_above()
+
+    notebook.run(0)
+    expect(notebook.button("Start")).to_be_enabled()
+    notebook.save()
+    notebook.run_through("panel.start")
+    wait_for_statuses(runs, "stopped", "running")
+    notebook.reload()  # the saved panel is an earlier one, and shows the one that took its place
+    expect(notebook.cell(0).locator(".wb-status")).to_have_text("Running")
+
+    notebook.command("notebook:clear-all-cell-outputs")
+    expect(reminder).to_be_visible()
+    notebook.run(3)
+    expect(notebook.cell(3).locator(".wb-status")).to_have_text("Running")
+    expect(reminder).to_have_count(0)
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.model.sharedModel.deleteCell(3)")
+    stop_above()
+
+
+def test_start_runs_the_function_as_it_was_last_defined(open_notebook, runs):
+    two_panels = f"{SCALED}\nfirst = lab.panel(scaled)\n{SCALED.replace('2 *', '5 *')}\nfirst.wait();"
+    notebook = open_notebook("edit.ipynb", [SCALED, "from workbench import lab\nlab.panel(scaled)", two_panels])
+    notebook.run_through("lab.panel")
+    notebook.page.get_by_label("x", exact=True).fill("10")
+    notebook.button("Start").click()
+    expect(notebook.page.locator(".wb-value")).to_have_text("20")
+    notebook.type_into(0, SCALED.replace("x=1", "x=1, more=1").replace("2 * x", "3 * x + more"))
+    notebook.run(0)
+    expect(notebook.page.locator(".wb-hint")).to_contain_text("The run below is of the earlier one")
+    expect(notebook.page.get_by_label("more", exact=True)).to_have_value("1")
+    notebook.button("Start").click()
+    expect(notebook.page.locator(".wb-value")).to_have_text("31")
+    notebook.run(2)
+    wait_for_statuses(runs, "finished", "finished", "finished")
+    assert records(runs)[2]["last"] == {"y": 2}
+
+
 def test_a_run_survives_a_reload_and_continues_after_a_restart(open_notebook, runs):
     notebook = open_notebook("restart.ipynb", [COUNTING, "panel.wait()"])
     page = notebook.page
     notebook.command("notebook:run-all-cells")
     watch_the_picture_change(notebook)
+    notebook.save()
     notebook.reload()
     expect(page.locator(".wb-status")).to_have_text("Running")
     watch_the_picture_change(notebook)

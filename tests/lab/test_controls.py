@@ -3,6 +3,7 @@
 import enum
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -182,13 +183,14 @@ def test_the_filter_understands_what_the_controls_show(text, limits):
     assert [run.params["limit"] for run in browser.selected] == limits
 
 
-def test_the_list_tells_runs_apart_and_shows_results_first():
+def test_the_list_tells_runs_apart_and_shows_parameters_first():
     notes = [f"{'a long common start ' * 5}{end}" for end in ("one", "two")]
     lab.sweep(limited, {"seed": [20240101, 20240102], "note": notes})
     [listing] = [each for each in inside(lab.browser()) if isinstance(each, widgets.SelectMultiple)]
-    first, *_ = lines = [line for line, _ in listing.options]
+    first, *_ = lines = [line.replace("\N{ZERO WIDTH SPACE}", "") for line, _ in listing.options]
     assert len({line.partition("finished")[2] for line in lines}) == 4
-    assert first.index("loss 1") < first.index("seed=20240102") < first.index("start two")
+    assert first.index("seed=20240102") < first.index("start two") < first.index("loss 1")
+    assert "In every run listed: limit=auto shape=[1, 2]" in text_of(lab.browser())
 
 
 def test_continue_takes_a_finished_run_further():
@@ -223,6 +225,13 @@ def test_a_start_that_fails_does_not_take_continue_away():
     with pytest.raises(RuntimeError, match="ValueError"):
         panel.wait(PATIENCE_S)
     assert named(panel, "Continue").layout.display is None
+
+
+def test_a_deleted_run_is_no_longer_offered():
+    panel = lab.panel(counting, {"to": 2})
+    shutil.rmtree(panel.wait(PATIENCE_S).path)
+    named(panel, "Continue").click()
+    assert "moved or deleted" in text_of(panel) and named(panel, "Continue").layout.display == "none"
 
 
 def test_a_run_of_version_1_loads_by_its_defaults():

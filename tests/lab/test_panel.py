@@ -1,15 +1,19 @@
+import shutil
 import threading
+import time
 import warnings
 from pathlib import Path
 
 import ipywidgets as widgets
-import numba
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from tests.lab.samples import PATIENCE_S, decay, endless, fragile, wait_until
 from tests.lab.test_parameters import Mode, everything
-from workbench import lab
+from workbench import lab, tensor
+from workbench._compile_notice import compiling
+from workbench.lab._widgets import job
 from workbench.lab._widgets.cells import Origin
 
 
@@ -123,25 +127,66 @@ def test_a_mistyped_value_shows_and_starts_nothing():
     panel = lab.panel(everything)
     named(panel, "size").value = "many"
     named(panel, "Start").click()
-    assert "size must be a whole number" in text_of(panel) and lab.runs().empty
+    assert "wb-problem" in text_of(panel) and lab.runs().empty
+    named(panel, "size").value = "3"
+    assert "size must be a whole number" not in text_of(panel)
+
+
+def test_a_mistyped_path_says_where_it_was_looked_for_until_it_is_corrected(no_pictures):
+    def read(text: Path):
+        yield {"length": len(text.read_text())}
+
+    panel = lab.panel(read, {"text": "mistyped.txt"})
+    with pytest.raises(RuntimeError, match="FileNotFoundError"):
+        panel.wait(PATIENCE_S)
+    assert f"Relative paths start in {Path.cwd()}" in text_of(panel)
+    named(panel, "text").value = "right.txt"
+    assert "FileNotFoundError" not in text_of(panel)
+
+
+@tensor.elementwise
+def never_ends(x):
+    while x == x:
+        x = -x
+    return x
+
+
+@pytest.mark.parametrize("loop", ["Python", "compiled"])
+def test_stop_now_ends_a_step_that_has_no_end(no_pictures, monkeypatch, loop):
+    def stuck():
+        never_ends(np.full(1 << 20, np.nan, np.float32))
+        yield {"step": 0, "state": lab.Artifact("state", Path.touch, at_end=True)}
+        while loop == "Python":
+            time.sleep(0.01)
+        never_ends(np.ones(1 << 20, np.float32))
+
+    monkeypatch.setattr(job, "_PATIENCE_S", PATIENCE_S)
+    panel = lab.panel(stuck)
+    stop = named(panel, "Stop")
+    panel.start()
+    wait_until(lambda: "1 row" in text_of(panel) and panel._job.recording.is_in_a_step)
+    stop.click()
+    stop.click()
+    with pytest.raises(TimeoutError):
+        panel.wait(0.5)
+    monkeypatch.setattr(job, "_PATIENCE_S", 0)
+    wait_until(lambda: stop.description == "Stop now" and not stop.disabled)
+    stop.click()
+    run = panel.wait(PATIENCE_S)
+    assert (run.status, len(run.metrics), stop.description) == ("stopped", 1, "Stop")
+    assert not (run.path / "state").exists()
 
 
 def test_compiling_and_messages_show_as_a_status(no_pictures):
     may_go_on = threading.Event()
 
-    def held():
-        pass
-
-    @numba.extending.overload(held)
-    def while_compiling():
-        may_go_on.wait(PATIENCE_S)
-        return lambda: 1
-
-    def compiling():
+    def building():
         lab.status("building the network")
-        yield {"one": numba.njit(lambda: held())()}
+        with compiling():
+            may_go_on.wait(PATIENCE_S)
+        yield {"one": 1}
 
-    panel = lab.panel(compiling)
+    panel = lab.panel(building)
     panel.start()
     wait_until(lambda: "Compiling" in text_of(panel) and "building the network" in text_of(panel))
     may_go_on.set()
@@ -202,6 +247,24 @@ class TestBrowser:
         browser = lab.browser()
         named(browser, "filter").value = "rat<1"
         assert "choose from step, loss, rate" in text_of(browser)
+
+    def test_a_filter_that_finds_nothing_says_so_until_it_is_changed(self):
+        def flagged(noisy: bool = False):
+            yield {"step": 0}
+
+        lab.sweep(flagged, {"noisy": [False, True]})
+        browser = lab.browser()
+        for text, wanted in {"noisy=1": [True], "noisy=no": [False], "noisy!=True": [False], "noisy=2": []}.items():
+            named(browser, "filter").value = text
+            assert [run.params["noisy"] for run in browser.selected] == wanted
+        named(browser, "log scale").value = True
+        assert "No run matches noisy=2; noisy is True, False" in text_of(browser)
+
+    def test_a_deleted_run_leaves_the_list(self):
+        browser = lab.browser()
+        shutil.rmtree(browser.selected[0].path)
+        named(browser, "log scale").value = True
+        assert len(browser.selected) == 2 and "wb-problem" not in text_of(browser)
 
     def test_it_overlays_curves_named_by_what_differs(self, monkeypatch):
         figure = Figure()

@@ -1,4 +1,4 @@
-"""Becoming a JupyterLab server in which the manual opens, plots follow the theme and `workbench` is a command."""
+"""Becoming a JupyterLab server that knows the workbench: its manual, its plots, its running jobs and its command."""
 
 import hashlib
 import os
@@ -21,6 +21,7 @@ _FIRST_NOTEBOOK = "00_start_here.ipynb"
 def serve(folder: WorkingFolder, ip: str, port: int | None, opens_browser: bool, passed_on: list[str]) -> int:
     """`passed_on` are the user's own options for JupyterLab, which take the place of ours."""
     settings: dict[str, object] = {"--ip": ip, "--port": port, "--ServerApp.root_dir": folder.root}
+    settings["--LabApp.extra_labextensions_path"] = _SETTINGS / "labextensions"
     if (first := folder.notebooks / _FIRST_NOTEBOOK).exists():
         settings["--LabApp.default_url"] = f"/lab/tree/{first.relative_to(folder.root).as_posix()}"
     if not Path(jupyter_config_dir(), "custom", "custom.css").exists():  # JupyterLab loads only one style sheet

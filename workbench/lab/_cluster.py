@@ -24,6 +24,7 @@ from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.record import Record
 from workbench.lab._storage.writer import RunWriter
 from workbench.lab.definition import underlying
+from workbench_kernels import interrupts
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -113,7 +114,11 @@ def _run_point(function: bytes, copies: dict[str, bytes], point: _Point) -> tupl
         def stop_if_abandoned() -> None:
             recording.stop_requested = point.sweep_id in _abandoned
 
-        folder = recording.play_point(stop_if_abandoned)
+        try:
+            with interrupts.stopping(lambda: point.sweep_id in _abandoned):
+                folder = recording.play_point(stop_if_abandoned)
+        except interrupts.Stopped:  # which Dask would take for Ctrl-C, and close the worker
+            raise RuntimeError("the sweep was interrupted") from None
         return folder.name, {
             path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
             for path in sorted(folder.rglob("*"))

@@ -16,7 +16,7 @@ from workbench.lab._plotter import STORED_EVERY_S, Plotter
 from workbench.lab._storage.provenance import Request
 from workbench.lab._storage.rows import Table
 from workbench.lab._storage.writer import RunWriter
-from workbench.lab.definition import Artifact, Checkpoint, Row
+from workbench.lab.definition import Artifact, Checkpoint, Params, Row
 from workbench_kernels.interrupts import uninterrupted
 
 _METRIC_TYPES = frozenset((int, float, str, bool))
@@ -53,7 +53,7 @@ class Recording:
         self.error: str | None = None
         self.traceback: str | None = None
         self.stop_requested = False
-        self.is_signalled = False  # whether Ctrl-C or SIGTERM requested the stop
+        self.is_signalled = False  # whether Ctrl-C, SIGTERM or Stop now requested the stop
         self._directory = directory
         self._draws = figures
         self._on_change: Callable[[], object] = lambda: None
@@ -91,6 +91,9 @@ class Recording:
                 status = "stopped"
                 raise KeyboardInterrupt from error
             self.error = _wording.error_line(error)
+            if note := _note_on_paths(error, self.request.params):
+                self.error += f"\n{note}"
+                error.add_note(note)
             raise
         finally:
             self._ended, self.is_in_a_step = time.monotonic(), False
@@ -269,6 +272,15 @@ class Recording:
                 if self._is_refused:  # it holds nothing but copies
                     self.path, self.has_checkpoint, self.rows, self.last, self.traceback = None, False, 0, {}, None
                     shutil.rmtree(writer.path)
+
+
+def _note_on_paths(error: BaseException, params: Params) -> str:
+    """A notebook's folder is often not the one that its user has in mind."""
+    relative = [value for value in params.values() if isinstance(value, Path) and not value.is_absolute()]
+    with contextlib.suppress(OSError):
+        if isinstance(error, FileNotFoundError) or not all(path.exists() for path in relative):
+            return f"Relative paths start in {Path.cwd()}"
+    return ""
 
 
 def _as_metric(value: Any) -> float | str | None:

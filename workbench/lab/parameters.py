@@ -24,7 +24,7 @@ from workbench.lab.definition import Experiment, Params, check_experiment, name_
 
 REQUIRED = inspect.Parameter.empty
 
-_FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _GROUPED_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _WIDER_KIND: dict[frozenset[type], type] = {frozenset({int, float}): float, frozenset({str, Path}): Path}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -124,7 +124,7 @@ class Parameter:
         if not word:
             raise ValueError
         if self.kind is bool:
-            return _FLAG_WORDS[word.lower()]
+            return FLAG_WORDS[word.lower()]
         if self.kind is Path:
             return word
         if self.kind in (int, float):

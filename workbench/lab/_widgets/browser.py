@@ -19,7 +19,7 @@ from workbench.lab._storage.writer import as_directory
 from workbench.lab._widgets import listing, markup
 from workbench.lab._widgets.cells import Origin
 from workbench.lab._widgets.panel import Panel
-from workbench.lab.definition import find_experiment
+from workbench.lab.definition import find_experiment, name_of
 from workbench.lab.stored import Run
 
 _MOST_LISTED = 500
@@ -48,6 +48,7 @@ class Browser(widgets.VBox):
         self._numbers: dict[str, int] = {}  # of the listed runs, by folder
         self._runs: dict[str, Run] = {}
         self._unreadable: dict[Path, str] = {}
+        self._filter_problem = ""
         self._is_updating = False
 
         self._experiment = widgets.Dropdown(description="experiment")
@@ -59,6 +60,7 @@ class Browser(widgets.VBox):
         self._load = widgets.Button(description="Load into a panel", button_style="primary", layout={"width": "auto"})
         refresh = widgets.Button(description="Refresh", icon="refresh", layout={"width": "auto"})
         self._note, self._problem = widgets.HTML(layout={"flex": "1 1 200px"}), widgets.HTML()
+        self._common = widgets.HTML()
         self._picture = markup.Picture()
         self._opened = widgets.VBox()
         controls = [self._experiment, self._status, self._filter, self._metric]
@@ -70,6 +72,7 @@ class Browser(widgets.VBox):
                 widgets.HTML(markup.heading("Stored runs", "Shift-click or Ctrl-click to overlay several.")),
                 widgets.GridBox(boxes).add_class("wb-controls"),
                 self._list,
+                self._common,
                 widgets.HBox([self._load, refresh, self._log, self._note]).add_class("wb-actions"),
                 self._problem,
                 self._picture,
@@ -102,12 +105,14 @@ class Browser(widgets.VBox):
     def _update(self, relist: bool) -> None:
         if self._is_updating:  # changing one widget's options fires the others' observers
             return
+        if gone := [name for name, run in self._runs.items() if not run.path.exists()]:
+            self._runs, relist = {name: run for name, run in self._runs.items() if name not in gone}, True
         self._is_updating = True
         problems = [f"Left out: {problem}" for problem in list(self._unreadable.values())[:3]]
         try:
             if relist:
                 self._relist()
-            problems += self._overlay()
+            problems = [*filter(None, [self._filter_problem]), *problems, *self._overlay()]
         except ValueError as error:
             problems.insert(0, str(error))
         finally:
@@ -117,13 +122,18 @@ class Browser(widgets.VBox):
     def _relist(self) -> None:
         candidates = [run for run in self._runs.values() if run.experiment == self._experiment.value]
         self._numbers = {run.path.name: number for number, run in enumerate(reversed(candidates), 1)}
-        matching = listing.filtered(candidates, self._filter.value)
+        try:
+            matching, self._filter_problem = listing.filtered(candidates, self._filter.value), ""
+        except ValueError as error:
+            matching, self._filter_problem = [], str(error)
         shown = [run for run in matching if self._status.value in ("any", run.status)]
         count = f"{len(shown):,} of {_wording.counted(len(self._runs), 'run')}"
         if len(shown) > _MOST_LISTED:
             count += f"; the newest {_MOST_LISTED} are listed"
         self._note.value = markup.element("span", "soft", count if self._runs else f"No runs in {self._directory} yet")
         shown = shown[:_MOST_LISTED]
+        common = listing.in_common(shown)
+        markup.put(self._common, markup.element("div", "help", f"In every run listed: {common}") if common else "")
         names, chosen = [run.path.name for run in shown], self._list.value
         self._list.value = ()
         self._list.options = list(zip(listing.lines(shown, self._numbers), names, strict=True))
@@ -166,7 +176,7 @@ class Browser(widgets.VBox):
     def _load_selected(self) -> None:
         run = self.selected[0]
         given = self._panel._tracker.current_panel() if self._panel else None
-        target = given if given and given._signature.name == run.experiment else self._open(run)
+        target = given if given and name_of(given._experiment) == run.experiment else self._open(run)
         if target is None:
             message = f"{run.experiment} is not defined in this kernel. Run the cell that defines it, then try again."
             markup.put(self._problem, markup.problem(message))

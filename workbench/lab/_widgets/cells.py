@@ -1,7 +1,8 @@
 """Following the notebook's cells, so that a running job always has a Stop button.
 
 Running the cell that made a panel again stops the panel's job, even if the cell now fails. A running panel that is
-out of sight for any other reason is shown again under the next cell that runs.
+out of sight for any other reason is shown again under the next cell that runs. Until then, the extension in
+workbench/_jupyter shows its Stop button above the notebook.
 """
 
 import functools
@@ -28,20 +29,29 @@ class Origin:
         request: Any = shell.get_parent() if hasattr(shell, "get_parent") else {}
         return cls(experiment, request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id"))
 
+    def shares_execution(self, other: "Origin") -> bool:
+        return self.execution is not None and self.execution == other.execution
+
     def replaces(self, other: "Origin") -> bool:
-        if self.execution is not None and self.execution == other.execution:
+        if self.shares_execution(other):
             return False
         return self.cell == other.cell if self.cell and other.cell else self.experiment == other.experiment
 
 
-class Stoppable(Protocol):
+class Tracked(Protocol):
+    _view_count: int
+
     def stop(self) -> None: ...
+
+    def _give_way_to(self, successor: Any) -> None: ...
+
+    def _catch_up(self) -> None: ...
 
     @property
     def _can_be_stopped(self) -> bool: ...
 
 
-P = TypeVar("P", bound=Stoppable)
+P = TypeVar("P", bound=Tracked)
 
 
 class PanelTracker(Generic[P]):
@@ -58,6 +68,9 @@ class PanelTracker(Generic[P]):
                 earlier.replace()
                 if earlier.origin.experiment == origin.experiment:
                     earlier.successor = self
+        for earlier in list(_all):  # a notebook that was not saved since still shows the earlier panel after a reload
+            if origin.cell and earlier.origin.cell == origin.cell and earlier._newest() is self:
+                earlier.panel._give_way_to(panel)
         _all.add(self)
         _follow_cells()
 
@@ -67,10 +80,14 @@ class PanelTracker(Generic[P]):
 
     def current_panel(self) -> P | None:
         """This panel or the one that has taken its place; None if its cell was run again and made none."""
+        newest = self._newest()
+        return None if newest.is_replaced and not newest.is_in_sight else newest.panel
+
+    def _newest(self) -> "PanelTracker[P]":
         newest = self
         while newest.successor:
             newest = newest.successor
-        return None if newest.is_replaced and not newest.is_in_sight else newest.panel
+        return newest
 
     def note_display(self) -> None:
         self.shown_in.add(Origin.here("").cell)
@@ -87,8 +104,8 @@ class PanelTracker(Generic[P]):
         return bool(self.shown_in) or self._is_on_screen
 
     def note_view_count(self, change: Bunch) -> None:
-        self._is_on_screen = bool(change.new)
-        if not change.new and not self.is_replaced:  # its output was cleared, or its cell deleted
+        self._is_on_screen = change.new > 0
+        if not self._is_on_screen and not self.is_replaced:  # its output was cleared, or its cell deleted
             self.shown_in.clear()
 
 
@@ -99,6 +116,13 @@ _running_request: dict[str, Any] | None = None
 def running_request() -> dict[str, Any] | None:
     """The message that asked for the cell that is running now, if one is."""
     return _running_request
+
+
+def note_new_page() -> None:
+    """A page that is closed or reloaded does not say that its views are gone."""
+    for each in list(_all):
+        each.shown_in.clear()
+        each.panel._view_count = 0
 
 
 @functools.cache
@@ -123,5 +147,7 @@ def _after_cell(result: object) -> None:
     global _running_request
     _running_request = None
     for each in list(_all):
+        if each.successor is None:
+            each.panel._catch_up()
         if each.panel._can_be_stopped and not each.is_in_sight:
             display(each.panel)

@@ -16,10 +16,64 @@ import ipywidgets as widgets
 from workbench._files import as_path
 from workbench.device import devices
 from workbench.lab._widgets import markup, slider
-from workbench.lab.parameters import REQUIRED, Parameter, as_text, has_literal
+from workbench.lab.definition import Params
+from workbench.lab.parameters import REQUIRED, Parameter, Signature, as_text, has_literal
 
 _MOST_SUGGESTIONS = 200
 _LONGEST_TYPED_TEXT = 2000
+_LETTERS_BESIDE_A_SLIDER = 8
+_UNREADABLE = object()  # stands for the value of a box whose text is mistyped
+
+
+class Form:
+    """The controls of all of an experiment's parameters. `on_change` is called whenever one of them changes."""
+
+    def __init__(self, signature: Signature, params: Params | None, on_change: Callable[[], None]) -> None:
+        self.box = widgets.GridBox().add_class("wb-controls")
+        self._on_change = on_change
+        self._build(signature, signature.check(params))
+
+    def get(self) -> dict[str, Any]:
+        return {name: control.get() for name, control in self.controls.items()}
+
+    def set(self, params: Params) -> None:
+        checked = self.signature.check(params)
+        if extra := checked.keys() - self.controls.keys():
+            raise ValueError(f"this panel has no control {min(extra)!r}; choose from {', '.join(self.controls)}")
+        for name, value in checked.items():
+            self.controls[name].set(value)
+        self._given |= checked.keys()
+
+    def readings(self) -> dict[str, Any]:
+        """As `get`, but a mistyped box has a value that equals no other."""
+        readings = dict.fromkeys(self.controls, _UNREADABLE)
+        for name, control in self.controls.items():
+            with contextlib.suppress(ValueError):
+                readings[name] = control.get()
+        return readings
+
+    def changed_since(self, earlier: Params) -> list[str]:
+        return [name for name, now in self.readings().items() if not _is_same(now, earlier.get(name, now))]
+
+    def chosen(self) -> dict[str, Any]:
+        """The readings that were given or typed, and are not just the defaults."""
+        names = self._given.union(self.changed_since(self._at_first))
+        return {name: value for name, value in self.readings().items() if name in names}
+
+    def adapt(self, signature: Signature) -> None:
+        """Take another signature's controls and defaults, and keep the chosen values that still fit."""
+        kept = {}
+        for name, value in self.chosen().items():
+            with contextlib.suppress(ValueError, TypeError):
+                if value is not _UNREADABLE:
+                    kept[name] = signature[name].check(value)
+        self._build(signature, kept)
+
+    def _build(self, signature: Signature, given: Params) -> None:
+        values = {name: each.default for name, each in signature.parameters.items()} | dict(given)
+        self.controls = {name: Control(signature[name], value, self._on_change) for name, value in values.items()}
+        self.box.children = [control.box for control in self.controls.values()]
+        self.signature, self._given, self._at_first = signature, set(given), self.readings()
 
 
 class Control:
@@ -28,7 +82,7 @@ class Control:
     def __init__(self, parameter: Parameter, value: Any, on_change: Callable[[], None]) -> None:
         self.parameter = parameter
         self.box = widgets.VBox().add_class("wb-control")
-        self._on_change = on_change
+        self._on_change: Callable[[], None] = lambda: None
         self._note = widgets.HTML()
         self._widget: Any = None
         self._choices: list[Any] = []
@@ -39,6 +93,7 @@ class Control:
         self._given: Any = REQUIRED
         self._shown: int | str | None = None  # the widget's value when it was given
         self.set(value)
+        self._on_change = on_change
 
     def get(self) -> Any:
         """Raises ValueError if the text in the box is not a value of this parameter."""
@@ -120,9 +175,18 @@ class Control:
             if self._slider:
                 self._slider.follow(value)
         markup.put(self._note, note)
+        # The slider then stays under the box, or it would jump away from the pointer that drags it.
+        if self._slider and (slider.is_pair(self.parameter) or len(str(self._widget.value)) > _LETTERS_BESIDE_A_SLIDER):
+            self.box.add_class("wb-stacked")
         if isinstance(self._widget, widgets.Combobox):
             self._widget.options = _files_beside(self._widget.value)
         self._on_change()
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    return (isinstance(one, Path | float) or (has_literal(one) and has_literal(other))) and one == other
 
 
 def _refusal(error: ValueError) -> str:

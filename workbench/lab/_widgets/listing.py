@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.lab import _wording, stored
-from workbench.lab.parameters import read_number
+from workbench.lab.parameters import FLAG_WORDS, read_number
 from workbench.lab.stored import Run
 
 _COMPARISONS = {
@@ -37,9 +37,15 @@ def filtered(runs: list[Run], text: str) -> list[Run]:
             name, sign, wanted = comparison.groups()
             if names and name not in (*names, "status"):
                 raise ValueError(f"These runs have no {name!r}; choose from {', '.join(names)}")
-            runs = [run for run in runs if name in facts[run] and _holds(facts[run][name], sign, wanted)]
+            values = {run: facts[run][name] for run in runs if name in facts[run]}
+            kept = [run for run, value in values.items() if _holds(value, sign, wanted)]
+            seen = list(dict.fromkeys(map(_wording.setting, values.values())))
+            advice = f"; {name} is {', '.join(seen[:_MOST_RESULTS])}{', …' * (len(seen) > _MOST_RESULTS)}" * bool(seen)
         else:
-            runs = [run for run in runs if term.strip("'\",").lower() in _searched_text(run)]
+            kept, advice = [run for run in runs if term.strip("'\",").lower() in _searched_text(run)], ""
+        if runs and not kept:
+            raise ValueError(f"No run {'that is left ' * (len(runs) < len(facts))}matches {term}{advice}")
+        runs = kept
     return runs
 
 
@@ -53,10 +59,12 @@ def _holds(value: Any, sign: str, wanted: str) -> bool:
     wanted = wanted.strip("'\"").lower()
     if value is None:  # which controls show as "auto", and which is neither above nor below anything
         return not asks_for_order and compare(wanted in ("auto", "none", ""), True)
+    if isinstance(value, bool):
+        value, wanted = int(value), str(int(FLAG_WORDS[wanted])) if wanted in FLAG_WORDS else wanted
     number = None
     with contextlib.suppress(ValueError, ArithmeticError):
         number = read_number(wanted, whole=True)
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float):
         if number is None and asks_for_order:
             raise ValueError(f"The filter compares a number with {wanted!r}; write it like loss<0.5")
         return sign == "!=" if number is None else compare(value, number)
@@ -75,6 +83,13 @@ def differences(runs: list[Run]) -> list[str]:
     return [" ".join(f"{name}={shortened[name][row]}" for name in varying) for row in range(len(runs))]
 
 
+def in_common(runs: list[Run]) -> str:
+    """The parameters that all these runs share."""
+    first = runs[0].params if runs else {}
+    same = [name for name in first if all(repr(run.params.get(name)) == repr(first[name]) for run in runs)]
+    return " ".join(f"{name}={_without_common_start([first[name]])[0]}" for name in same)
+
+
 def _without_common_start(values: list[Any]) -> list[str]:
     """Long texts, such as paths, are shortened to the part where they begin to differ."""
     texts = [_wording.setting(value) for value in values]
@@ -90,17 +105,18 @@ def _without_common_start(values: list[Any]) -> list[str]:
 
 
 def lines(runs: list[Run], numbers: Mapping[str, int]) -> list[str]:
-    """Aligned columns. The results come before the parameters, of which there may be any number."""
+    """Aligned columns. ipywidgets makes every space unbreakable, so each gets a place to wrap after it."""
     columns: list[list[str]] = [
         [f"#{numbers[run.path.name]}" for run in runs],
         [when(run) for run in runs],
         [run.status for run in runs],
-        [" ".join((run.error or "").split())[:60] or _results(run) for run in runs],
         differences(runs),
+        [" ".join((run.error or "").split())[:60] or _results(run) for run in runs],
         [_wording.continued(run._record.continued) for run in runs],
     ]
     widths = [max(map(len, column), default=0) for column in columns]
-    return [_wording.printable("  ".join(map(str.ljust, row, widths))) for row in zip(*columns, strict=True)]
+    rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+    return [_wording.printable(row).replace(" ", " \N{ZERO WIDTH SPACE}") for row in rows]
 
 
 def _results(run: Run) -> str:

@@ -29,6 +29,10 @@ def heading(title: str, subtitle: str) -> str:
     return STYLE + element("span", "title", title) + element("span", "soft", subtitle) + _ORPHANED
 
 
+def reminder(experiment: str) -> str:
+    return STYLE + element("div", "title", experiment) + element("div", "help", "Run any cell to see its panel again.")
+
+
 def status_line(status: str, facts: list[str]) -> str:
     return element("span", f"status {status}", status.capitalize()) + element("span", "soft", " · ".join(facts))
 

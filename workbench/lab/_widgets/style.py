@@ -22,10 +22,19 @@ STYLE = """<style>
 .wb-with-slider > * { min-width: 0; }
 .wb-with-slider > .widget-html { grid-column: 1 / -1; }
 .wb-with-slider .slider-container { margin: 0 8px 0 16px; }
+.wb-stacked { grid-template-columns: 1fr; }
+.wb-stacked .slider-container { margin: 0 8px; }
+.wb-card input { text-overflow: ellipsis; }
 .wb-refusal { color: var(--jp-error-color1, #c2362f); }
 .wb-hint { padding: 5px 10px; border-left: 3px solid #e0a800; background: rgb(224 168 0 / 13%);
   overflow-wrap: anywhere; }
 .wb-card input, .wb-card select, .wb-card textarea, .wb-card button { border-radius: 4px; }
+body[data-jp-theme-light="false"] .wb-card, .vscode-dark .wb-card { color-scheme: dark; }
+.wb-card .widget-dropdown > select { appearance: auto; padding-right: 0; background-image: none !important; }
+.wb-card.wb-reminder { max-width: none; height: 46px; margin: 0; padding: 0 18px; gap: 14px; align-items: center;
+  border-width: 0 0 1px; border-radius: 0; white-space: nowrap; overflow: hidden; background: rgb(224 168 0 / 13%); }
+.wb-reminder > * { flex-shrink: 0; }
+.wb-reminder .wb-title { font-size: 14px; }
 .wb-actions { align-items: center; gap: 8px; flex-wrap: wrap; }
 .wb-status { display: inline-block; padding: 2px 10px; margin: 0 8px 0 4px; border-radius: 10px; font-weight: 600;
   background: var(--wb-wash); }
@@ -50,9 +59,8 @@ body[data-jp-theme-light="false"] .wb-picture, .vscode-dark .wb-picture { filter
 .wb-problem { padding: 8px 10px; border-left: 3px solid #c2362f; background: rgb(194 54 47 / 9%);
   white-space: pre-wrap; overflow-wrap: anywhere; }
 .wb-card summary { cursor: pointer; color: var(--wb-soft); }
-.wb-card .wb-list { overflow-x: auto; display: block; }
-.wb-list select { min-width: 100%; width: max-content; font: 12px var(--jp-code-font-family, monospace); }
-.wb-list option { padding: 2px 4px; }
+.wb-list select { width: 100%; font: 12px var(--jp-code-font-family, monospace); }
+.wb-list option { padding: 2px 4px 2px 6ch; text-indent: -5.5ch; white-space: normal; overflow-wrap: anywhere; }
 .wb-orphaned { display: none; margin-top: 8px; padding: 8px 10px; background: var(--wb-wash); }
 .wb-card.jupyter-widgets-disconnected .wb-orphaned { display: block; }
 .wb-card.jupyter-widgets-disconnected > :not(:first-child, .wb-frame, .wb-kept) { display: none; }

@@ -62,6 +62,8 @@ def _listen() -> None:
             message = kernel.session.deserialize(parts, content=False, copy=False)
             message["content"] = kernel.session.unpack(message["content"])
             _notice_click(message)
+            if message["content"].get("data", {}).get("method") == "request_states":
+                cells.note_new_page()
             if _signals.in_background and (cell := cells.running_request()) and _restores_a_page(message):
                 await _answer(kernel, sender, message, cell)
                 return
