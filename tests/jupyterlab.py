@@ -56,7 +56,7 @@ def _once_listening(server, home):
     """The server's description of itself, or None for now. It announces its address before it listens there."""
     if "is running at" not in (home / "server.log").read_text():
         return None
-    with contextlib.suppress(FileNotFoundError, ConnectionError):
+    with contextlib.suppress(FileNotFoundError, json.JSONDecodeError, ConnectionError):
         description = json.loads((home / "runtime" / f"jpserver-{server.pid}.json").read_text())
         socket.create_connection((description["hostname"], description["port"])).close()
         return description

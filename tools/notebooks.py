@@ -3,7 +3,8 @@
 python tools/notebooks.py [NOTEBOOK ...] [--pictures FOLDER] [--no-execute]
 
 A line under the title says on which device the saved outputs were made. A cell that is tagged "no-saved-output" is
-stored without its output, and one that is tagged "checks" is stored collapsed.
+stored without its output, and one that is tagged "checks" is stored collapsed. That one comes last and holds the
+test suite's assertions under `if "PYTEST_VERSION" in os.environ:`, so that they never interrupt a reader's edits.
 """
 
 import argparse
