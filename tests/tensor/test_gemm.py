@@ -39,6 +39,14 @@ def test_16_bit_inputs_may_give_float32(dtype, device):
     assert_close(db, host(dc).T @ host(a))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("rows", [1, 100])
+def test_float32_rows_may_meet_16_bit_weights(rows, dtype, device):
+    a, b = normal((rows, 64), "float32", device), normal((33, 64), dtype, device, seed=1)
+    bias = normal((33,), "float32", device, seed=2)
+    assert_close(tensor.gemm(a, b, bias=bias, widen=True), host(a) @ host(b).T + host(bias))
+
+
 def test_4096_bfloat16_ones_sum_to_4096(device):
     ones = tensor.array(np.ones((3, 4096)), "bfloat16", device)
     assert (host(tensor.gemm(ones, ones)) == 4096).all()

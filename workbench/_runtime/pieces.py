@@ -25,12 +25,17 @@ _FLAT_STEP = 16
 
 
 def each(call: Callable[[slice], Any], shape: Sequence[int]) -> list[Any]:
-    """The results of `call(piece)`, in order. Pieces of a flat array start at multiples of 16."""
+    """The results of `call(piece)`, in order."""
+    return in_threads(call, slices(shape))
+
+
+def slices(shape: Sequence[int]) -> list[slice]:
+    """The pieces of the first axis. Those of a flat array start at multiples of 16."""
     size = math.prod(shape)
     count = max(1, min(size // _LEAST_ELEMENTS, _USUAL_COUNT), size // _MOST_ELEMENTS)
     step = _FLAT_STEP if len(shape) == 1 else 1
     length = max(1, ceil_div(shape[0], count * step)) * step
-    return in_threads(call, [slice(start, start + length) for start in range(0, shape[0], length)])
+    return [slice(start, start + length) for start in range(0, shape[0], length)]
 
 
 def threaded(loop: Callable[..., None], tasks: int, elements: int) -> Callable[..., Any]:
@@ -66,7 +71,7 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
             work()
 
     conditions, is_abandoned = interrupts.conditions(), False
-    helpers = [_pool().submit(help_out) for _ in range(min(thread_count(), len(items)) - 1)]
+    helpers = [pool().submit(help_out) for _ in range(min(thread_count(), len(items)) - 1)]
     try:
         work()
         futures.wait([helper for helper in helpers if not helper.cancel()])
@@ -83,9 +88,9 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 @functools.cache
-def _pool() -> futures.ThreadPoolExecutor:
+def pool() -> futures.ThreadPoolExecutor:
     return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "workbench-cpu")
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=pool.cache_clear)

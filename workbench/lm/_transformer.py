@@ -10,6 +10,7 @@ and each addition is fused with the RMSNorm that follows it. `Backpropagation` a
 `_generation/steps.py` each repeat this architecture, and the tests hold them to `Transformer.forward`.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 
 from workbench import launch, tensor
 from workbench._runtime import memory
+from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.lm._buffers import Activations, TrainingBuffers, by_head, split_heads
 from workbench.lm._memory import Array, allocate, allocator, require_room
@@ -58,25 +60,30 @@ class Transformer:
         weights, eps, branch = self.weights, self.config.rms_norm_eps, arrays.branch
         activation = self.activation or tensor.silu
         x, h = arrays.layers[0].before_attention
-        dropout(0, tensor.embedding(weights.embedding, ids, out=x, check=False), x)
+        widen = weights.embedding.dtype != self.dtype  # see `widened`
+        linear = functools.partial(gemm, widen=widen)
+        embedded = tensor.embedding(weights.embedding, ids, out=None if widen else x, check=False)
+        if widen:
+            run_on_host(functools.partial(np.copyto, x, embedded))
+        dropout(0, x, x)
         tensor.rmsnorm(x, weights.layers[0].attention_norm, eps, out=h)
         next_gains = [*(layer.attention_norm for layer in weights.layers[1:]), weights.final_norm]
         next_inputs = [*(saved.before_attention for saved in arrays.layers[1:]), arrays.final]
         for index, (layer, saved) in enumerate(zip(weights.layers, arrays.layers, strict=True)):
-            gemm(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
+            linear(h, layer.qkv, bias=layer.qkv_bias, out=saved.qkv)
             attend(index, saved.qkv, saved.attended)
-            dropout(2 * index + 1, gemm(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
+            dropout(2 * index + 1, linear(saved.attended, layer.output, bias=layer.output_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, layer.mlp_norm, eps, out=saved.before_mlp)
 
             out = saved.gate_up, saved.hidden
-            gemm_swiglu(h, layer.gate_up, bias=layer.gate_up_bias, activation=activation, out=out)
-            dropout(2 * index + 2, gemm(saved.hidden, layer.down, bias=layer.down_bias, out=branch), branch)
+            gemm_swiglu(h, layer.gate_up, bias=layer.gate_up_bias, activation=activation, widen=widen, out=out)
+            dropout(2 * index + 2, linear(saved.hidden, layer.down, bias=layer.down_bias, out=branch), branch)
             x, h = add_rmsnorm(x, branch, next_gains[index], eps, out=next_inputs[index])
         return h
 
     def project(self, h: Array, out: Array = None) -> Array:
         """The logits [rows, vocabulary] for the output of `forward`, in float32 unless `out` has the model's type."""
-        return gemm(h, self.weights.head, dtype="float32" if out is None else None, out=out)
+        return gemm(h, self.weights.head, dtype="float32" if out is None else None, widen=True, out=out)
 
     def scratch(self, rows: int) -> Activations:
         """The arrays of a forward pass that no backward pass follows."""
@@ -94,10 +101,10 @@ class Transformer:
         return table
 
     def widened(self) -> "Transformer":
-        """The same model in float32, on the CPU, which would otherwise widen 16-bit weights for every product."""
-        if self.dtype == np.float32:
-            return self
-        return Transformer(Weights(self.config, self.weights.flat.astype(np.float32)), self.device, self.activation)
+        """The same model with float32 activations, which is what the CPU computes in. It shares these matrices."""
+        wide = copy.copy(self)
+        wide.weights, wide.dtype = self.weights.with_float32_vectors(), np.dtype(np.float32)
+        return wide
 
 
 class CausalAttention:

@@ -1,5 +1,6 @@
 """Which weights a model has, and where each lies in its one flat array. Gradients and AdamW use the same layout."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -99,6 +100,16 @@ class Weights:
         if not self.config.tie_word_embeddings:
             views[HEAD] = self.head
         return views
+
+    def with_float32_vectors(self) -> "Weights":
+        """For the CPU. The matrices are these, and the gains and biases are copies if their type differs."""
+
+        def widen(each: Array) -> Array:
+            return each if each is None or each.ndim == 2 else each.astype(np.float32, copy=False)
+
+        wide = copy.copy(self)
+        wide.layers, wide.final_norm = [Layer(*map(widen, layer)) for layer in self.layers], widen(self.final_norm)
+        return wide
 
     def _take_layer(self, rank: int) -> dict[str, Array]:
         return {field: self._take(stack.shape) for field, stack in self._stacks.items() if len(stack.shape) == rank}

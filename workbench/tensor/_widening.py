@@ -1,5 +1,6 @@
 """On the CPU, kernels work on float32 copies of 16-bit arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,18 +25,28 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def round_into(narrow: np.ndarray, wide: np.ndarray) -> None:
-    if narrow.flags.c_contiguous and wide.flags.c_contiguous:
+    if narrow.dtype in _LOOPS and narrow.flags.c_contiguous and wide.flags.c_contiguous:
         _LOOPS[narrow.dtype][1](wide.ravel(), narrow.ravel().view(np.uint16))
     else:
         np.copyto(narrow, wide, casting="unsafe")
 
 
-def call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Any:
-    """Copies of arguments that lie in the `written` arrays are rounded back afterwards."""
+def with_widening(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Callable[[], Any]:
+    """The call `function(*arguments)`. Copies of arguments that lie in the `written` arrays are rounded back."""
+    if any(map(_is_narrow, arguments)):
+        return functools.partial(_call_widened, function, arguments, written)
+    return functools.partial(function, *arguments)
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in _LOOPS
+
+
+def _call_widened(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Any:
     copies: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
     def widen(value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.dtype not in _LOOPS:
+        if not _is_narrow(value):
             return value
         # An input that is also the output must stay one array.
         key = value.ctypes.data, value.shape, value.strides

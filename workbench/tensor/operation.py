@@ -1,5 +1,6 @@
 """What every operation does around its kernels: check the operands, lay them out, and deliver the results."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from workbench.device import Device
 from workbench.tensor import _layouts, data_errors
 from workbench.tensor._copying import address, copy
 from workbench.tensor._dtypes import ALIGNMENT, FLOATS, Array, DTypeLike, Stream
-from workbench.tensor._widening import call_widened
+from workbench.tensor._widening import with_widening
 from workbench_kernels import cpu
 
 _used_by_foreign_graphs: list[Array] = []  # nothing tells us when another library's graph has had its last replay
@@ -222,7 +223,7 @@ class Operation:
         It sees 16-bit float arrays as float32 copies, which for outputs are rounded back.
         """
         written, loop = self._writable(), _as_it_is_now(function)
-        run_on_host(lambda: call_widened(loop, arguments, written), function)
+        run_on_host(with_widening(loop, arguments, written), function)
 
     def in_pieces(
         self,
@@ -236,13 +237,15 @@ class Operation:
         `finish` gets the calls' results in order. The pieces depend on the first array's shape and on nothing else.
         """
         written, loop = self._writable(), _as_it_is_now(function)
+        calls: list[Callable[[], Any]] = []
 
-        def call(piece: slice) -> Any:
-            parts = [None if each is None else each[piece] for each in split]
-            return call_widened(loop, (*parts, *shared), written)
+        def call_for(piece: slice) -> Callable[[], Any]:
+            return with_widening(loop, [*(None if each is None else each[piece] for each in split), *shared], written)
 
         def run() -> None:
-            results = pieces.each(call, split[0].shape)
+            if not calls:  # and not before, because views that are taken during a capture may stay read-only
+                calls.extend([*map(call_for, pieces.slices(split[0].shape))])
+            results = pieces.in_threads(operator.call, calls)
             if finish is not None:
                 finish(results)
 

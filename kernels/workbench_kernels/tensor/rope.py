@@ -13,8 +13,8 @@ from numba import cuda
 
 from workbench_kernels import ptx
 from workbench_kernels.params import Const, In
-from workbench_kernels.tensor.attention.cpu_product import cpu_loop_for_views
 from workbench_kernels.tensor.attention.heads import HeadsIn, HeadsOut, T, row_start
+from workbench_kernels.tensor.cpu_views import cpu_loop_for_views
 
 
 def rotate(

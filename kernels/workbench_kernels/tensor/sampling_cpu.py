@@ -5,8 +5,47 @@ import math
 import numpy as np
 
 from workbench_kernels import cpu
+from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.tensor.cpu_math import flip_negative, largest
 from workbench_kernels.tensor.cutoffs import BINS, BINS_PER_LOGIT, UNIT_WEIGHT
 from workbench_kernels.tensor.philox import philox
+
+_GROUP = 64
+
+
+def _are_allowed(logits: np.ndarray) -> bool:
+    """Whether none is NaN or +inf. It has no early return, which would keep the loop scalar."""
+    are_allowed = True
+    for i in range(len(logits)):
+        are_allowed &= logits[i] < np.float32(np.inf)
+    return are_allowed
+
+
+def _candidates(logits: np.ndarray, top_k: int, tokens: np.ndarray, values: np.ndarray) -> int:
+    """List a few tokens, in order, among which are the best `top_k`. Returns how many.
+
+    If the largest logits of `top_k` groups reach some bound, no token under that bound is needed.
+    """
+    maxima = np.empty(ceil_div(len(logits), _GROUP), np.float32)
+    for group in range(len(maxima)):
+        maxima[group] = largest(logits[group * _GROUP : (group + 1) * _GROUP])
+    low, high = np.int64(flip_negative(np.float32(-np.inf).view(np.int32))), 0x7F800000
+    while low < high:
+        middle, reached = (low + high + 1) >> 1, 0
+        for group in range(len(maxima)):
+            reached += maxima[group] >= _float_of(middle)
+        low, high = (middle, high) if reached >= top_k else (low, middle - 1)
+    bound, count = _float_of(low), 0
+    for group in range(len(maxima)):
+        if maxima[group] >= bound:
+            for i in range(group * _GROUP, min((group + 1) * _GROUP, len(logits))):
+                tokens[count], values[count] = i, logits[i]
+                count += logits[i] >= bound
+    return count
+
+
+def _float_of(order: int) -> np.float32:
+    return np.int32(flip_negative(order)).view(np.float32)
 
 
 def _rank(logit: np.float32, index: int) -> np.signedinteger:
@@ -67,25 +106,23 @@ def _sample_row(
     top_p: float,
     min_p_margin: np.float32,
 ) -> int:
-    best, largest = 0, logits[0]
+    best, row_max = 0, logits[0]
     for i in range(len(logits)):
-        if not logits[i] < np.inf:
-            return -1
-        if logits[i] > largest:
-            best, largest = i, logits[i]
-    if largest == -np.inf:
+        if logits[i] > row_max:
+            best, row_max = i, logits[i]
+    if row_max == -np.inf:
         return -1
     if temperature == 0:
         return best
     weights, bins = np.zeros(len(logits), np.uint64), np.zeros(len(logits), np.uint64)
     for i in range(len(logits)):
-        distance = (largest - logits[i]) / temperature
+        distance = (row_max - logits[i]) / temperature
         if distance * np.float32(BINS_PER_LOGIT) < BINS:
             weights[i], bins[i] = math.exp(-distance) * np.float32(UNIT_WEIGHT), distance * np.float32(BINS_PER_LOGIT)
     for by_weight in (False, True):
         if top_p < 1 if by_weight else top_k < len(logits):
             _keep_best(logits, bins, weights, by_weight, top_p if by_weight else np.float64(top_k))
-    total, least_logit = np.uint64(0), largest - min_p_margin
+    total, least_logit = np.uint64(0), row_max - min_p_margin
     for i in range(len(logits)):
         weights[i] = weights[i] if logits[i] >= least_logit else np.uint64(0)
         total += weights[i]
@@ -109,7 +146,12 @@ def sample(
     min_p_margin: np.float32,
     failed: np.ndarray,
 ) -> None:
+    tokens, values = np.empty(logits.shape[1], np.int32), np.empty(logits.shape[1], np.float32)
     for row in range(len(logits)):
-        out[row] = _sample_row(logits[row], seeds[row], np.uint64(counter[0]), temperature, top_k, top_p, min_p_margin)
-        if out[row] < 0:
+        drawn = -1
+        if _are_allowed(logits[row]):
+            kept = values[: _candidates(logits[row], top_k if temperature else 1, tokens, values)]
+            drawn = _sample_row(kept, seeds[row], np.uint64(counter[0]), temperature, top_k, top_p, min_p_margin)
+        out[row] = tokens[drawn] if drawn >= 0 else -1
+        if drawn < 0:
             failed[0] = 1

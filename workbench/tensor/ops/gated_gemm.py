@@ -38,6 +38,7 @@ def gemm_swiglu(
     *,
     bias: Array = None,
     activation: Elementwise = silu,
+    widen: bool = False,
     out: tuple[Array, Array] | None = None,
     stream: Stream = None,
 ) -> tuple[Array, Array]:
@@ -48,6 +49,7 @@ def gemm_swiglu(
         b: [2 D, K], of a's type: the gate's weights and then the up projection's.
         bias: [2 D], or None.
         activation: Any `tensor.elementwise` of one array.
+        widen: As for `gemm`.
         out: Arrays of a's type for gate_up [..., 2 D] and hidden [..., D].
         stream: The stream to queue the work on.
     """
@@ -66,7 +68,7 @@ def gemm_swiglu(
                 hidden = op.output("hidden", hidden, (*a.shape[:-1], width), a.dtype)
                 _launch(op, chosen, a, tensor_map(b, (GATES, DEPTH), swizzle=128), GATES, gate_up, hidden)
                 return op.result(gate_up), op.result(hidden)
-    gate_up = gemm(a, b, bias=bias, out=gate_up, stream=stream)
+    gate_up = gemm(a, b, bias=bias, widen=widen, out=gate_up, stream=stream)
     return gate_up, packed_swiglu(gate_up, activation=activation, out=hidden, stream=stream)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products in the form of a linear layer: cuBLAS on a GPU, and NumPy's BLAS on the CPU."""
+"""Matrix products in the form of a linear layer: cuBLAS on a GPU, and our own loops on the CPU."""
 
 import math
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from workbench import _checks
 from workbench._runtime.recording import run_on_host
-from workbench.tensor import _blas, _cublas
+from workbench.tensor import _cpu_gemm, _cublas
 from workbench.tensor._calls import repeatable
 from workbench.tensor._copying import copy, fill_rows, fill_zeros
 from workbench.tensor._cublas import Product
-from workbench.tensor._dtypes import BF16, F32, Array, DTypeLike, Stream
+from workbench.tensor._dtypes import BF16, F32, FLOATS, Array, DTypeLike, Stream
 from workbench.tensor.operation import Operation
 from workbench.tensor.ops.arithmetic import cast, ones
 from workbench.tensor.storage import as_dtype
@@ -26,6 +26,7 @@ def gemm(
     bias: Array = None,
     dtype: DTypeLike = None,
     tf32: bool = False,
+    widen: bool = False,
     out: Array = None,
     stream: Stream = None,
 ) -> Array:
@@ -37,6 +38,7 @@ def gemm(
         bias: [N], of a's type, or None.
         dtype: The type of the result [..., N]: the inputs' or float32. By default it is `out`'s, or else the inputs'.
         tf32: Lets a GPU round float32 inputs to 11 bits, which is several times faster.
+        widen: Lets b be a 16-bit array beside a float32 a. The CPU reads it where it lies, and a GPU makes a copy.
         out: The array for the result.
         stream: The stream to queue the work on.
 
@@ -44,7 +46,7 @@ def gemm(
     array([[11.,  2.]], dtype=float32)
     """
     with Operation("gemm", a, stream) as op:
-        a, b = _checked(op, a, b)
+        a, b = _checked(op, a, b, _checks.flag("widen", widen))
         bias = None if bias is None else op.input("bias", bias, (a.dtype,), b.shape[:1])
         c = _result(op, "out", out, (*a.shape[:-1], len(b)), a.dtype, dtype)
         if bias is not None and c.size:
@@ -102,9 +104,9 @@ def backward_to_weights(
     return db
 
 
-def _checked(op: Operation, a: Array, b: Array) -> tuple[Array, Array]:
+def _checked(op: Operation, a: Array, b: Array, widen: bool = False) -> tuple[Array, Array]:
     a = op.input("a", a, min_rank=1)
-    b = op.input("b", b, (a.dtype,))
+    b = op.input("b", b, FLOATS if widen and a.dtype == F32 else (a.dtype,))
     if b.shape[1:] != a.shape[-1:]:
         raise ValueError(
             f"{op.name}: the product is a @ b.T, so for a of shape {a.shape} b must have shape (N, {a.shape[-1]}), "
@@ -139,7 +141,9 @@ def _multiply(op: Operation, a: Array, b: Array, c: Array, how: Product) -> None
         if not how.accumulate:
             fill_zeros(c)
     elif op.gpu is None:
-        run_on_host(lambda: _blas.multiply(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.accumulate))
+        run_on_host(_cpu_gemm.prepare(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.accumulate))
+    elif a.dtype != b.dtype:
+        _cublas.multiply(a, cast(b, F32), c, how)
     elif a.dtype == BF16 and op.device.capability < _FIRST_BFLOAT16_CAPABILITY:
         wide = c if c.dtype == F32 else cast(c, F32)
         _cublas.multiply(cast(a, F32), cast(b, F32), wide, how)

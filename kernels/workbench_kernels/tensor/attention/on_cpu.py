@@ -12,9 +12,10 @@ import numpy as np
 from workbench_kernels import cpu
 from workbench_kernels.arithmetic import round_up
 from workbench_kernels.tensor.attention import masks, variants
-from workbench_kernels.tensor.attention.cpu_product import BLOCK_COLUMNS, multiply
 from workbench_kernels.tensor.attention.masks import Band, Mask
 from workbench_kernels.tensor.attention.variants import Place, TileList, Variant
+from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS
+from workbench_kernels.tensor.cpu_gemm import aligned_zeros, copy, multiply
 from workbench_kernels.tensor.cpu_math import exp
 
 Scratch: TypeAlias = tuple[np.ndarray, ...]
@@ -23,20 +24,6 @@ QUERIES, LISTED_KEYS = 32, 64
 _LOWEST = np.finfo(np.float32).min  # a row's first maximum is finite, so that scores of -inf give weights of 0
 # LLVM optimises a helper again in each of its callers, so the two loops are long functions with only small helpers.
 _helper = cpu.compiled(fastmath={"contract"}, allocates=False, boundscheck=False)
-
-
-@_helper
-def _load_columns(columns: np.ndarray, heads: np.ndarray, b: int, head: int, first: int, count: int) -> None:
-    for i in range(count):
-        for j in range(heads.shape[3]):
-            columns[j, i] = heads[b, head, first + i, j]
-
-
-@_helper
-def _transpose(rows: np.ndarray, columns: np.ndarray) -> None:
-    for i in range(QUERIES):
-        for j in range(len(columns)):
-            rows[i, j] = columns[j, i]
 
 
 @_helper
@@ -93,7 +80,7 @@ def backward_scratch(keys: int, width: int) -> Scratch:
 
 
 def _zeros(*shapes: tuple[int, ...]) -> Scratch:
-    return tuple(np.zeros(shape, np.float32) for shape in shapes)
+    return tuple(aligned_zeros(*shape) for shape in shapes)
 
 
 def forward(
@@ -119,7 +106,7 @@ def forward(
         for first in range(0, band.rows, QUERIES):
             count = min(QUERIES, band.rows - first)
             tile_list, steps, last_stop = _steps(variant, band, b, h, first)
-            _load_columns(columns, q, b, h, first, count)
+            copy(columns, q[b, h, first : first + count].T)
             for i in range(QUERIES):
                 row_max[i], row_sum[i] = _LOWEST, 0
             for at in steps:
@@ -147,9 +134,11 @@ def forward(
                 multiply(columns, v[b, h // group_size, start : start + keys].T, scores, count, at > steps.start)
             for i in range(count):
                 shift, whole = variants.finished_row(variant, row_max[i], row_sum[i])
-                log_sum_exp[b, h, first + i], inverse = shift + math.log(whole), np.float32(1) / whole
-                for j in range(width):
-                    out[b, h, first + i, j] = columns[j, i] * inverse
+                log_sum_exp[b, h, first + i], row_sum[i] = shift + math.log(whole), np.float32(1) / whole
+            for j in range(width):
+                for i in range(QUERIES):
+                    columns[j, i] *= row_sum[i]
+            copy(out[b, h, first:], columns.T[:count])
         _clear_from(out, b, h, band.rows)
         for query in range(band.rows, queries):
             log_sum_exp[b, h, query] = 0
@@ -188,10 +177,11 @@ def backward(
                     for j in range(width):
                         dot += d_out[b, h, first + i, j] * out[b, h, first + i, j]
                     shift[i], delta[i] = log_sum_exp[b, h, first + i], dot
-                _load_columns(q_columns, q, b, h, first, count)
-                _transpose(q_rows, q_columns)
-                _load_columns(d_out_columns, d_out, b, h, first, count)
-                _transpose(d_out_rows, d_out_columns)
+                own_q, own_d_out = q[b, h, first : first + count], d_out[b, h, first : first + count]
+                copy(q_columns, own_q.T)
+                copy(q_rows, own_q)
+                copy(d_out_columns, own_d_out.T)
+                copy(d_out_rows, own_d_out)
                 tile_list, steps, last_stop = _steps(variant, band, b, h, first)
                 for at in steps:
                     start, is_cut = variants.tile_at(tile_list, at, LISTED_KEYS)
@@ -211,11 +201,16 @@ def backward(
                     multiply(dv_sums[start:], p[:keys, :count], d_out_rows, width, True)
                     multiply(dk_sums[start:], ds[:keys, :count], q_rows, width, True)
                     multiply(dq_columns, k[b, g, start : start + keys].T, ds, count, at > steps.start)
-                for i in range(count):
-                    for j in range(width):
-                        dq[b, h, first + i, j] = dq_columns[j, i] * scale
+                for j in range(width):
+                    for i in range(QUERIES):
+                        dq_columns[j, i] *= scale
+                copy(dq[b, h, first:], dq_columns.T[:count])
             _clear_from(dq, b, h, band.rows)
         for key in range(all_keys):
             for j in range(width):
-                dk[b, g, key, j], dv[b, g, key, j] = dk_sums[key, j] * scale, dv_sums[key, j]
-                dk_sums[key, j], dv_sums[key, j] = 0, 0
+                dk_sums[key, j] *= scale
+        for gradient, sums in (dk, dk_sums), (dv, dv_sums):
+            copy(gradient[b, g], sums[:, :width])
+            for key in range(all_keys):
+                for j in range(width):
+                    sums[key, j] = 0

@@ -24,8 +24,8 @@ from workbench_kernels.compiling import dependencies, rewriting, safety
 from workbench_kernels.compiling.compat import NumbaError
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.tensor.attention import variants
-from workbench_kernels.tensor.attention.cpu_product import cpu_loop_for_views
 from workbench_kernels.tensor.attention.variants import Variant
+from workbench_kernels.tensor.cpu_views import cpu_loop_for_views
 
 Function = Callable[..., Any]
 

@@ -1,0 +1,76 @@
+"""c = a @ b.T on the CPU where a has few rows, as in decoding. The time goes to reading b once, in its own float type.
+
+Such a product can be over before a sleeping thread has woken. So the caller posts it on a board, which is an int64
+array, and helpers watch that board for a little while after each product. A task is some columns of c. The caller takes
+tasks too, and waits only for those that others have begun, so it needs no helper to get through.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from workbench_kernels import cpu, cpu_atomics
+from workbench_kernels.tensor.cpu_blocks import DOT_COLUMNS, DOT_ROWS, FLOAT32, dot_block
+
+
+class Job(NamedTuple):
+    """The matrices are C-contiguous, and a and c are float32."""
+
+    a_address: int
+    b_address: int
+    c_address: int
+    rows: int
+    columns: int
+    depth: int
+    storage: int  # of b
+    add: int
+    task_columns: int
+    tasks: int
+
+
+# The job comes first, and each counter has a cache line of its own.
+_JOB_SIZE, _UNCLAIMED, _UNFINISHED, BOARD_SIZE = len(Job._fields), 24, 40, 56
+_MOST_POLLS = 10_000  # a few hundred microseconds, which covers the small operations between a model's products
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@cpu.compiled(boundscheck=False)
+def _do_task(job: np.ndarray, task: int) -> None:
+    a_address, b_address, c_address, rows, columns, depth, storage, add, task_columns, _ = job
+    a = numba.carray(_pointer(a_address), (rows, depth), np.float32)
+    b = numba.carray(_pointer(b_address), (columns, depth * (4 if storage == FLOAT32 else 2)), np.uint8)
+    c = numba.carray(_pointer(c_address), (rows, columns), np.float32)
+    for column in range(task * task_columns, min((task + 1) * task_columns, columns), DOT_COLUMNS):
+        for row in range(0, rows, DOT_ROWS):
+            dot_block(c, a, b, storage, row, column, add != 0)
+
+
+@cpu.compiled(allocates=False, boundscheck=False)
+def work(board: np.ndarray, job: np.ndarray) -> None:
+    """Post a `Job`, given as an array, and see it through. With an empty one, help others until they fall silent."""
+    posted, polls = board[:_JOB_SIZE], 0
+    if len(job):
+        for i in range(_JOB_SIZE):
+            posted[i] = job[i]
+        cpu_atomics.add(board, _UNFINISHED, job[-1])
+        cpu_atomics.add(board, _UNCLAIMED, job[-1])
+    while cpu_atomics.load(board, _UNFINISHED) > 0 if len(job) else polls < _MOST_POLLS:
+        unclaimed = cpu_atomics.load(board, _UNCLAIMED)
+        # A helper reads the job only after its claim, which keeps the job from being replaced.
+        if unclaimed and cpu_atomics.replace(board, _UNCLAIMED, unclaimed, unclaimed - 1):
+            _do_task(posted, posted[-1] - unclaimed)
+            cpu_atomics.add(board, _UNFINISHED, -1)
+            polls = 0
+        else:
+            cpu_atomics.pause()
+            polls += 1
