@@ -11,6 +11,7 @@ import numpy as np
 from workbench import launch, tensor
 from workbench.bench._peers import pytorch
 from workbench.bench._results import NO_SLOWER, Result, require
+from workbench.bench._timing import in_turns
 from workbench.device import Device
 
 _BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
@@ -18,7 +19,7 @@ _RANDOM_VALUES = 1_000_003  # repeated to fill the arrays; a prime, so that no t
 
 
 class Shape(NamedTuple):
-    """With the least speeds wanted on a Hopper card, as shares of PyTorch's."""
+    """With the least speeds wanted on a Hopper card or on the CPU, as shares of PyTorch's."""
 
     sequences: int
     heads: int
@@ -50,7 +51,7 @@ GPU_SHAPES = {
         Shape(32, 32, 8, 4096, 128, NO_SLOWER, one_query=True),
     ],
 }
-CPU_SHAPES = {"attention-64": [Shape(4, 6, 6, 256, 64)]}
+CPU_SHAPES = {"attention-64": [Shape(4, 6, 6, 256, 64, NO_SLOWER)]}
 
 
 def _run(case: str, device: Device) -> Iterator[Result]:
@@ -126,12 +127,12 @@ def _compare(
     with launch.capture(device) as graph:
         ours()
     peers = _peer_graphs(peer, device) if peer else {}
-    timings = launch.measure_interleaved({"ours": graph.replay, **peers}, repeats=7, device=device)
+    timings = in_turns({"ours": graph.replay, **peers}, device, repeats=7)
     median_us, spread_us = timings["ours"].median_s * 1e6, timings["ours"].spread_s * 1e6
     if not peers:
         return Result(name, median_us, "µs", "lower", spread_us)
     best = min(peers, key=lambda each: timings[each].median_s)
-    bar = bar if device.capability == 90 else None
+    bar = bar if device.capability == 90 or not device.is_gpu else None
     return Result(name, median_us, "µs", "lower", spread_us, best, timings[best].median_s * 1e6, bar)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from workbench import launch, lm, tensor
 from workbench._runtime import streams
-from workbench.bench._areas import accelerate, decoding
+from workbench.bench._areas import accelerate, cpu_decoding, decoding
 from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, h200_target, require, timed
 from workbench.device import Device
@@ -41,7 +41,7 @@ SMALL = Workload("small", lm.Config(tie_word_embeddings=True), 64, 256, steps=16
 MEDIUM = Workload("135M", SMOLLM2_SHAPE, 16, 1024, steps=3, bars={COMPILED: 1.1}, target_ms=39, gigabytes=14)
 LARGE = Workload("1.2B", LLAMA_1B_SHAPE, 4, 4096, steps=1, bars={COMPILED: 1.0}, target_ms=255, gigabytes=48)
 # The full batch would take two cores ten seconds a step.
-SMALL_ON_CPU = SMALL._replace(batch=4, steps=1, bars={EAGER: 0.5})
+SMALL_ON_CPU = SMALL._replace(batch=4, steps=2, bars={EAGER: 1.1})
 _REPEATS = 5
 _LOGITS_TOKENS, _LOGITS_TARGET_MS = 2000, 20
 _MATCHED = "both keep float32 weights and a 16-bit residual stream; PyTorch's step is a CUDA graph with fused AdamW"
@@ -168,6 +168,7 @@ CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "peer_1b": functools.partial(large_training, LARGE, with_peers=True),
     "logits": logits,
     **decoding.CASES,
+    **cpu_decoding.CASES,
     **accelerate.CASES,
     "first_row": first_row,
 }

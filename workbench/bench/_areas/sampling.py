@@ -9,6 +9,7 @@ import numpy as np
 from workbench import launch, tensor
 from workbench.bench._peers import pytorch
 from workbench.bench._results import NO_SLOWER, Result, require, timed
+from workbench.bench._timing import in_turns
 from workbench.device import Device
 
 GPU_LOGITS, CPU_LOGITS = (256, 128256), (8, 128256)
@@ -21,8 +22,8 @@ def _compare(name: str, device: Device, ours: Callable[[], Any], peer: Any, bar:
     with launch.capture(device) as graph:
         ours()
     calls = {"ours": graph.replay} | ({"PyTorch": pytorch.graphed(peer, device)} if peer else {})
-    timings = launch.measure_interleaved(calls, repeats=7, device=device)
-    return timed(name, "µs", timings, bar=bar if peer and device.is_gpu else None)
+    timings = in_turns(calls, device, repeats=7)
+    return timed(name, "µs", timings, bar=bar if peer else None)
 
 
 def choosing_tokens(device: Device) -> Iterator[Result]:
@@ -40,7 +41,8 @@ def choosing_tokens(device: Device) -> Iterator[Result]:
         sample = functools.partial(tensor.sample, logits, seeds, TEMPERATURE, top_k, top_p, out=tokens, check=False)
         _check_kept(values[:16], tensor.to_numpy(sample())[:16], top_k or width, top_p or 1, name)
         peer = torch and functools.partial(_sample_with_torch, torch, theirs, top_k, top_p)
-        yield _compare(f"sample, {name}, {rows}×{width} f32", device, sample, peer, 10.0 if top_p else None)
+        bar = NO_SLOWER if not (device.is_gpu and top_p) else 10.0
+        yield _compare(f"sample, {name}, {rows}×{width} f32", device, sample, peer, bar)
 
 
 def _check_kept(values: np.ndarray, tokens: np.ndarray, top_k: int, top_p: float, name: str) -> None:

@@ -11,6 +11,7 @@ from workbench import launch, tensor
 from workbench._runtime import memory
 from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, require, timed
+from workbench.bench._timing import in_turns
 from workbench.device import Device
 
 GPU_ELEMENTS, CPU_ELEMENTS = 1 << 27, 1 << 21
@@ -49,11 +50,14 @@ class Bench:
         copy_bar: float | None = None,
         others: dict[str, Callable[[], Any]] | None = None,
         bar: float | None = None,
+        cpu_bar: float | None = None,
     ) -> Iterator[Result]:
         """Against a copy that reads and writes `moved_bytes` in all, and against the fastest of the `others`."""
         calls = {peer: pytorch.graphed(call, self.device) for peer, call in (others or {}).items()}
         calls |= {"ours": self._graphed(ours), "copy": self._graphed(self._copy)}
-        timings = launch.measure_interleaved(calls, repeats=9, warmup=1, device=self.device)
+        cpu_bar = None if self.device.is_gpu or not others else cpu_bar
+        measure = in_turns if cpu_bar else functools.partial(launch.measure_interleaved, warmup=1)
+        timings = measure(calls, device=self.device, repeats=9)
         us = {each: timing.median_s * 1e6 for each, timing in timings.items()}
         row = functools.partial(Result, name, us["ours"], "µs", "lower", timings["ours"].spread_s * 1e6)
         if moved_bytes:
@@ -63,7 +67,7 @@ class Bench:
         if others:
             best, *slower = sorted(others, key=us.__getitem__)
             note = ", ".join(f"{each} {us[each]:,.0f}" for each in slower)
-            yield row(best, us[best], bar if self.device.is_gpu else None, note)
+            yield row(best, us[best], bar if self.device.is_gpu else cpu_bar, note)
         elif not moved_bytes:
             yield row()
 

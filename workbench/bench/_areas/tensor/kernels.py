@@ -79,7 +79,7 @@ def elementwise(bench: Bench) -> Iterator[Result]:
     ours = functools.partial(tensor.silu, x, out=y)
     require_close("SiLU", ours(), rows / (1 + np.exp(-rows)))
     others = bench.peers_of(lambda x: bench.torch.nn.functional.silu(x), x)
-    yield from bench.compare(f"SiLU, {size}", ours, 2 * x.nbytes, COPY_BAR, others, NO_SLOWER)
+    yield from bench.compare(f"SiLU, {size}", ours, 2 * x.nbytes, COPY_BAR, others, NO_SLOWER, NO_SLOWER)
     for name, formula in ("squared ReLU", relu2), ("GELU with tanh", gelu):
         ours = functools.partial(tensor.elementwise(formula), x, out=y)
         require_close(name, ours(), np.vectorize(formula, otypes=[float])(rows))
@@ -178,7 +178,8 @@ def adamw(bench: Bench) -> Iterator[Result]:
         others["PyTorch eager"] = bench.torch.optim.AdamW(
             [parameter], LR, fused=True, capturable=bench.device.is_gpu
         ).step
-    yield from bench.compare(f"AdamW, {param.size:,} f32", step, 7 * param.nbytes, COPY_BAR, others, NO_SLOWER)
+    label = f"AdamW, {param.size:,} f32"
+    yield from bench.compare(label, step, 7 * param.nbytes, COPY_BAR, others, NO_SLOWER, NO_SLOWER)
 
 
 def gemm(bench: Bench) -> Iterator[Result]:

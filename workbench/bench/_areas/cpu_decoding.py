@@ -1,0 +1,61 @@
+"""Greedy decoding on the CPU, whose limit is the speed of memory. These cases are part of the lm area.
+
+A step's time is that of a whole call to `generate`, divided among its tokens.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from workbench import launch, lm, tensor
+from workbench.bench._areas.decoding import MEDIUM
+from workbench.bench._results import Result, require, timed
+from workbench.device import Device
+
+PROMPT_TOKENS, NEW_TOKENS, BATCHES = 8, 48, (2, 4, 8, 16)
+FLOAT32_SLOWDOWN, SHARE_OF_FLOAT32 = 1.4, 0.75
+_REPEATS = 5
+_BLAS = "BLAS, reading as many bytes"
+
+
+def _checked_call(model: lm.Model, batch: int, count: int) -> Callable[[], object]:
+    prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=(batch, PROMPT_TOKENS))
+    drawn = model.generate(prompts, 4)[-1]
+    logits = tensor.to_numpy(model.logits([*prompts[-1].tolist(), *drawn[:-1]]))[-len(drawn) :]
+    shortfall = (logits.max(1) - logits[np.arange(len(drawn)), drawn]).max()
+    require(shortfall < 0.2 * logits.std(), f"generate drew a token whose logit is {shortfall} under the largest")
+    return functools.partial(model.generate, prompts, count)
+
+
+def _reading(elements: int, width: int) -> Callable[[], object]:
+    """For each token, one product of a vector with a matrix of the whole model's size."""
+    matrix, vector = np.ones((elements // width, width), np.float32), np.ones(width, np.float32)
+    return lambda: [matrix @ vector for _ in range(NEW_TOKENS)]
+
+
+def one_sequence(device: Device) -> Iterator[Result]:
+    if device.is_gpu:
+        return
+    models = {dtype: lm.Model(MEDIUM.config, dtype, device) for dtype in ("float32", "bfloat16", "float16")}
+    calls = {dtype: _checked_call(model, 1, NEW_TOKENS) for dtype, model in models.items()}
+    calls[_BLAS] = _reading(models["float32"].num_parameters(), MEDIUM.config.hidden_size)
+    timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device)
+    for dtype in models:
+        peer, bar = (_BLAS, 1 / FLOAT32_SLOWDOWN) if dtype == "float32" else ("float32", 1 / SHARE_OF_FLOAT32)
+        pair = {each: timings[each] for each in (dtype, peer)}
+        yield timed(f"decoding step, {MEDIUM.name} model, {dtype}", "ms", pair, NEW_TOKENS, bar=bar)
+
+
+def small_batches(device: Device) -> Iterator[Result]:
+    if device.is_gpu:
+        return
+    model, count = lm.Model(MEDIUM.config, "bfloat16", device), NEW_TOKENS // 3
+    calls = {f"batch {batch}": _checked_call(model, batch, count) for batch in (1, *BATCHES)}
+    timings = launch.measure_interleaved(calls, repeats=3, warmup=0, device=device)
+    for name in list(calls)[1:]:
+        pair = {each: timings[each] for each in (name, "batch 1")}
+        yield timed(f"decoding step, {MEDIUM.name} model, bfloat16, {name}", "ms", pair, count)
+
+
+CASES = {"decode_cpu": one_sequence, "decode_cpu_batches": small_batches}

@@ -1,0 +1,26 @@
+"""Timing calls in turns, with samples that are long enough on the CPU."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+from workbench import launch
+from workbench.device import Device
+
+# A library's threads spin for some milliseconds after its turn, and slow the start of the next.
+_CPU_SAMPLE_S = 0.1
+
+
+def in_turns(calls: Mapping[str, Callable[[], object]], device: Device, repeats: int) -> dict[str, launch.Timing]:
+    if device.is_gpu:
+        return launch.measure_interleaved(calls, repeats=repeats, device=device)
+    rough = launch.measure_interleaved(calls, repeats=1, warmup=1, device=device)
+    counts = {name: math.ceil(_CPU_SAMPLE_S / timing.median_s) for name, timing in rough.items()}
+
+    def sample(name: str) -> None:
+        for _ in range(counts[name]):
+            calls[name]()
+
+    samples = {name: functools.partial(sample, name) for name in calls}
+    timings = launch.measure_interleaved(samples, repeats=repeats, warmup=0, device=device)
+    return {name: timing.per(counts[name]) for name, timing in timings.items()}
