@@ -189,7 +189,7 @@ def test_the_list_tells_runs_apart_and_shows_parameters_first():
     [listing] = [each for each in inside(lab.browser()) if isinstance(each, widgets.SelectMultiple)]
     first, *_ = lines = [line.replace("\N{ZERO WIDTH SPACE}", "") for line, _ in listing.options]
     assert len({line.partition("finished")[2] for line in lines}) == 4
-    assert first.index("seed=20240102") < first.index("start two") < first.index("loss 1")
+    assert first.index("seed=20240102") < first.index("start two") < first.index("loss")
     assert "In every run listed: limit=auto shape=[1, 2]" in text_of(lab.browser())
 
 

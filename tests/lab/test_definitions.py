@@ -61,6 +61,7 @@ def test_wait_gives_no_run_of_a_function_that_has_been_edited(cell):
         (SCALED, "partial(scaled, x=2)", SCALED, "scaled"),
         (SCALED + "older = scaled\n" + SCALED, "older", "", "scaled"),
         (SCALED, "scaled", "def scaled(x, /): yield {}", "scaled"),
+        (SCALED, "scaled", "def scaled(model): return model", "scaled"),
         (MAKER, "make(1)", MAKER, "make"),
         (MAKER + "one = make(1)\n", "one", "one = make(2)", "one"),
         (MODEL, "Model().rows", MODEL, "Model"),
@@ -86,6 +87,11 @@ def test_what_a_panel_cannot_follow_it_names(cell, first, arguments, again, name
 def test_a_name_that_is_used_again_is_not_a_new_definition(cell, code):
     panel = cell(code)
     assert result(panel) == 2 and "wb-hint" not in text_of(panel)
+
+
+def test_an_imported_experiment_is_not_replaced_by_a_function_of_the_same_name(cell):
+    cell("from tests.lab.samples import decay\npanel = lab.panel(decay)")
+    assert "loss" in cell("def decay(): yield {'y': 1}").wait(PATIENCE_S).metrics
 
 
 def test_an_edited_file_is_named_until_it_is_reloaded(monkeypatch):

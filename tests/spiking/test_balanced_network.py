@@ -40,9 +40,7 @@ def test_a_silent_network_still_draws(tmp_path):
     params = {"neurons": 150, "drive": 0, "duration_s": 0.001, "device": "cpu"}
     run = lab.run(balanced_network.spiking, params, directory=tmp_path)
     assert run.metrics.mean_rate_hz.tolist() == [0]
-    figure = Figure()
-    balanced_network.draw(figure, run.metrics, next(balanced_network.spiking(**params)))
-    assert len(figure.axes) == 3
+    assert [ax.get_label() for ax in run.figure().axes] == ["raster", "now", "run"]
 
 
 def test_experiment_refuses_sizes_that_it_cannot_build():

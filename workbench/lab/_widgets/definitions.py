@@ -21,7 +21,7 @@ class _Name:
     namespace: dict[str, Any]
     name: str
     then: Any  # what it held
-    was_current: bool = True
+    is_followed: bool = False  # whether it is the name that the value was defined under, and still held it
 
     @property
     def now(self) -> Any:
@@ -30,7 +30,8 @@ class _Name:
     @property
     def has_changed(self) -> bool:
         """A function's name that is used again for a result or a panel is no new definition."""
-        return self.now is not self.then and callable(self.now) == callable(self.then)
+        is_same = self.now is self.then or _is_same_definition(self.now, self.then)
+        return not is_same and callable(self.now) == callable(self.then)
 
 
 class Definitions:
@@ -42,16 +43,16 @@ class Definitions:
     def newer(self, experiment: Experiment) -> Experiment | None:
         """The function that has since been defined under this one's own name."""
         for each in self._names(experiment):
-            is_its_own = each.then is experiment and each.was_current and each.name == name_of(experiment)
-            if is_its_own and each.has_changed and name_of(each.now) == each.name:
-                return None if _is_same_definition(each.now, experiment) else each.now
+            is_newer = each.is_followed and each.has_changed and name_of(each.now) == each.name
+            if is_newer and _is_generator(each.now) == _is_generator(experiment):
+                return each.now
         return None
 
     def warnings(self, values: list[Any]) -> list[str]:
         """A sentence for each of the values that is no longer what its name or its file says."""
         names = [name for value in values for name in self._names(value)]
         self._noted = {id(value): self._noted[id(value)] for value in values}  # others may hold much memory
-        changed = [each.name for each in names if each.has_changed and not _is_same_definition(each.now, each.then)]
+        changed = [each.name for each in names if each.has_changed]
         files = [Path(each.namespace["__file__"]).name for each in names if _was_edited(each.namespace)]
         return [
             *(
@@ -59,7 +60,7 @@ class Definitions:
                 for name in dict.fromkeys(changed)
             ),
             *(
-                f"{file} was edited, but Start still runs it as it was imported. Use importlib.reload, or restart."
+                f"{file} was edited after it was imported. Until it is reloaded, Start runs the earlier code."
                 for file in dict.fromkeys(files)
             ),
         ]
@@ -84,7 +85,11 @@ def _definition_of(value: Any) -> list[_Name]:
     if not callable(held := namespace.get(name)):
         return []
     is_older = name == inner.__qualname__ and inspect.unwrap(underlying(held)) is not inspect.unwrap(inner)
-    return [_Name(namespace, name, inner, was_current=False) if is_older else _Name(namespace, name, held)]
+    return [_Name(namespace, name, inner) if is_older else _Name(namespace, name, held, is_followed=held is value)]
+
+
+def _is_generator(function: Experiment) -> bool:
+    return inspect.isgeneratorfunction(inspect.unwrap(function))
 
 
 def _is_same_definition(one: Any, other: Any) -> bool:

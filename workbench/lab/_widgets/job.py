@@ -42,6 +42,10 @@ class Job:
     def is_slow_to_stop(self) -> bool:
         return not self.has_ended and self._stopped_at is not None and time.monotonic() > self._stopped_at + _PATIENCE_S
 
+    @property
+    def can_be_stopped(self) -> bool:
+        return self.is_slow_to_stop or not (self.has_ended or self.recording.stop_requested)
+
     def stop(self, now: bool) -> None:
         self.recording.stop_requested = True
         self._stopped_at = self._stopped_at or time.monotonic()

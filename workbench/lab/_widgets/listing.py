@@ -123,7 +123,7 @@ def _results(run: Run) -> str:
     """Under the names that the filter takes."""
     labels = run._record.labels
     last = {name: value for name, value in stored.last_values(run).items() if labels.get(name, name) is not None}
-    numbers = [f"{name} {_wording.number(value)}" for name, value in last.items() if type(value) is not str]
+    numbers = [f"{name}\xa0{_wording.number(value)}" for name, value in last.items() if type(value) is not str]
     return ", ".join(numbers[:_MOST_RESULTS])
 
 

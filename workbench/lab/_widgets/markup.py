@@ -30,7 +30,7 @@ def heading(title: str, subtitle: str) -> str:
 
 
 def reminder(experiment: str) -> str:
-    return STYLE + element("div", "title", experiment) + element("div", "help", "Run any cell to see its panel again.")
+    return STYLE + element("div", "title", experiment) + element("div", "help", "Run another cell to see its panel.")
 
 
 def status_line(status: str, facts: list[str]) -> str:

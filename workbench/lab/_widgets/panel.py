@@ -81,8 +81,8 @@ class Panel(widgets.VBox):
             self._values,
             self._footer.add_class("wb-kept"),
         ]
-        super().__init__(self._parts)
-        self.add_class("wb-card")
+        super().__init__()
+        self._show_itself()
         # What `workbench lab` shows above the notebook while a job runs and nothing on the page has this class.
         self._own_class = f"wb-panel-{id(self)}"
         actions.add_class(self._own_class)
@@ -192,13 +192,13 @@ class Panel(widgets.VBox):
 
     @property
     def _can_be_stopped(self) -> bool:
-        return self._job is not None and not (self._job.has_ended or self._job.recording.stop_requested)
+        return self._job is not None and self._job.can_be_stopped
 
     def _begin(self, params: Params, earlier: Continuation | None) -> None:
         [request] = Request.of(self._experiment, self._form.signature.complete(params))
         self._job = Job(Recording(request, self._directory, earlier=earlier, is_live=True), self._refresh)
-        self._is_redefined, self._refusal, self.children = False, "", self._parts  # it may have given way to another
-        self.add_class("wb-card")
+        self._is_redefined = False
+        self._show_itself()
         self._job.start()
         self._refresh(self._job)
 
@@ -273,6 +273,10 @@ class Panel(widgets.VBox):
                     self._heading.value = markup.heading(name_of(newer), summary_of(newer))
             self._show_notes(keeps_refusal=True)
 
+    def _show_itself(self) -> None:
+        self.children = self._parts
+        self.add_class("wb-card")
+
     def _give_way_to(self, successor: "Panel") -> None:
         self.children = [successor]
         self.remove_class("wb-card")
@@ -320,7 +324,7 @@ class Panel(widgets.VBox):
             else:
                 self._offer_to_continue(None)
             self._start.disabled = not has_ended
-            self._stop.disabled = has_ended or (recording.stop_requested and not job.is_slow_to_stop)
+            self._stop.disabled = has_ended or not job.can_be_stopped
             self._stop.description = "Stop now" if job.is_slow_to_stop else "Stop"
             self._status.value = job.status_html(has_ended)
             self._reminder.send({"workbench_reminder": {"panel_class": self._own_class, "has_ended": has_ended}})
@@ -339,6 +343,7 @@ class Panel(widgets.VBox):
             self._offer_to_continue(self._newest_with_checkpoint())
 
     def _ipython_display_(self) -> None:
+        self._show_itself()
         self._tracker.note_display()
         _plotter.start_worker()
         if handle := display(self._bundle(), metadata=_figures.DISPLAY_METADATA, raw=True, display_id=True):
