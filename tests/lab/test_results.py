@@ -150,7 +150,8 @@ def test_last_values_are_drawn_against_numbers_or_names_also_from_an_exported_ta
 
 def test_only_seeds_are_averaged():
     table, ax = sweep(variant=["a", "b"], every=[None, 2], seed=[0]), Figure().subplots()
-    assert legend_of(lab.plots.mean_curve(table, "loss", ax))[0] == "variant = a, every = auto (1 run)"
+    assert legend_of(lab.plots.mean_curve(table, "loss", ax))[0] == "variant = a, every = auto"
+    assert lab.plots.mean_final(table[:2], "loss", Figure().subplots(), against="every").get_legend() is None
     for wrong, options, message in [
         (table, {"by": "variant"}, "different values of every"),
         (pd.concat([table, table]), {}, "with the same seed"),

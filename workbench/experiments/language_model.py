@@ -93,7 +93,7 @@ def train(
     steps: Annotated[int | None, "optimiser steps; auto suits the size and the text"] = None,
     lr: Annotated[float | None, "the highest learning rate; auto suits the size"] = None,
     dropout: Annotated[float | None, "from 0 to under 1; auto suits the size"] = None,
-    prompt: Annotated[str, "how each sample begins"] = "The ",
+    prompt: Annotated[str, "how each sample begins; empty starts a new line"] = "",
     seed: int = 0,
     device: str = "auto",
     model: Annotated[str, "a folder or Hugging Face name to fine-tune, in place of a new model"] = "",
@@ -261,7 +261,8 @@ def _sample(model: "lm.Model", prompt: str, context: int, seed: int) -> str:
     while len(ids) < wanted:
         count, fresh_seed = min(half, wanted - len(ids)), (seed + len(ids)) % 2**64
         ids += model.generate(ids[-half:], count, _SAMPLE_TEMPERATURE, seed=fresh_seed, stop_at_eos=False)
-    return model.tokenizer.decode(ids)
+    text = model.tokenizer.decode(ids)
+    return text if prompt else text.removeprefix("\n")
 
 
 def _reply(model: "lm.Model", question: str) -> str:

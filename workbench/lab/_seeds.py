@@ -25,14 +25,16 @@ class Variant:
     name: str
     finished: pd.DataFrame  # its rows of the table
     runs: int  # whether they finished or not
+    has_repeats: bool  # whether any point in the whole table has several runs
 
     def label(self, *counts: int) -> str:
         """With how many runs are behind each of its points."""
         least, most = min(counts, default=0), max(counts, default=0)
-        facts = _wording.counted(most, "run") if least == most else f"{least} to {most} runs"
-        facts += " a point" if len(counts) > 1 else ""
-        facts += f"; {left_out} left out" if (left_out := self.runs - sum(counts)) else ""
-        return f"{self.name} ({facts})" if self.name else facts
+        drawn = _wording.counted(most, "run") if least == most else f"{least} to {most} runs"
+        facts = [f"{drawn} a point" if len(counts) > 1 else drawn] if self.has_repeats else []
+        if left_out := self.runs - sum(counts):
+            facts.append(f"{left_out} left out")
+        return f"{self.name} ({'; '.join(facts)})" if self.name and facts else self.name or "; ".join(facts)
 
 
 class Comparison:
@@ -43,7 +45,6 @@ class Comparison:
             raise TypeError(f"table must be the DataFrame that lab.sweep returns, not {reprlib.repr(table)}")
         if spread not in _SPREAD_WORDS:
             raise ValueError(f"spread must be one of {', '.join(_SPREAD_WORDS)}, not {spread!r}")
-        self.spread, self.words = spread, _SPREAD_WORDS[spread]
         self.table = table = table.reset_index(drop=True)
         shown = [] if against is None else self.columns("against", against)
         seeds = [] if over == "seed" and over not in table else self.columns("over", over)
@@ -69,8 +70,10 @@ class Comparison:
                 f"table has several runs of one variant with the same {' and '.join(seeds)}; keep one of each, "
                 "or name what tells them apart in by="
             )
+        has_repeats = bool(points.size().max() > 1)
+        self.spread, self.words = spread, _SPREAD_WORDS[spread] if has_repeats else None
         self.variants = [
-            Variant(_name(own[by].astype(object).iloc[0]), own[is_finished[own.index]], len(own))
+            Variant(_name(own[by].astype(object).iloc[0]), own[is_finished[own.index]], len(own), has_repeats)
             for _, own in table.groupby([everything, *(keys[name] for name in by)], sort=False)
         ]
 

@@ -178,7 +178,7 @@ def mean_curve(
         kept = np.isin(x, line.get_xdata())
         ax.fill_between(x[kept], low[kept], high[kept], color=line.get_color(), alpha=0.2, linewidth=0)
     x_name = next(name for name, *_ in found if name)
-    legend(ax, loc="best", title=comparison.words, title_fontsize=9, alignment="left")
+    _explain(ax, comparison)
     return label(ax, comparison.labels.get(x_name, x_name), comparison.labels.get(metric, metric))
 
 
@@ -220,8 +220,13 @@ def mean_final(
         color = curve(ax, places, mean, label=variant.label(*at.value_counts()), **style).get_color()
         ax.vlines(places, low, high, color=color, linewidth=1.5)
         ax.scatter(at, y, s=10, color=color, alpha=0.45, linewidth=0)
-    legend(ax, loc="best", title=comparison.words, title_fontsize=9, alignment="left", frameon=True)
+    _explain(ax, comparison, frameon=True)  # or its dots would pass for results
     return label(ax, against, comparison.labels.get(metric, metric))
+
+
+def _explain(ax: Axes, comparison: _seeds.Comparison, **options: Any) -> None:
+    if not all(str(line.get_label()).startswith("_child") for line in ax.get_lines()):  # Matplotlib's name for none
+        legend(ax, loc="best", title=comparison.words, title_fontsize=9, alignment="left", **options)
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -23,7 +23,9 @@ _BYTES_PER_VALUE = 32  # of a number or a container, roughly
 
 def encode(row: Row) -> bytes:
     """A value that is not plain data, or does not fit, is left out."""
-    layout, arrays, room = {}, {}, _MOST_BYTES
+    layout: Row = {}
+    arrays: Row = {}
+    room = _MOST_BYTES
     for name, value in row.items():
         with contextlib.suppress(TypeError, OverflowError, RecursionError):
             encoder = _Encoder(f"{len(layout)}_", room)

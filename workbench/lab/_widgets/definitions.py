@@ -76,8 +76,8 @@ class Definitions:
 
 def _definition_of(value: Any) -> list[_Name]:
     """The name of the function itself, of the function that made it, or of its class."""
-    inner = underlying(value)
-    inner = getattr(inner, "__self__", inner) if inspect.ismethod(inner) else inner
+    inner: Any = underlying(value)
+    inner = inner.__self__ if inspect.ismethod(inner) else inner
     inner = inner if hasattr(inner, "__qualname__") else type(inner)
     module = sys.modules.get(getattr(inner, "__module__", ""))
     namespace = getattr(inspect.unwrap(inner), "__globals__", None) or getattr(module, "__dict__", {})

@@ -49,9 +49,9 @@ body[data-jp-theme-light="false"] .wb-card, .vscode-dark .wb-card { color-scheme
 body[data-jp-theme-light="false"] .wb-picture, .vscode-dark .wb-picture { filter: invert(0.933) hue-rotate(180deg); }
 .wb-empty { display: grid; place-items: center; height: 72px; color: var(--wb-soft); background: var(--wb-wash);
   border-radius: 4px; }
-.wb-tiles { display: grid; grid-template-columns: repeat(auto-fit, minmax(105px, 1fr)); gap: 6px; }
-.wb-tile { padding: 5px 10px; border-radius: 4px; background: var(--wb-wash); }
-.wb-value { font-size: 16px; font-variant-numeric: tabular-nums; overflow-wrap: anywhere; }
+.wb-tiles { display: flex; flex-wrap: wrap; gap: 6px; }
+.wb-tile { flex: 1 1 85px; padding: 5px 10px; border-radius: 4px; background: var(--wb-wash); }
+.wb-value { font-size: 16px; font-variant-numeric: tabular-nums; overflow-wrap: normal; word-break: normal; }
 .wb-card pre { margin: 0; padding: 8px 10px; max-height: 16em; overflow: auto; white-space: pre-wrap;
   word-break: normal; overflow-wrap: anywhere; font-size: 12px; line-height: 1.4; border-radius: 4px;
   background: var(--wb-wash); }
