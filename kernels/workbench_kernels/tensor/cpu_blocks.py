@@ -19,11 +19,11 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+fp-armv8" in _FEATURES
 
 BLOCK_ROWS, BLOCK_COLUMNS = (8, 32) if LANES == 16 else (6, 16)
 DOT_ROWS, DOT_COLUMNS = 3 if LANES == 8 else 4, 4
-SQUARE = 8
+SQUARE, CACHE_LINE = 8, 64
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # how the second operand of `dot_block` is stored
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
-_PREFETCH_BYTES = 4096
+_AHEAD_BYTES = 4096  # about what memory delivers to a core while one request is under way
 
 
 def _floats(count: int) -> Any:
@@ -113,6 +113,24 @@ def copy_square(typing_context: Any, target: Any, source: Any, row: Any, column:
     return types.none(target, source, types.intp, types.intp, types.boolean), generate
 
 
+def _prefetch(builder: Any, pointer: Any) -> None:
+    hint = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+    to_read_soon = map(_INT32, (0, 3, 1))
+    builder.call(cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0"), [pointer, *to_read_soon])
+
+
+@intrinsic
+def prefetch(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Start to fetch an element's cache line. It may lie outside the matrix."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        ((in_matrix, _, _),) = _matrices(context, builder, signature, values, 1)
+        _prefetch(builder, in_matrix(*values[1:], ir.IntType(8)))
+        return context.get_dummy_value()
+
+    return types.none(matrix, types.intp, types.intp), generate
+
+
 def _load_widened(builder: Any, pointer: Any, storage: int) -> Any:
     if storage == FLOAT32:
         return builder.load(builder.bitcast(pointer, _floats(LANES).as_pointer()), align=4)
@@ -139,29 +157,30 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
 def dot_block(typing_context: Any, c: Any, a: Any, b: Any, storage: Any, row: Any, column: Any, add: Any) -> Any:
     """Up to DOT_ROWS x DOT_COLUMNS of c = a @ b.T, or of c += a @ b.T, for rows of whole vectors.
 
-    b is given as bytes, which are widened in the registers. An element's bits do not depend on the size of its block.
+    b's elements, whatever Numba takes them for, are read as `storage` says and widened in the registers.
+    An element's bits do not depend on the size of its block.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (in_c, _, _), (in_a, height, depth), (in_b, width, row_bytes) = _matrices(
-            context, builder, signature, values, 3
-        )
+        (in_c, _, _), (in_a, height, depth), (in_b, width, _) = _matrices(context, builder, signature, values, 3)
         stored_as, first_row, first_column, keeps = values[3:]
         whole, columns = depth.type, _following(builder, first_column, DOT_COLUMNS, width)
-        hint = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-        prefetch = cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0")
+        next_column = builder.add(first_column, whole(DOT_COLUMNS))
+
+        def bytes_into(row: Any, offset: Any) -> Any:
+            return builder.gep(in_b(row, whole(0), ir.IntType(8)), [offset])
 
         def block(storage: int, count: int) -> None:
             rows, itemsize = [builder.add(first_row, whole(i)) for i in range(count)], 4 if storage == FLOAT32 else 2
             sums = [[cgutils.alloca_once_value(builder, _floats(LANES)(None)) for _ in columns] for _ in rows]
             with cgutils.for_range_slice(builder, whole(0), depth, whole(LANES)) as (k, _):
-                for offset in range(0, DOT_COLUMNS * LANES * itemsize, 64):
-                    ahead = builder.add(builder.mul(row_bytes, whole(DOT_COLUMNS)), whole(_PREFETCH_BYTES + offset))
-                    ahead = builder.add(ahead, builder.mul(k, whole(DOT_COLUMNS * itemsize)))
-                    builder.call(prefetch, [in_b(first_column, ahead, ir.IntType(8)), _INT32(0), _INT32(3), _INT32(1)])
+                # Later blocks' rows are fetched in the order of their addresses, which memory serves fastest.
+                for offset in range(0, DOT_COLUMNS * LANES * itemsize, CACHE_LINE):
+                    ahead = builder.add(builder.mul(k, whole(DOT_COLUMNS * itemsize)), whole(_AHEAD_BYTES + offset))
+                    _prefetch(builder, bytes_into(next_column, ahead))
                 lefts = [builder.load(in_a(i, k, _floats(LANES)), align=4) for i in rows]
                 for place, j in enumerate(columns):
-                    right = _load_widened(builder, in_b(j, builder.mul(k, whole(itemsize))), storage)
+                    right = _load_widened(builder, bytes_into(j, builder.mul(k, whole(itemsize))), storage)
                     for left, own in zip(lefts, sums, strict=True):
                         _add_product(builder, own[place], left, right)
             for i, own in zip(rows, sums, strict=True):

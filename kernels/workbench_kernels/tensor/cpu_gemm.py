@@ -8,20 +8,26 @@ import numpy as np
 
 from workbench_kernels import cpu
 from workbench_kernels.arithmetic import ceil_div
-from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, BLOCK_ROWS, SQUARE, copy_square, multiply_block
+from workbench_kernels.tensor.cpu_blocks import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    CACHE_LINE,
+    SQUARE,
+    copy_square,
+    multiply_block,
+)
 from workbench_kernels.tensor.cpu_views import cpu_loop_for_views
 
 # DEPTH x TILE_COLUMNS of b stay in the second cache while the rows of a go by.
 DEPTH, TILE_COLUMNS, _ROWS = 256, 256, 48
-_CACHE_LINE = 64
 _helper = cpu.compiled(allocates=False, boundscheck=False)
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
     """A vector that lies across two cache lines takes two loads."""
     size = int(np.prod(shape))
-    room = np.zeros(size + _CACHE_LINE // 4, np.float32)
-    start = -room.ctypes.data % _CACHE_LINE // 4
+    room = np.zeros(size + CACHE_LINE // 4, np.float32)
+    start = -room.ctypes.data % CACHE_LINE // 4
     return room[start : start + size].reshape(shape)
 
 

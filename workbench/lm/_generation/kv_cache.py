@@ -15,6 +15,7 @@ from workbench_kernels.collectives import WARP
 from workbench_kernels.lm import cache_attention, cache_attention_cpu
 from workbench_kernels.lm.cache_attention import Layout
 from workbench_kernels.lm.projections import VECTOR
+from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS
 
 _extend_and_attend = kernel(
     cache_attention.extend_and_attend,
@@ -29,7 +30,7 @@ _MAX_SPLITS = 32
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _SHORT_CONTEXT = 1024
 # On the CPU, attention to fewer cached elements is not worth waking a thread for.
-_LEAST_ELEMENTS_PER_THREAD = 1 << 17
+_LEAST_ELEMENTS_PER_THREAD = 1 << 19
 
 
 class KVCache:
@@ -39,7 +40,7 @@ class KVCache:
         config, device = model.config, model.device
         self._model, self.sequences, self.capacity = model, sequences, capacity
         self.rotations = model.rotations(capacity)
-        width = round_up(config.head_dim, VECTOR) if device.is_gpu else config.head_dim
+        width = round_up(config.head_dim, VECTOR if device.is_gpu else BLOCK_COLUMNS)
         shape = 2, config.num_hidden_layers, sequences, config.num_key_value_heads, capacity, width
         both = allocate(
             device, lambda empty: empty(shape, model.dtype), "use fewer prompts or a smaller max_new_tokens"
@@ -114,15 +115,16 @@ def _layout(model: Transformer, sequences: int, capacity: int) -> Layout:
 
 def _store_on_cpu(config: Config, sequences: Array, qkv: Array, keys: Array, values: Array) -> None:
     _, new_keys, new_values = split_heads(config, qkv, len(sequences))
-    keys[sequences, :, : new_keys.shape[2]], values[sequences, :, : new_keys.shape[2]] = new_keys, new_values
+    place = sequences, slice(None), *map(slice, new_keys.shape[2:])
+    keys[place], values[place] = new_keys, new_values
 
 
 def _attend_on_cpu(
     qkv: Array, rotations: Array, positions: Array, window: int, keys: Array, values: Array, out: Array
 ) -> None:
-    sequences, groups, _, width = keys.shape
+    (sequences, groups, _, _), width = keys.shape, 2 * rotations.shape[2]
     qkv, out = qkv.reshape(sequences, -1, width), out.reshape(sequences, -1, width)
-    tasks, per_task = sequences * groups, width * min(window, int(positions.max()) + 1)
+    tasks, per_task = sequences * groups, width * min(window, max(positions.tolist()) + 1)
     length = ceil_div(_LEAST_ELEMENTS_PER_THREAD, per_task)
 
     def attend(first: int) -> None:
