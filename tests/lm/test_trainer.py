@@ -267,10 +267,15 @@ def test_a_save_that_fails_midway_spares_the_checkpoint(tmp_path, monkeypatch):
 
 def test_ctrl_c_leaves_no_half_step(monkeypatch):
     interrupted, unbroken, update = make_trainer("cpu"), make_trainer("cpu"), adamw.adamw_on_cpu
+    presses = [signal.SIGINT]
+
+    def update_and_interrupt(*arguments):
+        update(*arguments)
+        if presses:
+            signal.raise_signal(presses.pop())
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            adamw, "adamw_on_cpu", lambda *arguments: (update(*arguments), signal.raise_signal(signal.SIGINT))
-        )
+        patch.setattr(adamw, "adamw_on_cpu", update_and_interrupt)
         interrupted.run(3)
     assert list(interrupted.run(2)["loss"]) == list(unbroken.run(3)["loss"][1:])
 

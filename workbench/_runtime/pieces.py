@@ -74,7 +74,9 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     helpers = [pool().submit(help_out) for _ in range(min(thread_count(), len(items)) - 1)]
     try:
         work()
-        futures.wait([helper for helper in helpers if not helper.cancel()])
+        for helper in helpers:
+            if not helper.cancel():
+                helper.exception()  # waits
     except BaseException:
         # Even after Ctrl-C, no thread may go on writing once the call has ended.
         is_abandoned = True

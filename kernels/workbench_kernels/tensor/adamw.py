@@ -19,7 +19,7 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.params import Array, Const, Float32, In, InOut, Out
 from workbench_kernels.tensor.clipping import clip_factor
-from workbench_kernels.tensor.cpu_math import cpu_loop
+from workbench_kernels.tensor.cpu_math import copy, cpu_loop
 
 G = TypeVar("G")
 P = TypeVar("P")
@@ -118,13 +118,28 @@ def adamw(
             ptx.store_floats(rounded, position, ptx.take(results[0], 0, vector))
 
 
-def factors_on_cpu(settings: Settings, step: np.float32, lr: np.float32, norm: np.ndarray | None) -> Factors:
-    return tuple(map(np.float32, _factors(settings, step, lr, norm)))
-
-
 @cpu_loop
 def adamw_on_cpu(
-    w: np.ndarray, grad: np.ndarray, m: np.ndarray, v: np.ndarray, settings: Settings, factors: Factors
+    w: np.ndarray,
+    grad: np.ndarray,
+    m: np.ndarray,
+    v: np.ndarray,
+    rounded: np.ndarray | None,
+    live_step: np.ndarray | None,
+    live_lr: np.ndarray | None,
+    norm: np.ndarray | None,
+    flag: np.ndarray | None,
+    fixed_step: np.float32,
+    fixed_lr: np.float32,
+    settings: Settings,
 ) -> None:
-    for j in range(len(w)):
-        w[j], m[j], v[j] = _updated(w[j], grad[j], m[j], v[j], settings, factors)
+    step, lr = current(live_step, fixed_step), current(live_lr, fixed_lr)
+    if not is_allowed(step, lr):
+        if flag is not None:
+            flag[0] = 1
+    elif math.isfinite(current(norm, _ONE)):
+        factors = _factors(settings, step, lr, norm)
+        for j in range(len(w)):
+            w[j], m[j], v[j] = _updated(w[j], grad[j], m[j], v[j], settings, factors)
+        if rounded is not None:
+            copy(w, rounded)

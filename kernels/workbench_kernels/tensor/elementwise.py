@@ -9,7 +9,7 @@ they hold whole, aligned packs.
 """
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from numba import cuda
@@ -78,8 +78,11 @@ def _offset(array: Array, shape: tuple[Index, ...], position: Index) -> Index:
 
 
 def cpu_function(formula: Formula, input_count: int, output_count: int) -> Callable[..., None]:
-    """A loop over contiguous float32 [rows, D] arrays, of which it takes `width` columns from each one's first on."""
-    elements = _reader(input_count)
+    """A loop over contiguous float32 [rows, D] arrays, of which it takes `width` columns from each one's first on.
+
+    Where an output is also an input, `in_place` must be set for the loop to use SIMD.
+    """
+    elements, zeros = _reader(input_count), (0,) * output_count
 
     def each_element(
         inputs: tuple[np.ndarray, ...],
@@ -88,22 +91,30 @@ def cpu_function(formula: Formula, input_count: int, output_count: int) -> Calla
         output_columns: tuple[int, ...],
         width: int,
         numbers: Pack,
-        ys: np.ndarray,
+        in_place: bool,
+        strips: tuple[np.ndarray, ...],
     ) -> None:
+        step = STRIP if in_place else max(width, 1)
         for row in range(len(inputs[0])):
-            for start in range(0, width, STRIP):
-                count = min(STRIP, width - start)
+            ys, y_row, y_columns = (strips, 0, zeros) if in_place else (outputs, row, output_columns)
+            for start in range(0, width, step):
+                count = min(step, width - start)
                 for j in range(count):
                     results = formula(elements(inputs, input_columns, row, start + j), numbers)
                     for k in range(output_count):
-                        ys[np.uint64(k * STRIP + j)] = results[k]
-                for k in range(output_count):
+                        ys[k][np.uint64(y_row), np.uint64(y_columns[k] + j)] = results[k]
+                for k in range(output_count if in_place else 0):
                     first = output_columns[k] + start
-                    cpu_math.copy(ys[k * STRIP :], outputs[k][row, first : first + count])
+                    cpu_math.copy(strips[k][0], outputs[k][row, first : first + count])
 
-    # Counting references to the arrays would keep the loop scalar, so the caller brings the buffer.
+    # Counting references to the arrays would keep the loop scalar, so the strips are made outside it.
     loop = cpu.compiled(fastmath={"contract"}, allocates=False, boundscheck=False)(each_element)
-    return lambda *arguments: loop(*arguments, np.empty(output_count * STRIP, np.float32))
+
+    def call(*arguments: Any, in_place: bool) -> None:
+        strips = tuple(np.empty((output_count, 1, STRIP), np.float32)) if in_place else arguments[2]
+        loop(*arguments, in_place, strips)
+
+    return call
 
 
 def _reader(count: int) -> Callable[..., Pack]:

@@ -57,9 +57,9 @@ class Mapping:
     def _loop(self) -> Callable[..., None]:
         loop = kernels.cpu_function(self._formula(False), *self._counts[:2])
 
-        def explained(*arguments: Any) -> None:
+        def explained(*arguments: Any, in_place: bool) -> None:
             try:
-                loop(*arguments)
+                loop(*arguments, in_place=in_place)
             except (NumbaError, AttributeError) as error:
                 raise self._explain(error) from None
 
@@ -72,10 +72,13 @@ class Mapping:
         count = len(inputs)
         if not op.on_gpu:
             loop, zeros, scalars = self._loop, (0,) * (count + len(outputs)), tuple(map(np.float32, numbers))
+            in_place = _meet(inputs, outputs)
 
             def call(*pieces: np.ndarray) -> None:
                 rows = tuple(each.reshape(1, -1) for each in pieces)
-                loop(rows[:count], zeros[:count], rows[count:], zeros[count:], pieces[0].size, scalars)
+                loop(
+                    rows[:count], zeros[:count], rows[count:], zeros[count:], pieces[0].size, scalars, in_place=in_place
+                )
 
             op.in_pieces(self._named(call), _flat.flattened(*inputs, *outputs))
         elif all(each.flags.c_contiguous for each in inputs):
@@ -92,9 +95,10 @@ class Mapping:
             self._queue(views[:count], views[count:], (), _flat.vector_of_rows(views[0]))
             return
         loop, firsts = self._loop, tuple(each.first for each in both)
+        in_place = _meet([each.array for each in inputs], [each.array for each in outputs])
 
         def call(*pieces: np.ndarray) -> None:
-            loop(pieces[:count], firsts[:count], pieces[count:], firsts[count:], width, ())
+            loop(pieces[:count], firsts[:count], pieces[count:], firsts[count:], width, (), in_place=in_place)
 
         op.in_pieces(self._named(call), [each.array for each in both])
 
@@ -110,6 +114,10 @@ class Mapping:
             self._kernel.launch_async(tuple(inputs), tuple(outputs), tuple(numbers), vector, packs, **shape)
         except CompileError as error:
             raise self._explain(error) from None
+
+
+def _meet(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> bool:
+    return any(np.may_share_memory(x, y) for x in inputs for y in outputs)
 
 
 def has_rows_of_packs(info: ArrayInfo) -> bool:

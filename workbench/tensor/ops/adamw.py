@@ -130,22 +130,12 @@ def _step(
             w, rounded = op.in_place("master", master, (F32,), given.shape), w
         is_live = live_step is not None or live_lr is not None
         flag = op.error_flag("step must be at least 1 and lr at least 0, and one is not", False) if is_live else None
+        shared = live_step, live_lr, norm, flag, step, lr, settings
         if op.on_gpu:
             for arrays, vector, _ in _flat.whole_and_rest(w, grad, m, v, rounded):
-                shape = _flat.thread_per_pack(arrays[0].size, vector)
-                _adamw.launch_async(*arrays, live_step, live_lr, norm, flag, step, lr, settings, vector, **shape)
-            return
-
-        def update(w: Array, grad: Array, m: Array, v: Array, rounded: Array) -> None:
-            now = kernels.current(live_step, step), kernels.current(live_lr, lr)
-            if not kernels.is_allowed(*now):
-                flag[0] = 1  # type: ignore[index]
-            elif norm is None or math.isfinite(norm[0]):
-                kernels.adamw_on_cpu(w, grad, m, v, settings, kernels.factors_on_cpu(settings, *now, norm))
-                if rounded is not None:
-                    np.copyto(rounded, w)
-
-        op.in_pieces(update, _flat.flattened(w, grad, m, v, rounded))
+                _adamw.launch_async(*arrays, *shared, vector, **_flat.thread_per_pack(arrays[0].size, vector))
+        else:
+            op.in_pieces(kernels.adamw_on_cpu, _flat.flattened(w, grad, m, v, rounded), *shared)
 
 
 def _live_or_fixed(op: Operation, name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> tuple[Array, Any]:
