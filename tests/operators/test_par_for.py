@@ -83,6 +83,24 @@ def test_compiled_bodies_and_their_exceptions():
     assert_doubles(loaded)
 
 
+@pytest.mark.parametrize("boundscheck", [None, False])
+@in_child
+def test_a_compiled_body_follows_a_redefined_helper(boundscheck):
+    formula = numba.njit(lambda value: 2 * value)
+
+    @numba.njit(boundscheck=boundscheck)
+    def body(index, x, y):
+        y[index] = formula(x[index])
+
+    def compute(context):
+        context.par_for(len(X), body, arguments=(context.input(0), context.output(0, X.shape)))
+
+    loaded = session(computing(compute))
+    assert_doubles(loaded)
+    formula = numba.njit(lambda value: 3 * value)
+    np.testing.assert_array_equal(run(loaded, X), 3 * X)
+
+
 @in_child
 def test_a_cfunc_body():
     @numba.cfunc("void(voidptr, uintp)")

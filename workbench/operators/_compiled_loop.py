@@ -26,6 +26,8 @@ _STEP = ir.FunctionType(ir.VoidType(), [_BYTES, _WORD])
 _PARALLEL_FOR = ir.FunctionType(_WORD, [_WORD, _STEP.as_pointer(), _WORD, _WORD, _BYTES])
 _CODE, _EXCEPTION, _ARGUMENTS = range(3)  # the record's fields; the code is Numba's, and 0 until a call has raised
 
+_copies: dict[Any, tuple[Snapshot, Any]] = {}
+
 
 def accepts(body: Any) -> bool:
     return isinstance(body, CPUDispatcher | CFunc)
@@ -43,38 +45,44 @@ def run(context: int, total: int, batches: int, body: Any, arguments: tuple[Any,
         raise TypeError(
             f"body cannot be compiled with {option}=True: use a plain @njit, and par_for brings the threads"
         )
-    if body.targetoptions.get("boundscheck") is False:
-        return int(_run(_parallel_for(), context, total, batches, body, arguments))
     try:
-        return int(_run(_parallel_for(), context, total, batches, _with_checks(body), arguments))
+        return int(_run(_parallel_for(), context, total, batches, _current_copy(body), arguments))
     except SystemError:  # which is what Python makes of a failure whose exception was left on another thread
         if not cpu_checks.latest_native_error:
             raise
         raise cpu_checks.latest_native_error[0] from None
 
 
-@functools.cache
-def _with_checks(body: Any) -> Any:
-    """A copy of the body and its helpers, each with its own options and signatures."""
+def _current_copy(body: Any) -> Any:
+    """A copy of the body and its helpers as they now stand, each with its own options and signatures.
+
+    Each gets the checks, unless it or the body opts out.
+    """
+    if (made := _copies.get(body)) and made[0].is_current():
+        return made[1]
     snapshot, declared = Snapshot(body.py_func), []
     snapshot.root.named_as = body
 
     def wrap(helper: Helper, copy: FunctionType) -> Any:
         given = helper.named_as if isinstance(helper.named_as, CPUDispatcher) else njit(copy)
-        if given.targetoptions.get("boundscheck") is False or given.targetoptions.get("parallel"):
+        if given.targetoptions.get("parallel"):
             return given
-        options = given.targetoptions | {"boundscheck": True}
-        made = CPUDispatcher(copy, given.locals, options, cpu_checks.Pipeline)
+        if any(each.targetoptions.get("boundscheck") is False for each in (body, given)):
+            dispatcher = CPUDispatcher(copy, given.locals, given.targetoptions)
+        else:
+            options = given.targetoptions | {"boundscheck": True}
+            dispatcher = CPUDispatcher(copy, given.locals, options, cpu_checks.Pipeline)
         if not given._can_compile:
-            declared.append((made, given.nopython_signatures))
-        return made
+            declared.append((dispatcher, given.nopython_signatures))
+        return dispatcher
 
-    checked = dependencies.private_copy(snapshot.root, {}, wrap)
-    for made, signatures in reversed(declared):
+    root = dependencies.private_copy(snapshot.root, {}, wrap)
+    for dispatcher, signatures in reversed(declared):
         for signature in signatures:
-            made.compile(signature)
-        made.disable_compile()
-    return checked
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+    _copies[body] = snapshot, root
+    return root
 
 
 @functools.cache
