@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 
 import nbformat
 import pytest
@@ -13,7 +14,7 @@ def test_cleaning_keeps_a_panels_picture_and_drops_what_needs_a_kernel():
     png = io.BytesIO()
     Image.new("RGBA", (4, 3), "red").save(png, "PNG")
     widget = {notebooks.WIDGET_VIEW: {"model_id": "1"}, "text/plain": "a widget"}
-    bundles = [widget, widget | {"image/png": base64.b64encode(png.getvalue()).decode()}]
+    bundles = [{}, widget, widget | {"image/png": base64.b64encode(png.getvalue()).decode()}]
     cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", each) for each in bundles])
     notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"widgets": {}})
     notebooks.clean(notebook)
@@ -39,3 +40,14 @@ def test_the_device_is_named_once_under_the_title_and_checks_are_collapsed():
     notebooks.clean(notebook)
     assert notebook.cells[0].source == f"# Title\n\n{notebooks.DEVICE_NOTE.format('a GPU (New Card)')}\n\nText."
     assert (checks.outputs, checks.metadata["jupyter"]) == ([], {"source_hidden": True})
+
+
+def test_the_course_lists_every_notebook_once_and_each_leads_to_the_next():
+    def links_at_the_end(name):
+        cells = nbformat.read(notebooks.NOTEBOOKS / name, as_version=4).cells
+        return re.findall(r"\((\w+\.ipynb)\)", [cell for cell in cells if cell.cell_type == "markdown"][-1].source)
+
+    start, *others = sorted(path.name for path in notebooks.NOTEBOOKS.glob("*.ipynb"))
+    course = links_at_the_end(start)
+    assert sorted(course) == others
+    assert [links_at_the_end(name)[-1] for name in course] == [*course[1:], start]

@@ -67,8 +67,10 @@ def clean(notebook: nbformat.NotebookNode) -> None:
 
 
 def _shows_without_a_kernel(output: nbformat.NotebookNode) -> bool:
-    data = output.get("data", {})
-    return WIDGET_VIEW not in data or "image/png" in data
+    if "data" not in output:
+        return True
+    # The notice that a cell is compiling leaves an empty output behind.
+    return "image/png" in output.data if WIDGET_VIEW in output.data else bool(output.data)
 
 
 def _small(png: bytes) -> bytes:
