@@ -1,5 +1,9 @@
 """How CPU operations share their work between threads."""
 
+import os
+import platform
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -10,6 +14,7 @@ from tests.tensor import cases
 from tests.tensor.reference import assert_close, host, normal
 from workbench import tensor
 from workbench._runtime import pieces
+from workbench_kernels.tensor import cpu_blocks
 
 
 def several_operations():
@@ -54,6 +59,15 @@ def test_a_row_of_a_small_batch_does_not_depend_on_the_others(dtype):
     whole = tensor.gemm(a, b, widen=True)
     for count in range(1, 9):
         cases.assert_same_bits(tensor.gemm(a[-count:], b, widen=True), whole[-count:])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not cpu_blocks.CONVERTS_FLOAT16 or platform.machine() != "x86_64", reason="needs a newer x86")
+@pytest.mark.parametrize("features", ["+avx,+f16c", ""], ids=["8 lanes", "4 lanes"])
+def test_products_are_right_with_narrower_vectors(features):
+    test = f"{__file__}::test_a_product_in_pieces_is_right"
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=environment, check=True)
 
 
 def test_a_failure_in_any_piece_reaches_the_caller():

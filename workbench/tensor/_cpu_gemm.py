@@ -8,12 +8,12 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 
 import numpy as np
 
 from workbench._runtime import pieces
+from workbench._runtime.recording import run_on_host
 from workbench.tensor._dtypes import BF16, F16, F32
 from workbench.tensor._widening import round_into, widened
 from workbench_kernels.arithmetic import ceil_div, round_up
@@ -24,7 +24,7 @@ _STORAGE = {F32: cpu_blocks.FLOAT32, BF16: cpu_blocks.BFLOAT16}
 if cpu_blocks.CONVERTS_FLOAT16:
     _STORAGE[F16] = cpu_blocks.FLOAT16
 
-_FEW_ROWS = 32
+_FEW_ROWS = 48  # with more, it pays to rearrange b
 _TASK_BYTES = 128 << 10
 _MOST_HELPERS = 7  # eight threads read as fast as a desktop's memory can deliver
 _NO_JOB = np.empty(0, np.int64)
@@ -43,28 +43,33 @@ class _PerThread(threading.local):
 _own = _PerThread()
 
 
-def prepare(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> Callable[[], None]:
-    """The work of c = a @ b, or c += a @ b, summed in float32. The matrices have any float types; c is contiguous."""
+def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
+    """c = a @ b, or c += a @ b, summed in float32. The matrices have any float types; c is contiguous."""
     has_whole_rows = a.flags.c_contiguous and b.flags.f_contiguous and len(b) % cpu_blocks.LANES == 0
-    if len(a) <= _FEW_ROWS and has_whole_rows and b.dtype in _STORAGE:
-        return _FewRows(a, b, c, add) if a.dtype == c.dtype == F32 else functools.partial(_few_widened, a, b, c, add)
-    return functools.partial(_in_tiles, a, b, c, add)
+    if len(a) > _FEW_ROWS or not has_whole_rows or b.dtype not in _STORAGE:
+        run_on_host(functools.partial(_in_tiles, a, b, c, add), cpu_gemm.multiply_tile)
+    elif a.dtype == c.dtype == F32:
+        run_on_host(_FewRows(a, b, c, add), cpu_gemv.gemv)
+    else:
+        run_on_host(functools.partial(_few_widened, a, b, c, add), cpu_gemv.gemv)
 
 
 class _FewRows:
+    """A product for `cpu_gemv`, worked out so far that a graph's replay costs only a few microseconds more."""
+
     def __init__(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
         self._arrays = a, b, c  # the job has only their addresses
         columns = round_up(ceil_div(_TASK_BYTES, len(b) * b.itemsize), DOT_COLUMNS)
         self._tasks, addresses = ceil_div(b.shape[1], columns), [each.ctypes.data for each in self._arrays]
         job = cpu_gemv.Job(*addresses, len(a), b.shape[1], len(b), _STORAGE[b.dtype], add, columns, self._tasks)
-        self._job, self._work = np.array(job, np.int64), cpu_gemv.work.dispatcher
+        self._job, self._gemv = np.array(job, np.int64), cpu_gemv.gemv.dispatcher
 
     def __call__(self) -> None:
         board, helpers = _own.board, _own.helpers
         helpers[:] = [helper for helper in helpers if not helper.done()]
         for _ in range(len(helpers), min(pieces.thread_count() - 1, self._tasks // 4, _MOST_HELPERS)):
-            helpers.append(pieces.pool().submit(self._work, board, _NO_JOB))
-        self._work(board, self._job)
+            helpers.append(pieces.pool().submit(self._gemv, board, _NO_JOB))
+        self._gemv(board, self._job)
 
 
 def _few_widened(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
@@ -75,24 +80,24 @@ def _few_widened(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None
 
 
 def _in_tiles(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
-    def multiply(tile: tuple[slice, slice]) -> None:
+    def fill(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
         results = sums = c[tile]
         height, width = results.shape
         if c.dtype != F32 or width % BLOCK_COLUMNS:
             sums = np.zeros((height, round_up(width, BLOCK_COLUMNS)), F32)
             if add:
-                sums[:, :width] = results
-        cpu_gemm.multiply_tile(sums, wide_a[rows], widened(b[:, columns]), add, _own.scratch)
+                sums[:, :width] = widened(results)
+        cpu_gemm.multiply_tile(sums, widened(a[rows]), widened(b[:, columns]), add, _own.scratch)
         if sums is not results:
             round_into(results, sums[:, :width])
 
-    wide_a, (height, width) = widened(a), c.shape
+    height, width = c.shape
     across = ceil_div(width, cpu_gemm.TILE_COLUMNS)
     wanted = min(_TILES_PER_THREAD * pieces.thread_count(), c.size * len(b) // _LEAST_TILE_PRODUCTS)
     down = max(ceil_div(height, _MOST_TILE_ROWS), min(ceil_div(wanted, across), height // _LEAST_TILE_ROWS))
     tiles = itertools.product(_slices(height, down, BLOCK_ROWS), _slices(width, across, BLOCK_COLUMNS))
-    pieces.in_threads(multiply, list(tiles))
+    pieces.in_threads(fill, list(tiles))
 
 
 def _slices(size: int, count: int, multiple: int) -> list[slice]:

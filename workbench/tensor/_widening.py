@@ -17,18 +17,25 @@ _LOOPS = {
 
 def widened(array: np.ndarray) -> np.ndarray:
     """A float32 array as it is, or a float32 copy of a 16-bit one."""
-    if array.dtype not in _LOOPS or not array.flags.forc:
+    if array.dtype not in _LOOPS:
         return array.astype(np.float32, copy=False)
-    wide = np.empty_like(array, np.float32)
-    _LOOPS[array.dtype][0](array.ravel("K").view(np.uint16), wide.ravel("K"))
+    bits = array.view(np.uint16)
+    bits = bits if bits.flags.forc else bits.copy("K")
+    wide = np.empty_like(bits, np.float32)
+    _LOOPS[array.dtype][0](bits.ravel("K"), wide.ravel("K"))
     return wide
 
 
 def round_into(narrow: np.ndarray, wide: np.ndarray) -> None:
-    if narrow.dtype in _LOOPS and narrow.flags.c_contiguous and wide.flags.c_contiguous:
-        _LOOPS[narrow.dtype][1](wide.ravel(), narrow.ravel().view(np.uint16))
-    else:
-        np.copyto(narrow, wide, casting="unsafe")
+    """`narrow` may be float32 too."""
+    if narrow.dtype not in _LOOPS:
+        np.copyto(narrow, wide)
+        return
+    target = narrow.view(np.uint16)
+    bits = target if target.flags.c_contiguous else np.empty(target.shape, np.uint16)
+    _LOOPS[narrow.dtype][1](wide.ravel(), bits.ravel())
+    if bits is not target:
+        np.copyto(target, bits)
 
 
 def with_widening(function: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]) -> Callable[[], Any]:

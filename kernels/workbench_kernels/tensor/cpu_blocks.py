@@ -4,6 +4,7 @@ LLVM does not keep a plain loop's sums in vector registers, so these spell them 
 processor's registers can hold. All matrices are float32 unless stated.
 """
 
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from numba.extending import intrinsic
 
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+fp-armv8" in _FEATURES
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
 BLOCK_ROWS, BLOCK_COLUMNS = (8, 32) if LANES == 16 else (6, 16)
 DOT_ROWS, DOT_COLUMNS = 3 if LANES == 8 else 4, 4

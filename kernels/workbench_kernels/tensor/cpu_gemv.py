@@ -56,7 +56,7 @@ def _do_task(job: np.ndarray, task: int) -> None:
 
 
 @cpu.compiled(allocates=False, boundscheck=False)
-def work(board: np.ndarray, job: np.ndarray) -> None:
+def gemv(board: np.ndarray, job: np.ndarray) -> None:
     """Post a `Job`, given as an array, and see it through. With an empty one, help others until they fall silent."""
     posted, polls = board[:_JOB_SIZE], 0
     if len(job):

@@ -31,6 +31,7 @@ def cpu_loop_for_views(*outputs: str, allocates: bool = True) -> Callable[[Calla
                 entries[dispatcher] = dispatcher.compile(tuple(kinds))
             entries[dispatcher](*arguments)
 
+        setattr(call, "py_func", function)  # noqa: B010  (for profiles)
         return call
 
     return decorate

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from workbench import _checks
-from workbench._runtime.recording import run_on_host
 from workbench.tensor import _cpu_gemm, _cublas
 from workbench.tensor._calls import repeatable
 from workbench.tensor._copying import copy, fill_rows, fill_zeros
@@ -141,7 +140,7 @@ def _multiply(op: Operation, a: Array, b: Array, c: Array, how: Product) -> None
         if not how.accumulate:
             fill_zeros(c)
     elif op.gpu is None:
-        run_on_host(_cpu_gemm.prepare(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.accumulate))
+        _cpu_gemm.multiply(a.T if how.flip_a else a, b.T if how.flip_b else b, c, how.accumulate)
     elif a.dtype != b.dtype:
         _cublas.multiply(a, cast(b, F32), c, how)
     elif a.dtype == BF16 and op.device.capability < _FIRST_BFLOAT16_CAPABILITY:
