@@ -1,7 +1,9 @@
 """The network of Tsodyks, Uziel and Markram (2000), in which depressing synapses make population bursts.
 
 Between bursts the excitatory synapses recover, until a few spikes can set off nearly every neuron within milliseconds.
-The neurons' resistance is 1 GΩ, so a current in pA is the paper's number in mV.
+The neurons' resistance is 1 GΩ, so a current in pA is the paper's number in mV. As in Brian2's example of this
+network, the constant currents span 1 mV; that example finds no bursts with the paper's range of 0.05 mV. The bounds
+of the synapses' distributions are ours.
 """
 
 import math

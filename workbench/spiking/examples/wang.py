@@ -4,7 +4,8 @@ The populations "a" and "b" each prefer one stimulus, excite themselves through 
 the inhibitory population "i". The other excitatory neurons are in "rest". Units are ms, mV, nS and pF.
 
 Every neuron of a population has the same NMDA weights. So one `Sum` adds up the population's gating variables and
-sends the total on, which takes a few thousand graded synapses in place of three million.
+sends the total on, which takes a few thousand graded synapses in place of three million. The paper also redraws
+the stimuli's rates every 50 ms, with a deviation of 4 Hz, while here they are steady.
 """
 
 import math
@@ -17,7 +18,7 @@ from workbench.spiking.rules import AllToAll
 from workbench.spiking.simulator import Simulator
 from workbench_kernels.spiking.model import State, neuron_model
 
-SELECTIVE_SHARE, EXTERNAL_HZ, STIMULUS_HZ, DELAY_MS = 0.15, 2400, 40, 0.5
+SELECTIVE_SHARE, EXTERNAL_HZ, STIMULUS_HZ, DELAY_MS, DT_MS = 0.15, 2400, 40, 0.5, 0.1
 PYRAMIDAL, INTERNEURON = {"C_m": 500, "g_L": 25, "t_ref": 2}, {"C_m": 200, "g_L": 20, "t_ref": 1}
 # Onto each kind, in a network of 2,000: external AMPA, recurrent AMPA, NMDA and GABA.
 ONTO_PYRAMIDAL, ONTO_INTERNEURON = (2.1, 0.05, 0.165, 1.3), (1.62, 0.04, 0.13, 1.0)
@@ -68,7 +69,7 @@ class Sum:
 
 def network(neurons: int = 2000, *, w_plus: float = 1.7, seed: int = 0) -> Network:
     """So many `neurons`. `w_plus` is the relative weight within "a" and within "b"."""
-    net, scale = Network(dt_ms=0.1, seed=seed), 2000 / checks.integer("neurons", neurons, 100)
+    net, scale = Network(dt_ms=DT_MS, seed=seed), 2000 / checks.integer("neurons", neurons, 100)
     selective, inhibitory = round(0.8 * SELECTIVE_SHARE * neurons), neurons // 5
     excitatory = {"a": selective, "b": selective, "rest": neurons - inhibitory - 2 * selective}
     w_minus = 1 - SELECTIVE_SHARE * (w_plus - 1) / (1 - SELECTIVE_SHARE)
@@ -78,6 +79,7 @@ def network(neurons: int = 2000, *, w_plus: float = 1.7, seed: int = 0) -> Netwo
         net.population(f"sum of {name}", 1, model=Sum)
         net.connect(name, f"sum of {name}", rule=AllToAll(), weights=1, sends="s", limit=1)
     every: dict[str, Any] = {"rule": AllToAll(), "delays_ms": DELAY_MS}
+    after_sum = every | {"delays_ms": DELAY_MS - DT_MS}  # the way to the sum has taken one step
     for post in (*excitatory, "i"):
         external, ampa, nmda, gaba = ONTO_INTERNEURON if post == "i" else ONTO_PYRAMIDAL
         net.background(post, rate_hz=EXTERNAL_HZ, weight=external, to="ampa", name=f"onto {post}")
@@ -85,7 +87,7 @@ def network(neurons: int = 2000, *, w_plus: float = 1.7, seed: int = 0) -> Netwo
         for pre, size in excitatory.items():
             w = scale * (1 if post in ("rest", "i") else w_plus if pre == post else w_minus)
             net.connect(pre, post, weights=w * ampa, to="ampa", **every)
-            net.connect(f"sum of {pre}", post, weights=w * nmda, sends="s", limit=size, to="nmda", **every)
+            net.connect(f"sum of {pre}", post, weights=w * nmda, sends="s", limit=size, to="nmda", **after_sum)
     return net
 
 
