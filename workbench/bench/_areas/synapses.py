@@ -18,6 +18,11 @@ from workbench.device import Device
 from workbench.spiking.examples import plastic, vogels
 
 _SETTLING_STEPS = 5000
+_LEARNING_S = 2
+# An excitatory neuron's mean number of spikes while it learns and in the second after, from Brian2 2.9 with our wiring.
+# The network is chaotic, so rounding alone moves them by up to 1.7% and 5%. A learning rate that is a tenth too low
+# moves the first by 6%.
+_VOGELS_SPIKES, _VOGELS_TOLERANCES = (95.6, 14.55), (0.03, 0.1)
 _lif_step: Any = spiking.LIF.step
 
 
@@ -120,34 +125,36 @@ def graded(device: Device, neurons: int = 10**4, degree: int = 1000) -> Iterator
     yield Result(name, timing.median_s, "µs per step", spread=timing.spread_s, note=note, **h200_target(device, 36))
 
 
-def inhibitory_learning(device: Device, neurons: int = 10_000, learning_s: int = 2) -> Iterator[Result]:
+def inhibitory_learning(device: Device) -> Iterator[Result]:
     """Vogels's network, in its third second. Brian2 runs in float32 too, on the faster of one thread and all."""
-    sim, threads = spiking.Simulator(vogels.network(neurons), device), pieces.thread_count()
+    net, threads = vogels.network(), pieces.thread_count()
+    sim = spiking.Simulator(net, device)
 
-    def ours() -> tuple[float, float]:
+    def ours() -> float:
         sim.reset()
-        sim.run(10_000 * learning_s, record=None)
+        learning = sim.run(10_000 * _LEARNING_S, record="counts")
         started = time.perf_counter()
-        recording = sim.run(10_000, record="counts")
-        return time.perf_counter() - started, float(recording.counts("e").mean())
+        timed = sim.run(10_000, record="counts")
+        return _checked("our network", time.perf_counter() - started, [e.counts("e").mean() for e in (learning, timed)])
 
-    note, bar, results, peer_s = "" if device.is_gpu else brian.problem(), {}, [], []
+    note, bar, seconds, peer_s = "" if device.is_gpu else brian.problem(), {}, [], []
     for peer_threads in {1, threads} if note is None else ():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             stack.callback(brian_standalone.finish)
-            peer = brian_standalone.Peer(neurons, learning_s, 1, peer_threads, folder)
-            turns = np.array([(ours(), peer.run()) for _ in range(3)])
-        rates_hz = turns[0, :, 1]
-        require(abs(rates_hz[0] / rates_hz[1] - 1) < 0.25, f"our rate and Brian2's are {rates_hz.round(1)} Hz")
-        results += turns[:, 0].tolist()
-        peer_s.append(np.median(turns[:, 1, 0]))
+            peer = brian_standalone.Peer(net, _LEARNING_S, peer_threads, folder)
+            own, others = zip(*((ours(), _checked("Brian2's", *peer.run())) for _ in range(3)), strict=True)
+        seconds += own
+        peer_s.append(np.median(others))
         bar = {"baseline_name": "Brian2, C++ standalone", "baseline": 100 * float(min(peer_s)), "bar": 2}
-    seconds, rates_hz = np.transpose(results or [ours() for _ in range(3)])
-    # It starts at 160 Hz, and by now is at 13 to 16, depending on the wiring and the rounding.
-    require(10 < rates_hz[0] < 20, f"after {learning_s} s of learning, the network fires at {rates_hz[0]:.1f} Hz")
-    low, median, high = 100 * np.percentile(seconds, [25, 50, 75])
+    low, median, high = 100 * np.percentile(seconds or [ours() for _ in range(3)], [25, 50, 75])
     note = f"{threads} threads" if note is None else note
     yield Result("Vogels et al. (2011)", median, "µs per step", spread=high - low, note=note, **bar)  # type: ignore[arg-type]
+
+
+def _checked(whose: str, seconds: float, spikes: list[float]) -> float:
+    is_near = (np.abs(np.divide(spikes, _VOGELS_SPIKES) - 1) < _VOGELS_TOLERANCES).all()
+    require(is_near, f"in {whose}, a neuron has {np.round(spikes, 1)} spikes, and not {_VOGELS_SPIKES}")
+    return seconds
 
 
 CASES = {"own-models": own_models, "graded": graded, "vogels": inhibitory_learning}
