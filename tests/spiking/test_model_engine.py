@@ -86,7 +86,7 @@ def skip_one_tile_on_a_small_card(tiles, device):
 
 
 @pytest.mark.parametrize(
-    "tiling", [(1, 40, 40, True, 64), (3, 7, 1, True, 128), (7, 1, 6, False, 64), (33, 40, 3, False, 768)]
+    "tiling", [(1, 40, 40, True, 64), (3, 7, 1, True, 128), (7, 1, 6, False, 64), (33, 40, 3, False, 640)]
 )
 def test_any_layout(tiling, device, lay_out, monkeypatch):
     skip_one_tile_on_a_small_card(tiling[0], device)
@@ -118,6 +118,23 @@ def test_gpu_equals_cpu_when_the_work_fills_the_card(size, trials, longest):
     on_cpu, on_gpu = (spiking.Simulator(net, device, batch=trials) for device in ("cpu", "cuda"))
     assert on_gpu.run(longest + 20).spikes("p").equals(on_cpu.run(longest + 20).spikes("p"))
     assert np.array_equal(on_gpu.state("p", "v"), on_cpu.state("p", "v"))
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+def test_neurons_that_were_alike_can_be_set_apart(tiles, device, lay_out):
+    """The CPU reads a constant only once where a stretch of neurons shares it."""
+    lay_out(tiles, 1, 1, False, 128)
+    net, size = models.network(), 2500
+    net.population("p", size, model=Counter, I_e=1, threshold=6)
+    sim, thresholds = spiking.Simulator(net, device, batch=2), np.full((2, size), 6)
+    assert (sim.run(12, record="counts").counts("p") == 2).all()
+    thresholds[1, -1] = 2
+    sim.set_state("p", threshold=thresholds, I_e=[[1], [2]])
+    assert np.array_equal(sim.run(12, record="counts").counts("p"), 12 // (thresholds // [[1], [2]]))
+    drive = np.arange(size) % 3
+    sim.reset()
+    counts = sim.run(12, record="counts", currents={"p": np.tile(drive, (12, 1))}).counts("p")
+    assert (counts == 2 * (1 + drive)).all()
 
 
 def noisy(seed=0):

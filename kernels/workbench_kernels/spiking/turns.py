@@ -1,34 +1,32 @@
 """How CPU threads share the steps of a simulation without returning to Python between them.
 
-Each step is cut into as many tasks as there are threads. A thread claims its own task, whose data is in its cache, and
-then any that nobody has claimed. Whoever completes a step's last task opens the next step. A thread waits only for
-tasks that others are working on, so any number of threads gets through, even one.
+The work is a series of *rounds*, each cut into as many tasks as there are threads. A round starts once the one before
+is complete. A thread claims its own task, whose data is in its cache, and after a while any that nobody has claimed.
+So it waits only for tasks that others are working on, and any number of threads gets through, even one.
+
+A cache line can take a quarter of a microsecond to pass between two cores. So no counter is common to all tasks, and
+the only line that changes hands in a round is the one in which a task says that it is done.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
+from workbench_kernels.cpu_atomics import add, load, pause, replace
 from workbench_kernels.params import Count, Index
 
 FINISHED, TIRED_OF_WAITING = -1, -2
 
-# The counters lie a cache line apart. Each task has one more, for the next step in which it can be claimed.
-_LINE = 8
-_COMPLETED, _STEP, _END, _CLAIMS = range(0, 4 * _LINE, _LINE)
-_MOST_POLLS = 200_000  # a few hundred microseconds, after which the other thread has probably lost its core
+# Counters lie two cache lines apart, since CPUs fetch lines in pairs. A task has the first two, and a thread the third.
+_APART = 16
+_DONE, _CLAIMED, _PATIENCE = range(_APART, 4 * _APART, _APART)
+_END, _PER_TASK = 0, 3 * _APART
+_PATIENT_POLLS = 256
+_MOST_POLLS = 10_000  # a few hundred microseconds, after which the other thread has probably lost its core
 
 
-def new(steps: int, tasks: int) -> np.ndarray:
-    counters = np.zeros(_CLAIMS + tasks * _LINE, np.int64)
-    counters[_END] = steps
+def new(rounds: int, tasks: int) -> np.ndarray:
+    counters = np.zeros(_APART + tasks * _PER_TASK, np.int64)
+    counters[_END] = rounds
     return counters
-
-
-def steps_done(counters: np.ndarray, tasks: int) -> int:
-    return int(counters[_COMPLETED]) // tasks
 
 
 def cancel(counters: np.ndarray) -> None:
@@ -36,57 +34,45 @@ def cancel(counters: np.ndarray) -> None:
 
 
 def take(counters: np.ndarray, tasks: Count, thread: Index) -> Index:
-    """Gives step * tasks + task, FINISHED or TIRED_OF_WAITING."""
-    searched = -1
-    for _ in range(_MOST_POLLS):
-        step = _load(counters, _STEP)
-        if step >= _load(counters, _END):
+    """Gives round * tasks + task, FINISHED or TIRED_OF_WAITING."""
+    patience, searched = thread * _PER_TASK + _PATIENCE, -1
+    for poll in range(_MOST_POLLS):
+        current = load(counters, _DONE)
+        for task in range(1, tasks):
+            current = min(current, load(counters, task * _PER_TASK + _DONE))
+        if current >= load(counters, _END):
             return FINISHED
-        for offset in range(tasks if step > searched else 0):
-            task = (thread + offset) % tasks
-            claim = _CLAIMS + task * _LINE
-            if _load(counters, claim) == step and _replace(counters, claim, step, step + 1):
-                return step * tasks + task
-        searched = step
+        if _claim(counters, thread, current):
+            return current * tasks + thread
+        if poll >= counters[patience] and current > searched:
+            for offset in range(1, tasks):
+                if _claim(counters, (thread + offset) % tasks, current):
+                    counters[patience] = 0  # a thread is missing, and will probably be so in the next round
+                    return current * tasks + (thread + offset) % tasks
+            counters[patience], searched = _PATIENT_POLLS, current
+        pause()
     return TIRED_OF_WAITING
 
 
-def completes_step(counters: np.ndarray, tasks: Count) -> bool:
-    """Count a task as done, and say whether it was the last of its step."""
-    return (_add(counters, _COMPLETED, 1) + 1) % tasks == 0
+def complete(counters: np.ndarray, task: Index) -> None:
+    add(counters, task * _PER_TASK + _DONE, 1)
 
 
-def open_next_step(counters: np.ndarray, stops: bool) -> None:
-    if stops:
-        _replace(counters, _END, _load(counters, _END), 0)
-    else:
-        _add(counters, _STEP, 1)
+def end_with(counters: np.ndarray, last_round: Index) -> None:
+    lower(counters, _END, last_round + 1)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
+def is_last(counters: np.ndarray, current: Index) -> bool:
+    return current + 1 >= load(counters, _END)
 
 
-@intrinsic
-def _load(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(_address(context, builder, signature, values), "acquire", 8)
-
-    return types.int64(array, types.int64), generate
-
-
-@intrinsic
-def _add(typing_context: Any, array: Any, index: Any, amount: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", _address(context, builder, signature, values), values[2], "acq_rel")
-
-    return types.int64(array, types.int64, types.int64), generate
+def lower(array: np.ndarray, index: Index, bound: Index) -> None:
+    """An atomic `array[index] = min(array[index], bound)`."""
+    old = load(array, index)
+    while old > bound and not replace(array, index, old, bound):
+        old = load(array, index)
 
 
-@intrinsic
-def _replace(typing_context: Any, array: Any, index: Any, old: Any, new: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        outcome = builder.cmpxchg(_address(context, builder, signature, values), *values[2:], "acq_rel", "acquire")
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(array, types.int64, types.int64, types.int64), generate
+def _claim(counters: np.ndarray, task: Index, current: Index) -> bool:
+    place = task * _PER_TASK + _CLAIMED
+    return load(counters, place) == current and replace(counters, place, current, current + 1)

@@ -37,9 +37,9 @@ def cpu_threads() -> int:
 
 
 class CpuRecorder:
-    def __init__(self, neurons: int, cells: int, trials: int, dtype: type) -> None:
-        self._neurons, self._trials, self._dtype = neurons, trials, dtype
-        self._room = trials * cells
+    def __init__(self, neurons: int, cells: int, trials: int, dtype: type, status: np.ndarray) -> None:
+        self._neurons, self._trials, self._dtype, self._status = neurons, trials, dtype, status
+        self._room = 2 * trials * cells  # a loop may take two more steps once the log is full
         self._log = np.zeros(1, np.int32)
 
     def blank(self, wanted: Wanted, steps: int) -> tuple[Record, np.ndarray]:
@@ -56,8 +56,8 @@ class CpuRecorder:
         )
         return Record._make(arrays), self._log
 
-    def run(self, worker: Worker, record: Any, steps: int, refill: int, tasks: int) -> Outcome:
-        counters = turns.new(refill + steps, tasks)
+    def run(self, worker: Worker, record: Any, rounds: int, tasks: int) -> Outcome:
+        counters, first_step = turns.new(rounds, tasks), int(self._status[0])
 
         def work(thread: int) -> None:
             try:
@@ -68,9 +68,9 @@ class CpuRecorder:
                 raise
 
         pieces.in_threads(work, range(tasks))
-        done = turns.steps_done(counters, tasks) - refill
+        done = int(self._status[0]) - first_step
         neurons = self._log[: self._log[-1]].copy()
-        totals, traces = (each if done == steps else each[:done].copy() for each in (record.totals, record.traces))
+        totals, traces = (each if done >= len(each) else each[:done].copy() for each in (record.totals, record.traces))
         return Outcome(done, totals, neurons, record.counts, traces)
 
 

@@ -34,11 +34,15 @@ class SynapseCode(NamedTuple):
 
 
 def neuron_step(code: Code, *, on_gpu: bool) -> Function:
-    """It gives whether the neuron spikes, and whether its state is finite. `row` is the ring's for this step."""
+    """It gives whether the neuron spikes, and whether its state is finite. `row` is the ring's for this step.
+
+    On the CPU, the words that neurons can share are read from `constants`, whose rows are `size` apart.
+    """
     shape, index = code.shape, "np.uint32" if on_gpu else "np.uint64"
 
     def place(word: int) -> str:
-        return f"values[{index}({tables.FIRST_FIELD + word} * stride + np.int64(local))]"
+        table, stride = ("values", "stride") if on_gpu or 0 <= word < shape.own_width else ("constants", "size")
+        return f"{table}[{index}({tables.FIRST_FIELD + word} * {stride} + np.int64(local))]"
 
     inputs = "".join(f"Real(row[{index}({i} * size + np.int64(local))]) * quantum, " for i in range(shape.inputs))
     takes_current = CURRENT in dict(shape.words) and CURRENT not in (*shape.states, *dict(shape.noises))
@@ -50,7 +54,8 @@ def neuron_step(code: Code, *, on_gpu: bool) -> Function:
         *_stores(shape, place),
         "return np.int32(0 if fires is None else 1 if fires else 0), is_finite",
     ]
-    step = _function("step_neuron(layout, values, stride, row, size, local, current, trial, now)", lines, code, on_gpu)
+    parameters = "layout, values, stride, row, size, local, current, trial, now" + ("" if on_gpu else ", constants")
+    step = _function(f"step_neuron({parameters})", lines, code, on_gpu)
     # Compiled by itself, it would have two addresses for a word's load and its store, and the CPU's loop no SIMD.
     vars(step)["inline_before_typing"] = not on_gpu
     return step

@@ -76,7 +76,7 @@ class Poisson(NamedTuple):
 
 class State(NamedTuple):
     values: InOut[np.float32]  # [B, rows, U]: each cell's state variables, and the constants that its step reads
-    rings: InOut[np.int64]  # [B, tiles, window * inputs * tile_size]
+    rings: InOut[np.int64]  # [B, tiles, window * inputs * tile_size], and on the CPU perhaps a gap
     history: InOut[np.uint64]  # [B, tiles, room]: the room is a power of two, at which positions wrap round
     lists: InOut[np.uint64]  # [B, slots, tiles]: a step's is in slot step % slots
     crowded: Atomic[np.int32]  # [1]: set when the loop stopped for lack of room in the history

@@ -16,6 +16,8 @@ from workbench_kernels.spiking.integer.tables import Chunk, Layout, Neurons, Sta
 from workbench_kernels.spiking.models import altai_lif
 from workbench_kernels.spiking.record import NO_FAILURE, Record
 
+ROUNDS_PER_STEP = 2  # one for the tiles, and one to join their lists
+
 
 class Workspace(NamedTuple):
     rings: np.ndarray  # int32 [B, tiles, window * tile_size]
@@ -159,8 +161,11 @@ def advance(
         turn = turns.take(counters, tasks, thread)
         if turn < 0:
             return turn
-        step, task = turn // tasks - refill, turn % tasks
-        for piece in range(work.listed.size * task // tasks, work.listed.size * (task + 1) // tasks):
-            _step_tile(layout, synapses, neurons, state, chunk, work, step, piece)
-        if turns.completes_step(counters, tasks):
-            turns.open_next_step(counters, step >= 0 and _finish_step(layout, state, chunk, work, record, log, step))
+        current, task = divmod(turn, tasks)
+        step = current // ROUNDS_PER_STEP - refill
+        if current % ROUNDS_PER_STEP == 0:
+            for piece in range(work.listed.size * task // tasks, work.listed.size * (task + 1) // tasks):
+                _step_tile(layout, synapses, neurons, state, chunk, work, step, piece)
+        elif task == 0 and step >= 0 and _finish_step(layout, state, chunk, work, record, log, step):
+            turns.end_with(counters, current)
+        turns.complete(counters, task)

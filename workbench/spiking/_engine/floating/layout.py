@@ -9,6 +9,7 @@ import numpy as np
 from workbench.device import Device
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.recorders import cpu_threads
+from workbench.spiking._engine.store import CACHE_LINE
 from workbench.spiking._values import MAX_DELAY
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
@@ -18,6 +19,8 @@ from workbench_kernels.spiking.floating.plastic import MAX_PROJECTIONS, MAX_WIND
 from workbench_kernels.spiking.floating.tables import Grouping, Layout
 
 _CELLS_PER_CPU_THREAD = 1000  # with fewer, waiting for each other costs threads more than sharing saves
+# A core fetches ahead past the end of its ring. Without a gap it takes the next ring's start from that one's core.
+_RING_GAP = 4096
 _SMALLEST_TILE = 128
 _FEWEST_THREADS = 128
 _GRADED_PER_CPU_CELL, _GRADED_PER_GPU_CELL = 8, 64  # so many graded synapses take about as long as a cell
@@ -61,6 +64,7 @@ class Tiling(NamedTuple):
     static_places: np.ndarray
     plastic_places: np.ndarray
     staged: int = 0  # the signals that a block keeps in shared memory
+    ring_gap: int = 0  # unused places after each ring, on the CPU
 
     @property
     def cells(self) -> int:
@@ -89,8 +93,10 @@ def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tilin
         work = trials * (cells + needs.graded.synapses // _GRADED_PER_CPU_CELL)
         threads = max(1, min(cpu_threads(), device.processors, work // _CELLS_PER_CPU_THREAD))
         tiles = round_up(fewest, ceil_div(threads, trials))
-        tiling = cut(circuit, needs, tiles, _widest_window(cells, needs, tiles, trials))
-        return tiling._replace(workers=min(threads, int(tiling.layout.tiles) * trials))
+        multiple = CACHE_LINE // 4 if cells >= _CELLS_PER_CPU_THREAD else 1
+        tiling = cut(circuit, needs, tiles, _widest_window(cells, needs, tiles, trials), multiple=multiple)
+        tiles = int(tiling.layout.tiles)
+        return tiling._replace(workers=min(threads, tiles * trials), ring_gap=_RING_GAP if tiles > 1 else 0)
     if fewest > device.processors:
         most = device.processors * tables.MAX_TILE_SIZE
         raise ValueError(f"{device} runs at most {most:,} neurons and input lines in one network, got {cells:,}")
@@ -115,9 +121,10 @@ def _widest_window(cells: int, needs: Needs, tiles: int, trials: int) -> int:
     return max(1, affordable, math.isqrt(4 * tiles * needs.static.span // cell_bytes))
 
 
-def cut(circuit: Circuit, needs: Needs, tiles: int, window: int, plastic_window: int = 0) -> Tiling:
+def cut(circuit: Circuit, needs: Needs, tiles: int, window: int, plastic_window: int = 0, multiple: int = 1) -> Tiling:
     """About `tiles` tiles, with as few groups of static delays as keep a ring within `window` steps."""
-    static, plastic, tile_size = needs.static, needs.plastic, ceil_div(circuit.sources, tiles)
+    static, plastic = needs.static, needs.plastic
+    tile_size = round_up(ceil_div(circuit.sources, tiles), multiple)
     tiles = ceil_div(circuit.sources, tile_size)
     affordable = max(1, max(_FREE_SEGMENTS, 2 * plastic.synapses) // (tiles * tiles * tile_size))
     widest = min(MAX_WINDOW, MAX_PROJECTIONS >> max(needs.plastic_projections - 1, 0).bit_length())

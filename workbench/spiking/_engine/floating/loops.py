@@ -67,7 +67,7 @@ def _event(codes: tuple[SynapseCode, ...], method: str, *, on_gpu: bool) -> Call
 
 @functools.lru_cache(maxsize=256)
 def cpu_loop(code: Code) -> Compiled:
-    return cpu_models.for_neurons(generated.neuron_step(code, on_gpu=False))
+    return cpu_models.for_neurons(generated.neuron_step(code, on_gpu=False), code.shape)
 
 
 @functools.lru_cache(maxsize=64)
@@ -128,6 +128,9 @@ class Loop(ABC):
     def most_steps(self, wanted: Wanted, steps: int) -> int:
         return steps
 
+    def note_values(self, table: np.ndarray) -> None:  # noqa: B027
+        """The host has written this table of the cells' values."""
+
     def advance(self, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]) -> tuple[Outcome, np.ndarray]:
         """The `tables` change when the history grows."""
         kinds = self._kinds
@@ -153,24 +156,26 @@ class CpuLoop(Loop):
         self, kinds: Kinds, tiling: Tiling, history: SpikeHistory, status: Any, trials: int, neurons: int
     ) -> None:
         super().__init__(kinds, tiling, history, status)
-        self._recorder = CpuRecorder(neurons, tiling.cells, trials, np.float32)
-        self._failures = np.zeros((trials, int(tiling.layout.tiles)), np.int64)
-        self._currents, self._had_currents = np.zeros((trials, tiling.cells), np.float32), False
+        self._recorder = CpuRecorder(neurons, tiling.cells, trials, np.float32, status)
         self._codes: Any = None
+
+    def note_values(self, table: np.ndarray) -> None:
+        self._varies = np.zeros((len(self._kinds.stretches), table.shape[1]), bool)
+        for varies, (start, end, _) in zip(self._varies, self._kinds.stretches, strict=True):
+            words = table.view(np.uint32)[..., start:end]
+            varies[:] = (words != words[..., :1]).any(axis=(0, 2))
 
     def _advance(
         self, codes: Codes, chunk: Chunk, wanted: Wanted, tables: Callable[[], Tables]
     ) -> tuple[Outcome, np.ndarray]:
         if codes != self._codes:
             self._compile(*codes)
-        if self._had_currents:
-            self._currents[...] = 0
-        self._had_currents = chunk.current_columns.size > 0
         self._history.make_room()
         recorder, steps = self._recorder, int(chunk.steps)
         record, log = recorder.blank(wanted, steps)
-        worker = functools.partial(cpu.advance.dispatcher, self._models, *tables(), chunk, record, log, self._failures)
-        return recorder.run(worker, record, steps, int(chunk.refill), self._tiling.workers), self._status
+        models = cpu.Models(*self._addresses, self._kinds.stretches, self._varies)
+        worker = functools.partial(cpu.advance.dispatcher, models, *tables(), chunk, record, log)
+        return recorder.run(worker, record, int(chunk.refill) + steps + 1, self._tiling.workers), self._status
 
     def _compile(self, neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...]) -> None:
         stretches, steps = self._kinds.stretches, np.zeros(len(neurons), np.int64)
@@ -178,7 +183,7 @@ class CpuLoop(Loop):
         for kind, loop in loops.items():
             steps[kind] = cpu_models.address_of(loop, cpu_models.NEURON_PARAMETERS)
         on_pre, on_post = (cpu_models.address_of(each, cpu_models.SYNAPSE_PARAMETERS) if each else 0 for each in events)
-        self._models, self._codes = cpu.Models(steps, on_pre, on_post, stretches, self._currents), (neurons, synapses)
+        self._addresses, self._codes = (steps, on_pre, on_post), (neurons, synapses)
         self._kept_alive = loops, events
 
 

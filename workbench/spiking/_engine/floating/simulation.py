@@ -57,7 +57,7 @@ class FloatSimulation(Simulation):
         store.require(needed + 4 * index + 8 * trials * per_trial, what)
 
         self._values = store.zeros((trials, rows, tiling.cells), np.float32)
-        self._rings = store.zeros((trials, int(tiling.layout.tiles), tiling.ring_size), np.int64)
+        self._rings = store.zeros((trials, int(tiling.layout.tiles), tiling.ring_size + tiling.ring_gap), np.int64)
         self._history = SpikeHistory(tiling, trials, circuit.synapses, store)
         self._poisson = PoissonTables(circuit, store, tiling.cells, batch)
         plastic.pack(packer, tiling, synapse_kinds)
@@ -181,7 +181,7 @@ class FloatSimulation(Simulation):
         self._graded.check(population, new)
         table = self.store.read(self._values).copy()
         self._fill(table, population, new)
-        self.store.write(self._values, table)
+        self._write_values(table)
         self._graded.set_signals(self.progress()[0], population, new)
         self._parameters[population] = parameters
 
@@ -212,7 +212,7 @@ class FloatSimulation(Simulation):
             if self._rescale(chosen, changes):
                 table = self.store.read(self._values).copy()
                 self._fill_quanta(table, chosen.quanta)
-                self.store.write(self._values, table)
+                self._write_values(table)
                 # The spikes in flight are delivered again, so that they arrive with the new weights.
                 self.store.clear(self._rings)
                 self._refill_step = self.progress()[0]
@@ -255,7 +255,7 @@ class FloatSimulation(Simulation):
                 self._graded.set_signals(0, name, saved.values[name])
         if saved.signals is not None:
             self._graded.write(saved.step, saved.signals)
-        self.store.write(self._values, table)
+        self._write_values(table)
         self.store.clear(self._rings)
         self._history.write(saved.step, saved.spikes)
         self._refill_step = saved.step if saved.spikes.size else None
@@ -283,6 +283,10 @@ class FloatSimulation(Simulation):
 
     def _prepared(self, population: str, parameters: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return values.prepared(self.models[population], repr(population), parameters, self._dt_ms)
+
+    def _write_values(self, table: np.ndarray) -> None:
+        self.store.write(self._values, table)
+        self._loop.note_values(table)
 
     def _fill_quanta(self, table: np.ndarray, quanta: Mapping[str, float]) -> None:
         for name, span in self.circuit.populations.items():

@@ -65,7 +65,7 @@ def pack(circuit: IntegerCircuit, tiling: Tiling, store: Store) -> tuple[Synapse
 class CpuLoop:
     def __init__(self, circuit: IntegerCircuit, tiling: Tiling, tables: Tables, status: np.ndarray) -> None:
         self._tiling, self._tables, self._status, self._trials = tiling, tables, status, len(tables.state.potential)
-        self._recorder = CpuRecorder(circuit.neurons, circuit.neurons, self._trials, np.int32)
+        self._recorder = CpuRecorder(circuit.neurons, circuit.neurons, self._trials, np.int32, status)
         # Rings that hold what the history implies, or None if they must be filled again.
         self._work: cpu.Workspace | None = None
 
@@ -82,7 +82,7 @@ class CpuLoop:
         record, log = self._recorder.blank(wanted, int(chunk.steps))
         worker = functools.partial(cpu.advance.dispatcher, *self._tables, chunk, record, work, log, refill)
         tasks = min(cpu_threads(), work.listed.size) if self._tiling.is_tiled else 1
-        outcome = self._recorder.run(worker, record, int(chunk.steps), refill, tasks)
+        outcome = self._recorder.run(worker, record, cpu.ROUNDS_PER_STEP * (refill + int(chunk.steps)), tasks)
         self._work = work
         return outcome, self._status
 
