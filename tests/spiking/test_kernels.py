@@ -14,6 +14,7 @@ from workbench.spiking.examples import balanced
 from workbench_kernels.spiking import model
 from workbench_kernels.spiking.balanced import Columns, Wiring
 from workbench_kernels.spiking.floating import tables as floating
+from workbench_kernels.spiking.floating.gpu import most_threads
 from workbench_kernels.spiking.integer.tables import Chunk, Synapses
 from workbench_kernels.spiking.record import Record
 
@@ -43,17 +44,12 @@ def model_kernel(classes, in_shared, synapses=(), has_graded=False):
     given = zeros(np.int64), zeros(np.uint32), zeros(np.int32), zeros(np.float32, 3), zeros(np.int64)
     own = spiking.Simulator(models.network(), "cpu")._simulation.tables
     events = tuple(model_loops.SynapseKind(model.describe(each), (), np.dtype(np.float32)).code() for each in synapses)
-    loop = model_loops.gpu_loop(tuple(model.describe(each).code() for each in classes), events, has_graded)
+    neurons = tuple(model.describe(each).code() for each in classes)
+    loop = model_loops.gpu_loop(neurons, events, has_graded, most_threads(in_shared))
     return loop, *own, floating.Chunk(0, 1, 0, True, 1, 0, *given), record(np.float32), in_shared, 64, 64, 64
 
 
-def expect_spills(request, arch, *where):
-    if arch in where:
-        request.applymarker(pytest.mark.xfail(reason=f"a block of 768 threads has too few registers on {arch}"))
-
-
-def test_model_kernel(arch, compiles_cleanly, request):
-    expect_spills(request, arch, "sm_75", "sm_80")
+def test_model_kernel(arch, compiles_cleanly):
     compiles_cleanly(*model_kernel([spiking.LIF], arch == "sm_90", [spiking.STDP]))
 
 
@@ -68,8 +64,7 @@ def test_kernel_with_graded_synapses(arch, compiles_cleanly):
 
 
 @pytest.mark.slow
-def test_one_kernel_for_seven_models(arch, compiles_cleanly, request):
-    expect_spills(request, arch, "sm_75", "sm_80", "sm_120")
+def test_one_kernel_for_seven_models(arch, compiles_cleanly):
     compiles_cleanly(*model_kernel(models.ALL, in_shared=arch == "sm_90"))
 
 

@@ -12,8 +12,9 @@ from tests.spiking.models import Counter
 from tests.spiking.reference import DATA
 from tests.spiking.simulated import SimulatedLoop
 from workbench import spiking
-from workbench.device import resolve
+from workbench.device import Device, resolve
 from workbench.spiking._engine import recorders
+from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.floating import layout, loops, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
@@ -135,6 +136,16 @@ def test_neurons_that_were_alike_can_be_set_apart(tiles, device, lay_out):
     sim.reset()
     counts = sim.run(12, record="counts", currents={"p": np.tile(drive, (12, 1))}).counts("p")
     assert (counts == 2 * (1 + drive)).all()
+
+
+@pytest.mark.parametrize(("shared_bytes", "blocks"), [(227 << 10, 3), (163 << 10, 2), (99 << 10, 1)])
+def test_trials_that_wait_for_room_get_small_blocks(shared_bytes, blocks):
+    circuit, none = Circuit(models.counters(1, 800, fan_in=400)), layout.Delays([], 0)
+    needs = layout.Needs(17, 2, layout.Delays(list(range(1, 41)), 10**5), none, none, 0, 0, 0)
+    card = Device("cuda:0", "any", 2**34, 100, 90, shared_bytes)
+    tiling = layout.choose(circuit, needs, 3000, card)
+    used = 8 * tiling.ring_size + 4 * needs.rows * tiling.layout.tile_size + STATIC_SHARED_BYTES
+    assert tiling.in_shared and blocks * used <= shared_bytes and blocks * tiling.workers <= 768
 
 
 def noisy(seed=0):

@@ -28,6 +28,11 @@ from workbench_kernels.spiking.record import Record
 STATIC_SHARED_BYTES = 8 * (MAX_THREADS + BATCH_ROOM) + 64
 
 
+def most_threads(in_shared: bool) -> int:
+    """A tile in global memory has 64-bit addresses, for which a thread needs 96 registers and not 80."""
+    return MAX_THREADS if in_shared else 640
+
+
 def _copy_rows(
     target: Array, target_stride: Count, source: Array, source_stride: Count, rows: Count, size: Count
 ) -> None:

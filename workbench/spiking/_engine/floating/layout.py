@@ -23,6 +23,9 @@ _CELLS_PER_CPU_THREAD = 1000  # with fewer, waiting for each other costs threads
 _RING_GAP = 4096
 _SMALLEST_TILE = 128
 _FEWEST_THREADS = 128
+# An H200 holds three such blocks, which take 3,000 trials of 400 or 772 neurons in 0.6 or 0.7 of one block's time.
+_SMALL_BLOCK_BYTES, _RESERVED_BYTES = 64 << 10, 1 << 10  # CUDA keeps the latter for each block
+_MOST_SMALL_TILES, _SHORTEST_SEGMENT = 20, 8  # beyond these, looking up a spike in each tile costs what is gained
 _GRADED_PER_CPU_CELL, _GRADED_PER_GPU_CELL = 8, 64  # so many graded synapses take about as long as a cell
 # An index of segments may be this long whatever the network; past that it may have an entry for each synapse.
 _FREE_SEGMENTS = 1 << 24
@@ -102,16 +105,32 @@ def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tilin
         raise ValueError(f"{device} runs at most {most:,} neurons and input lines in one network, got {cells:,}")
     work = max(cells, needs.graded.synapses // _GRADED_PER_GPU_CELL)
     wanted = max(fewest, min(device.processors // trials, work // _SMALLEST_TILE))
-    # More tiles make room in shared memory, at the price of running fewer trials at once.
-    for tiles in range(wanted, device.processors + 1):
-        room = (device.max_shared_bytes - gpu.STATIC_SHARED_BYTES) // ceil_div(cells, tiles) - 4 * needs.rows
+    tiling = _in_shared_memory(circuit, needs, range(wanted, device.processors + 1), device.max_shared_bytes)
+    if tiling is None:
+        tiling = cut(circuit, needs, wanted, _widest_window(cells, needs, wanted, trials))
+    elif trials * int(tiling.layout.tiles) > device.processors:
+        # A block mostly waits for its loads. While trials wait for room, several small blocks do more than a large one.
+        blocks = max(1, device.max_shared_bytes // _SMALL_BLOCK_BYTES)
+        choices = range(wanted, min(device.processors, _MOST_SMALL_TILES) + 1)
+        small = _in_shared_memory(circuit, needs, choices, device.max_shared_bytes // blocks - _RESERVED_BYTES)
+        if small is not None and (
+            small.layout.tiles == tiling.layout.tiles
+            or circuit.synapses >= _SHORTEST_SEGMENT * small.segments(small.layout.static)
+        ):
+            return _for_blocks(small, needs, trials, device, blocks)
+    return _for_blocks(tiling, needs, trials, device, 1)
+
+
+def _in_shared_memory(circuit: Circuit, needs: Needs, choices: range, block_bytes: int) -> Tiling | None:
+    """With the fewest tiles that fit, since more of them leave room for fewer trials at once."""
+    for tiles in choices:
+        room = (block_bytes - gpu.STATIC_SHARED_BYTES) // ceil_div(circuit.sources, tiles) - 4 * needs.rows
         if (window := room // (8 * needs.inputs)) >= 1:
             tiling = cut(circuit, needs, tiles, window)
             groups, segments = tiling.layout.static.groups, tiling.segments(tiling.layout.static)
             if groups <= 1 or (groups <= _MOST_GROUPS and segments <= max(_FREE_SEGMENTS, needs.static.synapses)):
-                return _for_blocks(tiling._replace(in_shared=True), needs, trials, device)
-    tiling = cut(circuit, needs, wanted, _widest_window(cells, needs, wanted, trials))
-    return _for_blocks(tiling, needs, trials, device)
+                return tiling._replace(in_shared=True)
+    return None
 
 
 def _widest_window(cells: int, needs: Needs, tiles: int, trials: int) -> int:
@@ -168,13 +187,17 @@ def _group_starts(delays: list[int], window: int) -> list[int]:
     return starts
 
 
-def _for_blocks(tiling: Tiling, needs: Needs, trials: int, device: Device) -> Tiling:
-    """A thread for each cell and, unless trials are waiting for room, enough for a step's lists and synapses."""
+def _for_blocks(tiling: Tiling, needs: Needs, trials: int, device: Device, blocks: int) -> Tiling:
+    """A thread for each cell and, unless trials are waiting for room, enough for a step's lists and synapses.
+
+    So many `blocks` must fit on a multiprocessor.
+    """
     tiles, size = int(tiling.layout.tiles), int(tiling.layout.tile_size)
     threads, graded = size, needs.graded.synapses // tiles
     if trials * tiles <= device.processors:
         threads = max(threads, _FEWEST_THREADS, 4 * tiles * len(tiling.visits), graded // BUNDLE)
     # Signals are worth copying to shared memory if a tile has a synapse for every few of them.
     signals, used = needs.signals * needs.graded.span, (8 * tiling.ring_size + 4 * needs.rows * size) * tiling.in_shared
-    is_staged = signals <= 4 * graded and gpu.STATIC_SHARED_BYTES + used + 4 * signals <= device.max_shared_bytes
-    return tiling._replace(workers=min(gpu.MAX_THREADS, round_up(threads, 2 * WARP)), staged=signals * is_staged)
+    room = device.max_shared_bytes // blocks - _RESERVED_BYTES - gpu.STATIC_SHARED_BYTES - used
+    is_staged, most = signals <= 4 * graded and 4 * signals <= room, gpu.most_threads(tiling.in_shared) // blocks
+    return tiling._replace(workers=min(most, round_up(threads, 2 * WARP)), staged=signals * is_staged)

@@ -77,7 +77,7 @@ def cpu_events(codes: tuple[SynapseCode, ...]) -> tuple[Compiled | None, Compile
 
 
 @functools.lru_cache(maxsize=64)
-def gpu_loop(neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...] = (), has_graded: bool = False) -> Kernel:
+def gpu_loop(neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...], has_graded: bool, threads: int) -> Kernel:
     # A large model may spill, and math.sin uses a stack. The user cannot change this kernel's bounds, so is not told.
     lints = {"register-spills": "allow", "local-memory": "allow"}
     shapes = [each.shape for each in (*neurons, *(code.own for code in synapses))]
@@ -87,7 +87,7 @@ def gpu_loop(neurons: tuple[Code, ...], synapses: tuple[SynapseCode, ...] = (), 
     on_pre, on_post = (_event(synapses, method, on_gpu=True) for method in ("on_pre", "on_post"))
     inputs = max([1, *(each.inputs for each in shapes)])
     function = gpu.specialise(generated.by_kind(steps | {LINE: gpu.send_on}), inputs, on_pre, on_post, has_graded)
-    return kernel(function, max_threads=gpu.MAX_THREADS, min_blocks=1, cooperative=True, lints=lints, boundscheck=False)
+    return kernel(function, max_threads=threads, min_blocks=1, cooperative=True, lints=lints, boundscheck=False)
 
 
 def _check_alone(kind: Model | SynapseKind, layout: Layout) -> None:
@@ -208,7 +208,8 @@ class GpuLoop(Loop):
                 values = now.state.values.shape[1] * int(tiling.layout.tile_size)
                 shared = (tiling.ring_size, values) if tiling.in_shared else (0, 0)
                 given = Chunk._make([*chunk[:_SCALARS], *arrays]), record, tiling.in_shared, *shared, tiling.staged
-                self._start(gpu_loop(*codes, now.graded.senders.size > 0), (*now, *given))
+                loop = gpu_loop(*codes, now.graded.senders.size > 0, gpu.most_threads(tiling.in_shared))
+                self._start(loop, (*now, *given))
                 is_unfinished = self._history.make_room()
 
         return self._recorder.run(launch, int(chunk.steps), chunk[_SCALARS:], wanted)  # type: ignore[arg-type]
