@@ -19,8 +19,9 @@ from workbench_kernels.tensor import cpu_blocks
 
 def several_operations():
     dy, x, weight = cases.inputs("rmsnorm_backward", (1500, 384), "float32", "cpu")
+    flat = x.ravel()[:-3]
     products = tensor.gemm(x, dy[:300]), tensor.gemm(x[:3], dy)
-    return *tensor.rmsnorm_backward(dy, x, weight), tensor.gradient_norm(x), *products
+    return *tensor.rmsnorm_backward(dy, x, weight), tensor.gradient_norm(x), tensor.silu(flat), *products
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

@@ -21,7 +21,7 @@ from workbench_kernels.arithmetic import ceil_div
 _LEAST_ELEMENTS = 1 << 17  # for less, waking a thread costs more than it saves
 _MOST_ELEMENTS = 1 << 22  # bounds the float32 copies of 16-bit pieces
 _USUAL_COUNT = 16
-_FLAT_STEP = 16
+_FLAT_STEP = 1024  # so that the same elements are left to the scalar end of a SIMD loop, however many pieces there are
 
 
 def each(call: Callable[[slice], Any], shape: Sequence[int]) -> list[Any]:
@@ -29,10 +29,12 @@ def each(call: Callable[[slice], Any], shape: Sequence[int]) -> list[Any]:
     return in_threads(call, slices(shape))
 
 
-def slices(shape: Sequence[int]) -> list[slice]:
-    """The pieces of the first axis. Those of a flat array start at multiples of 16."""
+def slices(shape: Sequence[int], *, are_fixed: bool = True) -> list[slice]:
+    """The pieces of the first axis. Unless they `are_fixed` by the shape alone, a few threads get fewer of them."""
     size = math.prod(shape)
-    count = max(1, min(size // _LEAST_ELEMENTS, _USUAL_COUNT), size // _MOST_ELEMENTS)
+    # Between pieces the threads wait for each other's GIL. With 4 in place of 16, SiLU of 2^21 floats is 20% faster.
+    wanted = _USUAL_COUNT if are_fixed else max(2 * thread_count(), size // (4 * _LEAST_ELEMENTS))
+    count = max(1, min(size // _LEAST_ELEMENTS, wanted, _USUAL_COUNT), size // _MOST_ELEMENTS)
     step = _FLAT_STEP if len(shape) == 1 else 1
     length = max(1, ceil_div(shape[0], count * step)) * step
     return [slice(start, start + length) for start in range(0, shape[0], length)]

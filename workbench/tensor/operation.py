@@ -234,7 +234,7 @@ class Operation:
     ) -> None:
         """Like `on_cpu`, on several threads: each call gets a piece of the `split` arrays' first axis, then `shared`.
 
-        `finish` gets the calls' results in order. The pieces depend on the first array's shape and on nothing else.
+        `finish` gets the calls' results in order. With it, the pieces depend only on the first array's shape.
         """
         written, loop = self._writable(), _as_it_is_now(function)
         calls: list[Callable[[], Any]] = []
@@ -244,7 +244,9 @@ class Operation:
 
         def run() -> None:
             if not calls:  # and not before, because views that are taken during a capture may stay read-only
-                calls.extend([*map(call_for, pieces.slices(split[0].shape))])
+                # The float32 copies of 16-bit pieces should stay small enough for the cache.
+                are_fixed = finish is not None or split[0].itemsize == 2
+                calls.extend([*map(call_for, pieces.slices(split[0].shape, are_fixed=are_fixed))])
             results = pieces.in_threads(operator.call, calls)
             if finish is not None:
                 finish(results)

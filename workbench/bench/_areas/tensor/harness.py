@@ -55,8 +55,7 @@ class Bench:
         """Against a copy that reads and writes `moved_bytes` in all, and against the fastest of the `others`."""
         calls = {peer: pytorch.graphed(call, self.device) for peer, call in (others or {}).items()}
         calls |= {"ours": self._graphed(ours), "copy": self._graphed(self._copy)}
-        cpu_bar = None if self.device.is_gpu or not others else cpu_bar
-        measure = in_turns if cpu_bar else functools.partial(launch.measure_interleaved, warmup=1)
+        measure = in_turns if others else functools.partial(launch.measure_interleaved, warmup=1)
         timings = measure(calls, device=self.device, repeats=9)
         us = {each: timing.median_s * 1e6 for each, timing in timings.items()}
         row = functools.partial(Result, name, us["ours"], "µs", "lower", timings["ours"].spread_s * 1e6)
