@@ -1,7 +1,7 @@
 """Running a CPU loop on several threads, each on pieces of an array's first axis.
 
 The loops release the GIL. Unlike Numba's `parallel=True` they compile in a fraction of a second, and leave no thread
-spinning while BLAS wants the cores.
+spinning while another library wants the cores.
 """
 
 import functools

@@ -25,8 +25,8 @@ if cpu_blocks.CONVERTS_FLOAT16:
     _STORAGE[F16] = cpu_blocks.FLOAT16
 
 _FEW_ROWS = 48  # with more, it pays to rearrange b
-_TASK_BYTES = 128 << 10
-_MOST_HELPERS = 7  # eight threads read as fast as a desktop's memory can deliver
+_TASK_BYTES, _LEAST_THREAD_BYTES = 64 << 10, 256 << 10
+_MOST_THREADS = 8  # so many read as fast as a desktop's memory can deliver
 _NO_JOB = np.empty(0, np.int64)
 
 _LEAST_TILE_PRODUCTS = 1 << 23  # for less, waking a thread costs more than it saves
@@ -60,14 +60,15 @@ class _FewRows:
     def __init__(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
         self._arrays = a, b, c  # the job has only their addresses
         columns = round_up(ceil_div(_TASK_BYTES, len(b) * b.itemsize), DOT_COLUMNS)
-        self._tasks, addresses = ceil_div(b.shape[1], columns), [each.ctypes.data for each in self._arrays]
-        job = cpu_gemv.Job(*addresses, len(a), b.shape[1], len(b), _STORAGE[b.dtype], add, columns, self._tasks)
+        self._threads = min(pieces.thread_count(), b.nbytes // _LEAST_THREAD_BYTES, _MOST_THREADS)
+        addresses, sharing = [each.ctypes.data for each in self._arrays], (self._threads, ceil_div(b.shape[1], columns))
+        job = cpu_gemv.Job(*addresses, *c.shape, len(b), _STORAGE[b.dtype], add, columns, *sharing)
         self._job, self._gemv = np.array(job, np.int64), cpu_gemv.gemv.dispatcher
 
     def __call__(self) -> None:
         board, helpers = _own.board, _own.helpers
         helpers[:] = [helper for helper in helpers if not helper.done()]
-        for _ in range(len(helpers), min(pieces.thread_count() - 1, self._tasks // 4, _MOST_HELPERS)):
+        for _ in range(len(helpers), self._threads - 1):
             helpers.append(pieces.pool().submit(self._gemv, board, _NO_JOB))
         self._gemv(board, self._job)
 

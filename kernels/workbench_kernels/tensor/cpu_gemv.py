@@ -28,11 +28,14 @@ class Job(NamedTuple):
     storage: int  # of b
     add: int
     task_columns: int
+    threads: int
     tasks: int
 
 
 # The job comes first, and each counter has a cache line of its own.
 _JOB_SIZE, _UNCLAIMED, _UNFINISHED, BOARD_SIZE = len(Job._fields), 24, 40, 56
+_THREADS, _TASKS = Job._fields.index("threads"), Job._fields.index("tasks")
+_LONGEST_RUN = 32
 _MOST_POLLS = 10_000  # a few hundred microseconds, which covers the small operations between a model's products
 
 
@@ -45,12 +48,12 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 
 
 @cpu.compiled(boundscheck=False)
-def _do_task(job: np.ndarray, task: int) -> None:
-    a_address, b_address, c_address, rows, columns, depth, storage, add, task_columns, _ = job
+def _do_tasks(job: np.ndarray, first: int, count: int) -> None:
+    a_address, b_address, c_address, rows, columns, depth, storage, add, task_columns, _, _ = job
     a = numba.carray(_pointer(a_address), (rows, depth), np.float32)
     b = numba.carray(_pointer(b_address), (columns, depth * (4 if storage == FLOAT32 else 2)), np.uint8)
     c = numba.carray(_pointer(c_address), (rows, columns), np.float32)
-    for column in range(task * task_columns, min((task + 1) * task_columns, columns), DOT_COLUMNS):
+    for column in range(first * task_columns, min((first + count) * task_columns, columns), DOT_COLUMNS):
         for row in range(0, rows, DOT_ROWS):
             dot_block(c, a, b, storage, row, column, add != 0)
 
@@ -62,14 +65,16 @@ def gemv(board: np.ndarray, job: np.ndarray) -> None:
     if len(job):
         for i in range(_JOB_SIZE):
             posted[i] = job[i]
-        cpu_atomics.add(board, _UNFINISHED, job[-1])
-        cpu_atomics.add(board, _UNCLAIMED, job[-1])
+        cpu_atomics.add(board, _UNFINISHED, job[_TASKS])
+        cpu_atomics.add(board, _UNCLAIMED, job[_TASKS])
     while cpu_atomics.load(board, _UNFINISHED) > 0 if len(job) else polls < _MOST_POLLS:
         unclaimed = cpu_atomics.load(board, _UNCLAIMED)
-        # A helper reads the job only after its claim, which keeps the job from being replaced.
-        if unclaimed and cpu_atomics.replace(board, _UNCLAIMED, unclaimed, unclaimed - 1):
-            _do_task(posted, posted[-1] - unclaimed)
-            cpu_atomics.add(board, _UNFINISHED, -1)
+        # Long runs of tasks suit prefetching, and the short ones at the end let the threads finish together.
+        count = min(unclaimed // (2 * max(posted[_THREADS], 1)) + 1, unclaimed, _LONGEST_RUN)
+        # A helper relies on the job only after its claim, which keeps the job from being replaced.
+        if count and cpu_atomics.replace(board, _UNCLAIMED, unclaimed, unclaimed - count):
+            _do_tasks(posted, posted[_TASKS] - unclaimed, count)
+            cpu_atomics.add(board, _UNFINISHED, -count)
             polls = 0
         else:
             cpu_atomics.pause()

@@ -53,9 +53,10 @@ def small_batches(device: Device) -> Iterator[Result]:
     model, count = lm.Model(MEDIUM.config, "bfloat16", device), NEW_TOKENS // 3
     calls = {f"batch {batch}": _checked_call(model, batch, count) for batch in (1, *BATCHES)}
     timings = launch.measure_interleaved(calls, repeats=3, warmup=0, device=device)
+    note = f"includes reading prompts of {PROMPT_TOKENS} tokens"
     for name in list(calls)[1:]:
         pair = {each: timings[each] for each in (name, "batch 1")}
-        yield timed(f"decoding step, {MEDIUM.name} model, bfloat16, {name}", "ms", pair, count)
+        yield timed(f"decoding step, {MEDIUM.name} model, bfloat16, {name}", "ms", pair, count, note=note)
 
 
 CASES = {"decode_cpu": one_sequence, "decode_cpu_batches": small_batches}
