@@ -7,7 +7,7 @@ from typing import NamedTuple
 from workbench.device import Device
 from workbench.launch import kernel
 from workbench.tensor._dtypes import Array
-from workbench.tensor.ops._attention import general, hopper, mma, on_cpu, split_keys
+from workbench.tensor.ops._attention import general, hopper, mma, on_cpu, padding, split_keys
 from workbench.tensor.ops._attention.call import Call, Gradients
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.tensor.attention import masks
@@ -21,16 +21,12 @@ class Method(NamedTuple):
     clears_padding: bool = False  # whether it writes the zeros past a sequence's end itself
 
 
-def _mma_suits(device: Device, q: Array, k: Array) -> bool:
-    return mma.attend.fits(device, q) and mma.query_gradient.fits(device, q)
-
-
 METHODS = [
     Method("cpu", lambda device, q, k: not device.is_gpu, on_cpu.forward, on_cpu.backward, clears_padding=True),
     Method("split keys", split_keys.suits, split_keys.forward, None, clears_padding=True),
     Method("split keys, general", split_keys.general_suits, split_keys.general_forward, None, clears_padding=True),
     Method("hopper", hopper.suits, hopper.forward, hopper.backward),
-    Method("mma", _mma_suits, mma.forward, mma.backward),
+    Method("mma", lambda device, q, k: mma.suits_width(device, q.dtype, q.shape[-1]), mma.forward, mma.backward),
     Method("general", lambda device, q, k: True, general.forward, general.backward),
 ]
 
@@ -40,6 +36,9 @@ _CLEARING_BLOCK, _ROWS_PER_CLEARING_BLOCK, _MOST_CLEARING_BLOCKS = (32, 8), 128,
 
 def forward(call: Call) -> None:
     method = next(each for each in METHODS if each.suits(call.op.device, call.q, call.k))
+    if method.name == "general" and padding.helps(call):
+        padding.forward(call, forward)
+        return
     with _explaining(call):
         method.forward(call)
     if call.lengths.size and not method.clears_padding:
@@ -50,6 +49,9 @@ def forward(call: Call) -> None:
 def backward(call: Call, gradients: Gradients) -> None:
     method = next(each for each in METHODS if each.backward and each.suits(call.op.device, call.q, call.k))
     assert method.backward is not None
+    if method.name == "general" and padding.helps(call):
+        padding.backward(call, gradients, backward)
+        return
     with _explaining(call):
         method.backward(call, gradients)
     if call.lengths.size and not method.clears_padding:

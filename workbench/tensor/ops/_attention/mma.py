@@ -14,7 +14,7 @@ from workbench_kernels.collectives import WARP
 from workbench_kernels.tensor.attention import mma_backward, mma_forward
 from workbench_kernels.tensor.attention.mma_tiles import MAX_WIDTH, Tiling, owned_rows
 
-WARPS = 4
+WARPS, WIDTH_UNIT = 4, 16
 _LEAST_TILE_ROWS = 16
 # For some cards and widths a few registers spill, which costs less than a smaller step or fewer blocks would.
 MAY_SPILL = {"register-spills": "allow", "local-memory": "allow"}
@@ -50,11 +50,8 @@ class TunedKernel:
             t = t._replace(warps=WARPS // 2)
         return self._kernels[widest], self._shared_bytes(t), t
 
-    def fits(self, device: Device, q: Array) -> bool:
-        return (
-            takes(device, q)
-            and self.variant(q.dtype, q.shape[-1], device.max_shared_bytes)[1] <= device.max_shared_bytes
-        )
+    def fits(self, device: Device, dtype: np.dtype, width: int) -> bool:
+        return self.variant(dtype, width, device.max_shared_bytes)[1] <= device.max_shared_bytes
 
     def launch(self, call: Call, owned: Array, arrays: list[Array], *makes: bool) -> None:
         """Only the kernel that owns keys is told which gradients it `makes`."""
@@ -94,10 +91,14 @@ key_value_gradients = TunedKernel(
 )
 
 
-def takes(device: Device, q: Array) -> bool:
+def takes(device: Device, dtype: np.dtype, width: int) -> bool:
     """Whether the card's tensor cores take this type and width."""
-    has_type = q.dtype == F16 or (q.dtype == BF16 and device.capability >= 80)
-    return bool(has_type and q.shape[-1] % 16 == 0 and q.shape[-1] <= MAX_WIDTH)
+    has_type = dtype == F16 or (dtype == BF16 and device.capability >= 80)
+    return bool(has_type and width % WIDTH_UNIT == 0 and width <= MAX_WIDTH)
+
+
+def suits_width(device: Device, dtype: np.dtype, width: int) -> bool:
+    return takes(device, dtype, width) and all(each.fits(device, dtype, width) for each in (attend, query_gradient))
 
 
 def key_passes(width: int) -> list[tuple[bool, bool]]:

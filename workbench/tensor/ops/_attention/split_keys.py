@@ -42,7 +42,8 @@ def tiling(dtype: np.dtype, width: int, max_shared_bytes: int) -> tuple[int, Til
 
 def suits(device: Device, q: Array, k: Array) -> bool:
     queries, group_size = q.shape[2], q.shape[1] // k.shape[1]
-    return mma.takes(device, q) and queries <= _MOST_QUERIES and (queries == 1 or queries * group_size <= _MOST_ROWS)
+    are_few = queries == 1 or (queries <= _MOST_QUERIES and queries * group_size <= _MOST_ROWS)
+    return are_few and mma.takes(device, q.dtype, q.shape[-1])
 
 
 def forward(call: Call) -> None:
