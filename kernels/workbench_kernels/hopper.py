@@ -44,6 +44,7 @@ __all__ = [
     "store_box",
     "warp_uniform",
     "wgmma",
+    "wgmma_both_transposed",
     "wgmma_commit",
     "wgmma_fence",
     "wgmma_transposed",
@@ -263,7 +264,7 @@ def pin(typing_context: Any, registers: Any) -> Any:
     )
 
 
-def _product(sums: Any, a: Any, like: Any, transposes: bool) -> Any:
+def _product(sums: Any, a: Any, like: Any, transposes_b: bool, transposes_a: bool = False) -> Any:
     _require_registers(sums)
     if isinstance(like, types.Array):
         form = compat.float_format(like.dtype)
@@ -272,18 +273,21 @@ def _product(sums: Any, a: Any, like: Any, transposes: bool) -> Any:
     if form not in _OPERAND_FORMATS.values():
         raise compat.NumbaError(f'wgmma takes "float16", "bfloat16" or an array of either as its type, not {like}')
     in_registers = isinstance(a, types.BaseTuple)
+    if in_registers and transposes_a:
+        raise compat.NumbaError(f"wgmma transposes a left operand only if it is a descriptor, not {a}")
     if in_registers and len(a) != 4:
         raise compat.NumbaError(f"wgmma's left operand is a descriptor or four words, not {a}")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         left = ptx.items(context, builder, a, values[1], types.uint32) if in_registers else [values[1]]
         b, add, *rest = (f"${2 * sums.length + i}" for i in range(2 + len(left)))
+        inputs = (
+            f"{{{', '.join(rest)}}}, {b}, p, 1, 1" if in_registers else f"{rest[0]}, {b}, p, 1, 1, {transposes_a:d}"
+        )
         text = (
             f"{{ .reg .pred p; setp.ne.b32 p, {add}, 0; "
             f"wgmma.mma_async.sync.aligned.m64n{2 * sums.length}k16.f32.{form}.{form} "
-            f"{{{', '.join(f'${i}' for i in range(sums.length))}}}, "
-            + (f"{{{', '.join(rest)}}}, {b}, p, 1, 1, " if in_registers else f"{rest[0]}, {b}, p, 1, 1, 0, ")
-            + f"{int(transposes)}; }}"
+            f"{{{', '.join(f'${i}' for i in range(sums.length))}}}, {inputs}, {transposes_b:d}; }}"
         )
         operands = [values[2], builder.zext(values[4], _I32), *left]
         return _update(context, builder, sums, values[0], text, "lrrrrr" if in_registers else "lrl", operands)
@@ -298,13 +302,19 @@ def wgmma(typing_context: Any, sums: Any, a: Any, b: Any, like: Any, add: Any) -
     `sums` is an `accumulator(N)`, and `b` a `descriptor`. `a` is a descriptor too, or four words of `fragments`.
     `like` gives the operands' type: "float16", "bfloat16", or an array of that type.
     """
-    return _product(sums, a, like, transposes=False)
+    return _product(sums, a, like, transposes_b=False)
 
 
 @intrinsic
 def wgmma_transposed(typing_context: Any, sums: Any, a: Any, b: Any, like: Any, add: Any) -> Any:
     """Like `wgmma`, for a @ b with b [16, N]. If N is over 64, b's descriptor needs its `box_bytes`."""
-    return _product(sums, a, like, transposes=True)
+    return _product(sums, a, like, transposes_b=True)
+
+
+@intrinsic
+def wgmma_both_transposed(typing_context: Any, sums: Any, a: Any, b: Any, like: Any, add: Any) -> Any:
+    """Like `wgmma_transposed`, for a.T @ b with a [16, 64], which is a descriptor."""
+    return _product(sums, a, like, transposes_b=True, transposes_a=True)
 
 
 wgmma_fence = _instruction(

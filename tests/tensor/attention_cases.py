@@ -8,17 +8,20 @@ import pytest
 from tests.tensor.reference import RELATIVE, assert_close, exact, host, normal
 from workbench import tensor
 from workbench.device import resolve
-from workbench.tensor.ops._attention import methods
+from workbench.tensor.ops._attention import hopper, methods
 
 METHODS = [
-    pytest.param(each.name, marks=[] if each.name == "cpu" else pytest.mark.gpu, id=re.sub(r"\W+", "_", each.name))
-    for each in methods.METHODS
+    pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu, id=re.sub(r"\W+", "_", name))
+    for name in [*(each.name for each in methods.METHODS), "hopper, dq sums"]
 ]
 
 
 def use_method(name, monkeypatch):
     """The device on which this method now comes first. What it does not suit falls to the general one."""
     device = "cpu" if name == "cpu" else "cuda"
+    if name == "hopper, dq sums":  # which is otherwise only for long sequences
+        name = "hopper"
+        monkeypatch.setattr(hopper, "_is_large", lambda call: True)
     if name == "hopper" and resolve(device).capability != 90:
         pytest.skip("needs sm_90")
     monkeypatch.setattr(methods, "METHODS", [each for each in methods.METHODS if each.name in (name, "general")])

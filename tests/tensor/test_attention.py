@@ -35,8 +35,8 @@ def test_matches_pytorch_at_lengths_round_a_tile(device, dtype, batch, heads, gr
 @pytest.mark.parametrize(
     ("dtype", "width"),
     [
-        *(("bfloat16", width) for width in (128, 256, 80, 65)),
-        *(pytest.param("float16", width, marks=pytest.mark.slow) for width in (128, 256, 192)),
+        *(("bfloat16", width) for width in (128, 256, 80, 72, 65)),
+        *(pytest.param("float16", width, marks=pytest.mark.slow) for width in (128, 256, 192, 160, 40)),
         *(("float32", width) for width in (1, 3, 130)),
     ],
 )
@@ -61,6 +61,30 @@ def test_more_tiles_than_the_gpu_has_multiprocessors_give_the_same_bits_each_tim
 def test_a_long_sequence(device):
     arrays = inputs(1, 1, 1, 1601, 1601, 64, "bfloat16", device)
     assert_all_close(both_passes(*arrays, device), expected(*arrays))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "causal"), [(64, True), (128, True), (128, False), (80, True)])
+def test_sums_that_cross_blocks_give_the_same_bits_each_time_and_undo_the_rotation(width, causal):
+    arrays, table = inputs(3, 8, 4, 2050, 2111, width, "bfloat16", "cuda"), rope_table(2111, width, device="cuda")
+    first = both_passes(*arrays, "cuda", causal=causal, rope_table=table)
+    for _ in range(5):
+        assert_same(both_passes(*arrays, "cuda", causal=causal, rope_table=table), first)
+    q, k, v, d_out = arrays
+    last_group = expected(q[2:, 6:], k[2:, 3:], v[2:, 3:], d_out[2:, 6:], causal=causal)
+    out, dq, dk, dv = (tensor.array(each.detach().numpy(), device="cuda") for each in last_group)
+    references = out, rope_backward(dq, table, start=61), rope_backward(dk, table), dv
+    assert_all_close([each[2:, 3 * each.shape[1] // 4 :] for each in first], map(host, references))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_scores_far_below_zero_leave_the_gradients_finite(method, monkeypatch):
+    device = use_method(method, monkeypatch)
+    q, k, v, d_out = inputs(1, 1, 1, 70, 70, 64, "float16", device)
+    q, k = host(q), host(k)
+    q[..., 0], k[..., 0] = 32, -32
+    results = both_passes(tensor.array(q, "float16", device), tensor.array(k, "float16", device), v, d_out, device)
+    assert all(np.isfinite(host(each)).all() for each in results)
 
 
 @pytest.mark.gpu

@@ -38,7 +38,8 @@ def modules_of(made):
     [
         ("sm_90", "bfloat16", 1, 128, "split_keys"),
         ("sm_90", "float32", 1, 128, "split_keys_general"),
-        ("sm_90", "bfloat16", 500, 80, "mma_forward"),
+        ("sm_90", "bfloat16", 500, 72, "hopper_forward"),
+        ("sm_90", "bfloat16", 500, 32, "mma_forward"),
         ("sm_90", "float32", 500, 64, "general"),
         ("sm_120", "bfloat16", 500, 128, "mma_forward"),
         ("sm_86", "bfloat16", 500, 256, "mma_forward"),
@@ -52,14 +53,23 @@ def test_the_method_for_each_card(arch, dtype, queries, width, module):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "width"), [("bfloat16", 2000, 64), slow("float16", 50, 128), slow("bfloat16", 50, 256)]
+    ("dtype", "queries", "width"),
+    [
+        ("bfloat16", 2000, 64),
+        slow("bfloat16", 2000, 128),
+        slow("float16", 50, 64),
+        slow("float16", 50, 128),
+        slow("bfloat16", 50, 192),
+        slow("bfloat16", 50, 256),
+    ],
 )
-def test_hopper_kernels_neither_spill_nor_serialise(dtype, queries, width):
+def test_hopper_kernels_neither_spill_nor_serialise(monkeypatch, dtype, queries, width):
     if not hopper.attend.variant(width, queries)[0].plain.runs_on(Device("cuda:0", "", 0, 1, 90)):
         pytest.skip("needs ptxas")
+    monkeypatch.setattr(hopper, "_is_large", lambda call: queries > 1000)
     for report in (each.report() for each in launches("sm_90", dtype, queries, width)):
         assert not report.lints and not report.unknown
-        assert "wgmma.mma_async" in report.ptx
+        assert "wgmma.mma_async" in report.ptx or report.name in ("find_deltas", "round_sums")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +149,15 @@ def test_mma_kernels_on_the_simulator(arch, dtype, width):
         results = both_passes(*arrays, "cpu", window=90, lengths=np.array([150, 33], np.int32))
     assert {"mma_forward", "mma_backward"} <= modules_of(made)
     assert_all_close(results, expected(*arrays, window=90, lengths=[150, 33]))
+
+
+@pytest.mark.slow
+def test_other_widths_are_padded_for_the_tensor_cores():
+    arrays, table = inputs(1, 2, 1, 70, 90, 20, "bfloat16", "cpu"), tensor.rope_table(90, 20, device="cpu")
+    with launch.dry_run("sm_80", simulate=True) as made:
+        results = both_passes(*arrays, "cpu", rope_table=table)
+    assert {"mma_forward", "mma_backward"} <= modules_of(made)
+    assert_all_close(results, map(host, both_passes(*arrays, "cpu", rope_table=table)))
 
 
 def test_mma_kernels_agree_with_the_cpu_loops():

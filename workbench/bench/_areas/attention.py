@@ -40,11 +40,14 @@ GPU_SHAPES = {
         Shape(16, 9, 3, 1024, 64, 0.95, 0.85),
         Shape(8, 32, 8, 2048, 64, 0.95, 0.85),
     ],
+    "attention-80": [Shape(4, 32, 32, 2048, 80, 0.9, 0.85)],
+    "attention-96": [Shape(4, 32, 32, 2048, 96, 0.9, 0.85)],
     "attention-128": [
         Shape(2, 32, 8, 4096, 128, NO_SLOWER, 0.85),
         Shape(3, 32, 8, 3000, 128, NO_SLOWER, 0.85),
-        Shape(1, 16, 16, 16384, 128, NO_SLOWER, 0.8),
+        Shape(1, 16, 16, 16384, 128, NO_SLOWER, 1.0),
     ],
+    "attention-192": [Shape(4, 16, 16, 2048, 192, 0.9, 0.85)],
     "attention-256": [Shape(4, 8, 4, 2048, 256, 0.8, 0.6)],
     "attention-cache": [
         Shape(1, 32, 8, 32768, 128, NO_SLOWER, one_query=True),

@@ -117,7 +117,8 @@ def attention_backward(
         score_mod, score_args, mask_mod, mask_args: Likewise. Their arrays get no gradient.
         output, log_sum_exp: What `attention` wrote.
         out: Where to write (dq, dk, dv).
-        workspace: Scratch memory like `log_sum_exp`, which spares an allocation.
+        workspace: Scratch memory like `log_sum_exp`, which spares an allocation. On Hopper, long sequences also borrow
+            memory for a float32 dq.
         rope_table: If q and k came from `rope`, with key j at position j, this makes dq and dk the gradients from
             before that rotation. With `lengths`, Tq must then equal Tk.
         stream: The stream to queue the work on.

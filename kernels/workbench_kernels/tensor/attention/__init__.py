@@ -17,7 +17,8 @@ q and out are [B, H, Tq, d], k and v [B, G, Tk, d], and log_sum_exp is float32 [
 On a GPU a block *owns* some rows (queries, or keys) and keeps their sums in registers, while the rows of the other
 kind *stream* past in tiles. The backward pass is two kernels: one owns queries and sums dq, the other owns keys and
 sums dk and dv. Each makes p and ds for itself. That is seven products where five would do, but no sum crosses
-blocks, so there are no atomics, no float32 copy of dq, and the bits are the same every time.
+blocks, so there are no atomics, no float32 copy of dq, and the bits are the same every time. For long sequences Hopper
+does make do with five, and adds up dq across blocks in a fixed order (hopper_dq_sums.py).
 
     general.py      plain float32 arithmetic, for any card, type and width: the one to read first
     mma_*.py        tensor cores through mma.sync

@@ -2,6 +2,7 @@
 
 In `query_gradient` a consumer owns 64 queries, and keys and values stream past. In `key_value_gradients` it owns 64
 keys, the queries of every head that shares them stream past, and all its matrices are the formulas' transposes.
+For long sequences the second kernel makes dq too, in place of the first; hopper_dq_sums.py has that part.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from workbench_kernels import hopper, ptx, rings
 from workbench_kernels.hopper import BOX_ROW_BYTES
 from workbench_kernels.params import Atomic, Const, In, Index, Out, Registers
 from workbench_kernels.rings import Ring
+from workbench_kernels.tensor.attention import hopper_dq_sums as dq_sums
 from workbench_kernels.tensor.attention import hopper_pipeline as pipeline
 from workbench_kernels.tensor.attention import hopper_tiles as tiles
 from workbench_kernels.tensor.attention import masks, quads, score_tiles, variants
@@ -78,7 +80,7 @@ def query_gradient(
         quads.clear(sums, width)
 
         key, steps, tile_list = pipeline.streamed_steps(t, job, variant)
-        rows, last_n = tiles.own_rows(job, variant), np.int32(n + 2 * steps)
+        rows, last_n = tiles.own_rows(t, job, variant), np.int32(n + 2 * steps)
         while n != last_n:
             tile = tiles.tile_at(t, rows, job.head, tile_list, key)
             keys = rings.await_tile(streamed, n)
@@ -103,11 +105,7 @@ def query_gradient(
             key, n = np.int32(key - t.step), np.int32(n + 2)
 
         rings.release_as_thread(owned, jobs)
-        if rope_table.size:
-            for half in ptx.unrolled(2):
-                position = masks.position_of(job.band, max(tiles.thread_rows(job)[half], 0))
-                quads.rotate_back(t.width, sums, half, rope_table, position)
-        tiles.store_rows(t, sums, (scale, scale), dq, job)
+        tiles.store_gradient(sums, scale, dq, tiles.place_of(job), rope_table, masks.position_of(job.band, 0))
         jobs = np.int32(jobs + 1)
 
 
@@ -129,12 +127,14 @@ def key_value_gradients(
     deltas: In[np.float32],
     dk: HeadsOut[T],
     dv: HeadsOut[T],
+    dq: dq_sums.Sums,
     rope_table: In[np.float32],
     lengths: In[np.int32],
     variant: Variant,
     taken_jobs: Atomic[np.int32],
     problem: Problem,
     scale: np.float32,
+    makes_dq: Const[bool],
     makes_dk: Const[bool],
     makes_dv: Const[bool],
     shared: Tiles,
@@ -142,15 +142,19 @@ def key_value_gradients(
     step: Const[int],
     t: Const[Tiling],
 ) -> None:
-    """With heads of 256 a thread has registers for only one of the two gradients, so this is launched for each."""
-    owned, streamed = pipeline.make_rings(t, shared)
+    """With heads over 128 a thread has registers for only one of dk and dv, so this is launched for each."""
+    if makes_dq:
+        ds_tiles, shares = dq_sums.make_rings(t, shared)
+    owned, streamed = pipeline.make_rings(t, shared[dq_sums.tile_bytes(t) :])
     consumer = pipeline.consumer_number()
     if consumer < 0:
         floats = ptx.address(log_sum_exp, 0), ptx.address(deltas, 0)
         pipeline.produce(t, problem, lengths, variant, taken_jobs, (owned, streamed), (k, v), (q, d_out), floats, None)
+        if makes_dq:
+            dq_sums.add_shares(t, shares, dq, problem, lengths)
         return
     pipeline.become_consumer(t)
-    dk_sums, dv_sums = hopper.accumulator(width), hopper.accumulator(width)
+    dk_sums, dv_sums, dq_square = hopper.accumulator(width), hopper.accumulator(width), hopper.accumulator(64)
     p, ds, slopes = hopper.accumulator(step), hopper.accumulator(step), hopper.accumulator(step)
     p_weights, ds_weights = hopper.fragments(step), hopper.fragments(step)
     group_size = np.int32(quotient(problem.heads, problem.groups))
@@ -166,9 +170,9 @@ def key_value_gradients(
         quads.clear(dk_sums, width)
         quads.clear(dv_sums, width)
 
-        first_query, steps, tile_list = pipeline.streamed_steps(t, job, variant)
-        rows = tiles.own_rows(job, variant)
-        head, query, last_n = np.int32(job.head * group_size), first_query, np.int32(n + 2 * steps * group_size)
+        query, steps, tile_list = pipeline.streamed_steps(t, job, variant)
+        rows = tiles.own_rows(t, job, variant)
+        head, last_n = np.int32(job.head * group_size), np.int32(n + 2 * steps * group_size)
         while n != last_n:
             tile = tiles.tile_at(t, rows, head, tile_list, query)
             queries = rings.await_tile(streamed, n)
@@ -200,8 +204,16 @@ def key_value_gradients(
             if makes_dv:
                 tiles.round_to_weights(p_weights, p, dk)
                 tiles.start_weighted_rows(t, dv_sums, p_weights, d_outs, dk)
+            if makes_dq:
+                number = np.uint32(n) >> 1
+                dq_sums.put_ds(t, ds_tiles, number, ds_weights)
+                all_ds, all_keys = rings.await_tile(ds_tiles, number), rings.tile_of(owned, jobs)
+                dq_sums.start_square(t, dq_square, all_ds, all_keys, consumer, dk)
             if makes_dk:
                 tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
+            if makes_dq:
+                hopper.wgmma_wait(1)
+                dq_sums.put_square(shares, number, dq_square, job, head, query)
             hopper.wgmma_wait(0)
             if makes_dv:
                 hopper.pin(dv_sums)
@@ -209,16 +221,15 @@ def key_value_gradients(
                 hopper.pin(dk_sums)
             rings.release_as_thread(streamed, n)
             rings.release_as_thread(streamed, n + 1)
-            query, n = np.int32(query - t.step), np.int32(n + 2)
-            if query == np.int32(first_query - steps * t.step):
-                head, query = np.int32(head + 1), first_query
+            head, query = pipeline.next_step(t, head, query, np.int32(job.head * group_size), group_size)
+            n = np.int32(n + 2)
 
         rings.release_as_thread(owned, jobs)
         if makes_dv:
-            tiles.store_rows(t, dv_sums, (np.float32(1), np.float32(1)), dv, job)
+            tiles.store_rows(dv_sums, (np.float32(1), np.float32(1)), dv, tiles.place_of(job))
         if makes_dk:
-            if rope_table.size:
-                for half in ptx.unrolled(2):
-                    quads.rotate_back(t.width, dk_sums, half, rope_table, max(tiles.thread_rows(job)[half], 0))
-            tiles.store_rows(t, dk_sums, (scale, scale), dk, job)
+            tiles.store_gradient(dk_sums, scale, dk, tiles.place_of(job), rope_table, 0)
         jobs = np.int32(jobs + 1)
+
+    if makes_dq:
+        dq_sums.dismiss_adders(shares, np.uint32(n) >> 1)

@@ -115,7 +115,7 @@ def attend(
             break
         queries = rings.tile_of(owned, jobs) + consumer * CONSUMER_ROWS * BOX_ROW_BYTES
         key, steps, tile_list = pipeline.streamed_steps(t, job, variant)
-        rows, last_n = tiles.own_rows(job, variant), np.int32(n + 2 * (steps - 1))
+        rows, last_n = tiles.own_rows(t, job, variant), np.int32(n + 2 * (steps - 1))
 
         # The first tile's scores, with no earlier product to overlap.
         tiles.start_dot_products(t, scores, queries, rings.await_tile(streamed, n), out)
@@ -163,7 +163,7 @@ def attend(
         hopper.wgmma_wait(0)
         hopper.pin(sums)
         rings.release(streamed, n + 1)
-        tiles.store_rows(t, sums, (ptx.reciprocal(row_sum[0]), ptx.reciprocal(row_sum[1])), out, job)
+        tiles.store_rows(sums, (ptx.reciprocal(row_sum[0]), ptx.reciprocal(row_sum[1])), out, tiles.place_of(job))
         jobs, n = np.int32(jobs + 1), np.int32(n + 2)
 
     if consumer == 0:

@@ -29,8 +29,8 @@ Tiles: TypeAlias = Annotated[Shared[np.uint8], Aligned(1024)]
 BOX_COLUMNS, CONSUMER_ROWS = 64, 64
 NO_FLOATS = np.uint64(0), np.uint64(0)  # streamed keys bring none
 _JOB_BYTES = 32
-_store_four = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
-_load_four = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
+store_note = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
+load_note = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
 _prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
 # (target, source, row): copies zeros, and reads nothing, when the row is negative.
 _copy_float = ptx.instruction(
@@ -39,13 +39,14 @@ _copy_float = ptx.instruction(
 
 
 class Tiling(NamedTuple):
-    width: int  # of a head: 64, 128 or 256
+    width: int  # of a head, a multiple of 8
     step: int  # rows in a streamed tile
     consumers: int
     owned_slots: int
     streamed_slots: int
     owned_arrays: int = 1  # q alone; q and d_out; or k and v
     owns_keys: bool = False
+    makes_dq: bool = False  # while it owns keys, which hopper_dq_sums.py explains
 
 
 class Problem(NamedTuple):
@@ -69,9 +70,14 @@ def owned_rows(t: Tiling) -> Count:
     return CONSUMER_ROWS * t.consumers
 
 
+def boxes(t: Tiling) -> Count:
+    """Side by side in a tile. The TMA fills the last one up with zeros."""
+    return (t.width + BOX_COLUMNS - 1) // BOX_COLUMNS
+
+
 def owned_bytes(t: Tiling) -> Count:
     """Of one array."""
-    return 2 * t.width * owned_rows(t)
+    return boxes(t) * BOX_ROW_BYTES * owned_rows(t)
 
 
 def _streamed_note_bytes(t: Tiling) -> Count:
@@ -81,7 +87,7 @@ def _streamed_note_bytes(t: Tiling) -> Count:
 
 def shared_bytes(t: Tiling) -> int:
     owned_slot = t.owned_arrays * owned_bytes(t) + _JOB_BYTES + SLOT_BARRIER_BYTES
-    streamed_slot = 2 * t.width * t.step + _streamed_note_bytes(t) + SLOT_BARRIER_BYTES
+    streamed_slot = boxes(t) * BOX_ROW_BYTES * t.step + _streamed_note_bytes(t) + SLOT_BARRIER_BYTES
     return int(t.owned_slots * owned_slot + t.streamed_slots * streamed_slot)
 
 
@@ -89,7 +95,7 @@ def make_rings(t: Tiling, shared: Array[np.uint8]) -> tuple[Ring, Ring]:
     """The rings of owned and of streamed tiles. The whole block calls this."""
     owned_tile, streamed_tile, note_bytes = (
         t.owned_arrays * owned_bytes(t),
-        2 * t.width * t.step,
+        boxes(t) * BOX_ROW_BYTES * t.step,
         _streamed_note_bytes(t),
     )
     owned_tiles = np.int64(ptx.shared_address(shared, 0))
@@ -117,7 +123,16 @@ def streamed_steps(t: Tiling, job: Job, variant: Variant) -> tuple[Index, Count,
     start, stop = masks.columns_visited(variant.documents, job.band, job.b, job.first_row, owned_rows(t))
     tile_list = variants.list_for(variant.tile_lists, job.b, job.head, job.first_row, owned_rows(t))
     start, stop = variants.steps_between(tile_list, start, stop, t.step)
+    if t.makes_dq and start < stop:  # all jobs cut the queries into the same tiles
+        stop = np.int32(stop + np.uint32(job.band.columns - stop) % np.uint32(t.step))
     return np.int32(stop - t.step), np.int32(quotient(max(stop - start, 0) + t.step - 1, t.step)), tile_list
+
+
+def next_step(t: Tiling, head: Index, column: Index, first_head: Index, heads: Count) -> tuple[Index, Index]:
+    """Each of the `heads` that share a job's keys has its turn at a tile of queries, before the next tile."""
+    if t.owns_keys and np.int32(head + 1) != np.int32(first_head + heads):
+        return np.int32(head + 1), column
+    return first_head, np.int32(column - t.step)
 
 
 # The consumers' side
@@ -139,10 +154,10 @@ def become_consumer(t: Tiling) -> None:
 def await_job(owned: Ring, n: Index) -> Job:
     """Wait for the block's job number n, and its owned rows. After the last one comes a job with a negative `b`."""
     rings.await_tile(owned, n)
-    b, head, first_row, _ = _load_four(rings.notes_of(owned, n))
-    rows, columns, low, high = _load_four(rings.notes_of(owned, n) + 16)
+    b, head, first_row, _ = load_note(rings.notes_of(owned, n))
+    rows, columns, low, high = load_note(rings.notes_of(owned, n) + 16)
     same = hopper.warp_uniform
-    return Job(same(b), head, same(first_row), Band(same(rows), same(columns), same(low), same(high)))
+    return Job(same(b), same(head), same(first_row), Band(same(rows), same(columns), same(low), same(high)))
 
 
 # The producer's side
@@ -167,15 +182,15 @@ def _load_tile(
     t: Tiling, tile: SharedAddress, rows: Count, heads: Address, place: tuple[Index, Index, Index], full: SharedAddress
 ) -> None:
     b, head, row = place
-    for box in ptx.unrolled(t.width // BOX_COLUMNS):
+    for box in ptx.unrolled(boxes(t)):
         hopper.load_box(tile + box * rows * BOX_ROW_BYTES, heads, (b, head, row, box * BOX_COLUMNS), full)
 
 
 def _send_job(t: Tiling, owned: Ring, n: Index, job: Job, maps: tuple[Address, ...]) -> None:
     rings.await_room(owned, n)
     if cuda.threadIdx.x == 0:
-        _store_four(rings.notes_of(owned, n), job.b, job.head, job.first_row, 0)
-        _store_four(rings.notes_of(owned, n) + 16, job.band.rows, job.band.columns, job.band.low, job.band.high)
+        store_note(rings.notes_of(owned, n), job.b, job.head, job.first_row, 0)
+        store_note(rings.notes_of(owned, n) + 16, job.band.rows, job.band.columns, job.band.low, job.band.high)
         hopper.mbarrier_expect_bytes(rings.full_barrier(owned, n), owned.tile_bytes)
         for i in ptx.unrolled(t.owned_arrays):
             tile = rings.tile_of(owned, n) + i * owned_bytes(t)
@@ -209,15 +224,15 @@ def _prefetch_rows(t: Tiling, job: Job, heads: Heads, floats: Array[np.float32])
     for i in ptx.rolled(owned_rows(t) // 32):
         row = max(job.first_row + 32 * i + cuda.threadIdx.x, 0)
         _prefetch(ptx.address(floats, (job.b * heads.shape[1] + job.head) * heads.shape[2] + row))
-        for box in ptx.unrolled(t.width // BOX_COLUMNS):
+        for box in ptx.unrolled(boxes(t)):
             _prefetch(ptx.address(heads, row_start(heads, job.b, job.head, row) + box * BOX_COLUMNS))
 
 
-def _next_number(number: Index, taken_jobs: Array[np.int32]) -> Index:
+def _next_number(t: Tiling, number: Index, taken_jobs: Array[np.int32]) -> Index:
     """The block's next job. Which block does a job has no effect on its result."""
     if taken_jobs.size:
         if cuda.threadIdx.x == 0:
-            number = np.int32(cuda.gridDim.x + cuda.atomic.add(taken_jobs, 0, np.int32(1)))
+            number = np.int32((0 if t.makes_dq else cuda.gridDim.x) + cuda.atomic.add(taken_jobs, 0, np.int32(1)))
         return hopper.warp_uniform(number)
     # With no counter, each round deals the jobs in the opposite order to the last. That evens out a single section.
     return np.int32(2 * (quotient(number, cuda.gridDim.x) + 1) * cuda.gridDim.x - 1 - number)
@@ -250,6 +265,8 @@ def produce(
     tiles = quotient((problem.keys if t.owns_keys else problem.queries) + owned_rows(t) - 1, owned_rows(t))
     total = np.int32(problem.batch * (problem.groups if t.owns_keys else problem.heads) * tiles)
     number, sent_jobs, n = np.int32(cuda.blockIdx.x), np.int32(0), np.int32(0)
+    if t.makes_dq:  # jobs then wait for each other, so none may be kept for a block that has not started
+        number = _next_number(t, number, taken_jobs)
     while number < total:
         job = _job(t, problem, lengths, number, tiles)
         if -owned_rows(t) < job.first_row < job.band.rows:
@@ -257,21 +274,20 @@ def produce(
             sent_jobs = np.int32(sent_jobs + 1)
             if also_read is not None:
                 _prefetch_rows(t, job, also_read[0], also_read[1])
-            first_column, steps, tile_list = streamed_steps(t, job, variant)
-            first_head = job.head * group_size if t.owns_keys else quotient(job.head, group_size)
-            head, stop_head = np.int32(first_head), np.int32(first_head + (group_size if t.owns_keys else 1))
-            while head < stop_head:
+            column, steps, tile_list = streamed_steps(t, job, variant)
+            heads = np.int32(group_size if t.owns_keys else 1)
+            first_head = np.int32(job.head * group_size if t.owns_keys else quotient(job.head, group_size))
+            head, last_n = first_head, np.int32(n + 2 * steps * heads)
+            while n != last_n:
                 offset = np.uint64(4 * (job.b * problem.heads + head) * problem.queries)
-                column, last_n = first_column, np.int32(n + 2 * steps)
-                while n != last_n:
-                    place = job.b, head, variants.tile_at(tile_list, column, t.step)[0]
-                    _send_tile(t, streamed, n, streamed_maps[0], place, floats[0] + offset)
-                    _send_tile(t, streamed, n + 1, streamed_maps[1], place, floats[1] + offset)
-                    _finish_floats(t, streamed, n)
-                    column, n = np.int32(column - t.step), np.int32(n + 2)
-                head = np.int32(head + 1)
-        number = _next_number(number, taken_jobs)
+                place = job.b, head, variants.tile_at(tile_list, column, t.step)[0]
+                _send_tile(t, streamed, n, streamed_maps[0], place, floats[0] + offset)
+                _send_tile(t, streamed, n + 1, streamed_maps[1], place, floats[1] + offset)
+                _finish_floats(t, streamed, n)
+                head, column = next_step(t, head, column, first_head, heads)
+                n = np.int32(n + 2)
+        number = _next_number(t, number, taken_jobs)
     rings.await_room(owned, sent_jobs)
     if cuda.threadIdx.x == 0:
-        _store_four(rings.notes_of(owned, sent_jobs), -1, 0, 0, 0)
+        store_note(rings.notes_of(owned, sent_jobs), -1, 0, 0, 0)
         hopper.mbarrier_arrive(rings.full_barrier(owned, sent_jobs))

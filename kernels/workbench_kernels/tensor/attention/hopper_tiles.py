@@ -1,23 +1,35 @@
 """What a consumer does with a tile: the two kinds of product, and storing its rows. `quads` has the sums' layout."""
 
+from typing import TypeAlias
+
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import hopper, ptx
 from workbench_kernels.hopper import BOX_ROW_BYTES
-from workbench_kernels.params import Float32, Index, Registers, SharedAddress
+from workbench_kernels.params import Array, Float32, Index, Registers, SharedAddress
 from workbench_kernels.tensor.attention import quads, score_tiles, variants
 from workbench_kernels.tensor.attention.heads import Heads, row_start
 from workbench_kernels.tensor.attention.hopper_pipeline import CONSUMER_ROWS, Job, Tiling, owned_rows
 from workbench_kernels.tensor.attention.variants import TileList, Variant
+
+RowsPlace: TypeAlias = tuple[Index, Index, tuple[Index, Index]]  # a sequence, a head and a thread's two rows
 
 
 def thread_rows(job: Job) -> tuple[Index, Index]:
     return quads.thread_rows(job.first_row + 16 * (cuda.threadIdx.x >> 5) - CONSUMER_ROWS)
 
 
-def own_rows(job: Job, variant: Variant) -> score_tiles.Rows:
-    return score_tiles.rows_of(variant, job.band, job.b, thread_rows(job))
+def place_of(job: Job) -> RowsPlace:
+    return job.b, job.head, thread_rows(job)
+
+
+def own_rows(t: Tiling, job: Job, variant: Variant) -> score_tiles.Rows:
+    upper, lower = thread_rows(job)
+    if t.makes_dq:  # a key that the sequence lacks could add inf * 0 to dq, so it moves to where it sees nothing
+        unseen = np.int32(job.band.columns - job.band.low)
+        upper, lower = unseen if upper < 0 else upper, unseen if lower < 0 else lower
+    return score_tiles.rows_of(variant, job.band, job.b, (upper, lower))
 
 
 def tile_at(t: Tiling, rows: score_tiles.Rows, head: Index, tile_list: TileList, column: Index) -> score_tiles.Tile:
@@ -30,7 +42,7 @@ def start_dot_products(t: Tiling, sums: Registers, owned: SharedAddress, streame
     """Start sums = owned @ streamed.T, as one group. `owned` is the address of the consumer's own first row."""
     left, right = hopper.descriptor(owned), hopper.descriptor(streamed)
     hopper.wgmma_fence()
-    for i in ptx.unrolled(t.width // 16):
+    for i in ptx.unrolled((t.width + 15) // 16):
         box, column_bytes = i >> 2, 32 * (i & 3)
         left_bytes = box * owned_rows(t) * BOX_ROW_BYTES + column_bytes
         right_bytes = box * t.step * BOX_ROW_BYTES + column_bytes
@@ -55,12 +67,22 @@ def round_to_weights(weights: Registers, sums: Registers, like: Heads) -> None:
         weights[i] = ptx.pack(like, (sums[2 * i], sums[2 * i + 1]))[0]
 
 
-def store_rows(t: Tiling, sums: Registers, factors: tuple[Float32, Float32], array: Heads, job: Job) -> None:
+def store_rows(sums: Registers, factors: tuple[Float32, Float32], array: Heads, place: RowsPlace) -> None:
     """Write each half's sums times its factor."""
+    (b, head, rows), width = place, 2 * sums.size
     for half in ptx.unrolled(2):
-        row = thread_rows(job)[half]
-        start = row_start(array, job.b, job.head, row) + 4 * quads.first_column()
-        for part in ptx.unrolled(t.width // 32):
+        start = row_start(array, b, head, rows[half]) + 4 * quads.first_column()
+        for part in ptx.unrolled((width + 31) // 32):
             words = quads.gather_pack(sums, part, half, factors[half], array)
-            if row >= 0:
+            if rows[half] >= 0 and 32 * part + 4 * quads.first_column() < width:
                 ptx.store_words(array, start + 32 * part, words)
+
+
+def store_gradient(
+    sums: Registers, scale: Float32, array: Heads, place: RowsPlace, rope_table: Array[np.float32], start: Index
+) -> None:
+    """Write dq or dk, whose row 0 has position `start`. An empty `rope_table` rotates nothing."""
+    if rope_table.size:
+        for half in ptx.unrolled(2):
+            quads.rotate_back(2 * sums.size, sums, half, rope_table, start + max(place[2][half], 0))
+    store_rows(sums, (scale, scale), array, place)

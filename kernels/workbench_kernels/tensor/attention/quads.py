@@ -82,7 +82,7 @@ def gather_pack(sums: Registers, part: Index, half: Index, factor: Float32, like
     """A row's eight sums from column 32 * part + 4 * first_column(), times `factor`, as words of `like`'s type."""
     words = cuda.local.array(4, np.uint32)
     for n in ptx.unrolled(4):
-        i = 16 * part + 4 * n + 2 * half
+        i = min(16 * part + 4 * n, sums.size - 4) + 2 * half  # the last part may be short
         words[n] = ptx.pack(like, (sums[i] * factor, sums[i + 1] * factor))[0]
     words[0], words[1] = _trade(words[0], words[1], 1)
     words[2], words[3] = _trade(words[2], words[3], 1)
