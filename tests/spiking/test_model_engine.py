@@ -12,6 +12,7 @@ from tests.spiking.models import Counter
 from tests.spiking.reference import DATA
 from tests.spiking.simulated import SimulatedLoop
 from workbench import spiking
+from workbench._runtime import pieces
 from workbench.device import Device, resolve
 from workbench.spiking._engine import recorders
 from workbench.spiking._engine.circuit import Circuit
@@ -94,6 +95,13 @@ def test_any_layout(tiling, device, lay_out, monkeypatch):
     lay_out(*tiling)
     monkeypatch.setattr(synapses, "_PIECE_SYNAPSES", 500)
     assert_as_expected(models.counters(2, 150, plasticity=models.RULE), 100, device)
+
+
+def test_one_thread_does_the_tasks_of_those_that_are_missing(lay_out, monkeypatch):
+    lay_out(3, 7, 1, False, 2)
+    monkeypatch.setattr(pieces, "thread_count", lambda: 1)
+    monkeypatch.setattr(recorders, "_LOG_SPIKES", 0)  # so that the loop often stops for a full log
+    assert_as_expected(models.counters(2, 150, plasticity=models.RULE), 100, "cpu")
 
 
 @pytest.mark.parametrize("tiles", [1, 9])

@@ -17,7 +17,7 @@ from workbench_kernels.spiking.random import Distribution
 
 Float = TypeVar("Float", np.float32, np.float64)
 
-KINDS = ALL_TO_ALL, FIXED_TOTAL, FIXED_OUT_DEGREE, FIXED_IN_DEGREE, LISTED_OUT_DEGREES = range(5)
+ALL_TO_ALL, FIXED_TOTAL, FIXED_OUT_DEGREE, FIXED_IN_DEGREE, LISTED_OUT_DEGREES = range(5)
 # 0.15 / 0.1 is 1.4999999999999998, and must round up as 1.5 does.
 HALF_STEP = 0.5 + 1e-9
 
