@@ -62,7 +62,7 @@ class _FewRows:
         columns = round_up(ceil_div(_TASK_BYTES, len(b) * b.itemsize), DOT_COLUMNS)
         self._threads = min(pieces.thread_count(), b.nbytes // _LEAST_THREAD_BYTES, _MOST_THREADS)
         addresses, sharing = [each.ctypes.data for each in self._arrays], (self._threads, ceil_div(b.shape[1], columns))
-        job = cpu_gemv.Job(*addresses, *c.shape, len(b), _STORAGE[b.dtype], add, columns, *sharing)
+        job = cpu_gemv.Job._make([*addresses, *c.shape, len(b), _STORAGE[b.dtype], add, columns, *sharing])
         self._job, self._gemv = np.array(job, np.int64), cpu_gemv.gemv.dispatcher
 
     def __call__(self) -> None:

@@ -75,7 +75,7 @@ def is_allowed(step: Float32, lr: Float32) -> bool:
     return step >= _ONE and lr >= np.float32(0)
 
 
-def current(live: Array | None, fixed: Float32) -> Float32:
+def current(live: Array | np.ndarray | None, fixed: Float32) -> Float32:
     if live is None:
         return fixed
     return np.float32(live[0])

@@ -107,7 +107,8 @@ def copy_square(typing_context: Any, target: Any, source: Any, row: Any, column:
                 # Each round interleaves the first half of the vectors with the second, and three make a transpose.
                 zips = [[start + i // 2 + i % 2 * SQUARE for i in range(SQUARE)] for start in (0, half)]
                 for _ in range(3):
-                    vectors = [_shuffle(builder, *vectors[i::half], lanes) for i in range(half) for lanes in zips]
+                    pairs = zip(vectors[:half], vectors[half:], strict=True)
+                    vectors = [_shuffle(builder, first, second, lanes) for first, second in pairs for lanes in zips]
                 store(vectors)
         return context.get_dummy_value()
 
@@ -148,7 +149,8 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
     def add_neighbours(first: Any, second: Any, count: int) -> Any:
         return builder.fadd(*(_shuffle(builder, first, second, range(odd, 2 * count, 2)) for odd in (0, 1)))
 
-    sums = add_neighbours(add_neighbours(*vectors[:2], LANES), add_neighbours(*vectors[2:], LANES), LANES)
+    low, high = (add_neighbours(vectors[i], vectors[i + 1], LANES) for i in (0, 2))
+    sums = add_neighbours(low, high, LANES)
     while sums.type.count > len(vectors):
         sums = add_neighbours(sums, sums, sums.type.count // 2)
     return sums
@@ -188,9 +190,8 @@ def dot_block(typing_context: Any, c: Any, a: Any, b: Any, storage: Any, row: An
                 totals = _totals(builder, [builder.load(each) for each in own])
                 before = [builder.select(keeps, builder.load(in_c(i, j)), _FLOAT(0)) for j in columns]
                 for place, j in enumerate(columns):
-                    builder.store(
-                        builder.fadd(before[place], builder.extract_element(totals, _INT32(place))), in_c(i, j)
-                    )
+                    total = builder.extract_element(totals, _INT32(place))
+                    builder.store(builder.fadd(before[place], total), in_c(i, j))
 
         remaining = builder.sub(height, first_row)
         for storage in (FLOAT32, BFLOAT16, FLOAT16) if CONVERTS_FLOAT16 else (FLOAT32, BFLOAT16):

@@ -11,6 +11,7 @@ from workbench_kernels.tensor.cutoffs import BINS, BINS_PER_LOGIT, UNIT_WEIGHT
 from workbench_kernels.tensor.philox import philox
 
 _GROUP = 64
+_INFINITY_BITS = 0x7F800000
 
 
 def _are_allowed(logits: np.ndarray) -> bool:
@@ -29,7 +30,7 @@ def _candidates(logits: np.ndarray, top_k: int, tokens: np.ndarray, values: np.n
     maxima = np.empty(ceil_div(len(logits), _GROUP), np.float32)
     for group in range(len(maxima)):
         maxima[group] = largest(logits[group * _GROUP : (group + 1) * _GROUP])
-    low, high = np.int64(flip_negative(np.float32(-np.inf).view(np.int32))), 0x7F800000
+    low, high = -_INFINITY_BITS - 1, _INFINITY_BITS  # from -inf to inf, as integers in the same order
     while low < high:
         middle, reached = (low + high + 1) >> 1, 0
         for group in range(len(maxima)):
