@@ -11,7 +11,7 @@ the only line that changes hands in a round is the one in which a task says that
 import numpy as np
 
 from workbench_kernels.cpu_atomics import add, load, pause, replace
-from workbench_kernels.params import Count, Index
+from workbench_kernels.params import Array, Count, Index
 
 FINISHED, TIRED_OF_WAITING = -1, -2
 
@@ -66,7 +66,7 @@ def is_last(counters: np.ndarray, current: Index) -> bool:
     return current + 1 >= load(counters, _END)
 
 
-def lower(array: np.ndarray, index: Index, bound: Index) -> None:
+def lower(array: Array, index: Index, bound: Index) -> None:
     """An atomic `array[index] = min(array[index], bound)`."""
     old = load(array, index)
     while old > bound and not replace(array, index, old, bound):

@@ -137,7 +137,8 @@ def inhibitory_learning(device: Device) -> Iterator[Result]:
         timed = sim.run(10_000, record="counts")
         return _checked("our network", time.perf_counter() - started, [e.counts("e").mean() for e in (learning, timed)])
 
-    note, bar, seconds, peer_s = "" if device.is_gpu else brian.problem(), {}, [], []
+    note, bar, peer_s = "" if device.is_gpu else brian.problem(), {}, []
+    seconds: list[float] = []
     for peer_threads in {1, threads} if note is None else ():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             stack.callback(brian_standalone.finish)

@@ -79,7 +79,7 @@ def network(neurons: int = 2000, *, w_plus: float = 1.7, seed: int = 0) -> Netwo
         net.population(f"sum of {name}", 1, model=Sum)
         net.connect(name, f"sum of {name}", rule=AllToAll(), weights=1, sends="s", limit=1)
     every: dict[str, Any] = {"rule": AllToAll(), "delays_ms": DELAY_MS}
-    after_sum = every | {"delays_ms": DELAY_MS - DT_MS}  # the way to the sum has taken one step
+    after_sum: dict[str, Any] = every | {"delays_ms": DELAY_MS - DT_MS}  # the way to the sum has taken one step
     for post in (*excitatory, "i"):
         external, ampa, nmda, gaba = ONTO_INTERNEURON if post == "i" else ONTO_PYRAMIDAL
         net.background(post, rate_hz=EXTERNAL_HZ, weight=external, to="ampa", name=f"onto {post}")

@@ -106,7 +106,7 @@ def _deliver(
                 segment = tables.segment_of(layout, groups, source, visits[visit, GROUP], tile)
                 first, last = np.int64(starts[segment]), np.int64(starts[segment + np.uint64(1)])
                 queue[queued, 0], queue[queued, 1], queue[queued, 2], queue[queued, 3] = first, last, lag, count
-                queued += first < last
+                queued += int(first < last)
                 if queued == len(queue):
                     suspect = max(suspect, _add_segments(on_pre, layout, synapses, plastic, cells, ring, queue))
                     queued = 0
@@ -124,7 +124,8 @@ def _update(
     models: Models, layout: Layout, chunk: Chunk, cells: Targets, row: Array, log: Array, end: Index, first: Index
 ) -> tuple[Index, Index]:
     """Steps the cells of a tile, which empties `row`, and adds their spikes to its `log`. Gives that one's new end."""
-    size, suspect, first_line, currents = np.int64(layout.tile_size), NO_SUSPECT, 0, chunk.currents
+    size, suspect, currents = np.int64(layout.tile_size), NO_SUSPECT, chunk.currents
+    first_line: Index = 0
     given = currents[min(cells.now - chunk.first_step, len(currents) - 1), min(cells.trial, currents.shape[1] - 1)]
     for i in range(len(models.stretches)):
         bounds = max(models.stretches[i, 0] - first, 0), min(models.stretches[i, 1] - first, size)

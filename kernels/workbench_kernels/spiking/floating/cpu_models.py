@@ -61,7 +61,7 @@ def for_neurons(step_neuron: Callable[..., tuple[int, bool]], shape: Shape) -> c
 
     @cpu.compiled(allocates=False, boundscheck=False)
     def step_neurons(
-        layout: Layout, cells: Targets, row: np.ndarray, stretch: Stretch, log: np.ndarray, position: int
+        layout: Layout, cells: Targets, row: Array, stretch: Stretch, log: np.ndarray, position: int
     ) -> tuple[int, int]:
         """Empties their places in `row`, and logs their spikes. Gives the log's new end, and a suspect in the tile."""
         constants, sums, currents, spikes = new_constants(), new_sums(), new_currents(), new_spikes()

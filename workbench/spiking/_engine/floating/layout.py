@@ -97,9 +97,9 @@ def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tilin
         threads = max(1, min(cpu_threads(), device.processors, work // _CELLS_PER_CPU_THREAD))
         tiles = round_up(fewest, ceil_div(threads, trials))
         multiple = CACHE_LINE // 4 if cells >= _CELLS_PER_CPU_THREAD else 1
-        tiling = cut(circuit, needs, tiles, _widest_window(cells, needs, tiles, trials), multiple=multiple)
-        tiles = int(tiling.layout.tiles)
-        return tiling._replace(workers=min(threads, tiles * trials), ring_gap=_RING_GAP if tiles > 1 else 0)
+        on_cpu = cut(circuit, needs, tiles, _widest_window(cells, needs, tiles, trials), multiple=multiple)
+        tiles = int(on_cpu.layout.tiles)
+        return on_cpu._replace(workers=min(threads, tiles * trials), ring_gap=_RING_GAP if tiles > 1 else 0)
     if fewest > device.processors:
         most = device.processors * tables.MAX_TILE_SIZE
         raise ValueError(f"{device} runs at most {most:,} neurons and input lines in one network, got {cells:,}")
