@@ -66,7 +66,7 @@ def is_last(counters: np.ndarray, current: Index) -> bool:
     return current + 1 >= load(counters, _END)
 
 
-def lower(array: Array, index: Index, bound: Index) -> None:
+def lower(array: np.ndarray | Array, index: Index, bound: Index) -> None:
     """An atomic `array[index] = min(array[index], bound)`."""
     old = load(array, index)
     while old > bound and not replace(array, index, old, bound):
