@@ -4,6 +4,7 @@ A step's time is that of a whole call to `generate`, divided among its tokens.
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,9 +14,10 @@ from workbench.bench._areas.decoding import MEDIUM
 from workbench.bench._results import Result, require, timed
 from workbench.device import Device
 
-PROMPT_TOKENS, NEW_TOKENS, BATCHES = 8, 48, (2, 4, 8, 16)
+PROMPT_TOKENS, NEW_TOKENS, BATCHES = 8, 64, (2, 4, 8, 16)
 FLOAT32_SLOWDOWN, SHARE_OF_FLOAT32 = 1.4, 0.75
 _REPEATS = 5
+_BLAS_SPIN_S = 0.2  # its threads keep the cores for a while after its turn
 _BLAS = "BLAS, reading as many bytes"
 
 
@@ -40,6 +42,7 @@ def one_sequence(device: Device) -> Iterator[Result]:
     models = {dtype: lm.Model(MEDIUM.config, dtype, device) for dtype in ("float32", "bfloat16", "float16")}
     calls = {dtype: _checked_call(model, 1, NEW_TOKENS) for dtype, model in models.items()}
     calls[_BLAS] = _reading(models["float32"].num_parameters(), MEDIUM.config.hidden_size)
+    calls["rest"] = functools.partial(time.sleep, _BLAS_SPIN_S)
     timings = launch.measure_interleaved(calls, repeats=_REPEATS, warmup=0, device=device)
     for dtype in models:
         peer, bar = (_BLAS, 1 / FLOAT32_SLOWDOWN) if dtype == "float32" else ("float32", 1 / SHARE_OF_FLOAT32)
@@ -50,7 +53,7 @@ def one_sequence(device: Device) -> Iterator[Result]:
 def small_batches(device: Device) -> Iterator[Result]:
     if device.is_gpu:
         return
-    model, count = lm.Model(MEDIUM.config, "bfloat16", device), NEW_TOKENS // 3
+    model, count = lm.Model(MEDIUM.config, "bfloat16", device), NEW_TOKENS // 4
     calls = {f"batch {batch}": _checked_call(model, batch, count) for batch in (1, *BATCHES)}
     timings = launch.measure_interleaved(calls, repeats=3, warmup=0, device=device)
     note = f"includes reading prompts of {PROMPT_TOKENS} tokens"
