@@ -3,11 +3,15 @@
 import platform
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from workbench_kernels import cpu
+
+MOST_POLLS = 10_000  # a few hundred microseconds, which covers Python's work between two operations
 _MACHINE = platform.machine().lower()
 
 
@@ -56,3 +60,15 @@ def pause(typing_context: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(), generate
+
+
+@cpu.compiled(allocates=False, boundscheck=False)
+def signal_and_wait(signalled: np.ndarray, awaited: np.ndarray, later_polls: int) -> None:
+    """Raise one flag of one element. Then wait for the other, or for MOST_POLLS, and after that for `later_polls`."""
+    add(signalled, 0, 1)
+    for _ in range(MOST_POLLS):
+        if load(awaited, 0):
+            break
+        pause()
+    for _ in range(later_polls):
+        pause()

@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -69,6 +71,15 @@ def test_products_are_right_with_narrower_vectors(features):
     test = f"{__file__}::test_a_product_in_pieces_is_right"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=environment, check=True)
+
+
+def test_threads_that_stay_awake_miss_no_work(monkeypatch):
+    """The pauses let the next job come before, while and after a thread gives up waiting."""
+    monkeypatch.setattr(pieces, "thread_count", lambda: 2)
+    together = threading.Barrier(2)
+    for pause_s in np.linspace(0, 1e-3, 100):
+        assert sorted(pieces.in_threads(lambda _: together.wait(30), range(2), stays_awake=True)) == [0, 1]
+        time.sleep(pause_s)
 
 
 def test_a_failure_in_any_piece_reaches_the_caller():

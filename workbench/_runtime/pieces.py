@@ -1,20 +1,18 @@
 """Running a CPU loop on several threads, each on pieces of an array's first axis.
 
 The loops release the GIL. Unlike Numba's `parallel=True` they compile in a fraction of a second, and leave no thread
-spinning while another library wants the cores.
+spinning for long while another library wants the cores.
 """
 
-import functools
 import math
-import os
 import sys
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import numba
 import numpy as np
 
+from workbench._runtime import threads
 from workbench_kernels import interrupts
 from workbench_kernels.arithmetic import ceil_div
 
@@ -52,8 +50,11 @@ def thread_count() -> int:
     return int(numba.get_num_threads() if has_own_pool else numba.config.NUMBA_NUM_THREADS)
 
 
-def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """The results of `call(item)`, in order. This thread takes its share of the items."""
+def in_threads(call: Callable[[Any], Any], items: Sequence[Any], *, stays_awake: bool = False) -> list[Any]:
+    """The results of `call(item)`, in order. This thread takes its share of the items.
+
+    With `stays_awake` the other threads wait a moment for more, which suits short operations that follow each other.
+    """
     if len(items) <= 1:
         return [call(item) for item in items]
     results: list[Any] = [None] * len(items)
@@ -73,28 +74,19 @@ def in_threads(call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
             work()
 
     conditions, is_abandoned = interrupts.conditions(), False
-    helpers = [pool().submit(help_out) for _ in range(min(thread_count(), len(items)) - 1)]
+    helpers = [threads.start(help_out, stays_awake=stays_awake) for _ in range(min(thread_count(), len(items)) - 1)]
     try:
         work()
         for helper in helpers:
-            if not helper.cancel():
-                helper.exception()  # waits
+            helper.finish()
     except BaseException:
         # Even after Ctrl-C, no thread may go on writing once the call has ended.
         is_abandoned = True
         waiting.clear()
-        futures.wait([helper for helper in helpers if not helper.cancel()])
+        for helper in helpers:
+            helper.finish()
         raise
     for helper in helpers:
         if not helper.cancelled():
             helper.result()
     return results
-
-
-@functools.cache
-def pool() -> futures.ThreadPoolExecutor:
-    return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "workbench-cpu")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)

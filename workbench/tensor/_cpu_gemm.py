@@ -8,11 +8,10 @@ import functools
 import itertools
 import os
 import threading
-from concurrent.futures import Future
 
 import numpy as np
 
-from workbench._runtime import pieces
+from workbench._runtime import pieces, threads
 from workbench._runtime.recording import run_on_host
 from workbench.tensor._dtypes import BF16, F16, F32
 from workbench.tensor._widening import round_into, widened
@@ -37,7 +36,7 @@ _TILES_PER_THREAD = 4
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.scratch, self.board = cpu_gemm.tile_scratch(), np.zeros(cpu_gemv.BOARD_SIZE, np.int64)
-        self.helpers: list[Future[None]] = []
+        self.helpers: list[threads.Job] = []
 
 
 _own = _PerThread()
@@ -69,7 +68,7 @@ class _FewRows:
         board, helpers = _own.board, _own.helpers
         helpers[:] = [helper for helper in helpers if not helper.done()]
         for _ in range(len(helpers), self._threads - 1):
-            helpers.append(pieces.pool().submit(self._gemv, board, _NO_JOB))
+            helpers.append(threads.start(functools.partial(self._gemv, board, _NO_JOB)))
         self._gemv(board, self._job)
 
 
@@ -98,7 +97,7 @@ def _in_tiles(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -> None:
     wanted = min(_TILES_PER_THREAD * pieces.thread_count(), c.size * len(b) // _LEAST_TILE_PRODUCTS)
     down = max(ceil_div(height, _MOST_TILE_ROWS), min(ceil_div(wanted, across), height // _LEAST_TILE_ROWS))
     tiles = itertools.product(_slices(height, down, BLOCK_ROWS), _slices(width, across, BLOCK_COLUMNS))
-    pieces.in_threads(fill, list(tiles))
+    pieces.in_threads(fill, list(tiles), stays_awake=True)
 
 
 def _slices(size: int, count: int, multiple: int) -> list[slice]:

@@ -247,7 +247,7 @@ class Operation:
                 # The float32 copies of 16-bit pieces should stay small enough for the cache.
                 are_fixed = finish is not None or split[0].itemsize == 2
                 calls.extend([*map(call_for, pieces.slices(split[0].shape, are_fixed=are_fixed))])
-            results = pieces.in_threads(operator.call, calls)
+            results = pieces.in_threads(operator.call, calls, stays_awake=True)
             if finish is not None:
                 finish(results)
 

@@ -36,7 +36,6 @@ class Job(NamedTuple):
 _JOB_SIZE, _UNCLAIMED, _UNFINISHED, BOARD_SIZE = len(Job._fields), 24, 40, 56
 _THREADS, _TASKS = Job._fields.index("threads"), Job._fields.index("tasks")
 _LONGEST_RUN = 32
-_MOST_POLLS = 10_000  # a few hundred microseconds, which covers the small operations between a model's products
 
 
 @intrinsic
@@ -67,7 +66,7 @@ def gemv(board: np.ndarray, job: np.ndarray) -> None:
             posted[i] = job[i]
         cpu_atomics.add(board, _UNFINISHED, job[_TASKS])
         cpu_atomics.add(board, _UNCLAIMED, job[_TASKS])
-    while cpu_atomics.load(board, _UNFINISHED) > 0 if len(job) else polls < _MOST_POLLS:
+    while cpu_atomics.load(board, _UNFINISHED) > 0 if len(job) else polls < cpu_atomics.MOST_POLLS:
         unclaimed = cpu_atomics.load(board, _UNCLAIMED)
         # Long runs of tasks suit prefetching, and the short ones at the end let the threads finish together.
         count = min(unclaimed // (2 * max(posted[_THREADS], 1)) + 1, unclaimed, _LONGEST_RUN)
