@@ -391,3 +391,26 @@ def test_a_watched_launch_gives_the_same_bits_as_the_next():
     for y in (first, second):
         fusable.launch(x, y, over=256, device="cpu")
     assert np.array_equal(first, second)
+
+
+def add_through_flat(step: np.int64, x: Annotated[InOut[np.float32], Strided]):
+    x.flat[step * cuda.grid(1)] += 1
+
+
+def fill_slices(width: np.int64, x: InOut[np.float32]):
+    i = cuda.grid(1)
+    x[i // 2, i % 2 : i % 2 + width] = i + 1
+
+
+@pytest.mark.parametrize(("function", "right", "wrong"), [(add_through_flat, 1, 0), (fill_slices, 1, 2)])
+def test_flat_indices_and_slices_are_watched(function, right, wrong):
+    x = floats(3, 4)[:, ::2] if function is add_through_flat else floats(3, 2)
+    kernel(function).launch(right, x, grid=1, block=6, device="cpu")
+    assert x.all()
+    with races("device memory"):
+        kernel(function).launch(wrong, x, grid=1, block=6, device="cpu")
+
+
+def test_a_negative_flat_index_reads_no_stray_memory():
+    with pytest.raises(IndexError, match="index -1 is out of bounds"):
+        kernel(add_through_flat).launch(-1, floats(2, 2), grid=1, block=2, device="cpu")

@@ -86,7 +86,9 @@ def bounds(lower: Any, subscript: Subscript) -> list[Bound]:
     value = lower.loadvar(subscript.variable.name)
     if isinstance(array_type, types.NumpyFlatType):
         length = context.get_function(len, types.intp(array_type))(builder, [value])
-        return [_bound(lower, *indices[0], length, -1, None)]
+        bound = _bound(lower, *indices[0], length, -1, None)
+        # Numba does not count a negative one from the end here, and would read before the array.
+        return [bound._replace(is_outside=builder.icmp_unsigned(">=", bound.index, length))]
     array, found = context.make_array(array_type)(context, builder, value), []
     for axis, (kind, index) in enumerate(indices):
         if isinstance(kind, types.Integer):

@@ -21,6 +21,7 @@ this one, so a failure ends only that function, and the kernel goes on with zero
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,17 @@ class _Guard(NamedTuple):
 
 def _item_bytes(context: Any, array_type: Any) -> int:
     return int(context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
+
+
+def _flat_offsets(builder: Any, array: Any, rank: int, index: Any) -> list[Any]:
+    """In bytes, along each axis, for `array.flat[index]`."""
+    offsets = []
+    for axis in reversed(range(rank)):
+        length, stride = (builder.extract_value(each, axis) for each in (array.shape, array.strides))
+        length = builder.select(builder.icmp_signed("==", length, _I64(0)), _I64(1), length)
+        offsets.append(builder.mul(builder.urem(index, length), stride))
+        index = builder.udiv(index, length)
+    return offsets
 
 
 class Checker:
@@ -202,6 +214,7 @@ class Checker:
     def _after(self, statement: Any) -> None:
         if self._is_simulated:
             self._note_field(statement)
+            self._note_slice(statement)
         while self._accesses:
             self._emit("access", *self._accesses.pop())
         call = statement.value if type(statement).__name__ == "Assign" else None
@@ -288,22 +301,49 @@ class Checker:
 
     def _index(self, subscript: Subscript, access: Access) -> tuple[list[_Fault], Any, Any] | None:
         lower, builder, context = self._lower, self._builder, self._lower.context
-        if not (bounds := subscripts.bounds(lower, subscript)):
+        array_type, bounds = lower.typeof(subscript.variable.name), subscripts.bounds(lower, subscript)
+        if not (bounds or isinstance(array_type, types.Array)):
             return None
         kind, site = _I64(int(Failure.INDEX)), self._site(subscripts.name_of(lower, subscript.variable))
         faults = [_Fault(each.is_outside, kind, each.index, each.length, _I64(each.axis)) for each in bounds]
-        if bounds[0].offset is None:
-            return faults, site, None
-        array_type = lower.typeof(subscript.variable.name)
-        array = context.make_array(array_type)(context, builder, lower.loadvar(subscript.variable.name))
+        value = lower.loadvar(subscript.variable.name)
+        if isinstance(array_type, types.NumpyFlatType):
+            array_type, value = array_type.array_type, context.make_helper(builder, array_type, value).array
+            array = context.make_array(array_type)(context, builder, value)
+            offsets = _flat_offsets(builder, array, array_type.ndim, bounds[0].index) if self._is_simulated else []
+        else:
+            array, offsets = context.make_array(array_type)(context, builder, value), [each.offset for each in bounds]
         # Taking a record from an array only works out its address.
         is_accessed = access is not Access.READ or not isinstance(array_type.dtype, types.Record)
-        if self._is_simulated and is_accessed and len(faults) == array_type.ndim:
-            address = functools.reduce(
-                builder.add, [each.offset for each in bounds], builder.ptrtoint(array.data, _I64)
-            )
+        if self._is_simulated and is_accessed and len(offsets) == array_type.ndim:
+            address = functools.reduce(builder.add, offsets, builder.ptrtoint(array.data, _I64))
             self._accesses.append([site, address, array.itemsize, _I64(int(access))])
         return faults, site, array.data
+
+    def _note_slice(self, statement: Any) -> None:
+        """For `x[i, :] = 0`, which writes each element of a view."""
+        from numba.cuda import cgutils
+
+        lower, builder, context = self._lower, self._builder, self._lower.context
+        if not ((subscript := subscripts.subscript_in(statement)) and subscript.is_written and subscript.index):
+            return
+        names = subscript.variable.name, subscript.index.name
+        whole = lower.typeof(names[0])
+        if not isinstance(whole, types.Array) or len(subscripts.bounds(lower, subscript)) == whole.ndim:
+            return
+        getitem = context.typing_context.resolve_value_type(operator.getitem)
+        signature = getitem.get_call_type(context.typing_context, tuple(map(lower.typeof, names)), {})
+        if not isinstance(kind := signature.return_type, types.Array):
+            return
+        given = [
+            context.cast(builder, lower.loadvar(name), lower.typeof(name), to)
+            for name, to in zip(names, signature.args, strict=True)
+        ]
+        view = context.make_array(kind)(context, builder, context.get_function(getitem, signature)(builder, given))
+        site = self._site(subscripts.name_of(lower, subscript.variable))
+        with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, view.shape), _I64) as indices:
+            address = builder.ptrtoint(cgutils.get_item_pointer(context, builder, kind, view, indices), _I64)
+            self._emit("access", site, address, view.itemsize, _I64(int(Access.WRITE)))
 
     def _poison(self, variable: Any, shape: Any) -> None:
         """Fill a new local array with ones, which is NaN in every float type. `shape` is the type of a literal."""
