@@ -20,6 +20,7 @@ from workbench.launch._simulator import messages, state, translation
 from workbench.launch._simulator.scheduler import Outcome, run_blocks
 from workbench.launch._simulator.translation import Translation
 from workbench.launch._simulator.watch import Watch
+from workbench_kernels import interrupts
 
 _THREADS_PER_CHUNK = 1 << 16  # that a worker takes at a time, at most
 _CHUNKS_PER_WORKER = 16  # at least, so that uneven blocks even out
@@ -163,6 +164,8 @@ class Launch:
         worker, advance = arena.worker, run_blocks.dispatcher
         worker["block"], worker["stop_block"], worker["warp"] = first, stop, -1
         while worker["block"] < self._stop_block:
+            if interrupts.should_stop():  # the thread that was interrupted may be waiting for this one
+                raise interrupts.Stopped(self._name)
             outcome = Outcome(advance(arena.workers, arena.threads, arena.shared))
             if watch:
                 watch.search(worker)
