@@ -172,3 +172,9 @@ def test_a_formula_with_no_else_shows_its_line(device):
 
     with pytest.raises(launch.CompileError, match=r"without returning a value.*\nFile .*: if x > 0:$"):
         positive(tensor.zeros(8, device=device))
+
+
+def test_min_and_max_ignore_a_nan_wherever_it_stands(device):
+    table = np.float32([10, 20])
+    bounded = tensor.elementwise(lambda x: max(x, 0) + min(x, 2, 1) + max(-3, x) + table[min(1, int(x > 0) + 5)])
+    assert tensor.to_numpy(bounded(tensor.array([np.nan, 0.5], "float32", device))).tolist() == [18, 21.5]

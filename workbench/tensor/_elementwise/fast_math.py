@@ -10,12 +10,14 @@ import numpy as np
 
 from workbench.tensor._derivatives import duals
 from workbench_kernels import cpu, ptx
-from workbench_kernels.compiling import dependencies, literals, safety
+from workbench_kernels.compiling import dependencies, literals, rewriting, safety
 from workbench_kernels.compiling.dependencies import Helper, Snapshot
 from workbench_kernels.params import Float32
 from workbench_kernels.tensor import cpu_math, gpu_math
 
 Function = Callable[..., Any]
+
+_IGNORES_NAN = "min and max ignore a NaN"
 
 
 @duals.primitive("maximum")
@@ -36,6 +38,23 @@ def _clip(x: Float32, low: Float32, high: Float32) -> Float32:
 @duals.primitive("where")
 def _where(condition: bool, a: Float32, b: Float32) -> Float32:
     return np.float32(a if condition else b)
+
+
+class _IgnoringNan(rewriting.Rewriter):
+    """On a GPU, `max` and `min` ignore a NaN. On the CPU they would keep one that comes first."""
+
+    def assignment(self, statement: Any) -> None:
+        step = statement.value
+        if rewriting.operation_of(step) != "call" or len(step.args) < 2:
+            return
+        if (callee := self.constant(step.func)) is max or callee is min:
+            extreme, (result, *others) = np.fmax if callee is max else np.fmin, step.args
+            for other in others:
+                result = self.assigned(self.call(extreme, result, other), result)
+            statement.value = result
+
+
+rewriting.register(_IgnoringNan, lambda marks: _IGNORES_NAN in marks)
 
 
 def _of_float32(name: str, function: Function) -> Function:
@@ -75,6 +94,8 @@ def converted(
             return cpu.Compiled(copy, helper.options)
         if is_checked:
             safety.mark(copy)
+        if quick_forms is cpu_math:
+            rewriting.add_marks(copy, _IGNORES_NAN)
         literals.mark(copy, np.float32, fast_division=True)
         return ptx.inline(copy) if helper.inline and helper is not snapshot.root else copy
 
