@@ -20,7 +20,6 @@ dependencies:
   - pandas>=2.2,<4
   - safetensors>=0.5,<1
   - scipy>=1.14,<2
-  - threadpoolctl>=3.7,<4
   - tqdm>=4.66
   # The optional parts
   - distributed>=2025.1
@@ -28,6 +27,7 @@ dependencies:
   - huggingface_hub>=0.30,<3
   - jinja2>=3.1.6,<4
   - scikit-learn>=1.5
+  - threadpoolctl>=3.1
   - tokenizers>=0.22,<2
   # For `pytest --nbval-lax --nbval-current-env notebooks`
   - hypothesis>=6.100
