@@ -148,7 +148,7 @@ def test_neurons_that_were_alike_can_be_set_apart(tiles, device, lay_out):
 
 @pytest.mark.parametrize(("shared_bytes", "blocks"), [(227 << 10, 3), (163 << 10, 2), (99 << 10, 1)])
 def test_trials_that_wait_for_room_get_small_blocks(shared_bytes, blocks):
-    circuit, none = Circuit(models.counters(1, 800, fan_in=400)), layout.Delays([], 0)
+    circuit, none = Circuit(models.counters(1, 800)), layout.Delays([], 0)
     needs = layout.Needs(17, 2, layout.Delays(list(range(1, 41)), 10**5), none, none, 0, 0, 0)
     card = Device("cuda:0", "any", 2**34, 100, 90, shared_bytes)
     tiling = layout.choose(circuit, needs, 3000, card)

@@ -25,7 +25,7 @@ _SMALLEST_TILE = 128
 _FEWEST_THREADS = 128
 # An H200 holds three such blocks, which take 3,000 trials of 400 or 772 neurons in 0.6 or 0.7 of one block's time.
 _SMALL_BLOCK_BYTES, _RESERVED_BYTES = 64 << 10, 1 << 10  # CUDA keeps the latter for each block
-_MOST_SMALL_TILES, _SHORTEST_SEGMENT = 20, 8  # beyond these, looking up a spike in each tile costs what is gained
+_MOST_SMALL_TILES, _MOST_SMALL_LISTS = 20, 64  # beyond these, reading each tile's spikes can cost more than is gained
 _GRADED_PER_CPU_CELL, _GRADED_PER_GPU_CELL = 8, 64  # so many graded synapses take about as long as a cell
 # An index of segments may be this long whatever the network; past that it may have an entry for each synapse.
 _FREE_SEGMENTS = 1 << 24
@@ -113,10 +113,7 @@ def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tilin
         blocks = max(1, device.max_shared_bytes // _SMALL_BLOCK_BYTES)
         choices = range(wanted, min(device.processors, _MOST_SMALL_TILES) + 1)
         small = _in_shared_memory(circuit, needs, choices, device.max_shared_bytes // blocks - _RESERVED_BYTES)
-        if small is not None and (
-            small.layout.tiles == tiling.layout.tiles
-            or circuit.synapses >= _SHORTEST_SEGMENT * small.segments(small.layout.static)
-        ):
+        if small and small.layout.tiles <= max(tiling.layout.tiles, _MOST_SMALL_LISTS // max(len(small.visits), 1)):
             return _for_blocks(small, needs, trials, device, blocks)
     return _for_blocks(tiling, needs, trials, device, 1)
 
