@@ -3,8 +3,9 @@
 from typing import Any
 
 from workbench import tensor
+from workbench.tensor.torch import _operators
 from workbench.tensor.torch._arrays import Tensor, check_tensors, promoted, run, torch
-from workbench.tensor.torch._library import gradient_of, operator
+from workbench.tensor.torch._library import gradient_of, is_eager, operator
 
 
 def add_rmsnorm(x: Tensor, branch: Tensor, weight: Tensor, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
@@ -12,6 +13,14 @@ def add_rmsnorm(x: Tensor, branch: Tensor, weight: Tensor, eps: float = 1e-5) ->
     check_tensors(x=x, branch=branch, weight=weight)
     x, branch = promoted([x, branch])
     return _add_rmsnorm(x, branch, usable_weight(weight, x), eps)  # type: ignore[no-any-return]
+
+
+def branch_rmsnorm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """(x, its `rmsnorm`), where a branch leaves the residual stream. One kernel adds up both gradients of x."""
+    weight = usable_weight(weight, x)
+    if is_eager((x, weight)):
+        return _Branch.apply(x, weight, eps)  # type: ignore[no-any-return]
+    return x, _operators.rmsnorm(x, weight, eps)
 
 
 def rmsnorm_rope(x: Tensor, weight: Tensor, table: Tensor, eps: float = 1e-5, *, start: int = 0) -> Tensor:
@@ -59,6 +68,18 @@ def _keep_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _(ctx: Any, d_sum: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, d_weight = _add_rmsnorm_backward(d_sum, dy, *ctx.saved_tensors, ctx.eps)
     return dx, dx, d_weight, None
+
+
+class _Branch(torch.autograd.Function):  # type: ignore[name-defined, misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return x, _operators.rmsnorm.run(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, d_stream: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *_add_rmsnorm_backward(d_stream, dy, *ctx.saved_tensors, ctx.eps), None
 
 
 @operator(

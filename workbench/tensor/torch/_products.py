@@ -1,4 +1,4 @@
-"""Linear layers that share their input, and the gated MLP. A tracer is shown the plain formulas."""
+"""The gated MLP, and the gradients of linear layers that share their input. A tracer is shown the plain formulas."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,30 +30,9 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: Ele
     # In float32 the products are left to PyTorch, whose settings say whether they may use TF32.
     if torch.is_grad_enabled() and down.requires_grad and x.itemsize == 2 and is_eager(tensors):
         return _GatedMlp.apply(activation, *tensors)
-    gates, ups = linears(x, [gate, up])
+    gates, ups = _linear(x, gate), _linear(x, up)
     hidden = swiglu(gates, ups) if activation is tensor.silu else _formulas.wrapped(activation)(gates) * ups
     return _linear(hidden, down)
-
-
-def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-    """x @ weight.T for each weight. The backward pass adds up x's gradient inside its products."""
-    x, *weights = tensors = autocast([x, *weights])
-    if torch.is_grad_enabled() and x.requires_grad and is_eager(tensors):
-        return _Linears.apply(*tensors)  # type: ignore[no-any-return]
-    return [_linear(x, each) for each in weights]
-
-
-class _Linears(torch.autograd.Function):  # type: ignore[name-defined, misc]
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
-        return tuple([_linear(x, each) for each in weights])
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, *weights = ctx.saved_tensors
-        return _through_linears(gradients, x, weights, ctx.needs_input_grad)
 
 
 class _GatedMlp(torch.autograd.Function):  # type: ignore[name-defined, misc]
@@ -74,22 +53,15 @@ class _GatedMlp(torch.autograd.Function):  # type: ignore[name-defined, misc]
         out = d_gate_up, d_down = torch.empty_like(gate_up), down.new_empty(down.shape)
         options = {"out": out, "workspace": x.new_empty(*x.shape[:-1], len(gate)), **ctx.options}
         run(tensor.swiglu_gemm_backward, dy.resolve_neg(), gate_up, None, down, **options)
-        halves = d_gate_up.tensor_split(2, -1)
-        return None, *_through_linears(halves, x, [gate, up], ctx.needs_input_grad[1:4]), d_down
+        return None, *through_linears(d_gate_up, x, [gate, up], ctx.needs_input_grad[1:4]), d_down
 
 
-def _through_linears(
-    gradients: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], wanted: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of x and of each weight, as far as they are wanted."""
-    dx, matrices = None, [_matrix(each) for each in gradients]
-    d_weights = [dy.T @ _matrix(x) if is_wanted else None for dy, is_wanted in zip(matrices, wanted[1:], strict=True)]
-    if wanted[0]:
-        dx = matrices[0] @ weights[0]
-        for dy, weight in zip(matrices[1:], weights[1:], strict=True):
-            dx.addmm_(dy, weight)
-        dx = dx.view(*gradients[0].shape[:-1], dx.shape[-1])
-    return dx, *d_weights
+def through_linears(dy: Tensor, x: Tensor, weights: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradients of x and of each weight, as far as they are wanted, for y = x @ cat(weights).T."""
+    d_weights = [None] * len(weights)
+    if any(wanted[1:]):
+        d_weights = (_matrix(dy).T @ _matrix(x)).split_with_sizes([len(each) for each in weights])
+    return [dy @ torch.cat(weights) if wanted[0] else None, *d_weights]
 
 
 def _matrix(x: Tensor) -> Tensor:

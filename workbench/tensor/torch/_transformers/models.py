@@ -19,8 +19,8 @@ from workbench._checks import describe
 from workbench.tensor.torch import _norms, _operators
 from workbench.tensor.torch._arrays import Tensor, is_usable, torch
 from workbench.tensor.torch._linear_cross_entropy import linear_cross_entropy
-from workbench.tensor.torch._products import gated_mlp, linears, swiglu
-from workbench.tensor.torch._transformers import attention
+from workbench.tensor.torch._products import gated_mlp, swiglu
+from workbench.tensor.torch._transformers import attention, projections
 
 FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
 _SOURCES = {f"transformers.models.{each.lower()}.modeling_{each.lower()}": each for each in FAMILIES}
@@ -89,8 +89,12 @@ def _is_plain(module: Any, *kinds: type) -> bool:
     return type(module) in kinds and "forward" not in vars(module) and _is_unhooked(module)
 
 
+def _is_linear(layer: Any) -> bool:
+    return _is_plain(layer, torch.nn.Linear) and is_usable(layer.weight)
+
+
 def _is_matrix(layer: Any) -> bool:
-    return _is_plain(layer, torch.nn.Linear) and layer.bias is None and is_usable(layer.weight)
+    return _is_linear(layer) and layer.bias is None
 
 
 def _is_norm(norm: Any) -> bool:
@@ -135,25 +139,21 @@ def _attention(
     **keywords: Any,
 ) -> Any:
     caches = [each for name in _CACHES if (each := keywords.pop(name, None)) is not None]
-    norms = getattr(self, "q_norm", None), getattr(self, "k_norm", None)
+    norms = (self.q_norm, self.k_norm) if hasattr(self, "q_norm") else ()
     if (
         rest
         or self.config._attn_implementation != attention.NAME
         or not (is_usable(hidden_states) and _rotates_as_usual(self))
         or any([type(each) is not transformers.DynamicCache for each in caches])
         or any([each.requires_grad or each.shape[-1] != self.head_dim for each in position_embeddings])
-        or not all([each is None or _is_norm(each) for each in norms])
+        or not all([_is_norm(each) for each in norms])
     ):
         return NotImplemented
-    layers = self.q_proj, self.k_proj, self.v_proj
-    if all([_is_matrix(each) for each in layers]):
-        q, k, v = linears(hidden_states, [each.weight for each in layers])
-    else:
-        q, k, v = [each(hidden_states) for each in layers]
     # The two halves of transformers' cosines and sines are the same.
     table = torch.stack([each[..., : self.head_dim // 2] for each in position_embeddings], -2).flatten(0, 1).float()
-    q, k = [_rotated(each, norm, table) for each, norm in zip((q, k), norms, strict=True)]
-    v = v.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+    layers = self.q_proj, self.k_proj, self.v_proj
+    project = projections.together if all([_is_linear(each) for each in layers]) else projections.separately
+    q, k, v = project(hidden_states, layers, norms, table)
     for cache in caches:
         k, v = cache.update(k, v, self.layer_idx)
     settings = {name: keywords.get(name) for name in ("is_causal", "output_attentions")}
@@ -162,26 +162,18 @@ def _attention(
     return self.o_proj(attended.flatten(2)), weights
 
 
-def _rotated(x: Tensor, norm: Any, table: Tensor) -> Tensor:
-    """[B, T, heads * d] as [B, heads, T, d]. With a row of the table for each token, the sequences count as one."""
-    (batch, length, _), (positions, _, half) = x.shape, table.shape
-    heads = x.reshape(batch * length // positions, positions, -1, 2 * half).transpose(1, 2)
-    if norm is None:
-        heads = _operators.rope(heads, table, 0, False)
-    else:
-        heads = _norms.rmsnorm_rope(heads, norm.weight, table, norm.variance_epsilon)
-    return heads if positions == length else heads.squeeze(0).unflatten(1, (batch, length)).transpose(0, 1)
-
-
 def _layer(self: Any, hidden_states: Tensor, *rest: Any, **keywords: Any) -> Any:
-    norm = self.post_attention_layernorm
+    first, second = self.input_layernorm, self.post_attention_layernorm
     # The class's own `forward` may be what does the checkpointing.
-    if rest or (self.gradient_checkpointing and self.training) or not (is_usable(hidden_states) and _is_norm(norm)):
+    if rest or (self.gradient_checkpointing and self.training):
+        return NotImplemented
+    if not (is_usable(hidden_states) and _is_norm(first) and _is_norm(second)):
         return NotImplemented
     keywords.setdefault("attention_mask", None)
-    branch, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **keywords)
-    x, normed = _norms.add_rmsnorm(hidden_states, branch, norm.weight, norm.variance_epsilon)
-    return x + self.mlp(_in_type_of(norm, normed))
+    x, normed = _norms.branch_rmsnorm(hidden_states, first.weight, first.variance_epsilon)
+    branch, _ = self.self_attn(hidden_states=_in_type_of(first, normed), **keywords)
+    x, normed = _norms.add_rmsnorm(x, branch, second.weight, second.variance_epsilon)
+    return x + self.mlp(_in_type_of(second, normed))
 
 
 def _causal_lm(self: Any, *arguments: Any, **keywords: Any) -> Any:
