@@ -107,6 +107,18 @@ def test_repeated_steps_on_the_kernels_for_large_models(monkeypatch):
         assert_same_gradients(ours.bfloat16(), theirs, {"input_ids": ids, "labels": ids}, 0.05)
 
 
+@pytest.mark.parametrize("frozen", ["embed_tokens", "k_proj", "norm", "up_proj"])
+def test_gradients_accumulate_beside_frozen_weights(frozen, device):
+    models = pair("qwen3", device, attention_bias=True)
+    for model in models:
+        for name, each in model.named_parameters():
+            each.requires_grad = frozen not in name
+        for kind in "plain", "packed":
+            model(**batch(kind, device)).loss.backward()
+    ours, theirs = ({name: each.grad for name, each in model.named_parameters()} for model in models)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 def test_only_that_model_changes(tmp_path):
     theirs = tiny("qwen3")
     ours = type(theirs)(theirs.config)
