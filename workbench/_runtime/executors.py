@@ -103,6 +103,7 @@ EAGER = Executor()
 
 class _Current(threading.local):
     executor = EAGER
+    borrows_memory = False  # whether the arrays in use own none, so that queued work holds none
 
 
 current = _Current()

@@ -18,7 +18,7 @@ from workbench import _driver
 from workbench._driver import DeviceFault
 from workbench._runtime import streams
 from workbench._runtime.executors import EAGER, current
-from workbench._runtime.work import Check, Span, Submission, Work, conflict
+from workbench._runtime.work import LEAST_WEIGHT, Check, Span, Submission, Work, conflict
 from workbench._tracebacks import drop_our_frames
 
 _BATCH_BYTES = 64 << 20
@@ -163,7 +163,7 @@ def submit(work: Work, stream: Any, keep: Any, values: Sequence[Any] = ()) -> Ha
             timeline = _timelines[key] = Timeline(key, stream, work.device)
         batch = timeline.open
         batch.submissions.append(submission)
-        batch.weight += work.weight
+        batch.weight += LEAST_WEIGHT if current.borrows_memory else work.weight
         for check in work.checks:
             _unverified[check] = work, batch, threading.get_ident()
         handle = Handle(batch, work.checks)

@@ -7,7 +7,7 @@ from workbench._runtime.arrays import ArrayInfo, byte_span
 
 Span = tuple[int, int, bool]  # first byte, one past the last, and whether it is written
 
-_LEAST_WEIGHT = 256 << 10  # so that a long run of tiny launches is let go of too
+LEAST_WEIGHT = 256 << 10  # so that a long run of tiny launches is let go of too
 
 
 class Check(Protocol):
@@ -29,7 +29,7 @@ class Work:
         self.name, self.device = name, device
         self.spans = tuple(span for span in spans if span[0] < span[1])
         # The bytes that it keeps alive, which say when a stream should let go of finished work.
-        self.weight = sum(end - start for start, end, _ in self.spans) + _LEAST_WEIGHT
+        self.weight = sum(end - start for start, end, _ in self.spans) + LEAST_WEIGHT
 
     def queue(self, stream: Any, values: Sequence[Any]) -> None:
         """Plain Work queues nothing, and only takes its place in the order."""

@@ -22,7 +22,7 @@ W = TypeVar("W")
 Place = tuple[Index, Index, Index]  # a sequence, a head and a position
 
 THREADS = 256
-_MOST_VALUES = 16  # two packs of a 16-bit type
+_WORDS, _MOST_VALUES = 8, 16  # in two packs; a 16-bit type has the most
 _BLOCK_VALUES = THREADS * _MOST_VALUES
 _ZERO = np.float32(0)
 
@@ -60,10 +60,14 @@ def rmsnorm_rope_backward(
     _load(weight, 0, x, _has_columns(x), ws)
     for i in ptx.unrolled(2 * vector):
         dws[i] = _ZERO
-    for first in range(cuda.blockIdx.x * cuda.blockDim.y, batch * heads * length, cuda.gridDim.x * cuda.blockDim.y):
-        place, is_busy = _locate(x, first + cuda.threadIdx.y)
-        _load(x, row_start(x, *place), x, is_busy, xs)
-        _load(d_out, row_start(d_out, *place), x, is_busy, gs)
+    x_words, d_words = cuda.local.array(_WORDS, np.uint32), cuda.local.array(_WORDS, np.uint32)
+    first_row, stride = cuda.blockIdx.x * cuda.blockDim.y, cuda.gridDim.x * cuda.blockDim.y
+    coming = _fetch(x, d_out, first_row + cuda.threadIdx.y, x_words, d_words)
+    for first in range(first_row, batch * heads * length, stride):
+        place, is_busy = coming
+        _unpack(x_words, x, xs)
+        _unpack(d_words, x, gs)
+        coming = _fetch(x, d_out, first + stride + cuda.threadIdx.y, x_words, d_words)
         if is_busy:
             _rotate(gs, table, start + place[2], np.float32(-1), x)
         c = ptx.reciprocal_root(_mean_product(xs, xs, x) + eps)
@@ -111,6 +115,27 @@ def _load(array: Array, start: Index, x: Heads, is_busy: bool, values: Registers
         low, high = ptx.load_floats(array, first, vector), ptx.load_floats(array, first + (x.shape[3] >> 1), vector)
         for i in ptx.unrolled(vector):
             values[i], values[vector + i] = low[i], high[i]
+
+
+def _fetch(x: Heads, d_out: Heads, row: Index, x_words: Registers, d_words: Registers) -> tuple[Place, bool]:
+    """Like `_locate`, and asks for both arrays' packs, or gives zeros. They arrive while the row before is used."""
+    place, is_busy = _locate(x, row)
+    for i in ptx.unrolled(_WORDS):
+        x_words[i] = d_words[i] = 0
+    if is_busy:
+        for half in ptx.unrolled(2):
+            column = cuda.threadIdx.x * ptx.vector_length(x) + half * (x.shape[3] >> 1)
+            of_x = ptx.load_words(x, row_start(x, *place) + column, 4)
+            of_d = ptx.load_words(d_out, row_start(d_out, *place) + column, 4)
+            for i in ptx.unrolled(4):
+                x_words[4 * half + i], d_words[4 * half + i] = of_x[i], of_d[i]
+    return place, is_busy
+
+
+def _unpack(words: Registers, x: Heads, values: Registers) -> None:
+    floats = ptx.unpack(x, ptx.take(words, 0, _WORDS))
+    for i in ptx.unrolled(len(floats)):
+        values[i] = floats[i]
 
 
 def _store(array: Array, start: Index, x: Heads, values: Registers) -> None:

@@ -1,12 +1,14 @@
 """Running an operation on PyTorch's tensors: uncopied, on its current stream, and with scratch from its allocator."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workbench import _extras, device
 from workbench._checks import describe
 from workbench._runtime import arrays, streams
+from workbench._runtime.executors import current
 from workbench.tensor._dtypes import Array
 from workbench.tensor.storage import as_dtype
 
@@ -16,13 +18,13 @@ Tensor = Any
 PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 _SMALL_BYTES, _MAX_VIEWS = 1 << 20, 4096
+_BYTES = operator.attrgetter("nbytes")
 
 
 def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
     """Call an operation with an array in place of each tensor. The largest argument decides the device."""
-    leader = max((each for each in arguments if isinstance(each, torch.Tensor)), key=lambda each: each.nbytes)
-    given = [_each_tensor(_borrowed, each) for each in arguments]
-    named = {name: _each_tensor(_borrowed, each) for name, each in keywords.items()}
+    leader = max([each for each in arguments if isinstance(each, torch.Tensor)], key=_BYTES)
+    given, named = _as_arrays(arguments), dict(zip(keywords, _as_arrays(keywords.values()), strict=True))
     if not leader.is_cuda:
         operation(*given, **named)
         return
@@ -32,26 +34,27 @@ def run(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> None
     if leader.nbytes < _SMALL_BYTES and not (stream.cuda_stream or cuda.get_current_stream(gpu).ptr):
         operation(*given, **named)
         return
-    with cuda.Device(gpu), streams.as_stream(stream), cuda.using_allocator(_allocator(gpu)):
-        operation(*given, **named)
-
-
-def _each_tensor(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple([_each_tensor(convert, each) for each in value])
-    return convert(value) if isinstance(value, torch.Tensor) else value
-
-
-@functools.cache
-def _allocator(gpu: int) -> Callable[[int], Any]:
     device.gpu(gpu)  # raises if the card cannot be used
-    cuda, place = streams.cupy().cuda, torch.device("cuda", gpu)
+    with cuda.Device(gpu), streams.as_stream(stream), cuda.using_allocator(functools.partial(_scratch, gpu, [])):
+        current.borrows_memory = True
+        try:
+            operation(*given, **named)
+        finally:
+            current.borrows_memory = False
 
-    def allocate(size: int) -> Any:
-        owner = torch.empty(size, dtype=torch.uint8, device=place)
-        return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, owner, gpu), 0)
 
-    return allocate
+def _as_arrays(values: Iterable[Any]) -> list[Any]:
+    return [
+        _borrowed(each) if isinstance(each, torch.Tensor) else tuple(_as_arrays(each)) if type(each) is tuple else each
+        for each in values
+    ]
+
+
+def _scratch(gpu: int, owners: list[Tensor], size: int) -> Any:
+    """Memory that is borrowed too. `owners` keeps it until the operation has been queued."""
+    cuda = streams.cupy().cuda
+    owners.append(owner := torch.empty(size, dtype=torch.uint8, device=gpu))
+    return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, None, gpu), 0)
 
 
 def _borrowed(given: Tensor) -> Array:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import transformers
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from workbench._checks import describe
 from workbench.tensor.torch import _norms, _operators
@@ -25,6 +25,7 @@ from workbench.tensor.torch._transformers import attention, projections
 FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
 _SOURCES = {f"transformers.models.{each.lower()}.modeling_{each.lower()}": each for each in FAMILIES}
 _CACHES = "cache", "past_key_values"  # the keyword's name in newer and in older versions
+_LOSS_KEYWORDS = {"ignore_index", "num_items_in_batch", "shift_labels"}
 _SILU = torch.nn.SiLU, type(transformers.activations.ACT2FN["silu"])
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{each}") for each in _HOOKS]
@@ -176,6 +177,33 @@ def _layer(self: Any, hidden_states: Tensor, *rest: Any, **keywords: Any) -> Any
     return x + self.mlp(_in_type_of(second, normed))
 
 
+def _body(self: Any, input_ids: Tensor = None, *rest: Any, **keywords: Any) -> Any:
+    """For whole sequences that need no mask.
+
+    transformers waits for the GPU to learn whether the positions are packed, even if it has just made them itself. The
+    host would then begin each step with nothing queued.
+    """
+    config, flags = self.config, ("use_cache", "output_hidden_states", "output_attentions", "return_dict")
+    given = {name: getattr(config, name, None) for name in flags}
+    given |= {name: each for name, each in keywords.items() if each is not None}
+    if (
+        rest
+        or input_ids is None
+        or {name for name, each in given.items() if each is not False} - _LOSS_KEYWORDS != {"return_dict"}
+        or config._attn_implementation != attention.NAME
+        or getattr(config, "sliding_window", None) is not None
+        or not (getattr(config, "is_causal", True) and given.get("is_causal", True))
+    ):
+        return NotImplemented
+    x = self.embed_tokens(input_ids)
+    positions = torch.arange(x.shape[1], device=x.device)[None]
+    shared = {name: given[name] for name in _LOSS_KEYWORDS if name in given}
+    shared |= {"position_ids": positions, "position_embeddings": self.rotary_emb(x, positions)}
+    for layer in self.layers[: config.num_hidden_layers]:
+        x = layer(x, attention_mask=None, use_cache=False, **shared)
+    return BaseModelOutputWithPast(last_hidden_state=self.norm(x))
+
+
 def _causal_lm(self: Any, *arguments: Any, **keywords: Any) -> Any:
     kept, labels = keywords.pop("logits_to_keep", 0), keywords.pop("labels", None)
     if (
@@ -232,5 +260,6 @@ _METHODS: dict[str | None, Callable[..., Any]] = {
     "MLP": _mlp,
     "Attention": _attention,
     "DecoderLayer": _layer,
+    "Model": _body,
     "ForCausalLM": _causal_lm,
 }

@@ -9,7 +9,9 @@ from typing import Any
 
 from workbench import tensor
 from workbench.tensor._calls import repeatable
+from workbench.tensor._copying import copy
 from workbench.tensor._dtypes import Array
+from workbench.tensor.ops.rope import has_plain_rows
 from workbench.tensor.torch import _norms, _operators
 from workbench.tensor.torch._arrays import Tensor, autocast, run, torch
 from workbench.tensor.torch._library import is_eager, refuse_second_derivative
@@ -62,11 +64,10 @@ class _Together(torch.autograd.Function):  # type: ignore[name-defined, misc]
         refuse_second_derivative()
         x, *saved = ctx.saved_tensors
         weights, table, inputs, gains = saved[:3], saved[3], tuple(saved[4:6]), tuple(saved[6:])
-        dq, dk, dv = [each.resolve_neg().transpose(1, 2).flatten(2) for each in gradients]
+        gradients = tuple([each.resolve_neg().transpose(1, 2).flatten(2) for each in gradients])
         d_qkv = x.new_empty(*x.shape[:2], sum([len(each) for each in weights]))
         d_gains = tuple([torch.empty_like(each) for each in gains])
-        run(_rotate_back, d_qkv, (dq, dk), inputs, gains, ctx.epsilons, table, d_gains)
-        d_qkv[..., -dv.shape[-1] :] = dv
+        run(_rotate_back, d_qkv, gradients, inputs, gains, ctx.epsilons, table, d_gains)
         d_bias = d_qkv.sum((0, 1)) if ctx.needs_input_grad[4] else None
         return *through_linears(d_qkv, x, weights, ctx.needs_input_grad[:4]), d_bias, None, None, *d_gains
 
@@ -108,11 +109,14 @@ def _rotate_back(
     table: Array,
     d_gains: tuple[Array, ...],
 ) -> Array:
-    for i, part in enumerate(_like_queries_and_keys(d_qkv, gradients)):
+    for i, part in enumerate(_like_queries_and_keys(d_qkv, gradients[:2])):
         dy, dx = _heads(gradients[i], table), _heads(part, table)
         if gains:
             x = _heads(inputs[i], table)
             tensor.rmsnorm_rope_backward(dy, x, gains[i], table, epsilons[i], out=(dx, d_gains[i]))
         else:
             tensor.rope_backward(dy, table, out=dx)
+    with tensor.Operation("projections", d_qkv) as op:  # PyTorch takes twice as long to copy into columns
+        dv = op.input("dv", gradients[2])
+        copy(dv, op.output("d_qkv", d_qkv[..., -dv.shape[-1] :], dv.shape, dv.dtype, usable=has_plain_rows))
     return d_qkv
