@@ -140,7 +140,7 @@ def test_every_keyword_at_once(method, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "keys"), [(64, 4500), (128, 700), (256, 500), (80, 2200)])
+@pytest.mark.parametrize(("width", "keys"), [(64, 4500), (128, 700), (256, 500), (192, 500), (72, 2200)])
 def test_every_keyword_at_other_widths_and_lengths(monkeypatch, width, keys):
     run = Run("general", monkeypatch, keys, keys, width=width, dtype="bfloat16")
     monkeypatch.undo()  # so that the shape chooses the method

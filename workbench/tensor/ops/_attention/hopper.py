@@ -11,7 +11,7 @@ from workbench.launch import kernel, tensor_map
 from workbench.tensor._copying import copy, fill_zeros
 from workbench.tensor._dtypes import F32, I32, Array
 from workbench.tensor.ops._attention.call import Call, Gradients, rotate_back, tile_count
-from workbench.tensor.ops._attention.mma import key_passes
+from workbench.tensor.ops._attention.mma import MAY_SPILL, key_passes
 from workbench.tensor.ops._attention.mods import KernelTemplate
 from workbench.tensor.ops._attention.variants import with_lists
 from workbench_kernels.arithmetic import ceil_div
@@ -41,6 +41,7 @@ class TunedKernel:
                 max_threads=(1 + consumers) * WARPGROUP,
                 min_blocks=1,
                 early_start=True,
+                lints=MAY_SPILL,
             )
             for consumers in {t.consumers for _, t in tilings}
         }
