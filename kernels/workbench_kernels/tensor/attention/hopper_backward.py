@@ -118,6 +118,11 @@ def _finish_ds(ds: Registers, streamed: Ring, n: Index) -> None:
             ds[4 * i + e] -= delta[e & 1]
 
 
+def _release_step(streamed: Ring, n: Index) -> None:
+    rings.release_as_thread(streamed, n)
+    rings.release_as_thread(streamed, n + 1)
+
+
 def key_value_gradients(
     k: HeadsMap,
     v: HeadsMap,
@@ -142,7 +147,10 @@ def key_value_gradients(
     step: Const[int],
     t: Const[Tiling],
 ) -> None:
-    """With heads over 128 a thread has registers for only one of dk and dv, so this is launched for each."""
+    """With heads over 128 a thread has registers for only one of dk and dv, so this is launched for each.
+
+    `makes_dq` repeats the tiling's, as a literal that spares the compiler the code that it turns off.
+    """
     if makes_dq:
         ds_tiles, shares = dq_sums.make_rings(t, shared)
     owned, streamed = pipeline.make_rings(t, shared[dq_sums.tile_bytes(t) :])
@@ -207,20 +215,29 @@ def key_value_gradients(
             if makes_dq:
                 number = np.uint32(n) >> 1
                 dq_sums.put_ds(t, ds_tiles, number, ds_weights)
-                all_ds, all_keys = rings.await_tile(ds_tiles, number), rings.tile_of(owned, jobs)
-                dq_sums.start_square(t, dq_square, all_ds, all_keys, consumer, dk)
-            if makes_dk:
-                tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
-            if makes_dq:
-                hopper.wgmma_wait(1)
-                dq_sums.put_square(shares, number, dq_square, job, head, query)
-            hopper.wgmma_wait(0)
+                if t.width <= 64:  # either order of the last two products is a twentieth slower at the other widths
+                    tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
+                    dq_sums.start_square(t, dq_square, ds_tiles, number, rings.tile_of(owned, jobs), consumer, dk)
+                    hopper.wgmma_wait(1)
+                    _release_step(streamed, n)
+                    hopper.wgmma_wait(0)
+                    dq_sums.put_square(shares, number, dq_square, job, head, query)
+                else:
+                    dq_sums.start_square(t, dq_square, ds_tiles, number, rings.tile_of(owned, jobs), consumer, dk)
+                    tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
+                    hopper.wgmma_wait(1)
+                    dq_sums.put_square(shares, number, dq_square, job, head, query)
+                    hopper.wgmma_wait(0)
+                    _release_step(streamed, n)
+            else:
+                if makes_dk:
+                    tiles.start_weighted_rows(t, dk_sums, ds_weights, queries, dk)
+                hopper.wgmma_wait(0)
+                _release_step(streamed, n)
             if makes_dv:
                 hopper.pin(dv_sums)
             if makes_dk:
                 hopper.pin(dk_sums)
-            rings.release_as_thread(streamed, n)
-            rings.release_as_thread(streamed, n + 1)
             head, query = pipeline.next_step(t, head, query, np.int32(job.head * group_size), group_size)
             n = np.int32(n + 2)
 

@@ -97,9 +97,11 @@ def put_ds(t: Tiling, ds_tiles: Ring, n: Index, weights: Registers) -> None:
     hopper.mbarrier_arrive(rings.full_barrier(ds_tiles, n))
 
 
-def start_square(t: Tiling, square: Registers, ds: SharedAddress, k: SharedAddress, which: Index, like: Heads) -> None:
+def start_square(
+    t: Tiling, square: Registers, ds_tiles: Ring, n: Index, k: SharedAddress, which: Index, like: Heads
+) -> None:
     """Start square = ds.T @ k, as one group. Of the two, the one that is two boxes wide gives box number `which`."""
-    box = which * _KEYS * BOX_ROW_BYTES
+    ds, box = rings.await_tile(ds_tiles, n), which * _KEYS * BOX_ROW_BYTES
     left = hopper.descriptor(ds + (box if t.step > BOX_COLUMNS else 0))
     right = hopper.descriptor(k + (box if t.width > BOX_COLUMNS else 0))
     hopper.wgmma_fence()
@@ -137,7 +139,7 @@ def _hand_over(shares: Ring, n: Index, b: Index, head: Index, query: Index, key:
 
 def add_shares(t: Tiling, shares: Ring, sums: Sums, problem: Problem, lengths: Lengths) -> None:
     """The producer's warpgroup calls this, and one thread of each of two spare warps stays."""
-    n = np.int32((cuda.threadIdx.x >> 5) - 1)
+    n, tile_count = np.int32((cuda.threadIdx.x >> 5) - 1), quotient(problem.queries + t.step - 1, t.step)
     while n >= 0 and cuda.threadIdx.x & 31 == 0 and cuda.threadIdx.x <= 32 * _SLOTS:
         share = rings.await_tile(shares, n)
         b, head, query, key = pipeline.load_note(rings.notes_of(shares, n))
@@ -146,7 +148,7 @@ def add_shares(t: Tiling, shares: Ring, sums: Sums, problem: Problem, lengths: L
         band = masks.band_of(problem.mask, lengths, b, problem.queries, problem.keys)
         first_key = max(max(query, 0) + band.low, 0)
         turn = np.int32(quotient(max(key - first_key + _KEYS - 1, 0), _KEYS))
-        tile = (b * problem.heads + head) * sums.counts.shape[2] + quotient(band.rows - query, t.step) - 1
+        tile = (b * problem.heads + head) * tile_count + quotient(band.rows - query, t.step) - 1
         count, target = ptx.address(sums.counts, tile), ptx.address(sums.shares, tile * 2 * SQUARE)
         hopper.fence_async_proxy()
         while turn and _observe(count) != turn:

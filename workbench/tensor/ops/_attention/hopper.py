@@ -142,7 +142,7 @@ def _sums_pay(call: Call) -> bool:
     """Whether one kernel can make all three gradients, and is faster than two."""
     width, variant = call.q.shape[-1], call.variant
     has_registers = width <= 128 and (variant.score_args is None or width > BOX_COLUMNS)
-    # Otherwise an adder could not tell from the band alone which blocks come before it.
+    # An adder works out its turn from the band alone. With documents whose ids fall, it might wait for ever.
     is_band = variant.mask_args is None and variant.documents is None
     return bool(has_registers and is_band and _is_large(call))
 
