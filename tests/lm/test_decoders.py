@@ -1,6 +1,7 @@
 """Each way of taking a decoding step gives the logits of the whole forward pass."""
 
 import dataclasses
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from tests.lm.reference import AWKWARD, TINY, error, host, make_model, random_ids
 from workbench import lm, tensor
 from workbench.device import resolve
+from workbench.launch._compile import variants
 from workbench.lm._generation import decoders, kv_cache, persistent, steps
 from workbench.lm._generation.persistent import PersistentStep
 from workbench.lm._generation.request import Request, Sampling
@@ -32,6 +34,15 @@ FEATURED = dataclasses.replace(
     rope_scaling={"rope_type": "linear", "factor": 2.0},
 )
 ODD_HEADS = dataclasses.replace(PLAIN, num_attention_heads=3, num_key_value_heads=3, head_dim=96, sliding_window=1)
+# A block has several tiles of each matrix, and in a large batch several tasks, and inputs that come in pieces.
+WIDE = dataclasses.replace(
+    PLAIN,
+    hidden_size=2336,
+    intermediate_size=3296,
+    num_attention_heads=17,
+    num_key_value_heads=17,
+    initializer_range=0.02,
+)
 CONFIGS = {"plain": PLAIN, "featured": FEATURED, "odd heads": ODD_HEADS, "awkward": AWKWARD}
 # The two sides round their 16-bit activations at different places.
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -52,6 +63,13 @@ def assert_steps_match(model, lengths, count=4):
             assert error(decoder._sampler.logits[row], wanted) < TOLERANCES[model.dtype.name]
 
 
+def require_step(monkeypatch, step, model, sequences):
+    if not step.supports(model._transformer, sequences):
+        assert model.device.capability != 90
+        pytest.skip("needs sm_90")
+    monkeypatch.setattr(steps, "STEPS", [step])
+
+
 @pytest.mark.parametrize("config", CONFIGS)
 def test_the_forward_step(device, monkeypatch, config):
     monkeypatch.setattr(steps, "STEPS", [ForwardStep])
@@ -63,8 +81,12 @@ def test_the_forward_step(device, monkeypatch, config):
     ("step", "config", "dtype", "sequences"),
     [
         (PersistentStep, "plain", "bfloat16", 1),
+        (PersistentStep, "plain", "bfloat16", 9),
         (PersistentStep, "featured", "float16", 3),
+        (PersistentStep, "featured", "float16", 32),
         (PersistentStep, "odd heads", "float16", 8),
+        (PersistentStep, "wide", "float16", 1),
+        (PersistentStep, "wide", "float16", 17),
         (MatrixVectorStep, "plain", "bfloat16", 1),
         (MatrixVectorStep, "featured", "float32", 3),
         (ForwardStep, "featured", "float16", 3),
@@ -72,13 +94,37 @@ def test_the_forward_step(device, monkeypatch, config):
     ],
 )
 def test_short_and_split_contexts_on_a_gpu(monkeypatch, step, config, dtype, sequences):
-    model = make_model("cuda", CONFIGS[config], dtype, max_position_embeddings=8192)
-    if not step.supports(model._transformer, sequences):
-        assert model.device.capability != 90
-        pytest.skip("needs sm_90")
-    monkeypatch.setattr(steps, "STEPS", [step])
+    model = make_model("cuda", (CONFIGS | {"wide": WIDE})[config], dtype, max_position_embeddings=8192)
+    require_step(monkeypatch, step, model, sequences)
     for first in (1, 255, 511, 5000):
-        assert_steps_match(model, [first, 700, 17, 2, 1100, 33, 64, 300][:sequences])
+        assert_steps_match(model, [first, 700, 17, 2, 1100, 33, 64, 300, *range(3, 27)][:sequences])
+
+
+@tensor.elementwise
+def cubic(x):
+    """With fast maths, a negative number to a power would be NaN. The loop has it compiled with checks."""
+    total = math.tanh(x)
+    for power in (2.0, 3.0):
+        total += 0.05 * x**power
+    return total
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [PersistentStep, MatrixVectorStep])
+def test_the_fused_steps_take_a_users_activation(monkeypatch, step):
+    model = lm.Model(PLAIN, "float16", "cuda", activation=cubic)
+    require_step(monkeypatch, step, model, 2)
+    assert_steps_match(model, [5, 40])
+
+
+@pytest.mark.gpu
+def test_other_batches_and_prompt_lengths_compile_nothing(monkeypatch):
+    model = make_model("cuda", PLAIN, "bfloat16", head_dim=64)
+    require_step(monkeypatch, PersistentStep, model, 1)
+    model.generate([1, 2, 3], 2)
+    monkeypatch.setattr(variants.Variant, "__init__", lambda *_: pytest.fail("another variant was loaded"))
+    for shape in [(1, 40), (1, 300), (2, 5), (3, 5), (20, 17)]:
+        model.generate(random_ids(model, *shape), 2)
 
 
 def test_prompts_are_grouped_with_bounded_padding_and_size():
@@ -132,24 +178,30 @@ def zeros(rank, dtype):
 
 
 @pytest.mark.parametrize(
-    ("width", "mlp_width", "heads", "groups", "head_width"),
-    [(576, 1536, 9, 3, 64), (896, 4864, 14, 2, 64), (1024, 3072, 16, 8, 128), (4096, 14336, 32, 8, 128)],
+    ("width", "mlp_width", "heads", "groups", "head_width", "most"),
+    [
+        (576, 1536, 9, 3, 64, 32),
+        (896, 4864, 14, 2, 64, 32),
+        (1024, 3072, 16, 8, 128, 32),
+        (4096, 14336, 32, 8, 128, 13),
+    ],
     ids=["SmolLM2", "Qwen2.5", "Qwen3", "Mistral"],
 )
-def test_the_persistent_kernel_serves_published_shapes(width, mlp_width, heads, groups, head_width):
+def test_the_persistent_kernel_serves_published_shapes(width, mlp_width, heads, groups, head_width, most):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": head_width}
     config = lm.Config(hidden_size=width, intermediate_size=mlp_width, num_hidden_layers=32, **sizes)
-    assert PersistentStep.supports(on_an_h200(config, "bfloat16"), 1)
+    assert all(PersistentStep.supports(on_an_h200(config, "bfloat16"), sequences) for sequences in range(1, most + 1))
     assert not PersistentStep.supports(on_an_h200(config, "float32"), 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_90"])
 def test_the_persistent_kernel_compiles_cleanly(compiles_cleanly, arch):
-    dims, caches = persistent.make_dims(on_an_h200(PLAIN, "bfloat16"), 1), [zeros(5, "bfloat16")] * 2
-    inputs = zeros(1, "bfloat16"), zeros(1, "int64"), 1e-5, zeros(3, "float32"), zeros(1, "int32")
+    model, caches = on_an_h200(PLAIN, "bfloat16"), [zeros(5, "bfloat16")] * 2
+    inputs = zeros(1, "bfloat16"), zeros(1, "int64"), 1e-5, 1024, zeros(3, "float32"), zeros(1, "int32")
     outputs = *caches, zeros(1, "uint32"), zeros(5, "uint32"), zeros(2, "float32")
-    compiles_cleanly(persistent._decode_step, dims, *inputs, *outputs, *persistent.shared_lengths(dims, 2))
+    step, lengths = persistent.decode_kernel(tensor.silu.on_gpu), persistent.shared_lengths(model, 1)
+    compiles_cleanly(step, persistent.make_dims(model), *inputs, *outputs, *lengths)
 
 
 @pytest.mark.slow
@@ -162,7 +214,7 @@ def test_the_other_kernels_compile_cleanly_for_older_cards(compiles_cleanly, arc
     compiles_cleanly(kv_cache._extend_and_attend, layout, *new_position, keys, keys, rows, floats, integers, 8, 8)
     compiles_cleanly(kv_cache._store_prompts, layout, zeros(3, dtype), integers, keys, keys, 4)
     compiles_cleanly(steps._project, rows, vector, 1e-5, matrix, vector, rows, 576)
-    compiles_cleanly(steps._project_swiglu, rows, vector, 1e-5, matrix, None, rows, 576)
+    compiles_cleanly(steps._project_gated(tensor.silu.on_gpu), rows, vector, 1e-5, matrix, None, rows, 576)
     compiles_cleanly(steps._add_projection, rows, matrix, None, rows, 1536)
     compiles_cleanly(steps._embed, matrix, integers, rows)
     compiles_cleanly(decoders._penalise_repeats, rows, zeros(2, "uint8"), integers, 1.1)

@@ -1,7 +1,7 @@
 """Matrix-vector products of one decoding step, each fused with what comes before and after it:
 
     project:         out = rmsnorm(x) @ weights.T + bias
-    project_swiglu:  out = silu(gate) * up,  where gate, up = split(rmsnorm(x) @ weights.T + bias)
+    project_gated:   out = activation(gate) * up,  where gate, up = split(rmsnorm(x) @ weights.T + bias)
     add_projection:  x += h @ weights.T + bias
 
 Activations are float32 [B, width]. Weights are [outputs, width] in the model's type, and width is a multiple of 8. The
@@ -13,6 +13,7 @@ while earlier ones still run, and fetches its weights into L2 before it waits fo
 """
 
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -33,10 +34,6 @@ LINE_BYTES = 128
 LOG2_E = math.log2(math.e)
 
 prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64", plain=ptx.nothing)
-
-
-def swiglu(gate: Float32, up: Float32) -> Float32:
-    return gate * up * ptx.reciprocal(np.float32(1) + ptx.exp2(gate * np.float32(-LOG2_E)))
 
 
 def _lane() -> Index:
@@ -89,7 +86,7 @@ def _products(
             second += value * lower[i]
     scale = np.float32(1)
     if gain is not None:
-        scale = ptx.reciprocal(math.sqrt(warp_sum(squares) * np.float32(1 / width) + eps))
+        scale = ptx.reciprocal_root(warp_sum(squares) * np.float32(1 / width) + eps)
     return warp_sum(first) * scale + added[0], warp_sum(second) * scale + added[1]
 
 
@@ -113,23 +110,26 @@ def project(
         out[cuda.blockIdx.x, rows[0]], out[cuda.blockIdx.x, rows[1]] = products
 
 
-def project_swiglu(
-    x: In[np.float32],
-    gain: In[F],
-    eps: np.float32,
-    weights: In[F],
-    bias: In[F] | None,
-    out: Out[np.float32],
-    width: Const[int],
-) -> None:
-    """A warp's rows are a gate and its partner."""
-    unit, units = _warp_in_grid(), out.shape[1]
-    if unit >= units:
-        return
-    _await_input(weights, (unit, units + unit), width)
-    gate, up = _products(x, gain, eps, weights, bias, (unit, units + unit), width)
-    if _lane() == 0:
-        out[cuda.blockIdx.x, unit] = swiglu(gate, up)
+def gated_kernel(activation: Callable[[float], float]) -> Callable[..., None]:
+    def project_gated(
+        x: In[np.float32],
+        gain: In[F],
+        eps: np.float32,
+        weights: In[F],
+        bias: In[F] | None,
+        out: Out[np.float32],
+        width: Const[int],
+    ) -> None:
+        """A warp's rows are a gate and its partner."""
+        unit, units = _warp_in_grid(), out.shape[1]
+        if unit >= units:
+            return
+        _await_input(weights, (unit, units + unit), width)
+        gate, up = _products(x, gain, eps, weights, bias, (unit, units + unit), width)
+        if _lane() == 0:
+            out[cuda.blockIdx.x, unit] = activation(gate) * up
+
+    return project_gated
 
 
 def add_projection(

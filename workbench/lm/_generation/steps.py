@@ -4,13 +4,15 @@ A step reads each sequence's current token and position, adds that position to t
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from workbench.launch import kernel
+from workbench import tensor
+from workbench.launch import Kernel, kernel
 from workbench.lm._generation.kv_cache import KVCache
-from workbench.lm._generation.persistent import PersistentStep
+from workbench.lm._generation.persistent import FORMULA_LINTS, KEPT_ACTIVATIONS, PersistentStep
 from workbench.lm._memory import Array, allocator
 from workbench.lm._transformer import Transformer
 from workbench_kernels.arithmetic import ceil_div
@@ -18,11 +20,15 @@ from workbench_kernels.collectives import WARP
 from workbench_kernels.lm import projections, tokens
 
 _PROJECTION_THREADS = WARP * projections.WARPS
-_projection = kernel(max_threads=_PROJECTION_THREADS, early_start=True, fastmath=True, boundscheck=False)
+_projection = functools.partial(kernel, max_threads=_PROJECTION_THREADS, early_start=True, boundscheck=False)
 _project = _projection(projections.project)
-_project_swiglu = _projection(projections.project_swiglu)
 _add_projection = _projection(projections.add_projection)
 _embed = kernel(tokens.embed, boundscheck=False)
+
+
+@functools.lru_cache(KEPT_ACTIVATIONS)
+def _project_gated(activation: Callable[[float], float]) -> Kernel:
+    return _projection(projections.gated_kernel(activation), lints=FORMULA_LINTS)
 
 
 class ForwardStep:
@@ -60,7 +66,6 @@ class MatrixVectorStep:
         matrices = layer.qkv, layer.output, layer.gate_up, layer.down
         return (
             model.device.is_gpu
-            and model.activation is None
             and not any(matrix.shape[1] % projections.VECTOR for matrix in matrices)
             and (sequences - 1) * sum(matrix.nbytes for matrix in matrices) <= cls._MAX_REREAD_BYTES
         )
@@ -68,12 +73,12 @@ class MatrixVectorStep:
     def __call__(self, tokens: Array, positions: Array, logits: Array) -> None:
         weights, eps = self._model.weights, self._model.config.rms_norm_eps
         x, qkv, attended, hidden = self._x, self._qkv, self._attended, self._hidden
+        project_gated = _project_gated((self._model.activation or tensor.silu).on_gpu)
 
         def shape(matrix: Array) -> dict[str, Any]:
             return {"grid": (len(x), ceil_div(len(matrix), 2 * projections.WARPS)), "block": _PROJECTION_THREADS}
 
-        def project(gain: Array, matrix: Array, bias: Array, out: Array, gated: bool = False) -> None:
-            chosen = _project_swiglu if gated else _project
+        def project(gain: Array, matrix: Array, bias: Array, out: Array, chosen: Kernel = _project) -> None:
             chosen.launch_async(x, gain, eps, matrix, bias, out, x.shape[1], **shape(matrix))
 
         def add(h: Array, matrix: Array, bias: Array) -> None:
@@ -84,7 +89,7 @@ class MatrixVectorStep:
             project(layer.attention_norm, layer.qkv, layer.qkv_bias, qkv)
             self._cache.attend(positions, index, qkv, attended)
             add(attended, layer.output, layer.output_bias)
-            project(layer.mlp_norm, layer.gate_up, layer.gate_up_bias, hidden, gated=True)
+            project(layer.mlp_norm, layer.gate_up, layer.gate_up_bias, hidden, project_gated)
             add(hidden, layer.down, layer.down_bias)
         project(weights.final_norm, weights.head, None, logits)
 

@@ -5,36 +5,33 @@ holds two 16-bit values and is written once, so a reader just loads it until it 
 to L2, where a barrier and then a load would take three. EMPTY is a NaN that the GPU's arithmetic never produces.
 
 The mailboxes of a layer are, in order: its input, the packed projections, attention's output, the MLP's input, and the
-MLP's hidden units. Each is [sequences, width / 2] words.
+MLP's hidden units. Each is [width / 8, sequences, 8] values, so that ldmatrix meets no bank conflict in a plain copy.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.arithmetic import ceil_div
-from workbench_kernels.collectives import warp_sum
 from workbench_kernels.lm.persistent.layout import (
-    MAX_SEQUENCES,
     THREADS,
-    WARPS,
     Block,
     Dims,
     attended_width,
-    lane_index,
     qkv_width,
+    quotient,
+    store_words,
     sync_warps,
+    thread_index,
 )
-from workbench_kernels.params import Address, Array, Count, Index, Word
+from workbench_kernels.params import Address, Count, Index, SharedAddress, Word
 
 EMPTY = np.uint32(0xFFFFFFFF)
-# A thread loads 8 values at a time, and holds up to this many such vectors.
 VECTOR = 8
-MAX_VECTORS = 16
-_VECTORS_IN_FLIGHT = 8
+_ROUND_BYTES = 2 * VECTOR * THREADS
+# With eight, a step of Qwen3 0.6B is 5% quicker at batch 16, but the 135M model's is 7% slower at batch 1 (H200).
+_VECTORS_IN_FLIGHT = 4
 # Some seconds. A block that waits longer has lost a partner, and a fault is better than a card that hangs.
 _MAX_POLLS = 1 << 22
 
@@ -65,14 +62,18 @@ class Mailboxes(NamedTuple):
     next_x: Address
 
 
-def of_layer(dims: Dims, base: Address, layer: Index) -> Mailboxes:
-    column_bytes = 2 * dims.sequences
+def of_layer(dims: Dims, sequences: Count, base: Address, layer: Index) -> Mailboxes:
+    column_bytes = 2 * sequences
     x = base + layer * column_bytes * (2 * dims.width + qkv_width(dims) + attended_width(dims) + dims.mlp_width)
     qkv = x + column_bytes * dims.width
     attended = qkv + column_bytes * qkv_width(dims)
     mlp_x = attended + column_bytes * attended_width(dims)
     hidden = mlp_x + column_bytes * dims.width
     return Mailboxes(x, qkv, attended, mlp_x, hidden, hidden + column_bytes * dims.mlp_width)
+
+
+def place(block: Block, mailbox: Address, sequence: Index, column: Index) -> Address:
+    return mailbox + np.uint32(2 * ((column & -VECTOR) * block.sequences + sequence * VECTOR + (column & (VECTOR - 1))))
 
 
 def is_incomplete(words: tuple[Word, ...]) -> bool:
@@ -85,83 +86,32 @@ def keep_waiting(is_missing: bool, polls: Count) -> tuple[bool, Count]:
     return cuda.any_sync(ptx.FULL_WARP, is_missing), np.uint32(polls + 1)
 
 
-def vectors_per_thread(width: Count) -> int:
-    return ceil_div(width, THREADS * VECTOR)
-
-
-def _column(round_: Index) -> Index:
-    return (round_ * THREADS + np.int64(np.uint32(cuda.threadIdx.x))) * VECTOR
-
-
-def _collect(mailbox: Address, sequences: Count, width: Count, words: Array[np.uint32]) -> None:
-    """Wait for this thread's vectors of some sequences. All its loads are in flight together."""
+def _collect(source: Address, target: SharedAddress, remaining_bytes: Count) -> None:
+    """Wait for the thread's next few vectors, and store them. Only those that are still missing are loaded again."""
+    words = cuda.local.array((_VECTORS_IN_FLIGHT, 4), np.uint32)
+    is_missing = cuda.local.array(_VECTORS_IN_FLIGHT, np.bool_)
+    for i in ptx.unrolled(_VECTORS_IN_FLIGHT):
+        is_missing[i] = np.int32(_ROUND_BYTES * i) < remaining_bytes
+        words[i, 0] = words[i, 1] = words[i, 2] = words[i, 3] = 0
     polls, waiting = np.uint32(0), True
     while waiting:
-        is_missing = False
-        for sequence in ptx.unrolled(sequences):
-            for round_ in ptx.unrolled(vectors_per_thread(width)):
-                vector = np.uint32(0), np.uint32(0), np.uint32(0), np.uint32(0)
-                if _column(round_) < width:
-                    vector = peek_vector(mailbox + 2 * (sequence * width + _column(round_)))
-                at = sequence * vectors_per_thread(width) + round_
-                words[at, 0], words[at, 1], words[at, 2], words[at, 3] = vector
-        for at in ptx.unrolled(sequences * vectors_per_thread(width)):
-            is_missing |= is_incomplete(ptx.take(words, 4 * at, 4))
-        waiting, polls = keep_waiting(is_missing, polls)
+        for i in ptx.unrolled(_VECTORS_IN_FLIGHT):
+            if is_missing[i]:
+                words[i, 0], words[i, 1], words[i, 2], words[i, 3] = peek_vector(source + _ROUND_BYTES * i)
+        misses_any = False
+        for i in ptx.unrolled(_VECTORS_IN_FLIGHT):
+            is_missing[i] = is_incomplete(ptx.take(words, 4 * i, 4))
+            misses_any |= is_missing[i]
+        waiting, polls = keep_waiting(misses_any, polls)
+    for i in ptx.unrolled(_VECTORS_IN_FLIGHT):
+        if np.int32(_ROUND_BYTES * i) < remaining_bytes:
+            store_words(target, _ROUND_BYTES // 4 * i, ptx.take(words, 4 * i, 4))
 
 
-def receive(dims: Dims, block: Block, mailbox: Address, width: Count) -> None:
-    """Copy a mailbox to the block's inputs."""
-    words = cuda.local.array((MAX_VECTORS, 4), np.uint32)
-    rounds = vectors_per_thread(width)
-    count = min(dims.sequences, max(1, _VECTORS_IN_FLIGHT // rounds))
-    for batch in ptx.rolled(ceil_div(dims.sequences, count)):
-        # The last batch may overlap the one before it.
-        first = min(batch * count, dims.sequences - count)
-        _collect(mailbox + 2 * first * width, count, width, words)
-        for sequence in ptx.unrolled(count):
-            for round_ in ptx.unrolled(rounds):
-                if _column(round_) < width:
-                    at = (first + sequence) * dims.input_pitch + (_column(round_) >> 1)
-                    ptx.store_words(block.inputs, at, ptx.take(words, 4 * (sequence * rounds + round_), 4))
-    sync_warps()
-
-
-def receive_normalised(
-    dims: Dims, block: Block, mailbox: Address, weights: Array, gain: Index, eps: np.float32
-) -> None:
-    """Copy the RMSNorm of a mailbox to the block's inputs. The gains start at weights[gain]."""
-    rounds = vectors_per_thread(dims.width)
-    words, gains = cuda.local.array((MAX_VECTORS, 4), np.uint32), cuda.local.array((MAX_VECTORS, 4), np.uint32)
-    for round_ in ptx.unrolled(rounds):
-        vector = ptx.load_words(weights, gain + min(_column(round_), dims.width - VECTOR), 4)
-        gains[round_, 0], gains[round_, 1], gains[round_, 2], gains[round_, 3] = vector
-    _collect(mailbox, dims.sequences, dims.width, words)
-
-    squares = cuda.local.array(MAX_SEQUENCES, np.float32)
-    for sequence in ptx.unrolled(dims.sequences):
-        total = np.float32(0)
-        for round_ in ptx.unrolled(rounds):
-            x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
-            for i in ptx.unrolled(VECTOR):
-                total += x[i] * x[i]
-        squares[sequence] = warp_sum(total)
-    if lane_index() == 0:
-        for sequence in ptx.unrolled(dims.sequences):
-            ptx.store_floats(block.small, sequence * WARPS + block.warp, (squares[sequence],))
-    sync_warps()
-
-    normalised = cuda.local.array(VECTOR, np.float32)
-    for sequence in ptx.unrolled(dims.sequences):
-        part = ptx.load_floats(block.small, sequence * WARPS, WARPS)
-        total = ((part[0] + part[1]) + (part[2] + part[3])) + ((part[4] + part[5]) + (part[6] + part[7]))
-        scale = ptx.reciprocal(math.sqrt(total * np.float32(1 / dims.width) + eps))
-        for round_ in ptx.unrolled(rounds):
-            x = ptx.unpack(weights, ptx.take(words, 4 * (sequence * rounds + round_), 4))
-            factors = ptx.unpack(weights, ptx.take(gains, 4 * round_, 4))
-            for i in ptx.unrolled(VECTOR):
-                normalised[i] = x[i] * factors[i] * scale
-            if _column(round_) < dims.width:
-                vector = ptx.pack(weights, ptx.take(normalised, 0, VECTOR))
-                ptx.store_words(block.inputs, sequence * dims.input_pitch + (_column(round_) >> 1), vector)
+def receive(block: Block, mailbox: Address, first_column: Index, columns: Count) -> None:
+    """Copy some columns of a mailbox to the block's inputs."""
+    source, stop = mailbox + np.uint32(2 * first_column * block.sequences), np.int32(2 * columns * block.sequences)
+    for number in ptx.rolled(quotient(stop - 1, _ROUND_BYTES * _VECTORS_IN_FLIGHT) + 1):
+        own = _ROUND_BYTES * _VECTORS_IN_FLIGHT * number + 2 * VECTOR * thread_index()
+        _collect(source + own, np.uint32(block.inputs + own), np.int32(stop - own))
     sync_warps()

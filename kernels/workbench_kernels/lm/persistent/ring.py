@@ -2,14 +2,14 @@
 
 A slot has 16 rows of up to 1,024 elements. Each slot has two mbarriers: `full` completes when its bytes have arrived,
 and `empty` when every computing warp has read them. Both sides go through the same sequence of slots, so each only
-counts how many it has used.
+keeps its own place.
 """
 
 import numpy as np
 from numba import cuda
 
 from workbench_kernels import hopper, ptx
-from workbench_kernels.lm.persistent.layout import TILE_ROWS, WARPS, Block, Dims, lane_index, quotient
+from workbench_kernels.lm.persistent.layout import LAP_PARITY, NEXT_SLOT, TILE_ROWS, WARPS, Block, lane_index
 from workbench_kernels.params import Address, Count, Index, SharedAddress
 
 ROW_ELEMENTS = 1024
@@ -37,26 +37,28 @@ _copy = ptx.instruction(
 )
 
 
-def prepare(dims: Dims, block: Block) -> None:
+def prepare(block: Block) -> None:
     """A barrier of the whole block must follow."""
-    if cuda.threadIdx.x < dims.slots:
-        slot = block.ring + cuda.threadIdx.x * SLOT_BYTES
+    block.counters[NEXT_SLOT], block.counters[LAP_PARITY] = block.ring[0], 0
+    slot = block.ring[0] + cuda.threadIdx.x * SLOT_BYTES
+    if slot < block.ring[1]:
         hopper.mbarrier_init(slot + _FULL, 1)
         hopper.mbarrier_init(slot + _EMPTY, WARPS)
         hopper.fence_async_proxy()
 
 
-def _next_slot(dims: Dims, block: Block) -> tuple[SharedAddress, Index]:
+def _next_slot(block: Block) -> tuple[SharedAddress, Index]:
     """Its shared address, and the parity of the lap."""
-    used = block.slots_used[0]
-    block.slots_used[0] = used + 1
-    lap = quotient(used, dims.slots)
-    return np.uint32(block.ring + (used - lap * dims.slots) * SLOT_BYTES), lap & 1
+    slot, parity = block.counters[NEXT_SLOT], block.counters[LAP_PARITY]
+    following = np.uint32(slot + SLOT_BYTES)
+    ends_lap = following == block.ring[1]
+    block.counters[NEXT_SLOT], block.counters[LAP_PARITY] = block.ring[0] if ends_lap else following, parity ^ ends_lap
+    return slot, parity
 
 
-def fill(dims: Dims, block: Block, source: Address, elements: Count, total_elements: Count) -> None:
+def fill(block: Block, source: Address, elements: Count, total_elements: Count) -> None:
     """Each lane of the producer warp copies `elements`, which may be none, from the address `source` to its own row."""
-    slot, parity = _next_slot(dims, block)
+    slot, parity = _next_slot(block)
     _await_phase(slot + _EMPTY, parity ^ 1)
     if lane_index() == 0:
         hopper.mbarrier_expect_bytes(slot + _FULL, 2 * total_elements)
@@ -65,9 +67,9 @@ def fill(dims: Dims, block: Block, source: Address, elements: Count, total_eleme
         _copy(slot + lane_index() * ROW_BYTES, source, 2 * elements, slot + _FULL)
 
 
-def take(dims: Dims, block: Block) -> SharedAddress:
+def take(block: Block) -> SharedAddress:
     """Wait until the next slot is full, and return its shared address."""
-    slot, parity = _next_slot(dims, block)
+    slot, parity = _next_slot(block)
     _await_phase(slot + _FULL, parity)
     return slot
 
