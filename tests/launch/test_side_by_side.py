@@ -53,15 +53,33 @@ def test_a_copy_that_dies_costs_only_its_job(empty_cache):
     def finish(number):
         done[number] += 1
 
-    jobs = [lambda: finish(1), lambda: finish(0), lambda: os._exit(1), lambda: 1 / 0, lambda: finish(2)]
+    jobs = [
+        lambda: finish(1),
+        lambda: finish(0),
+        lambda: os._exit(1),
+        lambda: 1 / 0,
+        lambda: finish(2),
+    ]
     side_by_side.compile_all(enumerate(jobs))
     assert list(done) == [1, 0, 1]
+
+
+def test_this_process_takes_the_smallest_job_while_a_copy_takes_another(empty_cache):
+    owners, both = multiprocessing.RawArray("i", 2), multiprocessing.Barrier(2)
+
+    def note(number):
+        both.wait(30)
+        owners[number] = os.getpid()
+
+    side_by_side.compile_all([(2, lambda: note(0)), (1, lambda: note(1))])
+    assert owners[0] not in (0, os.getpid())
+    assert owners[1] == os.getpid()
 
 
 @pytest.mark.gpu
 def test_copies_compile_a_graphs_kernels(empty_cache, cupy):
     kernels, x = [launch.kernel(adder(amount)) for amount in (1, 2, 3)], cupy.zeros(1, np.int64)
     graph = launch.record(lambda: [each.launch_async(x, over=1, block=1) for each in (*kernels, kernels[1])])
-    assert [each.cache_info().compiles for each in kernels] == [0, 0, 0]
+    assert [each.cache_info().compiles for each in kernels] == [0, 0, 1]
     graph.replay().wait()
     assert x.get()[0] == 1232

@@ -43,16 +43,24 @@ def processes() -> int:
 
 
 def compile_all(sized_jobs: Iterable[tuple[int, Job]]) -> None:
-    """For jobs that only compile, each with a measure of its work. The largest start first; size 0 is left out."""
+    """For jobs that only compile, each with a measure of its work. The largest start first; size 0 is left out.
+
+    This process takes the smallest. That loads the compiler, which later copies then inherit.
+    """
     jobs = [job for size, job in sorted(sized_jobs, key=lambda each: -each[0]) if size]
 
     def work(claims: Path) -> None:
-        for number, job in enumerate(jobs):
+        for number, job in enumerate(jobs[:-1]):
             if _claim(claims / str(number)):
-                with contextlib.suppress(Exception):
-                    job()
+                _attempt(job)
 
-    _in_forks(work, min(len(jobs), processes()))
+    if len(jobs) > 1 and processes() > 1:
+        _in_forks(work, min(len(jobs) - 1, processes()), meanwhile=jobs[-1])
+
+
+def _attempt(job: Job) -> None:
+    with contextlib.suppress(Exception):
+        job()
 
 
 def run_steps(steps: Sequence[Job], written_bytes: int) -> None:
@@ -77,8 +85,8 @@ def run_steps(steps: Sequence[Job], written_bytes: int) -> None:
                 with contextlib.suppress(Exception, _Claimed):
                     step()
 
-    if later:
-        _in_forks(work, min(len(later), processes(), _MOST_COPIED_BYTES // max(1, written_bytes)))
+    if later and (count := min(len(later), processes(), _MOST_COPIED_BYTES // max(1, written_bytes))) > 1:
+        _in_forks(work, count)
     for step in later:
         step()
 
@@ -111,15 +119,14 @@ def _claim(path: Path) -> bool:
     return True
 
 
-def _in_forks(work: Callable[[Path], None], count: int) -> None:
+def _in_forks(work: Callable[[Path], None], count: int, meanwhile: Job = lambda: None) -> None:
     """Run `work(folder)` in this many copies, and wait for them. The folder is theirs to share."""
-    if count < 2:
-        return
     children: set[int] = set()
     with compiling(), contextlib.suppress(OSError), tempfile.TemporaryDirectory() as claims:
         try:
             for _ in range(count):
                 children.add(_fork(lambda: work(Path(claims))))
+            _attempt(meanwhile)
             deadline = time.monotonic() + _PATIENCE_S
             while children and time.monotonic() < deadline:
                 time.sleep(_POLL_S)

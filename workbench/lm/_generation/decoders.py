@@ -121,6 +121,12 @@ class CachedDecoder:
     def serves(self, request: Request) -> bool:
         return len(request.prompts) == self._cache.sequences and request.positions <= self._cache.capacity
 
+    def compile(self, request: Request) -> None:
+        """Compile the kernels of the prompts and of the step side by side, which `decode` would do in turn."""
+        read_prompts = self._prefill.first_pass([prompt[:-1] for prompt in request.prompts])
+        take_step = functools.partial(_take_step, self._step, self._sampler, request.sampling)
+        launch.record(lambda: (read_prompts(), take_step()), device=self._device)
+
     def decode(self, request: Request) -> Iterator[np.ndarray]:
         take_step = functools.partial(_take_step, self._step, self._sampler, request.sampling)
         _, graph = self._graphs.get(request.sampling, lambda: take_step)

@@ -41,6 +41,7 @@ class Generator:
     def __init__(self, model: Transformer) -> None:
         self._model = model
         self._idle_decoders: list[CachedDecoder] = []
+        self._has_compiled = False
 
     def generate(self, prompt: Prompt | Sequence[Prompt], options: Options) -> Any:
         prompts, is_batch = _as_batch(prompt)
@@ -70,6 +71,9 @@ class Generator:
         if decoder is None or not decoder.serves(request):
             del decoder
             decoder = CachedDecoder(model, request)
+        if model.device.is_gpu and not self._has_compiled:
+            decoder.compile(request)
+            self._has_compiled = True
         try:
             yield from decoder.decode(request)
         finally:
