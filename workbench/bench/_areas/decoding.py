@@ -6,8 +6,9 @@ Our times are those of whole calls to `generate`, by the clock, so they include 
 import dataclasses
 import functools
 import importlib.util
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,24 @@ LARGE = Workload(
     ),
     step_targets_us={1: 750, 64: 1400},
 )
-BATCHES = 1, 8, 64
+QWEN = Workload(
+    "Qwen3 0.6B",
+    lm.Config(
+        vocab_size=151936,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        qk_norm=True,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    ),
+    step_targets_us={9: 1000, 12: 1000, 16: 1000},
+)
+BATCHES, QWEN_BATCHES = (1, 8, 64), (8, 9, 12, 16, 32)
+ACTIVATION_SLOWDOWN = 1.1
 PROMPT_TOKENS, NEW_TOKENS, CPU_NEW_TOKENS = 16, 192, 32
 LONG_CONTEXT, LONG_CONTEXT_SLOWDOWN = 8000, 1.4
 MANY_PROMPTS = 64, 500
@@ -63,16 +81,16 @@ _REPEATS = 5
 _PEER = "PyTorch, one graph"
 
 
-def new_model(config: lm.Config, device: Device) -> lm.Model:
+def new_model(config: lm.Config, device: Device, activation: tensor.Elementwise | None = None) -> lm.Model:
     dtype = "float32" if not device.is_gpu else "bfloat16" if device.capability >= 80 else "float16"
-    return lm.Model(config, dtype, device)
+    return lm.Model(config, dtype, device, activation=activation)
 
 
-def _prompts(model: lm.Model, count: int, length: int) -> np.ndarray:
+def random_prompts(model: lm.Model, count: int, length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(model.config.vocab_size, size=(count, length))
 
 
-def _require_likeliest(model: lm.Model, prompt: np.ndarray, drawn: list[int], who: str) -> None:
+def require_likeliest(model: lm.Model, prompt: np.ndarray, drawn: list[int], who: str) -> None:
     """Rounding can swap two close logits, so a token may be slightly under the whole pass's largest."""
     logits = tensor.to_numpy(model.logits([*prompt.tolist(), *drawn[:-1]])[-len(drawn) :])
     shortfall = (logits.max(1) - logits[np.arange(len(drawn)), drawn]).max()
@@ -80,7 +98,7 @@ def _require_likeliest(model: lm.Model, prompt: np.ndarray, drawn: list[int], wh
 
 
 def _checked_call(model: lm.Model, prompts: np.ndarray, count: int) -> Callable[[], object]:
-    _require_likeliest(model, prompts[-1], model.generate(prompts, count)[-1], "generate")
+    require_likeliest(model, prompts[-1], model.generate(prompts, count)[-1], "generate")
     return functools.partial(model.generate, prompts, count)
 
 
@@ -93,17 +111,21 @@ def _step_name(workload: Workload, batch: int) -> str:
     return f"decoding step, {workload.name} model, batch {batch}"
 
 
+def _steps(workload: Workload, model: lm.Model, batches: Iterable[int]) -> Iterator[Result]:
+    for batch in batches:
+        calls = {"ours": _checked_call(model, random_prompts(model, batch, PROMPT_TOKENS), NEW_TOKENS)}
+        target = h200_target(model.device, workload.step_targets_us.get(batch))
+        yield _in_turns(_step_name(workload, batch), "µs", calls, NEW_TOKENS, **target)
+
+
 def against_targets(workload: Workload, device: Device) -> Iterator[Result]:
     if not device.is_gpu:
         return
     model = new_model(workload.config, device)
-    for batch in BATCHES:
-        calls = {"ours": _checked_call(model, _prompts(model, batch, PROMPT_TOKENS), NEW_TOKENS)}
-        target = h200_target(device, workload.step_targets_us.get(batch))
-        yield _in_turns(_step_name(workload, batch), "µs", calls, NEW_TOKENS, **target)
+    yield from _steps(workload, model, BATCHES)
     yield _long_context(workload, model)
 
-    calls = {"ours": _checked_call(model, _prompts(model, *MANY_PROMPTS), 1)}
+    calls = {"ours": _checked_call(model, random_prompts(model, *MANY_PROMPTS), 1)}
     name = "first token, {} model, {} prompts of {}".format(workload.name, *MANY_PROMPTS)
     yield _in_turns(name, "ms", calls, 1, **h200_target(device, workload.first_token_target_ms))
 
@@ -118,13 +140,29 @@ def _long_context(workload: Workload, model: lm.Model) -> Result:
         count = len(list(stream))
         return (time.perf_counter() - started) * 1e6 / count
 
-    long, short = (_prompts(model, 1, length)[0] for length in (LONG_CONTEXT, PROMPT_TOKENS))
-    _require_likeliest(model, long, model.generate(long, 8), "generate")
+    long, short = (random_prompts(model, 1, length)[0] for length in (LONG_CONTEXT, PROMPT_TOKENS))
+    require_likeliest(model, long, model.generate(long, 8), "generate")
     long_us, short_us = np.median([(step_us(long), step_us(short)) for _ in range(_REPEATS)], axis=0).tolist()
     name = f"{_step_name(workload, 1)}, after {LONG_CONTEXT:,} tokens"
     return Result(
         name, long_us, "µs", baseline_name="a short context", baseline=short_us, bar=1 / LONG_CONTEXT_SLOWDOWN
     )
+
+
+@tensor.elementwise
+def _gelu(x: float) -> float:
+    return 0.5 * x * (1 + math.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def without_cliffs(device: Device) -> Iterator[Result]:
+    """A user's activation beside the built-in one, and batches on both sides of the tensor cores' eight sequences."""
+    if not device.is_gpu:
+        return
+    model, changed = new_model(QWEN.config, device), new_model(QWEN.config, device, _gelu)
+    prompts = random_prompts(model, 1, PROMPT_TOKENS)
+    calls = {who: _checked_call(each, prompts, NEW_TOKENS) for who, each in (("ours", changed), ("SiLU", model))}
+    yield _in_turns(f"{_step_name(QWEN, 1)}, a user's GELU", "µs", calls, NEW_TOKENS, bar=1 / ACTIVATION_SLOWDOWN)
+    yield from _steps(QWEN, model, QWEN_BATCHES)
 
 
 def against_pytorch(workload: Workload, batch: int, device: Device) -> Iterator[Result]:
@@ -133,9 +171,9 @@ def against_pytorch(workload: Workload, batch: int, device: Device) -> Iterator[
     from workbench.bench._peers.llama import GraphedDecoder
 
     model = new_model(workload.config, device)
-    prompts = _prompts(model, batch, PROMPT_TOKENS)
+    prompts = random_prompts(model, batch, PROMPT_TOKENS)
     peer = GraphedDecoder(model, prompts, NEW_TOKENS)
-    _require_likeliest(model, prompts[-1], [peer.first_tokens[-1].item(), peer.second_tokens[-1].item()], _PEER)
+    require_likeliest(model, prompts[-1], [peer.first_tokens[-1].item(), peer.second_tokens[-1].item()], _PEER)
     calls = {"ours": _checked_call(model, prompts, NEW_TOKENS), _PEER: peer.run}
     note = "only our time includes reading the prompts"
     yield _in_turns(_step_name(workload, batch), "µs", calls, NEW_TOKENS, bar=1.0, note=note)
@@ -144,7 +182,7 @@ def against_pytorch(workload: Workload, batch: int, device: Device) -> Iterator[
 def against_transformers(device: Device) -> Iterator[Result]:
     workload, count = (MEDIUM, 128) if device.is_gpu else (SMALL, CPU_NEW_TOKENS)
     model = new_model(workload.config, device)
-    prompts = _prompts(model, 1, 8)
+    prompts = random_prompts(model, 1, 8)
     calls = {"ours": _checked_call(model, prompts, count)}
     if pytorch.torch(device) and importlib.util.find_spec("transformers"):
         from workbench.bench._peers.llama import transformers_decoder
@@ -166,6 +204,7 @@ def against_transformers(device: Device) -> Iterator[Result]:
 CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "decode_135m": functools.partial(against_targets, MEDIUM),
     "decode_1b": functools.partial(against_targets, LARGE),
+    "decode_qwen": without_cliffs,
     "generate": against_transformers,
     **{
         f"peer_decode_{name}_batch{batch}": functools.partial(against_pytorch, workload, batch)

@@ -4,11 +4,6 @@ import copy
 import functools
 import itertools
 import math
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +11,7 @@ import numpy as np
 
 from workbench import launch, lm, tensor
 from workbench._runtime import streams
-from workbench.bench._areas import accelerate, cpu_decoding, decoding
+from workbench.bench._areas import accelerate, cpu_decoding, decoding, waiting
 from workbench.bench._peers import pytorch
 from workbench.bench._results import Result, h200_target, require, timed
 from workbench.device import Device
@@ -140,26 +135,6 @@ def logits(device: Device) -> Iterator[Result]:
     yield timed(name, "ms", {"ours": timing}, **h200_target(device, _LOGITS_TARGET_MS))
 
 
-def _seconds_to_first_row(device: Device, environment: Mapping[str, str]) -> float:
-    program = (
-        f"import time; from workbench.experiments import train; next(train(device={device.name!r})); print(time.time())"
-    )
-    started = time.time()
-    child = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | dict(environment), capture_output=True, text=True, check=False
-    )
-    require(child.returncode == 0, f"a new process could not train: {child.stderr[-500:]}")
-    return float(child.stdout) - started
-
-
-def first_row(device: Device) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {name: f"{folder}/{name}" for name in ("WORKBENCH_CACHE", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")}
-        cold, warm = (_seconds_to_first_row(device, caches) for _ in range(2))
-    yield Result("a new process to train's first row, empty caches", cold, "s")
-    yield Result("a new process to train's first row", warm, "s", **h200_target(device, 5.0))
-
-
 CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "train_small": small_training,
     "train_135m": functools.partial(large_training, MEDIUM, with_peers=False),
@@ -170,5 +145,5 @@ CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     **decoding.CASES,
     **cpu_decoding.CASES,
     **accelerate.CASES,
-    "first_row": first_row,
+    **waiting.CASES,
 }
