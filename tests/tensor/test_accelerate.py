@@ -163,6 +163,24 @@ def test_other_results_and_the_skipped_logits():
         torch.testing.assert_close(model(**batch("right")).logits, theirs.logits, rtol=1e-4, atol=1e-4)
 
 
+def test_whole_sequences_are_not_searched_for_packing(monkeypatch):
+    """That search waits for the GPU."""
+    model = fused.accelerate(tiny("llama"))
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", None)
+    assert model(**batch(), num_items_in_batch=5).loss > 0
+
+
+@pytest.mark.parametrize(
+    "setting", [{"output_hidden_states": True}, {"use_cache": True}, {"is_causal": False}], ids=str
+)
+def test_settings_of_the_body_are_obeyed(setting):
+    ids = batch()["input_ids"]
+    for models, keywords in (pair("llama", **setting), {}), (pair("llama"), setting):
+        ours, theirs = (model.model(ids, **keywords) for model in models)
+        assert ours.keys() == theirs.keys()
+        torch.testing.assert_close(ours[0], theirs[0], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, device, attention_calls):
     ours, theirs = pair("qwen3", device)

@@ -25,6 +25,7 @@ def fuses_small_products(monkeypatch):
         ("bfloat16", 1, 8, 32, False),
         ("bfloat16", 129, 200, 288, False),
         ("bfloat16", 2300, 72, 2080, False),  # more tiles than multiprocessors, and a strip that is not whole
+        ("bfloat16", 130, 1096, 64, False),  # more steps than pieces
         ("bfloat16", 5, 7, 3, False),
         ("float16", 130, 64, 160, True),
     ],
@@ -65,4 +66,4 @@ def test_the_fused_kernels_compile_cleanly():
         pytest.skip("needs ptxas")
     assert [each.kernel.name for each in made] == ["gemm_swiglu", "swiglu_gemm_backward"]
     for report in (each.report() for each in made):
-        assert set(report.lints) <= {"local-memory", "register-spills"} and report.spill_bytes < 256
+        assert not report.lints

@@ -137,3 +137,12 @@ def test_torch_compile_keeps_them_in_one_graph(reduction, device):
     leaves = hidden, weight, gain, square
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves) for each in (compiled, model)))
+
+
+@pytest.mark.gpu
+def test_queued_work_holds_no_scratch_memory():
+    x, weight = torch.randn(1024, 1024, device="cuda").T, torch.ones(1024, device="cuda")  # x needs a copy
+    before = torch.cuda.memory_allocated()
+    y = fused.rmsnorm(x, weight)
+    assert torch.cuda.memory_allocated() - before == y.nbytes
+    torch.testing.assert_close(y, torch.nn.functional.rms_norm(x, (1024,), eps=1e-5))

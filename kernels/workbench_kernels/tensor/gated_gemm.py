@@ -5,6 +5,9 @@
 
 Arrays are float16 or bfloat16, D is a multiple of 32, and products are rounded to that type before the gate, as
 separate kernels would round them. The work is shared out as `hopper_matmul` describes.
+
+The tensor cores never wait for the gate. A consumer rounds a finished tile into spare registers and starts the next
+one. Between that one's steps it finishes the kept tile, a *piece* at a time: eight columns of one of its two rows.
 """
 
 from collections.abc import Callable
@@ -13,12 +16,15 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numba import cuda
 
-from workbench_kernels import hopper, ptx
+from workbench_kernels import hopper, ptx, rings
+from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.hopper import BOX_ROW_BYTES
 from workbench_kernels.params import Address, Array, Count, In, Index, Out, Pack, Registers, SharedAddress, TensorMap
+from workbench_kernels.rings import Ring
 from workbench_kernels.tensor.attention import quads
 from workbench_kernels.tensor.hopper_matmul import (
     COLUMNS,
+    DEPTH,
     PART_COLUMNS,
     Slices,
     consume,
@@ -33,22 +39,22 @@ T = TypeVar("T")
 Formula: TypeAlias = Callable[..., Any]  # from a tuple of elements, and one of numbers, to a tuple of results
 
 GATES = COLUMNS // 2  # a forward tile has this many gates, and then their ups
-_PARTS = COLUMNS // PART_COLUMNS
-_HELD_WORDS = 8 * _PARTS
-
-
-def _load_gates_and_ups(
-    target: SharedAddress, b: Address, k: Index, column: Index, width: Count, full: SharedAddress
-) -> None:
-    hopper.load_box(target, b, (column, k), full)
-    hopper.load_box(target + GATES * BOX_ROW_BYTES, b, (width + column, k), full)
-
-
-def _pack_of(sums: Registers, part: Index, half: Index, like: Array[Any]) -> Pack:
-    return quads.gather_pack(sums, part, half, np.float32(1), like)
+_KEPT_WORDS, _ONE = COLUMNS // 4, np.float32(1)
+_NO_WORDS = (np.uint32(0),) * 8
+_PIECES_AHEAD = 3  # of the requests to the L2 cache, which save 6% at a depth of 1,024 (H200)
+_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64", volatile=True)
 
 
 def forward_kernel(formula: Formula) -> Callable[..., None]:
+    def finish(kept: Registers, _: Pack, row: Index, column: Index, gate_up: Array[Any], hidden: Array[Any]) -> None:
+        width, results = hidden.shape[1], cuda.local.array(8, np.float32)
+        ptx.store_words(gate_up, 2 * row * width + column, ptx.take(kept, 0, 4))
+        ptx.store_words(gate_up, (2 * row + 1) * width + column, ptx.take(kept, 4, 4))
+        both = ptx.unpack(gate_up, ptx.take(kept, 0, 8))
+        for i in ptx.unrolled(8):
+            results[i] = formula((both[i], both[8 + i]), ())[0]
+        ptx.store_floats(hidden, row * width + column, ptx.take(results, 0, 8))
+
     def gemm_swiglu(
         a: In[TensorMap], b: In[TensorMap], gate_up: Out[T], hidden: Out[T], depth: int, shared: Slices
     ) -> None:
@@ -59,36 +65,26 @@ def forward_kernel(formula: Formula) -> Callable[..., None]:
                 produce(ring, a, b, (rows, width, depth), GATES, _load_gates_and_ups)
             return
         hopper.claim_registers(240)
-        sums, results, n = hopper.accumulator(COLUMNS), cuda.local.array(8, np.float32), np.int32(0)
-        for tile in range(cuda.blockIdx.x, tile_count(rows, width, GATES), cuda.gridDim.x):
-            own_rows, first_column = thread_place(tile, rows, width, GATES)
-            n = consume(ring, n, sums, depth, hidden, True)
-            for half in ptx.unrolled(2):
-                for part in ptx.unrolled(_PARTS // 2):
-                    row, column = own_rows[half], first_column + PART_COLUMNS * part
-                    gate_words = _pack_of(sums, part, half, hidden)
-                    up_words = _pack_of(sums, _PARTS // 2 + part, half, hidden)
-                    gates, ups = ptx.unpack(hidden, gate_words), ptx.unpack(hidden, up_words)
-                    for i in ptx.unrolled(8):
-                        results[i] = formula((gates[i], ups[i]), ())[0]
-                    if row < rows and column < width:
-                        ptx.store_words(gate_up, 2 * row * width + column, gate_words)
-                        ptx.store_words(gate_up, (2 * row + 1) * width + column, up_words)
-                        ptx.store_floats(hidden, row * width + column, ptx.take(results, 0, 8))
+        _consume_tiles(ring, depth, GATES, finish, None, gate_up, hidden)
 
     return gemm_swiglu
 
 
-def _hold(held: Registers, part: Index, gate_up: Array[Any], row: Index, column: Index) -> None:
-    """Load a pack of gates and one of ups. Past the array's edges, any will do."""
-    rows, width = gate_up.shape[0], gate_up.shape[1] >> 1
-    start = 2 * min(row, rows - 1) * width + min(column, width - 8)
-    gates, ups = ptx.load_words(gate_up, start, 4), ptx.load_words(gate_up, start + width, 4)
-    for i in ptx.unrolled(4):
-        held[8 * part + i], held[8 * part + 4 + i] = gates[i], ups[i]
-
-
 def backward_kernel(formula: Formula, forward_formula: Formula) -> Callable[..., None]:
+    def finish(
+        kept: Registers, loaded: Pack, row: Index, column: Index, d_gate_up: Array[Any], hidden: Array[Any] | None
+    ) -> None:
+        width, results = d_gate_up.shape[1] >> 1, cuda.local.array(24, np.float32)
+        d_hidden, both = ptx.unpack(d_gate_up, ptx.take(kept, 0, 4)), ptx.unpack(d_gate_up, loaded)
+        for i in ptx.unrolled(8):
+            results[i], results[8 + i] = formula((d_hidden[i], both[i], both[8 + i]), ())
+            if hidden is not None:
+                results[16 + i] = forward_formula((both[i], both[8 + i]), ())[0]
+        ptx.store_floats(d_gate_up, 2 * row * width + column, ptx.take(results, 0, 8))
+        ptx.store_floats(d_gate_up, (2 * row + 1) * width + column, ptx.take(results, 8, 8))
+        if hidden is not None:
+            ptx.store_floats(hidden, row * width + column, ptx.take(results, 16, 8))
+
     def swiglu_gemm_backward(
         dc: In[TensorMap],
         b: In[TensorMap],
@@ -109,30 +105,75 @@ def backward_kernel(formula: Formula, forward_formula: Formula) -> Callable[...,
                 produce(ring, dc, b, (rows, width, depth), COLUMNS, load_b)
             return
         hopper.claim_registers(240)
-        sums, held, n = hopper.accumulator(COLUMNS), cuda.local.array(_HELD_WORDS, np.uint32), np.int32(0)
-        d_gates, d_ups = cuda.local.array(8, np.float32), cuda.local.array(8, np.float32)
-        results = cuda.local.array(8, np.float32)
-        for tile in range(cuda.blockIdx.x, tile_count(rows, width, COLUMNS), cuda.gridDim.x):
-            own_rows, first_column = thread_place(tile, rows, width, COLUMNS)
-            # The first row's gates and ups arrive during the product, and the second's while the first's are used.
-            for part in ptx.unrolled(_PARTS):
-                _hold(held, part, gate_up, own_rows[0], first_column + PART_COLUMNS * part)
-            n = consume(ring, n, sums, depth, gate_up, False)
-            for half in ptx.unrolled(2):
-                for part in ptx.unrolled(_PARTS):
-                    row, column = own_rows[half], first_column + PART_COLUMNS * part
-                    d_hidden = ptx.unpack(gate_up, _pack_of(sums, part, half, gate_up))
-                    both = ptx.unpack(gate_up, ptx.take(held, 8 * part, 8))
-                    if half == 0:
-                        _hold(held, part, gate_up, own_rows[1], column)
-                    for i in ptx.unrolled(8):
-                        d_gates[i], d_ups[i] = formula((d_hidden[i], both[i], both[8 + i]), ())
-                        if hidden is not None:
-                            results[i] = forward_formula((both[i], both[8 + i]), ())[0]
-                    if row < rows and column < width:
-                        ptx.store_floats(d_gate_up, 2 * row * width + column, ptx.take(d_gates, 0, 8))
-                        ptx.store_floats(d_gate_up, (2 * row + 1) * width + column, ptx.take(d_ups, 0, 8))
-                        if hidden is not None:
-                            ptx.store_floats(hidden, row * width + column, ptx.take(results, 0, 8))
+        _consume_tiles(ring, depth, COLUMNS, finish, gate_up, d_gate_up, hidden)
 
     return swiglu_gemm_backward
+
+
+def _load_gates_and_ups(
+    target: SharedAddress, b: Address, k: Index, column: Index, width: Count, full: SharedAddress
+) -> None:
+    hopper.load_box(target, b, (column, k), full)
+    hopper.load_box(target + GATES * BOX_ROW_BYTES, b, (width + column, k), full)
+
+
+def _consume_tiles(
+    ring: Ring,
+    depth: Count,
+    tile_width: Count,
+    finish: Callable[..., None],
+    source: Array[Any] | None,
+    target: Array[Any],
+    hidden: Array[Any] | None,
+) -> None:
+    """`finish` gets a piece's rounded sums at the front of `kept`, and its gates and ups from any `source`."""
+    rows, width, parts = target.shape[0], target.shape[1] >> 1, tile_width // PART_COLUMNS
+    tiles, pieces, piece_words = tile_count(rows, width, tile_width), 2 * parts, _KEPT_WORDS // (2 * parts)
+    sums, kept = hopper.accumulator(COLUMNS), cuda.local.array(_KEPT_WORDS, np.uint32)
+    n, corner = np.int32(0), (np.int32(rows), np.int32(0))  # nothing is kept yet
+    # One more round, with no steps, finishes the last tile.
+    for tile in range(cuda.blockIdx.x, tiles + cuda.gridDim.x, cuda.gridDim.x):
+        steps = np.uint32(ceil_div(depth, DEPTH) if tile < tiles else 0)
+        for piece in ptx.rolled(pieces):
+            loaded = _load_piece(source, corner, piece, parts)
+            share = ceil_div(piece * steps, pieces), ceil_div((piece + 1) * steps, pieces)
+            n = consume(ring, n, sums, share, target, tile_width == GATES)
+            row, column = _place(corner, piece, parts)
+            if row < rows and column < width:
+                finish(kept, loaded, row, column, target, hidden)
+            for i in ptx.unrolled(_KEPT_WORDS - piece_words):  # registers cannot be indexed by the piece
+                kept[i] = kept[i + piece_words]
+        hopper.wgmma_wait(0)
+        hopper.pin(sums)
+        if steps:
+            rings.release(ring, n - 1)
+        for half in ptx.unrolled(2):
+            for part in ptx.unrolled(COLUMNS // PART_COLUMNS):
+                i = piece_words * (half * parts + part % parts) + 4 * (part // parts)  # ups go behind their gates
+                kept[i], kept[i + 1], kept[i + 2], kept[i + 3] = quads.gather_pack(sums, part, half, _ONE, target)
+        own_rows, first_column = thread_place(tile, rows, width, tile_width)
+        corner = own_rows[0], first_column
+
+
+def _place(corner: tuple[Index, Index], piece: Index, parts: Count) -> tuple[Index, Index]:
+    """A piece's row, and its first column."""
+    return np.int32(corner[0] + 8 * (piece // parts)), np.int32(corner[1] + PART_COLUMNS * (piece % parts))
+
+
+def _load_piece(gate_up: Array[Any] | None, corner: tuple[Index, Index], piece: Index, parts: Count) -> Pack:
+    """The words of a pack of gates, and then of its ups."""
+    if gate_up is None:
+        return _NO_WORDS
+    start, width = _start(gate_up, _place(corner, piece, parts)), gate_up.shape[1] >> 1
+    words = ptx.load_words(gate_up, start, 4) + ptx.load_words(gate_up, start + width, 4)
+    if piece + _PIECES_AHEAD < 2 * parts:
+        later = _start(gate_up, _place(corner, piece + _PIECES_AHEAD, parts))
+        _prefetch(ptx.address(gate_up, later))
+        _prefetch(ptx.address(gate_up, later + width))
+    return words
+
+
+def _start(gate_up: Array[Any], place: tuple[Index, Index]) -> Index:
+    """Past the array's edges, any pack will do."""
+    rows, width = gate_up.shape[0], gate_up.shape[1] >> 1
+    return 2 * min(place[0], np.int32(rows - 1)) * width + min(place[1], np.int32(width - 8))

@@ -56,7 +56,10 @@ def matmul(a: In[TensorMap[T]], b: In[TensorMap[T]], c: Out[T], depth: int, shar
     hopper.claim_registers(232)
     sums, n = hopper.accumulator(COLUMNS), np.int32(0)
     for tile in range(cuda.blockIdx.x, tile_count(rows, columns, COLUMNS), cuda.gridDim.x):
-        n = consume(ring, n, sums, depth, c, False)
+        n = consume(ring, n, sums, (0, ceil_div(depth, DEPTH)), c, False)
+        hopper.wgmma_wait(0)
+        hopper.pin(sums)
+        rings.release(ring, n - 1)
         own_rows, first_column = thread_place(tile, rows, columns, COLUMNS)
         for half in ptx.unrolled(2):
             for part in ptx.unrolled(COLUMNS // PART_COLUMNS):
@@ -74,12 +77,12 @@ def produce(
     (rows, columns, depth), n = sizes, np.int32(0)
     for tile in range(cuda.blockIdx.x, tile_count(rows, columns, tile_width), cuda.gridDim.x):
         row, column = tile_corner(tile, rows, columns, tile_width)
-        for k in range(0, depth, DEPTH):
+        for step in ptx.rolled(ceil_div(depth, DEPTH)):
             rings.await_room(ring, n)
             slot, full = rings.tile_of(ring, n), rings.full_barrier(ring, n)
             hopper.mbarrier_expect_bytes(full, SLOT_BYTES)
-            hopper.load_box(slot, a, (row, k), full)
-            load_b(slot + A_BYTES, b, k, column, columns, full)
+            hopper.load_box(slot, a, (row, step * DEPTH), full)
+            load_b(slot + A_BYTES, b, step * DEPTH, column, columns, full)
             n = np.int32(n + 1)
 
 
@@ -88,11 +91,13 @@ def load_b(target: SharedAddress, b: Address, k: Index, column: Index, columns: 
         hopper.load_box(target + box * B_BOX_BYTES, b, (k, column + 64 * box), full)
 
 
-def consume(ring: Ring, n: Index, sums: Registers, depth: Count, like: Array[Any], is_b_transposed: bool) -> Index:
-    """One tile's sums, from the ring's items that start at n. Returns the next item's number."""
+def consume(
+    ring: Ring, n: Index, sums: Registers, steps: tuple[Index, Index], like: Array[Any], is_b_transposed: bool
+) -> Index:
+    """Start a range of a tile's steps, from the ring's items that begin at n. Returns the next item's number."""
     own_rows = (hopper.warp_uniform(cuda.threadIdx.x >> 7) - 1) * 64 * BOX_ROW_BYTES
-    for step in ptx.rolled(ceil_div(depth, DEPTH)):
-        slot = rings.await_tile(ring, n)
+    for done in ptx.rolled(steps[1] - steps[0]):
+        step, slot = np.int32(steps[0] + done), rings.await_tile(ring, n)
         hopper.wgmma_fence()
         for i in ptx.unrolled(DEPTH // 16):  # 16 columns of a, which are 32 bytes, and 16 rows of b
             of_a, add = hopper.descriptor(slot + own_rows + 32 * i), (step > 0) | (i > 0)
@@ -106,9 +111,6 @@ def consume(ring: Ring, n: Index, sums: Registers, depth: Count, like: Array[Any
         if step > 0:
             rings.release(ring, n - 1)
         n = np.int32(n + 1)
-    hopper.wgmma_wait(0)
-    hopper.pin(sums)
-    rings.release(ring, n - 1)
     return n
 
 

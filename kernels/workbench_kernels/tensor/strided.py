@@ -5,6 +5,7 @@ Offsets are 64-bit throughout, so a small view may span any amount of memory.
 
 from typing import Annotated, TypeVar
 
+import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
@@ -18,8 +19,9 @@ def _offset(array: Array, position: Index) -> Index:
     offset = 0
     for axis in ptx.unrolled(array.ndim - 1):
         extent = array.shape[array.ndim - 1 - axis]
-        offset += position % extent * array.strides[array.ndim - 1 - axis]
-        position //= extent
+        outer = np.int64(np.uint64(position) // np.uint64(extent))  # a signed division takes far longer
+        offset += (position - outer * extent) * array.strides[array.ndim - 1 - axis]
+        position = outer
     return (offset + position * array.strides[0]) // ptx.item_bytes(array)
 
 

@@ -140,7 +140,7 @@ def _attention(
     **keywords: Any,
 ) -> Any:
     caches = [each for name in _CACHES if (each := keywords.pop(name, None)) is not None]
-    norms = (self.q_norm, self.k_norm) if hasattr(self, "q_norm") else ()
+    norms = (self.q_norm, self.k_norm) if _SOURCES[type(self).forward.__module__] == "Qwen3" else ()
     if (
         rest
         or self.config._attn_implementation != attention.NAME

@@ -11,6 +11,7 @@ from workbench import tensor
 from workbench.tensor._calls import repeatable
 from workbench.tensor._copying import copy
 from workbench.tensor._dtypes import Array
+from workbench.tensor.operation import as_rows
 from workbench.tensor.ops.rope import has_plain_rows
 from workbench.tensor.torch import _norms, _operators
 from workbench.tensor.torch._arrays import Tensor, autocast, run, torch
@@ -116,7 +117,8 @@ def _rotate_back(
             tensor.rmsnorm_rope_backward(dy, x, gains[i], table, epsilons[i], out=(dx, d_gains[i]))
         else:
             tensor.rope_backward(dy, table, out=dx)
-    with tensor.Operation("projections", d_qkv) as op:  # PyTorch takes twice as long to copy into columns
-        dv = op.input("dv", gradients[2])
-        copy(dv, op.output("d_qkv", d_qkv[..., -dv.shape[-1] :], dv.shape, dv.dtype, usable=has_plain_rows))
+    with tensor.Operation("projections", d_qkv) as op:
+        dv = as_rows(op.input("dv", gradients[2]))
+        columns = d_qkv.reshape(len(dv), -1)[:, -dv.shape[1] :]
+        copy(dv, op.output("d_qkv", columns, dv.shape, dv.dtype, usable=has_plain_rows))
     return d_qkv
