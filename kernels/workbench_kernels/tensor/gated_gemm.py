@@ -37,6 +37,7 @@ from workbench_kernels.tensor.hopper_matmul import (
 
 T = TypeVar("T")
 Formula: TypeAlias = Callable[..., Any]  # from a tuple of elements, and one of numbers, to a tuple of results
+Place: TypeAlias = tuple[Index, Index]  # a row, and the first of eight columns
 
 GATES = COLUMNS // 2  # a forward tile has this many gates, and then their ups
 _KEPT_WORDS, _ONE = COLUMNS // 4, np.float32(1)
@@ -130,17 +131,20 @@ def _consume_tiles(
     rows, width, parts = target.shape[0], target.shape[1] >> 1, tile_width // PART_COLUMNS
     tiles, pieces, piece_words = tile_count(rows, width, tile_width), 2 * parts, _KEPT_WORDS // (2 * parts)
     sums, kept = hopper.accumulator(COLUMNS), cuda.local.array(_KEPT_WORDS, np.uint32)
-    n, corner = np.int32(0), (np.int32(rows), np.int32(0))  # nothing is kept yet
+    n, corner, loaded = np.int32(0), (np.int32(rows), np.int32(0)), _NO_WORDS  # nothing is kept yet
     # One more round, with no steps, finishes the last tile.
     for tile in range(cuda.blockIdx.x, tiles + cuda.gridDim.x, cuda.gridDim.x):
         steps = np.uint32(ceil_div(depth, DEPTH) if tile < tiles else 0)
+        own_rows, first_column = thread_place(min(tile, tiles - 1), rows, width, tile_width)
+        corners = corner, (own_rows[0], first_column)
         for piece in ptx.rolled(pieces):
-            loaded = _load_piece(source, corner, piece, parts)
+            coming = _load_piece(source, corners, piece + 1, parts)
             share = ceil_div(piece * steps, pieces), ceil_div((piece + 1) * steps, pieces)
             n = consume(ring, n, sums, share, target, tile_width == GATES)
-            row, column = _place(corner, piece, parts)
+            row, column = _place(corners, piece, parts)
             if row < rows and column < width:
                 finish(kept, loaded, row, column, target, hidden)
+            loaded = coming
             for i in ptx.unrolled(_KEPT_WORDS - piece_words):  # registers cannot be indexed by the piece
                 kept[i] = kept[i + piece_words]
         hopper.wgmma_wait(0)
@@ -151,29 +155,29 @@ def _consume_tiles(
             for part in ptx.unrolled(COLUMNS // PART_COLUMNS):
                 i = piece_words * (half * parts + part % parts) + 4 * (part // parts)  # ups go behind their gates
                 kept[i], kept[i + 1], kept[i + 2], kept[i + 3] = quads.gather_pack(sums, part, half, _ONE, target)
-        own_rows, first_column = thread_place(tile, rows, width, tile_width)
-        corner = own_rows[0], first_column
+        corner = corners[1]
 
 
-def _place(corner: tuple[Index, Index], piece: Index, parts: Count) -> tuple[Index, Index]:
-    """A piece's row, and its first column."""
-    return np.int32(corner[0] + 8 * (piece // parts)), np.int32(corner[1] + PART_COLUMNS * (piece % parts))
+def _place(corners: tuple[Place, Place], piece: Index, parts: Count) -> Place:
+    """Pieces are counted through the kept tile, and on into the next."""
+    row, column = corners[0] if piece < 2 * parts else corners[1]
+    return np.int32(row + 8 * (piece // parts & 1)), np.int32(column + PART_COLUMNS * (piece % parts))
 
 
-def _load_piece(gate_up: Array[Any] | None, corner: tuple[Index, Index], piece: Index, parts: Count) -> Pack:
+def _load_piece(gate_up: Array[Any] | None, corners: tuple[Place, Place], piece: Index, parts: Count) -> Pack:
     """The words of a pack of gates, and then of its ups."""
     if gate_up is None:
         return _NO_WORDS
-    start, width = _start(gate_up, _place(corner, piece, parts)), gate_up.shape[1] >> 1
+    start, width = _start(gate_up, _place(corners, piece, parts)), gate_up.shape[1] >> 1
     words = ptx.load_words(gate_up, start, 4) + ptx.load_words(gate_up, start + width, 4)
-    if piece + _PIECES_AHEAD < 2 * parts:
-        later = _start(gate_up, _place(corner, piece + _PIECES_AHEAD, parts))
+    if _PIECES_AHEAD:
+        later = _start(gate_up, _place(corners, piece + _PIECES_AHEAD, parts))
         _prefetch(ptx.address(gate_up, later))
         _prefetch(ptx.address(gate_up, later + width))
     return words
 
 
-def _start(gate_up: Array[Any], place: tuple[Index, Index]) -> Index:
+def _start(gate_up: Array[Any], place: Place) -> Index:
     """Past the array's edges, any pack will do."""
     rows, width = gate_up.shape[0], gate_up.shape[1] >> 1
     return 2 * min(place[0], np.int32(rows - 1)) * width + min(place[1], np.int32(width - 8))

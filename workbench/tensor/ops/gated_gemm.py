@@ -27,7 +27,7 @@ from workbench_kernels.tensor.hopper_matmul import (
 )
 
 # Smaller products would take long to repay the compiling. In deeper ones the gate is too small a share of the time.
-LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 2048
+LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 4096
 _compiled: WeakKeyDictionary[Mapping, Kernel] = WeakKeyDictionary()
 
 
