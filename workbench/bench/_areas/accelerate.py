@@ -33,6 +33,10 @@ class Shape(NamedTuple):
     compiled_ms: float
     liger_gb: float
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(zip(_FIELDS, self.sizes, strict=True), num_key_value_heads=8, tie_word_embeddings=True)
+
 
 QWEN = Shape("Qwen3 0.6B", "qwen3", (151936, 1024, 3072, 28, 16, 128), 184, 24.9)
 LLAMA = Shape("Llama 3.2 1B", "llama", (128256, 2048, 8192, 16, 32, 64), 253, 28.3)
@@ -66,10 +70,8 @@ def _loss_and_norm(torch: Any, model: Any, loss: Any) -> tuple[float, float]:
 
 def start_training(torch: Any, shape: Shape, who: str, device: Device) -> tuple[Callable[[], None], Any]:
     """A call that takes a step, and the first loss and gradient norm. Every model starts from the same seed."""
-    transformers, sizes = importlib.import_module("transformers"), dict(zip(_FIELDS, shape.sizes, strict=True))
-    config = transformers.AutoConfig.for_model(
-        shape.family, **sizes, num_key_value_heads=8, tie_word_embeddings=True, use_cache=False
-    )
+    transformers = importlib.import_module("transformers")
+    config = transformers.AutoConfig.for_model(shape.family, **shape.settings, use_cache=False)
     torch.manual_seed(0)
     with torch.device(device.name):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
@@ -125,9 +127,8 @@ def training(shape: Shape, device: Device, *, with_peers: bool) -> Iterator[Resu
     for who in _contenders(with_peers):
         before = torch.cuda.memory_allocated(device.index)
         steps[who], firsts[who] = start_training(torch, shape, who, device)
-        peaks[who] = (torch.cuda.memory_allocated(device.index) - before) / 1e9 + _with_peak(torch, device, steps[who])[
-            1
-        ]
+        held = (torch.cuda.memory_allocated(device.index) - before) / 1e9
+        peaks[who] = held + _with_peak(torch, device, steps[who])[1]
         require(np.allclose(firsts[OURS], firsts[who], rtol=_AGREEMENT), f"losses and gradient norms differ: {firsts}")
     timings = _timings(torch, device, steps, _STEPS)
     step = functools.partial(timed, f"accelerate, training step, {name}", "ms", per=_STEPS)

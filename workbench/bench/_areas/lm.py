@@ -35,6 +35,8 @@ SMOLLM2_SHAPE, LLAMA_1B_SHAPE = decoding.MEDIUM.config, decoding.LARGE.config
 SMALL = Workload("small", lm.Config(tie_word_embeddings=True), 64, 256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0})
 MEDIUM = Workload("135M", SMOLLM2_SHAPE, 16, 1024, steps=3, bars={COMPILED: 1.1}, target_ms=39, gigabytes=14)
 LARGE = Workload("1.2B", LLAMA_1B_SHAPE, 4, 4096, steps=1, bars={COMPILED: 1.0}, target_ms=255, gigabytes=48)
+QWEN_SHAPE = lm.Config(**accelerate.QWEN.settings, qk_norm=True, max_position_embeddings=4096)
+QWEN = Workload("Qwen3 0.6B", QWEN_SHAPE, 4, 4096, steps=2, bars={}, target_ms=162, gigabytes=36)
 # The full batch would take two cores ten seconds a step.
 SMALL_ON_CPU = SMALL._replace(batch=4, steps=2, bars={EAGER: 1.1})
 _REPEATS = 5
@@ -115,7 +117,7 @@ def large_training(workload: Workload, device: Device, *, with_peers: bool) -> I
         return
     # PyTorch needs its memory twice while it records its graph.
     if workload.gigabytes * (2.5 if with_peers else 1.1) * 1e9 > device.memory_bytes:
-        if workload is LARGE:
+        if workload is not MEDIUM:
             return
         workload = workload._replace(batch=2, target_ms=None)
     yield from _training(workload, device, with_peers=with_peers)
@@ -139,6 +141,7 @@ CASES: dict[str, Callable[[Device], Iterator[Result]]] = {
     "train_small": small_training,
     "train_135m": functools.partial(large_training, MEDIUM, with_peers=False),
     "train_1b": functools.partial(large_training, LARGE, with_peers=False),
+    "train_qwen3": functools.partial(large_training, QWEN, with_peers=False),
     "peer_135m": functools.partial(large_training, MEDIUM, with_peers=True),
     "peer_1b": functools.partial(large_training, LARGE, with_peers=True),
     "logits": logits,
