@@ -26,7 +26,7 @@ from workbench_kernels.tensor.hopper_matmul import (
     tile_count,
 )
 
-# Smaller products would take long to repay the compiling. In deeper ones the gate is too small a share of the time.
+# Smaller products would take long to repay the compiling. In deeper ones the gate is a small share of the time.
 LEAST_ROWS, LEAST_PRODUCTS, MOST_DEPTH = 4096, 2**33, 4096
 _compiled: WeakKeyDictionary[Mapping, Kernel] = WeakKeyDictionary()
 
