@@ -1,5 +1,6 @@
 """Operations that users make with `tensor.elementwise`."""
 
+import contextlib
 import inspect
 import math
 import pickle
@@ -174,7 +175,11 @@ def test_a_formula_with_no_else_shows_its_line(device):
         positive(tensor.zeros(8, device=device))
 
 
-def test_min_and_max_ignore_a_nan_wherever_it_stands(device):
+@pytest.mark.parametrize("is_simulated", [False, True])
+def test_min_and_max_ignore_a_nan_wherever_it_stands(device, is_simulated):
     table = np.float32([10, 20])
     bounded = tensor.elementwise(lambda x: max(x, 0) + min(x, 2, 1) + max(-3, x) + table[min(1, int(x > 0) + 5)])
-    assert tensor.to_numpy(bounded(tensor.array([np.nan, 0.5], "float32", device))).tolist() == [18, 21.5]
+    x = tensor.array([np.nan, 0.5], "float32", "cpu" if is_simulated else device)
+    with launch.dry_run(simulate=True) if is_simulated else contextlib.nullcontext():
+        y = bounded(x)
+    assert tensor.to_numpy(y).tolist() == [18, 21.5]

@@ -41,14 +41,15 @@ def _where(condition: bool, a: Float32, b: Float32) -> Float32:
 
 
 class _IgnoringNan(rewriting.Rewriter):
-    """On a GPU, `max` and `min` ignore a NaN. On the CPU they would keep one that comes first."""
+    """Numba's `max` and `min` keep a NaN that comes first, except for two operands on a GPU."""
 
     def assignment(self, statement: Any) -> None:
         step = statement.value
         if rewriting.operation_of(step) != "call" or len(step.args) < 2:
             return
         if (callee := self.constant(step.func)) is max or callee is min:
-            extreme, (result, *others) = np.fmax if callee is max else np.fmin, step.args
+            extreme = callee if self.front_end.is_cuda else {max: np.fmax, min: np.fmin}[callee]
+            result, *others = step.args
             for other in others:
                 result = self.assigned(self.call(extreme, result, other), result)
             statement.value = result
@@ -94,7 +95,7 @@ def converted(
             return cpu.Compiled(copy, helper.options)
         if is_checked:
             safety.mark(copy)
-        if quick_forms is cpu_math:
+        if {"max", "min"} & {*copy.__code__.co_names}:
             rewriting.add_marks(copy, _IGNORES_NAN)
         literals.mark(copy, np.float32, fast_division=True)
         return ptx.inline(copy) if helper.inline and helper is not snapshot.root else copy
