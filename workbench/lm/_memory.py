@@ -1,6 +1,8 @@
 """Making arrays on a device, after checking that they can fit there."""
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -26,6 +28,24 @@ def allocate(device: Device, build: Callable[[Allocate], T], advice: str) -> T:
 
 def allocator(device: Device) -> Allocate:
     return functools.partial(memory.empty, device=device.index) if device.is_gpu else np.empty
+
+
+def reusing(device: Device, scratch: dict[tuple[int, int], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Give a block of code the GPU memory that the last one with this `scratch` had, allocation by allocation.
+
+    A graph keeps all that is allocated while it is recorded, so it would otherwise hold every layer's scratch.
+    """
+    if not device.is_gpu:
+        return contextlib.nullcontext()
+    cuda, numbers = streams.cupy().cuda, itertools.count()
+    fresh = cuda.get_allocator()
+
+    def reuse(size: int) -> Any:
+        if (key := (next(numbers), size)) not in scratch:
+            scratch[key] = fresh(size)
+        return scratch[key]
+
+    return cuda.using_allocator(reuse)  # type: ignore[no-any-return]
 
 
 def bytes_needed(build: Callable[[Allocate], object]) -> int:

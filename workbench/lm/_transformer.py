@@ -22,7 +22,7 @@ from workbench._runtime import memory
 from workbench._runtime.recording import run_on_host
 from workbench.device import Device
 from workbench.lm._buffers import Activations, TrainingBuffers, by_head, split_heads
-from workbench.lm._memory import Array, allocate, allocator, require_room
+from workbench.lm._memory import Array, allocate, allocator, require_room, reusing
 from workbench.lm._weights import Weights
 from workbench.lm.config import rope_frequencies
 from workbench.tensor import Elementwise, add_rmsnorm, gemm, gemm_swiglu
@@ -185,6 +185,7 @@ class Backpropagation:
         model, gradients, buffers, arrays = self._model, self._gradients, self._buffers, self._buffers.activations
         weights, config, eps = model.weights, model.config, model.config.rms_norm_eps
         d_x, d_h = buffers.d_x, arrays.branch
+        attention_scratch: dict[tuple[int, int], Any] = {}
 
         def through_linear(dy: Array, x: Array, matrix: Array, d_input: Array, d_matrix: Array, d_bias: Array) -> None:
             tensor.gemm_backward(dy, x, matrix, d_bias=d_bias, accumulate=accumulate, out=(d_input, d_matrix))
@@ -223,7 +224,8 @@ class Backpropagation:
 
             d_branch, d_attended = dropout(2 * index + 1, d_x, arrays.branch), buffers.d_attended
             through_linear(d_branch, saved.attended, layer.output, d_attended, d_layer.output, d_layer.output_bias)
-            self._attention.backward(index, buffers)
+            with reusing(model.device, attention_scratch):
+                self._attention.backward(index, buffers)
             if config.qk_norm:
                 (dq, dk, _), (q, k, _) = (
                     split_heads(config, each, buffers.sequences) for each in (buffers.d_qkv, saved.qkv)
