@@ -35,8 +35,7 @@ SMOLLM2_SHAPE, LLAMA_1B_SHAPE = decoding.MEDIUM.config, decoding.LARGE.config
 SMALL = Workload("small", lm.Config(tie_word_embeddings=True), 64, 256, steps=16, bars={COMPILED: 1.1, EAGER: 2.0})
 MEDIUM = Workload("135M", SMOLLM2_SHAPE, 16, 1024, steps=3, bars={COMPILED: 1.1}, target_ms=39, gigabytes=14)
 LARGE = Workload("1.2B", LLAMA_1B_SHAPE, 4, 4096, steps=1, bars={COMPILED: 1.0}, target_ms=255, gigabytes=48)
-QWEN_SHAPE = lm.Config(**accelerate.QWEN.settings, qk_norm=True, max_position_embeddings=4096)
-QWEN = Workload("Qwen3 0.6B", QWEN_SHAPE, 4, 4096, steps=2, bars={}, target_ms=162, gigabytes=36)
+QWEN = Workload("Qwen3 0.6B", decoding.QWEN.config, 4, 4096, steps=2, bars={}, target_ms=162, gigabytes=38)
 # The full batch would take two cores ten seconds a step.
 SMALL_ON_CPU = SMALL._replace(batch=4, steps=2, bars={EAGER: 1.1})
 _REPEATS = 5
