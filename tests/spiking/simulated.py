@@ -5,8 +5,9 @@ import functools
 import numpy as np
 
 from workbench import launch
-from workbench.spiking._engine.floating import loops
+from workbench.spiking._engine.floating import loops, synapses
 from workbench.spiking._engine.simulation import Outcome
+from workbench_kernels.spiking.floating import packing
 from workbench_kernels.spiking.floating.tables import AGE
 
 THREADS = 64
@@ -49,3 +50,14 @@ class SimulatedLoop(loops.GpuLoop):
 
     def _start(self, loop, arguments):
         _uncooperative(loop).launch(*arguments, grid=(int(self._tiling.layout.tiles), 1), block=THREADS, device="cpu")
+
+
+def simulate_the_gpu(monkeypatch):
+    """For simulators on "cpu". The GPU's kernels also pack the synapses, since they order the segments otherwise."""
+
+    def launched(kernel):
+        return lambda layout, piece, packed: kernel.launch(layout, piece, packed, over=piece.sources.size, device="cpu")
+
+    monkeypatch.setattr(loops, "CpuLoop", SimulatedLoop)
+    monkeypatch.setattr(packing, "count_on_cpu", launched(synapses.count_synapses))
+    monkeypatch.setattr(packing, "place_on_cpu", launched(synapses.place_synapses))

@@ -10,13 +10,13 @@ import pytest
 from tests.spiking import models
 from tests.spiking.models import Counter
 from tests.spiking.reference import DATA
-from tests.spiking.simulated import SimulatedLoop
+from tests.spiking.simulated import simulate_the_gpu
 from workbench import spiking
 from workbench._runtime import pieces
 from workbench.device import Device, resolve
 from workbench.spiking._engine import recorders
 from workbench.spiking._engine.circuit import Circuit
-from workbench.spiking._engine.floating import layout, loops, synapses
+from workbench.spiking._engine.floating import layout, synapses
 from workbench_kernels.spiking.floating.gpu import STATIC_SHARED_BYTES
 
 
@@ -78,7 +78,7 @@ def test_the_gpus_loop_on_the_simulator(tiles, in_shared, monkeypatch):
         return layout.cut(circuit, needs, tiles, 7, 3)._replace(in_shared=in_shared)
 
     monkeypatch.setattr(layout, "choose", choose)
-    monkeypatch.setattr(loops, "CpuLoop", SimulatedLoop)
+    simulate_the_gpu(monkeypatch)
     assert_as_expected(models.counters(2, 60, 70, 5, plasticity=models.RULE), 130, "cpu")
 
 

@@ -9,11 +9,11 @@ import pytest
 from tests.spiking import synapse_models as own
 from tests.spiking.models import given_spikes
 from tests.spiking.reference import DATA
-from tests.spiking.simulated import SimulatedLoop
+from tests.spiking.simulated import simulate_the_gpu
 from tests.spiking.synapse_models import Cell, Gated, Precise, Unreliable
 from workbench import spiking
 from workbench.spiking import _synapse_values as synapse_values
-from workbench.spiking._engine.floating import layout, loops
+from workbench.spiking._engine.floating import layout
 
 
 @pytest.fixture(
@@ -26,7 +26,7 @@ from workbench.spiking._engine.floating import layout, loops
 def device(request, monkeypatch):
     """The third is the GPU's loop on the kernel simulator."""
     if request.param == "simulator":
-        monkeypatch.setattr(loops, "CpuLoop", SimulatedLoop)
+        simulate_the_gpu(monkeypatch)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

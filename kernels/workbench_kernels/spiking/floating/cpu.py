@@ -103,7 +103,7 @@ def _deliver(
             for position in range(start, end):
                 local, count = tables.read_entry(state.history[trial, sender, _wrapped(state, position)])
                 source = sender * layout.tile_size + local
-                segment = tables.segment_of(layout, groups, source, visits[visit, GROUP], tile)
+                segment = tables.cpu_segment_of(layout, groups, source, visits[visit, GROUP], tile)
                 first, last = np.int64(starts[segment]), np.int64(starts[segment + np.uint64(1)])
                 queue[queued, 0], queue[queued, 1], queue[queued, 2], queue[queued, 3] = first, last, lag, count
                 queued += int(first < last)

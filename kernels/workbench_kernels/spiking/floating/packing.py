@@ -44,19 +44,20 @@ class Packed(NamedTuple):
     positions: InOut[np.uint32]  # [M]: where each went
 
 
-def _locate(layout: Layout, piece: Piece, i: Index) -> tuple[Index, Index, Index]:
+def _locate(layout: Layout, piece: Piece, i: Index, on_cpu: bool) -> tuple[Index, Index, Index]:
     """A synapse's segment, its lag within its group of delays, and its target's place in its tile."""
     grouping = layout.static if piece.projection == STATIC else layout.plastic
     target, wait = np.uint32(piece.first_target + piece.targets[i]), np.uint32(piece.places[np.int32(piece.delays[i])])
     if piece.projection == GRADED:
         return np.uint64(np.int64(target) * layout.inputs + piece.positive_input), np.int64(wait), 0
     tile, group = np.int64(target // np.uint32(layout.tile_size)), np.int64(wait // np.uint32(grouping.window))
-    segment = tables.segment_of(layout, grouping.groups, piece.first_source + piece.sources[i], group, tile)
+    key = layout, grouping.groups, piece.first_source + piece.sources[i], group, tile
+    segment = tables.cpu_segment_of(*key) if on_cpu else tables.segment_of(*key)
     return segment, np.int64(wait) - group * grouping.window, np.int64(target) - tile * layout.tile_size
 
 
 def _store(layout: Layout, piece: Piece, packed: Packed, i: Index, position: Index) -> None:
-    _, lag, local = _locate(layout, piece, i)
+    _, lag, local = _locate(layout, piece, i, False)
     if piece.projection == STATIC:
         own_input = piece.negative_input if piece.weights[i] < 0 else piece.positive_input
         packed.words[0, position, 0] = (lag * layout.inputs + own_input) * layout.tile_size + local
@@ -86,7 +87,7 @@ def widen_range(values: In[np.float32], extremes: Atomic[np.int32]) -> None:
 def count(layout: Layout, piece: Piece, packed: Packed) -> None:
     i = cuda.grid(1)
     if i < piece.sources.size:
-        cuda.atomic.add(packed.starts, _locate(layout, piece, i)[0], 1)
+        cuda.atomic.add(packed.starts, _locate(layout, piece, i, False)[0], 1)
         if piece.has_on_post:
             cuda.atomic.add(packed.incoming_starts, piece.first_target + piece.targets[i], 1)
 
@@ -94,7 +95,7 @@ def count(layout: Layout, piece: Piece, packed: Packed) -> None:
 def place(layout: Layout, piece: Piece, packed: Packed) -> None:
     i = cuda.grid(1)
     if i < piece.sources.size:
-        position = np.int64(cuda.atomic.sub(packed.starts, _locate(layout, piece, i)[0], 1)) - 1
+        position = np.int64(cuda.atomic.sub(packed.starts, _locate(layout, piece, i, False)[0], 1)) - 1
         _store(layout, piece, packed, i, position)
         if piece.has_on_post:
             target = piece.first_target + piece.targets[i]
@@ -124,7 +125,7 @@ def read_column(table: In[np.uint32], positions: In[np.uint32], column: np.int64
 @cpu.compiled(allocates=False, boundscheck=False)
 def count_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
     for i in range(piece.sources.size):
-        packed.starts[_locate(layout, piece, i)[0]] += np.uint32(1)
+        packed.starts[_locate(layout, piece, i, True)[0]] += np.uint32(1)
         if piece.has_on_post:
             packed.incoming_starts[piece.first_target + piece.targets[i]] += np.uint32(1)
 
@@ -132,7 +133,7 @@ def count_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
 @cpu.compiled(allocates=False, boundscheck=False)
 def place_on_cpu(layout: Layout, piece: Piece, packed: Packed) -> None:
     for i in range(piece.sources.size):
-        segment, target = _locate(layout, piece, i)[0], piece.first_target + piece.targets[i]
+        segment, target = _locate(layout, piece, i, True)[0], piece.first_target + piece.targets[i]
         packed.starts[segment] -= np.uint32(1)
         _store(layout, piece, packed, i, np.int64(packed.starts[segment]))
         if piece.has_on_post:

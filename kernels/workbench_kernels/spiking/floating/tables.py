@@ -136,6 +136,11 @@ def segment_of(layout: Layout, groups: Count, source: Index, group: Index, tile:
     return np.uint64((np.int64(source) * groups + np.int64(group)) * layout.tiles + np.int64(tile))
 
 
+def cpu_segment_of(layout: Layout, groups: Count, source: Index, group: Index, tile: Index) -> Index:
+    """A tile's segments lie together, since a core that fetched ahead into another's would take its cache lines."""
+    return np.uint64((np.int64(tile) * layout.tiles * layout.tile_size + np.int64(source)) * groups + np.int64(group))
+
+
 def ring_place(offset: Index, row_start: Index, size: Count) -> Index:
     place = np.uint32(offset + row_start)
     # Unless the place is past the ring's end, the difference wraps round to a huge number.
