@@ -1,6 +1,7 @@
 """Getting a chunk's inputs to the compiled loop, and what it recorded back, on the CPU and on a GPU."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -25,8 +26,9 @@ _LISTED_SPIKES = 1 << 23  # turned from bits into numbers at a time
 _SMALL_BYTES, _SMALL_COUNTS_BYTES, _BUFFER_BYTES, _ALIGNMENT = 64 << 10, 400 << 10, 1 << 20, 16
 _FEW_SPIKES = 1024  # input spikes get this much room at least, so that a closed loop's launches are all alike
 _MOST_STAGES = 64
-_PAUSE_S = 1e-4
 _NO_SPIKES = np.empty(0, np.int32)
+# A thread that slept would often wake on the core of the one that it waits for. On Windows, a sleep of 0 is a yield.
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 # Takes the counters of `turns`, the number of tasks and its own, and returns when `turns.take` tells it to.
 Worker = Callable[[np.ndarray, int, int], int]
@@ -62,7 +64,7 @@ class CpuRecorder:
         def work(thread: int) -> None:
             try:
                 while worker(counters, tasks, thread) == turns.TIRED_OF_WAITING:
-                    time.sleep(_PAUSE_S)
+                    _give_way()
             except BaseException:
                 turns.cancel(counters)
                 raise
