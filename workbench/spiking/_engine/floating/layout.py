@@ -113,7 +113,8 @@ def choose(circuit: Circuit, needs: Needs, trials: int, device: Device) -> Tilin
         blocks = max(1, device.max_shared_bytes // _SMALL_BLOCK_BYTES)
         choices = range(wanted, min(device.processors, _MOST_SMALL_TILES) + 1)
         small = _in_shared_memory(circuit, needs, choices, device.max_shared_bytes // blocks - _RESERVED_BYTES)
-        if small and small.layout.tiles <= max(tiling.layout.tiles, _MOST_SMALL_LISTS // max(len(small.visits), 1)):
+        usual = int(tiling.layout.tiles)
+        if small and small.layout.tiles <= max(usual, _MOST_SMALL_LISTS // max(len(small.visits), 1)):
             return _for_blocks(small, needs, trials, device, blocks)
     return _for_blocks(tiling, needs, trials, device, 1)
 
