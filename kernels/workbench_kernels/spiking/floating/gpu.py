@@ -17,7 +17,7 @@ import numpy as np
 from numba import cuda
 
 from workbench_kernels import ptx
-from workbench_kernels.params import Array, Const, Count, Float32, Index, Shared
+from workbench_kernels.params import Address, Array, Const, Count, Float32, Index, Shared
 from workbench_kernels.spiking.floating import delivery, tables
 from workbench_kernels.spiking.floating.delivery import BATCH_ROOM, FIRED, MAX_THREADS, OLDEST, STOPS, Queues, Tile
 from workbench_kernels.spiking.floating.graded import Graded, add_on_gpu, send
@@ -84,6 +84,12 @@ def _record_state(record: Record, chunk: Chunk, plastic: Plastic, tile: Tile, si
         probe = np.uint32(probe + cuda.blockDim.x)
 
 
+def _own_list(state: State, trial: Index, slot: Index) -> Address:
+    """An index by axes would keep two more 64-bit values in registers through the whole loop."""
+    _, slots, tiles = state.lists.shape
+    return ptx.address(state.lists, (np.int64(trial) * slots + slot) * tiles + cuda.blockIdx.x)
+
+
 def _check_room(state: State, totals: Array, trial: Index, slot: Index, end: Index, size: Count) -> None:
     """Make the coming step, in `slot`, the last if the one after it could overwrite spikes that are yet to be read.
 
@@ -91,7 +97,7 @@ def _check_room(state: State, totals: Array, trial: Index, slot: Index, end: Ind
     """
     slots, room = state.lists.shape[1], state.history.shape[2]
     if room < slots * size and np.int64(np.uint32(end - totals[OLDEST])) + 2 * size > room:
-        totals[OLDEST], _ = tables.read_list(state.lists[trial, np.uint32(slot), cuda.blockIdx.x])
+        totals[OLDEST], _ = tables.read_list(delivery.load_fresh(_own_list(state, trial, slot)))
         if np.int64(np.uint32(end - totals[OLDEST])) + 2 * size > room:
             cuda.atomic.max(totals, STOPS, 1)
 
@@ -215,7 +221,7 @@ def specialise(
             row_start = np.int32((chunk.first_step + step) % layout.static.window * inputs * size)
             while step < chunk.steps and not stops:
                 now, row = chunk.first_step + step, ptx.view(tile.ring, row_start, inputs * size, np.int64)
-                time, next_slot = (step, now, slot), np.int32(slot + 1 if slot + 1 < slots else 0)
+                time = step, now, slot
                 if step >= 0:
                     _add_outside_spikes(
                         poisson, chunk, tile, row, np.uint32(size), step * trials + np.int64(trial), now
@@ -230,14 +236,14 @@ def specialise(
                     suspect = send(graded, tile.values, tile.stride, first, size, trial, now, thread, threads)
                     delivery.report(layout, state, trial, now, suspect)
                 cuda.syncthreads()
+                next_slot = np.int32(0 if np.int32(slot + 1) == np.int32(slots) else slot + 1)
                 if step >= 0:
                     start, fired, log_end = log_end, np.uint32(totals[FIRED] - log_end), totals[FIRED]
                     if cuda.threadIdx.x == 0:
-                        index = (np.int64(trial) * slots + slot) * layout.tiles + cuda.blockIdx.x
                         word = tables.list_word(now, start, fired + stops * tables.IS_LAST)
                         if has_graded:
                             cuda.threadfence()  # the signals must be there for whoever sees the list
-                        delivery.publish(ptx.address(state.lists, index), word)
+                        delivery.publish(_own_list(state, trial, slot), word)
                     elif cuda.threadIdx.x == cuda.blockDim.x - 1:
                         _check_room(state, totals, trial, next_slot, log_end, size)
                     targets = Targets(tile.values, tile.stride, trial, now, chunk.learns)
