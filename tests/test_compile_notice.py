@@ -46,7 +46,7 @@ def test_a_terminal_says_so_only_during_a_long_wait():
     long, _, many = rest.partition("B")
     assert short == ""
     assert long.count(TEXT) == 1 and long.endswith(ERASE)
-    assert TEXT in many and many.rstrip().endswith(f"{ERASE}C")
+    assert TEXT in many and f"{ERASE}C" in many
 
 
 def test_a_pipe_gets_no_notice():

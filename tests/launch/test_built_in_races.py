@@ -92,7 +92,7 @@ def test_a_decoding_step_whose_attention_is_split_between_blocks(launched):
     steps.MatrixVectorStep(on_card, cache)(sampler.tokens, sampler.positions, sampler.logits)
     sampler.draw(decoders.Sampling(0.0, None, None, None, 1.2))
     assert sampler.positions.tolist() == [701, 21] and np.array_equal(sampler.tokens, sampler.logits.argmax(1))
-    assert launched() >= {"store_prompts", "extend_and_attend", "project", "project_swiglu", "add_projection"}
+    assert launched() >= {"store_prompts", "extend_and_attend", "project", "project_gated", "add_projection"}
     assert launched() >= {"embed", "penalise_repeats", "advance"}
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.spiking import models
 from workbench import spiking
 from workbench.spiking._engine import recorders
-from workbench.spiking._engine.floating import history
+from workbench.spiking._engine.floating import history, layout
 
 
 def test_building_takes_as_many_calls_for_each_part_however_many_there_are():
@@ -30,8 +30,9 @@ def test_building_takes_as_many_calls_for_each_part_however_many_there_are():
 
 
 @pytest.mark.parametrize("delays", [1000, [1, 1000] * 500, range(1, 1001)], ids=["one", "two", "all"])
-def test_long_delays_onto_a_few_neurons_take_little_memory(delays):
+def test_long_delays_onto_a_few_neurons_take_little_memory(delays, monkeypatch):
     """A ring or a history that spanned the delay would take 16,000 bytes for each neuron."""
+    monkeypatch.setattr(layout, "cpu_threads", lambda: 2)  # the memory grows with the root of the number of tiles
     net, size = models.network(), 50_000
     net.population("p", size, model=models.Counter, I_e=1, threshold=400)
     net.population("few", 10, model=models.Counter, threshold=1e9)
