@@ -37,6 +37,7 @@ dependencies:
   - pip:
       - -e .[operators]
       - neo>=0.14,<1
+      - torch>=2.6,<3  # only for notebook 20; with a CUDA 12 driver, torch==2.10.0
       # The GPU, 2 GB. With a CUDA 12 driver, change each cu13 and cuda13x to 12. With no NVIDIA card, these can go.
       # They come from pip because a conda solver may settle on versions that are too old.
       - numba-cuda[cu13]>=0.30.4,<0.31; sys_platform != 'darwin'
