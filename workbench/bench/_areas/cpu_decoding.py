@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from workbench import launch, lm, tensor
-from workbench.bench._areas.decoding import MEDIUM
-from workbench.bench._results import Result, require, timed
+from workbench import launch, lm
+from workbench.bench._areas.decoding import MEDIUM, random_prompts, require_likeliest
+from workbench.bench._results import Result, timed
 from workbench.device import Device
 
 PROMPT_TOKENS, NEW_TOKENS, BATCHES = 8, 64, (2, 4, 8, 16)
@@ -22,11 +22,8 @@ _BLAS = "BLAS, reading as many bytes"
 
 
 def _checked_call(model: lm.Model, batch: int, count: int) -> Callable[[], object]:
-    prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=(batch, PROMPT_TOKENS))
-    drawn = model.generate(prompts, 4)[-1]
-    logits = tensor.to_numpy(model.logits([*prompts[-1].tolist(), *drawn[:-1]]))[-len(drawn) :]
-    shortfall = (logits.max(1) - logits[np.arange(len(drawn)), drawn]).max()
-    require(shortfall < 0.2 * logits.std(), f"generate drew a token whose logit is {shortfall} under the largest")
+    prompts = random_prompts(model, batch, PROMPT_TOKENS)
+    require_likeliest(model, prompts[-1], model.generate(prompts, 4)[-1], "generate")
     return functools.partial(model.generate, prompts, count)
 
 
