@@ -9,8 +9,9 @@ import math
 
 import numpy as np
 
+from workbench_kernels.cpu_memory import CACHE_LINE
 from workbench_kernels.tensor import cpu_blocks, cpu_math
-from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, BLOCK_ROWS, CACHE_LINE, DOT_COLUMNS, DOT_ROWS, FLOAT32
+from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, BLOCK_ROWS, DOT_COLUMNS, DOT_ROWS, FLOAT32
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
 
 

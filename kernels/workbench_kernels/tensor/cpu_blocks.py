@@ -14,13 +14,15 @@ from numba import types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
+from workbench_kernels.cpu_memory import CACHE_LINE
+
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
 BLOCK_ROWS, BLOCK_COLUMNS = (8, 32) if LANES == 16 else (6, 16)
 DOT_ROWS, DOT_COLUMNS = 3 if LANES == 8 else 4, 4
-SQUARE, CACHE_LINE = 8, 64
+SQUARE = 8
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # how the second operand of `dot_block` is stored
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)

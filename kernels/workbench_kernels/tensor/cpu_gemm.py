@@ -8,27 +8,13 @@ import numpy as np
 
 from workbench_kernels import cpu
 from workbench_kernels.arithmetic import ceil_div
-from workbench_kernels.tensor.cpu_blocks import (
-    BLOCK_COLUMNS,
-    BLOCK_ROWS,
-    CACHE_LINE,
-    SQUARE,
-    copy_square,
-    multiply_block,
-)
+from workbench_kernels.cpu_memory import aligned_zeros
+from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, BLOCK_ROWS, SQUARE, copy_square, multiply_block
 from workbench_kernels.tensor.cpu_views import cpu_loop_for_views
 
 # DEPTH x TILE_COLUMNS of b stay in the second cache while the rows of a go by.
 DEPTH, TILE_COLUMNS, _ROWS = 256, 256, 48
 _helper = cpu.compiled(allocates=False, boundscheck=False)
-
-
-def aligned_zeros(*shape: int) -> np.ndarray:
-    """A vector that lies across two cache lines takes two loads."""
-    size = int(np.prod(shape))
-    room = np.zeros(size + CACHE_LINE // 4, np.float32)
-    start = -room.ctypes.data % CACHE_LINE // 4
-    return room[start : start + size].reshape(shape)
 
 
 @_helper
@@ -59,7 +45,8 @@ def multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, columns: int, add: boo
 
 
 def tile_scratch() -> tuple[np.ndarray, np.ndarray]:
-    return aligned_zeros(DEPTH, _ROWS), aligned_zeros(TILE_COLUMNS // BLOCK_COLUMNS, DEPTH, BLOCK_COLUMNS)
+    panels = TILE_COLUMNS // BLOCK_COLUMNS, DEPTH, BLOCK_COLUMNS
+    return aligned_zeros((DEPTH, _ROWS), np.float32), aligned_zeros(panels, np.float32)
 
 
 @cpu_loop_for_views("c", allocates=False)

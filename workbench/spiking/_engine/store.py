@@ -9,11 +9,11 @@ from workbench.device import Device
 from workbench.launch import kernel
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
+from workbench_kernels.cpu_memory import aligned_zeros
 from workbench_kernels.spiking.integer import packing
 
 running_sum = kernel(packing.running_sum, boundscheck=False)
 
-CACHE_LINE = 64
 _SUMMING_WARPS = 8192
 _LARGE_SYNAPSES = 1 << 26  # from here on, the buffers used in building are worth giving back to the driver
 
@@ -24,10 +24,7 @@ class Store:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
         if self.gpu is None:
-            # In cache lines of its own, so that no SIMD load straddles two, and no thread's store slows another's load.
-            size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-            raw = np.zeros(size + 2 * CACHE_LINE, np.uint8)
-            return raw[-raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
+            return aligned_zeros(shape, dtype)
         array = memory.empty(shape, dtype, self.gpu)
         self.clear(array)
         return array

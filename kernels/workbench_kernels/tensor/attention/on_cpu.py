@@ -11,11 +11,12 @@ import numpy as np
 
 from workbench_kernels import cpu
 from workbench_kernels.arithmetic import round_up
+from workbench_kernels.cpu_memory import aligned_zeros
 from workbench_kernels.tensor.attention import masks, variants
 from workbench_kernels.tensor.attention.masks import Band, Mask
 from workbench_kernels.tensor.attention.variants import Place, TileList, Variant
 from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS
-from workbench_kernels.tensor.cpu_gemm import aligned_zeros, copy, multiply
+from workbench_kernels.tensor.cpu_gemm import copy, multiply
 from workbench_kernels.tensor.cpu_math import exp
 
 Scratch: TypeAlias = tuple[np.ndarray, ...]
@@ -80,7 +81,7 @@ def backward_scratch(keys: int, width: int) -> Scratch:
 
 
 def _zeros(*shapes: tuple[int, ...]) -> Scratch:
-    return tuple(aligned_zeros(*shape) for shape in shapes)
+    return tuple(aligned_zeros(shape, np.float32) for shape in shapes)
 
 
 def forward(

@@ -9,10 +9,10 @@ import numpy as np
 from workbench.device import Device
 from workbench.spiking._engine.circuit import Circuit
 from workbench.spiking._engine.recorders import cpu_threads
-from workbench.spiking._engine.store import CACHE_LINE
 from workbench.spiking._values import MAX_DELAY
 from workbench_kernels.arithmetic import ceil_div, round_up
 from workbench_kernels.collectives import WARP
+from workbench_kernels.cpu_memory import CACHE_LINE
 from workbench_kernels.spiking.floating import gpu, tables
 from workbench_kernels.spiking.floating.graded import BUNDLE
 from workbench_kernels.spiking.floating.plastic import MAX_PROJECTIONS, MAX_WINDOW
