@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -217,7 +218,17 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         cudaimpl._generic_array,
     )
 
-    find_function = base.BaseContext.get_function
+    find_function, type_call = base.BaseContext.get_function, types.Function.get_call_type
+    operator_types: dict[Any, Any] = {}
+
+    def type_operators_once(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+        """Each use of an operator tries all of NumPy's rules for it, in every round of typing and again in lowering."""
+        is_operator = getattr(function.typing_key, "__module__", None) == operator.add.__module__
+        if keywords or not (is_operator and all(isinstance(each, types.Number) for each in arguments)):
+            return type_call(function, context, arguments, keywords)
+        if (key := (function, context, *arguments)) not in operator_types:
+            operator_types[key] = type_call(function, context, arguments, keywords)
+        return operator_types[key]
 
     def function_for(context: Any, function: Any, signature: Any, *more: Any, **keywords: Any) -> Any:
         key = getattr(function, "typing_key", None)
@@ -256,6 +267,7 @@ def _workarounds(cc: tuple[int, int]) -> Iterator[None]:
         _replaced(inline_closurecall.InlineWorker, "inline_function", inline_uncopied),
         _replaced(base.BaseContext, "get_abi_sizeof", size_of),
         _replaced(base.BaseContext, "get_function", function_for),
+        _replaced(types.Function, "get_call_type", type_operators_once),
         _replaced(cudaimpl, "_generic_array", allocate_bfloat16_too),
         # Every look-up of an overload compares the compiler's flags, property by property.
         _replaced(targetconfig.TargetConfig, "values", lambda flags: _default_flags(flags.__class__) | flags._values),

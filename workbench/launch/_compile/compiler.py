@@ -186,7 +186,7 @@ def cached(source: Any, key: Any, capability: int, build: Callable[[], Binary]) 
     if (stored := disk_cache.read(name)) is not None:
         return Binary.from_bytes(stored)
     # The compiler runs Python inside callbacks and finalisers, which would swallow a KeyboardInterrupt.
-    with uninterrupted(), compiling():
+    with uninterrupted(), compiling(), compat.without_collections():
         binary = build()
         source.compiles += 1
         disk_cache.write(name, binary.to_bytes())
