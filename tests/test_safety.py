@@ -125,7 +125,18 @@ def series(x):
     return total
 
 
-@pytest.mark.parametrize("formula", [series, lambda x: 2 ** -int(x)])
+POWERS = {
+    "in a loop": series,
+    "negated": lambda x: 2 ** -int(x),
+    "computed": lambda x: 2 ** (1 - int(x)),
+    "literal": lambda x: int(x) ** -1,
+    "chosen": lambda x: 2 ** (-1 if x > 1 else 1),
+    "pow": lambda x: pow(2, 1 - int(x)),
+    "NumPy's": lambda x: np.power(2, 1 - int(x)),
+}
+
+
+@pytest.mark.parametrize("formula", POWERS.values(), ids=POWERS)
 def test_an_integer_to_a_negative_power_raises_as_in_numpy(formula, device):
     with pytest.raises(ValueError, match="make the base a float"):
         applied(tensor.elementwise(formula), [1, 2], device)
@@ -145,7 +156,7 @@ def test_a_kernel_takes_whole_powers_and_refuses_fractions(device):
 
 def test_code_that_cannot_fail_is_left_as_it_is():
     def smooth(x):
-        return math.tanh(x) if x > 0 else 0
+        return math.tanh(x) ** 2 if x > 0 else (1 - x) ** -0.5
 
     assert safety.checked(smooth) is smooth
     assert safety.checked(lookup) is safety.checked(lookup) is not lookup

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from workbench_kernels import cpu
-from workbench_kernels.compiling import dependencies
+from workbench_kernels.compiling import dependencies, subscripts
 from workbench_kernels.compiling.dependencies import CHECKED, Helper, Snapshot
 
 
@@ -67,10 +67,17 @@ _latest = functools.lru_cache(maxsize=256)(_Latest)
 
 
 def _can_fail(code: CodeType) -> bool:
-    """Whether it indexes, loops, raises, or takes a power with a negated exponent."""
+    """Whether it indexes, loops, raises, or takes a power whose exponent may be a negative integer."""
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         if any(word in step.opname for word in ("SUBSCR", "BACKWARD", "RAISE")) or step.argrepr == "[]":
             return True
-        if before.opname == "UNARY_NEGATIVE" and step.argrepr == "**":
+        if step.argrepr in ("**", "**=") and (step.is_jump_target or not _is_safe_exponent(before)):
             return True
-    return any(_can_fail(each) for each in code.co_consts if isinstance(each, CodeType))
+    names_a_power = any(each.__name__ in code.co_names for each in subscripts.POWERS)
+    return names_a_power or any(_can_fail(each) for each in code.co_consts if isinstance(each, CodeType))
+
+
+def _is_safe_exponent(step: dis.Instruction) -> bool:
+    """Whether it loads a literal that is a float, or is not negative."""
+    value = step.argval if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
+    return isinstance(value, float) or (isinstance(value, int) and value >= 0)

@@ -8,13 +8,14 @@ import operator
 import re
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
 FRACTIONAL_POWER = "an integer to a negative power is a fraction; make the base a float, as in 2.0 ** -n"
 _I64 = ir.IntType(64)
 _FAR_BEYOND = 2**63 - 1
-_POWERS = operator.pow, operator.ipow
+POWERS = operator.pow, operator.ipow, pow, np.power
 
 
 class Subscript(NamedTuple):
@@ -64,9 +65,13 @@ def loop_ends(lower: Any) -> set[int]:
 
 def is_fractional_power(lower: Any, statement: Any) -> Any:
     """For a power of integers, the test of whether its exponent is negative. Numba would give 0, and NumPy raises."""
-    if _operation(statement) not in ("binop", "inplace_binop") or statement.value.fn not in _POWERS:
+    if _operation(statement) in ("binop", "inplace_binop") and statement.value.fn in POWERS:
+        name = statement.value.rhs.name
+    elif getattr(callee_in(lower, statement), "typing_key", None) in POWERS and len(statement.value.args) == 2:
+        name = statement.value.args[1].name
+    else:
         return None
-    name, result = statement.value.rhs.name, lower.fndesc.calltypes[statement.value].return_type
+    result = lower.fndesc.calltypes[statement.value].return_type
     if not isinstance(result, types.Integer) or not getattr(kind := lower.typeof(name), "signed", False):
         return None
     exponent = lower.context.cast(lower.builder, lower.loadvar(name), kind, types.int64)

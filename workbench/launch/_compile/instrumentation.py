@@ -113,13 +113,13 @@ class Checker:
         """For a statement that indexes an array: how that can fail, its site, and the array's data."""
         if subscript := subscripts.subscript_in(statement):
             return self._index(subscript, Access.WRITE if subscript.is_written else Access.READ)
+        if (is_fraction := subscripts.is_fractional_power(self._lower, statement)) is not None:
+            site = self._site(f"ValueError: {subscripts.FRACTIONAL_POWER}")
+            return [_Fault(is_fraction, _I64(int(Failure.RAISED)), *[_I64(0)] * 3)], site, None
         if subscripts.callee_in(self._lower, statement):
             return self._call(statement.value)
         if self._wanted is Checks.ALL and id(statement) in self._loop_ends:
             self._emit("poll")
-        if (is_fraction := subscripts.is_fractional_power(self._lower, statement)) is not None:
-            site = self._site(f"ValueError: {subscripts.FRACTIONAL_POWER}")
-            return [_Fault(is_fraction, _I64(int(Failure.RAISED)), *[_I64(0)] * 3)], site, None
         return None
 
     def _guarded(
