@@ -18,7 +18,7 @@ from numba import cuda
 from workbench_kernels import ptx
 from workbench_kernels.arithmetic import ceil_div
 from workbench_kernels.collectives import WARP, sum_over_lanes, warp_sum
-from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR, prefetch
+from workbench_kernels.lm.projections import LINE_BYTES, LOG2_E, VECTOR
 from workbench_kernels.params import Array, Atomic, Const, Count, Float32, In, Index, InOut, Out, Shared
 
 F = TypeVar("F")
@@ -120,7 +120,7 @@ def _attend(
             number = np.int32(first + k * keys_at_once + own_key)
             places[k] = min(number, np.int32(count - 1))
             key = ptx.load_floats(keys, start + places[k] * width + column, VECTOR)
-            prefetch(ptx.address(values, start + places[k] * width + column))
+            ptx.prefetch(ptx.address(values, start + places[k] * width + column))
             for head in ptx.unrolled(layout.block_heads):
                 score = np.float32(0)
                 for i in ptx.unrolled(VECTOR):
@@ -239,8 +239,8 @@ def extend_and_attend(
     # The weights have pushed the cache out of L2 since the last step.
     ahead = thread * (LINE_BYTES // ptx.item_bytes(keys))
     if ahead < count * width:
-        prefetch(ptx.address(keys, start + ahead))
-        prefetch(ptx.address(values, start + ahead))
+        ptx.prefetch(ptx.address(keys, start + ahead))
+        ptx.prefetch(ptx.address(values, start + ahead))
     ptx.await_previous_kernel()
 
     row, d = task.sequence * qkv.shape[1], layout.head_width

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from workbench_kernels.cpu_memory import CACHE_LINE
+from workbench_kernels.cpu_memory import CACHE_LINE, prefetch
 from workbench_kernels.tensor import cpu_blocks, cpu_math
 from workbench_kernels.tensor.cpu_blocks import BLOCK_COLUMNS, BLOCK_ROWS, DOT_COLUMNS, DOT_ROWS, FLOAT32
 from workbench_kernels.tensor.cpu_math import cpu_loop, cpu_sum
@@ -60,7 +60,7 @@ def extend_and_attend(
         seen_keys, seen_values, weights = keys[b, g, first:stop], values[b, g, first:stop], scores[:, : stop - first]
         for key in range(0, stop - first, DOT_COLUMNS):
             for j in range(0, DOT_COLUMNS * padded, CACHE_LINE // 4):  # the second product reads out of order
-                cpu_blocks.prefetch(seen_values, key, j)
+                prefetch(seen_values, key * padded + j)
             for i in range(0, group_size, DOT_ROWS):
                 cpu_blocks.dot_block(weights, queries, seen_keys, FLOAT32, i, key, False)
         for i in range(group_size):

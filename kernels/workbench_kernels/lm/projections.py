@@ -33,8 +33,6 @@ WARPS = 4
 LINE_BYTES = 128
 LOG2_E = math.log2(math.e)
 
-prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64", plain=ptx.nothing)
-
 
 def _lane() -> Index:
     return np.uint32(cuda.threadIdx.x & 31)
@@ -50,8 +48,8 @@ def _await_input(weights: Array, rows: Rows, width: Count) -> None:
     for step in ptx.unrolled(ceil_div(width, WARP * line)):
         column = (step * WARP + _lane()) * line
         if column < width:
-            prefetch(ptx.address(weights, rows[0] * width + column))
-            prefetch(ptx.address(weights, rows[1] * width + column))
+            ptx.prefetch(ptx.address(weights, rows[0] * width + column))
+            ptx.prefetch(ptx.address(weights, rows[1] * width + column))
     ptx.await_previous_kernel()
 
 

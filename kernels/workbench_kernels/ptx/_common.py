@@ -62,6 +62,9 @@ shuffle_xor = instruction(
     volatile=True,
     plain=lambda value, lanes: cuda.shfl_xor_sync(FULL_WARP, value, lanes),
 )
+prefetch = instruction(
+    "prefetch.global.L2 [$0];", "", "u64", plain=nothing, doc="""Start to bring the line at an address into L2."""
+)
 # start_copy(shared_address(...), address(...)) copies 16 bytes. They are there once the thread has called await_copies.
 start_copy = instruction(
     "cp.async.cg.shared.global [$0], [$1], 16;", "", "u32 u64", memory=True, since=80, plain=_copy_16_bytes

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
-from workbench_kernels.cpu_memory import CACHE_LINE
+from workbench_kernels.cpu_memory import CACHE_LINE, emit_prefetch
 
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
@@ -117,24 +117,6 @@ def copy_square(typing_context: Any, target: Any, source: Any, row: Any, column:
     return types.none(target, source, types.intp, types.intp, types.boolean), generate
 
 
-def _prefetch(builder: Any, pointer: Any) -> None:
-    hint = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-    to_read_soon = map(_INT32, (0, 3, 1))
-    builder.call(cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0"), [pointer, *to_read_soon])
-
-
-@intrinsic
-def prefetch(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Start to fetch an element's cache line. It may lie outside the matrix."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        ((in_matrix, _, _),) = _matrices(context, builder, signature, values, 1)
-        _prefetch(builder, in_matrix(*values[1:], ir.IntType(8)))
-        return context.get_dummy_value()
-
-    return types.none(matrix, types.intp, types.intp), generate
-
-
 def _load_widened(builder: Any, pointer: Any, storage: int) -> Any:
     if storage == FLOAT32:
         return builder.load(builder.bitcast(pointer, _floats(LANES).as_pointer()), align=4)
@@ -182,7 +164,7 @@ def dot_block(typing_context: Any, c: Any, a: Any, b: Any, storage: Any, row: An
                 # Later blocks' rows are fetched in the order of their addresses, which memory serves fastest.
                 for offset in range(0, DOT_COLUMNS * LANES * itemsize, CACHE_LINE):
                     ahead = builder.add(builder.mul(k, whole(DOT_COLUMNS * itemsize)), whole(_AHEAD_BYTES + offset))
-                    _prefetch(builder, bytes_into(next_column, ahead))
+                    emit_prefetch(builder, bytes_into(next_column, ahead))
                 lefts = [builder.load(in_a(i, k, _floats(LANES)), align=4) for i in rows]
                 for place, j in enumerate(columns):
                     right = _load_widened(builder, bytes_into(j, builder.mul(k, whole(itemsize))), storage)

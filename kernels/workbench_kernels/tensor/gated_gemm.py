@@ -43,7 +43,6 @@ GATES = COLUMNS // 2  # a forward tile has this many gates, and then their ups
 _KEPT_WORDS, _ONE = COLUMNS // 4, np.float32(1)
 _NO_WORDS = (np.uint32(0),) * 8
 _PIECES_AHEAD = 3  # of the requests to the L2 cache, which save a tenth at a depth of 576 (H200)
-_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64", volatile=True)
 
 
 def forward_kernel(formula: Formula) -> Callable[..., None]:
@@ -171,8 +170,8 @@ def _load_piece(gate_up: Array[Any] | None, corners: tuple[Place, Place], piece:
     start, width = _start(gate_up, _place(corners, piece, parts)), gate_up.shape[1] >> 1
     words = ptx.load_words(gate_up, start, 4) + ptx.load_words(gate_up, start + width, 4)
     later = _start(gate_up, _place(corners, piece + _PIECES_AHEAD, parts))
-    _prefetch(ptx.address(gate_up, later))
-    _prefetch(ptx.address(gate_up, later + width))
+    ptx.prefetch(ptx.address(gate_up, later))
+    ptx.prefetch(ptx.address(gate_up, later + width))
     return words
 
 

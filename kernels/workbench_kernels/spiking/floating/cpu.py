@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench_kernels import cpu
+from workbench_kernels.cpu_memory import prefetch
 from workbench_kernels.params import Array, Count, Index
 from workbench_kernels.spiking import turns
 from workbench_kernels.spiking.floating import cpu_models, tables
@@ -46,10 +47,10 @@ def _wrapped(state: State, position: Index) -> Index:
 def _ask_for(synapses: Synapses, plastic: Plastic, trial: Index, first: Index, last: Index, lag: Index) -> None:
     for i in range(first, min(last, first + _FETCHED_SYNAPSES), 8 if lag == tables.STATIC else 4):
         if lag == tables.STATIC:
-            cpu_models.prefetch(synapses.words, 2 * i)
+            prefetch(synapses.words, 2 * i)
         else:
-            cpu_models.prefetch(plastic.labels, i)
-            cpu_models.prefetch(plastic.synapses[trial, i], 0)
+            prefetch(plastic.labels, i)
+            prefetch(plastic.synapses[trial, i], 0)
 
 
 def _add_segments(
@@ -157,10 +158,10 @@ def _learn(
             start, end = np.int64(starts[cell]), np.int64(starts[cell + 1])
             if ahead == 2:
                 for i in range(start, min(end, start + _FETCHED_SYNAPSES), 8):
-                    cpu_models.prefetch(plastic.incoming, 2 * i)
+                    prefetch(plastic.incoming, 2 * i)
             elif ahead == 1:
                 for i in range(start, min(end, start + cpu_models.AHEAD)):
-                    cpu_models.prefetch(plastic.synapses[cells.trial, plastic.incoming[np.uint64(i), 0]], 0)
+                    prefetch(plastic.synapses[cells.trial, plastic.incoming[np.uint64(i), 0]], 0)
             elif start < end:
                 suspect = _first(suspect, cpu_models.call(on_post, (layout, plastic, cells, row, start, end, 0, 1)))
     return suspect

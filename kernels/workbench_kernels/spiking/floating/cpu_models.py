@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from workbench_kernels import cpu
+from workbench_kernels.cpu_memory import prefetch
 from workbench_kernels.params import Array, Count, Index
 from workbench_kernels.spiking.floating import tables
 from workbench_kernels.spiking.floating.plastic import NO_SUSPECT, TARGET_SPIKED, Plastic, Targets, lag_of
@@ -168,20 +168,6 @@ def address_of(function: cpu.Compiled, parameters: tuple[Any, ...]) -> int:
         dispatcher.compile(parameters)
     compiled = dispatcher.overloads[parameters]
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
-
-
-@intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Ask for the cache line of an element of the flattened array."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data, flag = context.make_array(array)(context, builder, values[0]).data, ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        address = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
-        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        builder.call(function, [address, flag(0), flag(3), flag(1)])  # for reading, into all caches, as data
-
-    return types.none(array, types.int64), generate
 
 
 @intrinsic

@@ -45,7 +45,6 @@ def _add_plainly(address: SharedAddress, amount: Count) -> None:
 
 load_fresh = ptx.instruction("ld.relaxed.gpu.global.u64 $0, [$1];", "u64", "u64", memory=True, plain=_load_plainly)
 publish = ptx.instruction("st.relaxed.gpu.global.u64 [$0], $1;", "", "u64 u64", memory=True, plain=_store_plainly)
-_prefetch = ptx.instruction("prefetch.global.L2 [$0];", takes="u64", plain=ptx.nothing)
 # Shared memory has no 64-bit addition, only a loop of compare-and-swap. The carry makes two 32-bit additions exact.
 _add_in_shared = ptx.instruction(
     "{ .reg .u32 low, high, old; mov.b64 {low, high}, $1; atom.shared.add.u32 old, [$0], low;"
@@ -97,7 +96,7 @@ def await_spike(state: State, trial: Index, tile: Index, position: Index, step: 
 
 
 def prefetch(plastic: Plastic, trial: Index, position: Index) -> None:
-    _prefetch(ptx.address(plastic.synapses[trial, np.uint32(position)], 0))
+    ptx.prefetch(ptx.address(plastic.synapses[trial, np.uint32(position)], 0))
 
 
 def report(layout: Layout, state: State, trial: Index, now: Index, suspect: Index) -> None:

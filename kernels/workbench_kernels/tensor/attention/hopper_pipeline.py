@@ -31,7 +31,6 @@ NO_FLOATS = np.uint64(0), np.uint64(0)  # streamed keys bring none
 _JOB_BYTES = 32
 store_note = ptx.instruction("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "", "u32 s32 s32 s32 s32", memory=True)
 load_note = ptx.instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "s32 " * 4, "u32", memory=True)
-_prefetch = ptx.instruction("prefetch.global.L2 [$0];", "", "u64")
 # (target, source, row): copies zeros, and reads nothing, when the row is negative.
 _copy_float = ptx.instruction(
     "{ .reg .pred p; setp.lt.s32 p, $2, 0; cp.async.ca.shared.global [$0], [$1], 4, p; }", "", "u32 u64 s32", since=80
@@ -223,9 +222,9 @@ def _finish_floats(t: Tiling, streamed: Ring, n: Index) -> None:
 def _prefetch_rows(t: Tiling, job: Job, heads: Heads, floats: Array[np.float32]) -> None:
     for i in ptx.rolled(owned_rows(t) // 32):
         row = max(job.first_row + 32 * i + cuda.threadIdx.x, 0)
-        _prefetch(ptx.address(floats, (job.b * heads.shape[1] + job.head) * heads.shape[2] + row))
+        ptx.prefetch(ptx.address(floats, (job.b * heads.shape[1] + job.head) * heads.shape[2] + row))
         for box in ptx.unrolled(boxes(t)):
-            _prefetch(ptx.address(heads, row_start(heads, job.b, job.head, row) + box * BOX_COLUMNS))
+            ptx.prefetch(ptx.address(heads, row_start(heads, job.b, job.head, row) + box * BOX_COLUMNS))
 
 
 def _next_number(t: Tiling, number: Index, taken_jobs: Array[np.int32]) -> Index:
