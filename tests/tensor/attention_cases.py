@@ -12,7 +12,7 @@ from workbench.tensor.ops._attention import hopper, methods
 
 METHODS = [
     pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu, id=re.sub(r"\W+", "_", name))
-    for name in [*(each.name for each in methods.METHODS), "hopper, dq sums"]
+    for name in [*(each.name for each in methods.METHODS if each.name != "padded"), "hopper, dq sums"]
 ]
 
 
@@ -24,7 +24,8 @@ def use_method(name, monkeypatch):
         monkeypatch.setattr(hopper, "_is_large", lambda call: True)
     if name == "hopper" and resolve(device).capability != 90:
         pytest.skip("needs sm_90")
-    monkeypatch.setattr(methods, "METHODS", [each for each in methods.METHODS if each.name in (name, "general")])
+    kept = name, "padded", "general"
+    monkeypatch.setattr(methods, "METHODS", [each for each in methods.METHODS if each.name in kept])
     return device
 
 

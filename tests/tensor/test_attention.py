@@ -36,7 +36,7 @@ def test_matches_pytorch_at_lengths_round_a_tile(device, dtype, batch, heads, gr
     ("dtype", "width"),
     [
         *(("bfloat16", width) for width in (128, 256, 80, 72, 65)),
-        *(pytest.param("float16", width, marks=pytest.mark.slow) for width in (128, 256, 192, 160, 40)),
+        *(pytest.param("float16", width, marks=pytest.mark.slow) for width in (128, 256, 192, 160, 112, 40)),
         *(("float32", width) for width in (1, 3, 130)),
     ],
 )

@@ -124,16 +124,18 @@ class CachedDecoder:
     def compile(self, request: Request) -> None:
         """Compile the kernels of the prompts and of the step side by side, which `decode` would do in turn."""
         read_prompts = self._prefill.first_pass([prompt[:-1] for prompt in request.prompts])
-        take_step = functools.partial(_take_step, self._step, self._sampler, request.sampling)
-        launch.record(lambda: (read_prompts(), take_step()), device=self._device)
+        launch.record(lambda: (read_prompts(), self._step_for(request)()), device=self._device)
 
     def decode(self, request: Request) -> Iterator[np.ndarray]:
-        take_step = functools.partial(_take_step, self._step, self._sampler, request.sampling)
-        _, graph = self._graphs.get(request.sampling, lambda: take_step)
+        _, graph = self._graphs.get(request.sampling, lambda: self._step_for(request))
         self._sampler.start(request)
         # The first step takes each prompt's last token, so logits are worked out for no other.
         self._prefill([prompt[:-1] for prompt in request.prompts])
         yield from (self._steps_on_gpu if self._device.is_gpu else self._steps_on_cpu)(graph, request.new_tokens)
+
+    def _step_for(self, request: Request) -> Action:
+        """It does not refer to the decoder, whose cache would then outlive it until Python's next collection."""
+        return functools.partial(_take_step, self._step, self._sampler, request.sampling)
 
     def _steps_on_cpu(self, graph: launch.Graph, count: int) -> Iterator[np.ndarray]:
         for step in range(count):

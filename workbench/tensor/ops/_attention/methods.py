@@ -27,6 +27,13 @@ METHODS = [
     Method("split keys, general", split_keys.general_suits, split_keys.general_forward, None, clears_padding=True),
     Method("hopper", hopper.suits, hopper.forward, hopper.backward),
     Method("mma", lambda device, q, k: mma.suits_width(device, q.dtype, q.shape[-1]), mma.forward, mma.backward),
+    Method(
+        "padded",
+        padding.suits,
+        lambda call: padding.forward(call, forward),
+        lambda call, gradients: padding.backward(call, gradients, backward),
+        clears_padding=True,
+    ),
     Method("general", lambda device, q, k: True, general.forward, general.backward),
 ]
 
@@ -36,9 +43,6 @@ _CLEARING_BLOCK, _ROWS_PER_CLEARING_BLOCK, _MOST_CLEARING_BLOCKS = (32, 8), 128,
 
 def forward(call: Call) -> None:
     method = next(each for each in METHODS if each.suits(call.op.device, call.q, call.k))
-    if method.name == "general" and padding.helps(call):
-        padding.forward(call, forward)
-        return
     with _explaining(call):
         method.forward(call)
     if call.lengths.size and not method.clears_padding:
@@ -49,9 +53,6 @@ def forward(call: Call) -> None:
 def backward(call: Call, gradients: Gradients) -> None:
     method = next(each for each in METHODS if each.backward and each.suits(call.op.device, call.q, call.k))
     assert method.backward is not None
-    if method.name == "general" and padding.helps(call):
-        padding.backward(call, gradients, backward)
-        return
     with _explaining(call):
         method.backward(call, gradients)
     if call.lengths.size and not method.clears_padding:

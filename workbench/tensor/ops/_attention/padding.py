@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 
+from workbench.device import Device
 from workbench.tensor._copying import copy, fill_zeros
 from workbench.tensor._dtypes import Array
 from workbench.tensor.ops._attention import mma
 from workbench.tensor.ops._attention.call import Call, Gradients, rotate_back
-from workbench_kernels.arithmetic import ceil_div
+from workbench_kernels.arithmetic import round_up
 
 
-def helps(call: Call) -> bool:
-    width = _padded_width(call.q)
-    return width != call.q.shape[-1] and mma.suits_width(call.op.device, call.q.dtype, width)
+def suits(device: Device, q: Array, k: Array) -> bool:
+    width = round_up(q.shape[-1], mma.WIDTH_UNIT)
+    return width != q.shape[-1] and mma.suits_width(device, q.dtype, width)
 
 
 def forward(call: Call, run: Callable[[Call], None]) -> None:
@@ -31,12 +32,8 @@ def backward(call: Call, gradients: Gradients, run: Callable[[Call, Gradients], 
     rotate_back(call, gradients)
 
 
-def _padded_width(heads: Array) -> int:
-    return int(mma.WIDTH_UNIT * ceil_div(heads.shape[-1], mma.WIDTH_UNIT))
-
-
 def _padded(call: Call, heads: Array) -> Array:
-    wide = call.op.empty((*heads.shape[:-1], _padded_width(heads)), heads.dtype)
+    wide = call.op.empty((*heads.shape[:-1], round_up(heads.shape[-1], mma.WIDTH_UNIT)), heads.dtype)
     fill_zeros(wide)
     copy(heads, wide[..., : heads.shape[-1]])
     return wide
