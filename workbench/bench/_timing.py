@@ -2,13 +2,15 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
 
 from workbench import launch
 from workbench.device import Device
 
-# A library's threads spin for some milliseconds after its turn, and slow the start of the next.
 _CPU_SAMPLE_S = 0.1
+# PyTorch's threads spin for some milliseconds after its turn, which would slow the next turn by a tenth.
+_CPU_REST_S = 0.03
 
 
 def in_turns(calls: Mapping[str, Callable[[], object]], device: Device, repeats: int) -> dict[str, launch.Timing]:
@@ -21,6 +23,9 @@ def in_turns(calls: Mapping[str, Callable[[], object]], device: Device, repeats:
         for _ in range(counts[name]):
             calls[name]()
 
-    samples = {name: functools.partial(sample, name) for name in calls}
+    samples: dict[str, Callable[[], object]] = {}
+    for name in calls:
+        samples[f"a rest before {name}"] = functools.partial(time.sleep, _CPU_REST_S)
+        samples[name] = functools.partial(sample, name)
     timings = launch.measure_interleaved(samples, repeats=repeats, warmup=0, device=device)
-    return {name: timing.per(counts[name]) for name, timing in timings.items()}
+    return {name: timings[name].per(counts[name]) for name in calls}
