@@ -17,8 +17,8 @@ STRIP = 1024
 
 _ZERO, _ONE, _INFINITY = np.float32(0), np.float32(1), np.float32(np.inf)
 _SMALLEST_NORMAL, _ROOT_OF_HALF_BITS = np.finfo(np.float32).smallest_normal, np.float32(math.sqrt(0.5)).view(np.int32)
-_ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-_LOWEST, _HIGHEST = np.float32(-87.6), np.float32(88.5)
+_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves the nearest integer in the low bits, as a biased exponent
+_LOWEST, _HIGHEST = np.float32(-88), np.float32(88.5)  # whose exponents are those of 0 and of inf
 
 
 @cpu.compiled(fastmath={"contract"}, inline=True, boundscheck=False)
@@ -32,11 +32,10 @@ def exp(x: Float32) -> Float32:
     shifted = np.float32(bounded * np.float32(1.442695041) + _ROUNDER)
     whole = shifted - _ROUNDER
     r = bounded - whole * np.float32(0.693359375) + whole * np.float32(2.12194440e-4)
-    series = np.float32(1 / 120) + r * np.float32(1 / 720)
-    series = np.float32(1 / 6) + r * (np.float32(1 / 24) + r * series)
-    series = np.float32(1) + r * (np.float32(1) + r * (np.float32(0.5) + r * series))
-    power = np.int32((shifted.view(np.int32) + 127) << 23).view(np.float32)
-    return np.float32(0) if x < _LOWEST else series * power
+    # The polynomial of degree 5 with the least relative error for |r| <= ln(2) / 2, of those that begin 1 + r.
+    series = np.float32(0.16667114) + r * (np.float32(0.0418902) + r * np.float32(0.008312515))
+    series = _ONE + r * (_ONE + r * (np.float32(0.4999923) + r * series))
+    return series * np.int32(shifted.view(np.int32) << 23).view(np.float32)
 
 
 def expm1(x: Float32) -> Float32:
