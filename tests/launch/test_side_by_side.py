@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import time
 
 import numpy as np
 import pytest
@@ -74,6 +75,43 @@ def test_this_process_takes_the_smallest_job_while_a_copy_takes_another(empty_ca
     side_by_side.compile_all([(2, lambda: note(0)), (1, lambda: note(1))])
     assert owners[0] not in (0, os.getpid())
     assert owners[1] == os.getpid()
+
+
+def test_work_that_was_started_goes_on_beside_this_process_until_it_is_awaited(empty_cache):
+    done, go = multiprocessing.RawValue("i"), multiprocessing.Event()
+
+    def job():
+        done.value = go.wait(30)
+
+    copies = side_by_side.start_all([(1, job)])
+    assert not done.value
+    go.set()
+    copies.wait()
+    assert done.value
+
+
+def test_work_that_nobody_can_await_any_more_is_stopped(empty_cache):
+    owners = multiprocessing.SimpleQueue()
+    copies = side_by_side.start_all([(1, lambda: (owners.put(os.getpid()), time.sleep(60)))])
+    owner = owners.get()
+    del copies
+    with pytest.raises(ProcessLookupError):
+        os.kill(owner, 0)
+
+
+@pytest.mark.gpu
+def test_kernels_that_were_compiled_ahead_have_not_run_and_are_not_compiled_again(empty_cache, cupy):
+    kernels, x = [launch.kernel(adder(amount)) for amount in (1, 2)], cupy.zeros(1, np.int64)
+
+    def step():
+        for each in kernels:
+            each.launch_async(x, over=1, block=1)
+
+    launch.compile_ahead(step)()
+    step()
+    launch.synchronize()
+    assert x.get()[0] == 12
+    assert [each.cache_info().compiles for each in kernels] == [0, 0]
 
 
 @pytest.mark.gpu

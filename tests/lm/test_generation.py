@@ -107,6 +107,14 @@ def test_messages_get_the_reply_to_their_template(device):
         model.generate(messages[0])
 
 
+def test_compiling_ahead_changes_no_result(device):
+    prepared, plain = make_model(device), make_model(device)
+    prepared.compile_ahead(temperature=0.7)
+    assert prepared.generate([1, 2, 3], 5, 0.7) == plain.generate([1, 2, 3], 5, 0.7)
+    with pytest.raises(ValueError, match="top_k"):
+        prepared.compile_ahead(top_k=0)
+
+
 def test_no_new_tokens(device):
     model = make_model(device)
     assert (model.generate("a", 0), model.generate([1], 0)) == ("", [])

@@ -135,6 +135,7 @@ def train(
         return _sample(trainer.model, prompt, trainer.settings["context"], seed)
 
     lab.status("taking the first step; a first run also compiles the kernels")
+    trainer.model.compile_ahead(temperature=0 if question else _SAMPLE_TEMPERATURE)
     parameters = trainer.model.num_parameters()
     every_s = max(1.0, parameters / _PARAMETERS_PER_CHECKPOINT_SECOND)
     checkpoint = {"checkpoint": lab.Checkpoint("checkpoint", save, every_s=every_s)}

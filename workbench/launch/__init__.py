@@ -12,7 +12,7 @@ from workbench.launch.errors import (
     RecompileWarning,
     SimulatorError,
 )
-from workbench.launch.graph import Graph, capture, record
+from workbench.launch.graph import Graph, capture, compile_ahead, record
 from workbench.launch.kernels import Kernel, kernel, load_ptx
 from workbench.launch.profiling import dry_run, profile
 from workbench.launch.report import Report
@@ -44,6 +44,7 @@ __all__ = [
     "TensorMap",
     "Timing",
     "capture",
+    "compile_ahead",
     "dry_run",
     "intrinsics",
     "kernel",

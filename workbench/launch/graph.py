@@ -69,15 +69,36 @@ def record(call: Callable[[], Any], *, device: DeviceLike = "auto") -> Graph:
     That shortens the first run of a step that has many kernels. `call` may be called twice, and its operations may
     also run in other processes, so they should do nothing but compute. Only Linux compiles side by side.
     """
-    if not callable(call):
-        raise TypeError(f"call must be a function, such as lambda: tensor.softmax(x), got {describe(call)}")
-    with _capturing(resolve(device), compiles_ahead=side_by_side.processes() > 1) as graph:
-        call()
+    graph = _first_recording(call, resolve(device))
     if isinstance(graph._capture, GpuCapture) and graph._capture.postponed:
         side_by_side.compile_all(graph._capture.postponed.values())
         del graph  # and its temporaries
         with capture(device) as graph:
             call()
+    return graph
+
+
+@short_traceback
+def compile_ahead(call: Callable[[], Any], *, device: DeviceLike = "auto") -> Callable[[], None]:
+    """Start to compile, on other cores, the GPU kernels that `call()` would launch, and return at once.
+
+    `call` is recorded as by `record`, and does not run. Call the result to wait for the compiler before you need the
+    kernels. If you drop it, the compiling stops. It gains nothing on the CPU, or outside Linux.
+
+    >>> x = tensor.array([1.0, 2.0])
+    >>> wait = launch.compile_ahead(lambda: tensor.softmax(x))
+    >>> wait()
+    """
+    recorded = _first_recording(call, resolve(device))._capture
+    return side_by_side.start_all(recorded.postponed.values() if isinstance(recorded, GpuCapture) else ()).wait
+
+
+def _first_recording(call: Callable[[], Any], device: Device) -> Graph:
+    """On a GPU it lacks the kernels that have to be compiled, if other cores can do that."""
+    if not callable(call):
+        raise TypeError(f"call must be a function, such as lambda: tensor.softmax(x), got {describe(call)}")
+    with _capturing(device, compiles_ahead=side_by_side.processes() > 1) as graph:
+        call()
     return graph
 
 

@@ -244,6 +244,15 @@ class Model:
         options = Options(self.config, self.tokenizer, max_new_tokens, sampling, seed, stop_at_eos, stop)
         return self._generator.stream(prompt, options)
 
+    def compile_ahead(
+        self, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None
+    ) -> None:
+        """On a GPU, start to compile on other cores what `generate` needs for these arguments, and return at once.
+
+        Call it before other slow work, such as training, to spare the first `generate` most of its wait.
+        """
+        self._generator.compile_ahead(checked_sampling(temperature, top_k, top_p, None, 1.0))
+
     def save(self, folder: PathLike) -> None:
         """Write a folder that `lm.load` and transformers both open.
 

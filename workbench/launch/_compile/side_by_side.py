@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,15 +48,27 @@ def compile_all(sized_jobs: Iterable[tuple[int, Job]]) -> None:
 
     This process takes the smallest. That loads the compiler, which later copies then inherit.
     """
-    jobs = [job for size, job in sorted(sized_jobs, key=lambda each: -each[0]) if size]
+    jobs = _largest_first(sized_jobs)
+    if len(jobs) > 1 and processes() > 1:
+        _share_out(jobs[:-1]).wait(meanwhile=jobs[-1])
 
+
+def start_all(sized_jobs: Iterable[tuple[int, Job]]) -> "Copies":
+    """Like `compile_all`, but copies take every job, and this process goes on."""
+    return _share_out(_largest_first(sized_jobs))
+
+
+def _largest_first(sized_jobs: Iterable[tuple[int, Job]]) -> list[Job]:
+    return [job for size, job in sorted(sized_jobs, key=lambda each: -each[0]) if size]
+
+
+def _share_out(jobs: Sequence[Job]) -> "Copies":
     def work(claims: Path) -> None:
-        for number, job in enumerate(jobs[:-1]):
+        for number, job in enumerate(jobs):
             if _claim(claims / str(number)):
                 _attempt(job)
 
-    if len(jobs) > 1 and processes() > 1:
-        _in_forks(work, min(len(jobs) - 1, processes()), meanwhile=jobs[-1])
+    return Copies(work, min(len(jobs), processes()))
 
 
 def _attempt(job: Job) -> None:
@@ -86,7 +99,7 @@ def run_steps(steps: Sequence[Job], written_bytes: int) -> None:
                     step()
 
     if later and (count := min(len(later), processes(), _MOST_COPIED_BYTES // max(1, written_bytes))) > 1:
-        _in_forks(work, count)
+        Copies(work, count).wait()
     for step in later:
         step()
 
@@ -119,23 +132,41 @@ def _claim(path: Path) -> bool:
     return True
 
 
-def _in_forks(work: Callable[[Path], None], count: int, meanwhile: Job = lambda: None) -> None:
-    """Run `work(folder)` in this many copies, and wait for them. The folder is theirs to share."""
-    children: set[int] = set()
-    with compiling(), contextlib.suppress(OSError), tempfile.TemporaryDirectory() as claims:
-        try:
+class Copies:
+    """Processes that each run `work(folder)`, in a folder that they share. None outlives this object."""
+
+    def __init__(self, work: Callable[[Path], None], count: int) -> None:
+        self._running: set[int] = set()
+        ending = contextlib.ExitStack()
+        self._stop = weakref.finalize(self, ending.close)
+        with contextlib.suppress(OSError):
+            claims = Path(ending.enter_context(tempfile.TemporaryDirectory()))
+            ending.callback(_kill, self._running)
             for _ in range(count):
-                children.add(_fork(lambda: work(Path(claims))))
-            _attempt(meanwhile)
-            deadline = time.monotonic() + _PATIENCE_S
-            while children and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
-                children = {child for child in children if not _has_ended(child, os.WNOHANG)}
+                self._running.add(_fork(lambda: work(claims)))
+
+    def wait(self, meanwhile: Job = lambda: None) -> None:
+        if not self._stop.alive:
+            return
+        try:
+            with compiling():
+                _attempt(meanwhile)
+                deadline = time.monotonic() + _PATIENCE_S
+                while self._are_running() and time.monotonic() < deadline:
+                    time.sleep(_POLL_S)
         finally:
-            for child in children:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(child, signal.SIGKILL)
-                _has_ended(child, 0)
+            self._stop()
+
+    def _are_running(self) -> bool:
+        self._running -= {child for child in [*self._running] if _has_ended(child, os.WNOHANG)}
+        return bool(self._running)
+
+
+def _kill(children: set[int]) -> None:
+    while children:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child := children.pop(), signal.SIGKILL)
+        _has_ended(child, 0)
 
 
 def _fork(work: Job) -> int:

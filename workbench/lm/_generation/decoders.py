@@ -121,10 +121,11 @@ class CachedDecoder:
     def serves(self, request: Request) -> bool:
         return len(request.prompts) == self._cache.sequences and request.positions <= self._cache.capacity
 
-    def compile(self, request: Request) -> None:
-        """Compile the kernels of the prompts and of the step side by side, which `decode` would do in turn."""
+    def launches(self, request: Request) -> Action:
+        """Something to record that has the kernels of both the prompts and the step, to compile them side by side."""
         read_prompts = self._prefill.first_pass([prompt[:-1] for prompt in request.prompts])
-        launch.record(lambda: (read_prompts(), self._step_for(request)()), device=self._device)
+        take_step = self._step_for(request)
+        return lambda: (read_prompts(), take_step())
 
     def decode(self, request: Request) -> Iterator[np.ndarray]:
         _, graph = self._graphs.get(request.sampling, lambda: self._step_for(request))

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from workbench import launch
 from workbench._checks import UINT64_MAX, describe, integer
 from workbench.lm._chat import Message, is_conversation
 from workbench.lm._generation.decoders import CachedDecoder, decode_uncached
@@ -42,6 +43,13 @@ class Generator:
         self._model = model
         self._idle_decoders: list[CachedDecoder] = []
         self._has_compiled = False
+        self._await_compiler: Callable[[], None] = lambda: None
+
+    def compile_ahead(self, sampling: Sampling) -> None:
+        model, request = self._model, Request([np.zeros(2, np.int32)], 1, np.zeros(1, np.uint64), sampling)
+        if model.device.is_gpu and CachedDecoder.supports(model):
+            launches = CachedDecoder(model, request).launches(request)
+            self._await_compiler = launch.compile_ahead(launches, device=model.device)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], options: Options) -> Any:
         prompts, is_batch = _as_batch(prompt)
@@ -71,8 +79,9 @@ class Generator:
         if decoder is None or not decoder.serves(request):
             del decoder
             decoder = CachedDecoder(model, request)
+        self._await_compiler()
         if model.device.is_gpu and not self._has_compiled:
-            decoder.compile(request)
+            launch.record(decoder.launches(request), device=model.device)
             self._has_compiled = True
         try:
             yield from decoder.decode(request)
