@@ -173,20 +173,21 @@ def cross_entropy_on_cpu(
     inverse_cap: np.float32,
 ) -> None:
     """gradient = (p - onehot) * weights, unless it has no columns."""
-    results = np.empty(gradient.shape[1], np.float32)
+    exponentials = np.empty(logits.shape[1], np.float32)
+    results = exponentials[: gradient.shape[1]]
     for row in range(len(logits)):
         xs, target = logits[row], targets[row]
         if target == ignored or not 0 <= target < len(xs):
             losses[row] = 0 if target == ignored else np.nan
             gradient[row] = 0
             continue
-        largest, total = softmax.statistics_on_cpu(xs)
+        largest, total = softmax.statistics_on_cpu(xs, exponentials)
         chosen, log_sum_exp = xs[target] - largest, largest + np.log(total)
         losses[row] = np.log(total) - chosen + z_loss * log_sum_exp * log_sum_exp
         gain = _ONE + np.float32(2) * z_loss * log_sum_exp
         share = gain * weights[row] / total
         for j in range(len(results)):
-            results[j] = cpu_math.exp(xs[j] - largest) * share
+            results[j] *= share
         if len(results):
             results[target] = (gain * cpu_math.exp(chosen) / total - _ONE) * weights[row]
         if inverse_cap:

@@ -94,22 +94,13 @@ def softmax_backward(
 
 
 @cpu_sum
-def statistics_on_cpu(x: np.ndarray) -> Pair:
-    """m and Z of one row."""
+def statistics_on_cpu(x: np.ndarray, exponentials: np.ndarray) -> Pair:
+    """m and Z of one row. It stores each exp(x - m), to save working them out again."""
     largest, total = cpu_math.largest(x), 0.0
     for j in range(len(x)):
-        total += cpu_math.exp(x[j] - largest)
+        exponentials[j] = cpu_math.exp(x[j] - largest)
+        total += exponentials[j]
     return largest, np.float32(total)
-
-
-@cpu_sum
-def _exponentials(x: np.ndarray, y: np.ndarray) -> Float32:
-    """Store exp(x - m) in y, and give Z."""
-    largest, total = cpu_math.largest(x), 0.0
-    for j in range(len(x)):
-        y[j] = cpu_math.exp(x[j] - largest)
-        total += y[j]
-    return np.float32(total)
 
 
 @cpu_loop
@@ -117,13 +108,12 @@ def softmax_on_cpu(x: np.ndarray, y: np.ndarray, log: bool) -> None:
     exponentials = np.empty(x.shape[1], np.float32)  # y may be x, and a loop that stored there would stay scalar
     for row in range(len(x)):
         xs, ys = x[row], y[row]
+        largest, total = statistics_on_cpu(xs, exponentials)
+        log_total, share = np.log(total), np.float32(1) / total
         if log:
-            largest, total = statistics_on_cpu(xs)
-            log_total = np.log(total)
             for j in range(len(xs)):
                 ys[j] = xs[j] - largest - log_total
         else:
-            share = np.float32(1) / _exponentials(xs, exponentials)
             for j in range(len(ys)):
                 ys[j] = exponentials[j] * share
 
