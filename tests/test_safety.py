@@ -132,7 +132,6 @@ POWERS = {
     "literal": lambda x: int(x) ** -1,
     "chosen": lambda x: 2 ** (-1 if x > 1 else 1),
     "pow": lambda x: pow(2, 1 - int(x)),
-    "NumPy's": lambda x: np.power(2, 1 - int(x)),
 }
 
 
@@ -140,6 +139,11 @@ POWERS = {
 def test_an_integer_to_a_negative_power_raises_as_in_numpy(formula, device):
     with pytest.raises(ValueError, match="make the base a float"):
         applied(tensor.elementwise(formula), [1, 2], device)
+
+
+def test_so_does_numpys_power_which_only_the_cpu_has():
+    with pytest.raises(ValueError, match="make the base a float"):
+        applied(tensor.elementwise(lambda x: np.power(2, 1 - int(x))), [1, 2], "cpu")
 
 
 def test_a_kernel_takes_whole_powers_and_refuses_fractions(device):

@@ -282,4 +282,4 @@ def test_the_kernel_can_be_printed_and_profiled():
     x, weight = arguments_for("xw", (4, 64), "bfloat16", "cpu")
     text = tensor.layernorm.source(x, weight, weight, backward=True)
     assert text.count("totals(") == 2, "the backward pass should need only two rounds of reductions"
-    assert "layernorm" in launch.profile(lambda: tensor.layernorm(x, weight, weight))["kernel"].tolist()
+    assert "layernorm" in launch.profile(lambda: tensor.layernorm(x, weight, weight), device="cpu").kernel.tolist()
